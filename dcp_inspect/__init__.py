@@ -1,0 +1,68 @@
+"""Read, draw, check and test PyTorch Distributed Checkpoints. Start with `open` or `sample`.
+
+The names in `__all__`, and the modules `testing` and `scenarios`, are public. Every other module
+is internal.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from dcp_inspect.errors import CheckpointError, LaunchError
+
+if _TYPE_CHECKING:
+    from dcp_inspect.api.opening import open, sample
+    from dcp_inspect.api.ranks import (
+        check_resume,
+        check_state,
+        launch,
+        roundtrip,
+        roundtrip_matrix,
+    )
+    from dcp_inspect.checkpoint import Checkpoint
+    from dcp_inspect.format.placeholder import Placeholder
+    from dcp_inspect.live.recording import RecordingPlanner
+    from dcp_inspect.results.layout import Layout
+    from dcp_inspect.results.report import Report
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "LaunchError",
+    "Layout",
+    "Placeholder",
+    "RecordingPlanner",
+    "Report",
+    "check_resume",
+    "check_state",
+    "launch",
+    "open",
+    "roundtrip",
+    "roundtrip_matrix",
+    "sample",
+]
+
+# Imported on first use, because some need torch, which takes seconds.
+_HOMES = {
+    "api.opening": ("open", "sample"),
+    "api.ranks": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
+    "checkpoint": ("Checkpoint",),
+    "format.placeholder": ("Placeholder",),
+    "live.recording": ("RecordingPlanner",),
+    "results.layout": ("Layout",),
+    "results.report": ("Report",),
+}
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("scenarios", "testing"):
+            return _import_module(f"{__name__}.{name}")
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(_import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "scenarios", "testing"]

@@ -1,0 +1,1 @@
+"""Internal: index in, frames and findings out."""

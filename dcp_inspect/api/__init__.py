@@ -1,0 +1,1 @@
+"""Internal: the top-level functions. They only delegate."""

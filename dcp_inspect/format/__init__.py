@@ -1,0 +1,1 @@
+"""Internal: bytes to one columnar index, and item bytes to values."""

@@ -1,0 +1,146 @@
+"""The one columnar index that every on-disk dialect is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dcp_inspect.errors import MissingKeyError
+from dcp_inspect.format.dtypes import item_size
+from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.wording import near_names, quoted, some
+
+UNKNOWN = -1
+"""In the `file` column: the chunk has no storage entry. In a rank column: the name has no rank."""
+
+KeyPath = tuple[str | int, ...]
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float | None
+
+
+class Item(NamedTuple):
+    """Everything needed to read one stored chunk or object, and small enough to send anywhere."""
+
+    key: str
+    file: str | None
+    rank: int | None
+    file_offset: int
+    file_length: int
+    transforms: tuple[str, ...] = ()
+    dtype: str | None = None  # None for an object
+    offsets: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class TensorEntry:
+    """A tensor and its chunks, which are sorted by offsets and then by writing rank."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: Boxes
+    first_row: int
+
+    @property
+    def rows(self) -> slice:
+        """The chunks' rows in the index's columns."""
+        return slice(self.first_row, self.first_row + len(self.chunks))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * item_size(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """One row for each stored item: all tensors' chunks in key order, then the objects.
+
+    A rank-local save stores replicas repeatedly, so equal chunks and object keys can repeat.
+    """
+
+    dialect: str  # "dcp", "rank-local" or "safetensors"
+    keys: tuple[str, ...]  # tensors and objects, in saved order
+    tensors: Mapping[str, TensorEntry]
+    objects: Mapping[str, range]  # the rows of each object
+
+    file: Ints  # position in `file_names`, or UNKNOWN
+    file_offset: Ints
+    file_length: Ints
+    transform: Ints  # position in `transform_sets`
+
+    file_names: tuple[str, ...]  # the data files that the metadata refers to, present or not
+    file_ranks: Ints
+    transform_sets: tuple[tuple[str, ...], ...]
+
+    listing: Mapping[str, FileInfo]  # the files that were there when the checkpoint was opened
+    metadata_files: tuple[str, ...]
+    world_size: int | None  # a lower bound taken from file names; None if they hold no ranks
+
+    paths: Mapping[str, KeyPath] = field(default_factory=dict)  # flat key -> nested path
+    recorded: str | None = None  # what RecordingPlanner stored
+    classes: frozenset[str] = frozenset()  # the globals that the metadata names
+    attributes: Mapping[str, object] = field(default_factory=dict)  # version, save_id and the like
+    unreadable_files: Mapping[str, Exception] = field(
+        default_factory=dict
+    )  # of those with an index
+
+    @cached_property
+    def rank(self) -> Ints:
+        """The writing rank of each row, or UNKNOWN."""
+        return np.append(self.file_ranks, UNKNOWN)[self.file]
+
+    @cached_property
+    def chunk_count(self) -> int:
+        return sum(len(tensor.chunks) for tensor in self.tensors.values())
+
+    def require(self, key: str) -> None:
+        if isinstance(key, str) and (key in self.tensors or key in self.objects):
+            return
+        raise MissingKeyError(f"The checkpoint has no key {quoted(key)}. {self.hint(str(key))}")
+
+    def hint(self, wanted: str) -> str:
+        near = near_names(wanted, self.keys)
+        offer = f"Did you mean {some(near)}? " if near else ""
+        return f"{offer}The `tensors` and `objects` frames, or `dcp-inspect ls`, list every key."
+
+    def tensor(self, key: str) -> TensorEntry:
+        self.require(key)
+        if key not in self.tensors:
+            raise MissingKeyError(f"{quoted(key)} is an object, not a tensor. Use read(key).")
+        return self.tensors[key]
+
+    def chunk_item(self, tensor: TensorEntry, chunk: int) -> Item:
+        offsets, sizes = tensor.chunks.box(chunk)
+        return Item(
+            tensor.key, *self._place(tensor.first_row + chunk), tensor.dtype, offsets, sizes
+        )
+
+    def items(self, key: str) -> list[Item]:
+        """Every stored item of a tensor or an object."""
+        if key in self.objects:
+            return [Item(key, *self._place(row)) for row in self.objects[key]]
+        tensor = self.tensor(key)
+        return [self.chunk_item(tensor, chunk) for chunk in range(len(tensor.chunks))]
+
+    def _place(self, row: int) -> tuple[str | None, int | None, int, int, tuple[str, ...]]:
+        file, rank = self.file.item(row), self.rank.item(row)
+        return (
+            None if file == UNKNOWN else self.file_names[file],
+            None if rank == UNKNOWN else rank,
+            self.file_offset.item(row),
+            self.file_length.item(row),
+            self.transform_sets[self.transform.item(row)],
+        )

@@ -1,0 +1,13 @@
+"""Limits on what a checkpoint may ask of the reader. docs/trust.md lists them."""
+
+METADATA_BYTES = 16 * 2**30
+OBJECT_BYTES = 4 * 2**30
+HEADER_BYTES = 100 * 2**20
+NESTING = 200
+EXPANDED_VALUES = 50_000_000
+DIMENSIONS = 64
+NUMEL = 2**56
+RANKS = 2**20
+LIST_POSITION = 10_000_000
+SEARCH_DEPTH = 6
+SEARCH_FOLDERS = 20_000

@@ -1,0 +1,1 @@
+"""Internal: whatever needs running ranks."""

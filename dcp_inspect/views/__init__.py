@@ -1,0 +1,1 @@
+"""Internal: text, HTML, plots and widgets. They draw records and compute nothing."""

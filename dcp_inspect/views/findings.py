@@ -1,0 +1,36 @@
+"""The page of a report: the verdict, the findings, and what was not checked."""
+
+from collections.abc import Sequence
+
+from dcp_inspect.findings import SEVERITIES, Finding, Outcome
+from dcp_inspect.views.page import MAX_ROWS, Note, Page, Table, Tone
+from dcp_inspect.wording import counted
+
+
+def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
+    findings = outcome.worst_first()
+    parts: list[Table | Note] = [_note(finding) for finding in findings[:MAX_ROWS]]
+    if len(findings) > MAX_ROWS:
+        parts.append(Note("More", f"{len(findings) - MAX_ROWS:,} others are in `.findings`."))
+    parts += tables
+    for label, phrases in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
+        if phrases:
+            parts.append(Note(label, "; ".join(phrase.rstrip(".") for phrase in phrases) + "."))
+    return Page(f"{_verdict(outcome)}: {outcome.title}", _tone(outcome), outcome.facts, parts)
+
+
+def _verdict(outcome: Outcome) -> str:
+    nouns = zip(SEVERITIES, ("error", "warning", "note"), strict=True)
+    counts = [counted(outcome.count(level), noun) for level, noun in nouns if outcome.count(level)]
+    return ("OK" if outcome.ok else "FAILED") + (f" ({', '.join(counts)})" if counts else "")
+
+
+def _tone(outcome: Outcome) -> Tone:
+    if not outcome.ok:
+        return "error"
+    return "warning" if outcome.count("warning") else "good"
+
+
+def _note(finding: Finding) -> Note:
+    fix = [f"Fix: {finding.fix}"] if finding.fix else []
+    return Note(f"{finding.severity} {finding.code}", finding.message, finding.severity, fix)

@@ -1,0 +1,188 @@
+"""A result is described once, as a `Page`, and drawn as text or as HTML.
+
+Every string on a page is treated as untrusted text.
+"""
+
+from __future__ import annotations
+
+import textwrap
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from html import escape
+from importlib.resources import files
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal
+
+from dcp_inspect.wording import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Tone = Literal["plain", "good", "info", "warning", "error"]
+MAX_ROWS = 30
+_MAX_CELL = 120
+_MAX_PARAGRAPH = 4000
+_TEXT_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Table:
+    """`omitted` counts the rows that were left out. A `folded` table starts closed in HTML."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    omitted: int = 0
+    folded: bool = False
+
+    @staticmethod
+    def of(title: str, frame: pd.DataFrame, limit: int = MAX_ROWS, folded: bool = False) -> Table:
+        head = frame.head(limit).astype(object)
+        rows = head.where(frame.head(limit).notna(), None).to_numpy().tolist()
+        return Table(title, [str(c) for c in frame.columns], rows, len(frame) - len(rows), folded)
+
+
+@dataclass(frozen=True)
+class Note:
+    """A paragraph with a label, such as a finding, and further lines below it."""
+
+    label: str
+    text: str
+    tone: Tone = "plain"
+    details: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    """The headline carries the verdict, since it comes first."""
+
+    headline: str
+    tone: Tone = "plain"
+    facts: Sequence[tuple[str, str]] = ()
+    parts: Sequence[Table | Note] = ()
+
+    def text(self) -> str:
+        blocks = ["\n".join([_paragraph(self.headline), *_text_facts(self.facts)])]
+        for part in self.parts:
+            blocks.append(_text_table(part) if isinstance(part, Table) else _text_note(part))
+        return "\n\n".join(blocks)
+
+    def html(self) -> str:
+        facts = "".join(f"<dt>{_html(k)}</dt><dd>{_html(v)}</dd>" for k, v in self.facts)
+        parts = (_html_table(p) if isinstance(p, Table) else _html_note(p) for p in self.parts)
+        # The two `ignore` classes stop MathJax from typesetting a `$` in a key.
+        return (
+            f'<div class="dcpi tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
+            f'<div class="dcpi-headline dcpi-{self.tone}">{_html(self.headline)}</div>'
+            f"<dl>{facts}</dl>{''.join(parts)}</div>"
+        )
+
+
+class Paged:
+    """Gives a result its terminal and notebook reprs, from its `_page`."""
+
+    def _page(self) -> Page:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+
+def _paragraph(text: str) -> str:
+    return printable(text, _MAX_PARAGRAPH)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _cell(value: object, limit: int | None = _MAX_CELL) -> str:
+    if value is None:
+        return "-"
+    if _is_number(value):
+        return f"{value:,}" if isinstance(value, Integral) else f"{value:.4g}"
+    return printable(value, limit)
+
+
+def _numeric_columns(table: Table) -> list[bool]:
+    columns = zip(*table.rows, strict=True) if table.rows else [() for _ in table.columns]
+    return [any(map(_is_number, column)) for column in columns]
+
+
+def _wrapped(text: str, first: str, rest: str) -> str:
+    return textwrap.fill(
+        _paragraph(text),
+        _TEXT_WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _text_facts(facts: Sequence[tuple[str, str]]) -> Iterable[str]:
+    width = max((len(name) for name, _ in facts), default=0)
+    for name, value in facts:
+        yield _wrapped(value, f"  {printable(name):<{width}}  ", " " * (width + 4))
+
+
+def _text_note(note: Note) -> str:
+    lines = [_wrapped(f"{note.label}: {note.text}", "", "  ")]
+    return "\n".join(lines + [_wrapped(detail, "  ", "    ") for detail in note.details])
+
+
+def _width(text: str) -> int:
+    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text if c > "\x7f")
+
+
+def _text_table(table: Table) -> str:
+    # Long enough to leave real keys whole, since people copy them from a terminal.
+    rows = [[_cell(value, 1000) for value in row] for row in [table.columns, *table.rows]]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    numeric = _numeric_columns(table)
+    lines = [printable(table.title)] if table.title else []
+    for row in rows:
+        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [p + c if n else c + p for c, p, n in zip(row, padding, numeric, strict=True)]
+        lines.append(("  " + "  ".join(cells)).rstrip())
+    if table.omitted:
+        lines.append(f"  … and {table.omitted:,} more")
+    return "\n".join(lines)
+
+
+@cache
+def _style() -> str:
+    return " ".join(files(__package__).joinpath("page.css").read_text("utf-8").split())
+
+
+def _html(text: str) -> str:
+    return escape(_paragraph(text))
+
+
+def _html_note(note: Note) -> str:
+    details = "".join(f'<div class="dcpi-detail">{_html(line)}</div>' for line in note.details)
+    return (
+        f'<div class="dcpi-note dcpi-{note.tone}"><b>{_html(note.label)}</b> '
+        f"{_html(note.text)}{details}</div>"
+    )
+
+
+def _html_table(table: Table) -> str:
+    classes = [' class="dcpi-number"' if numeric else "" for numeric in _numeric_columns(table)]
+
+    def row(tag: str, values: Sequence[object]) -> str:
+        pairs = zip(classes, values, strict=True)
+        return f"<tr>{''.join(f'<{tag}{c}>{escape(_cell(v))}</{tag}>' for c, v in pairs)}</tr>"
+
+    body = "".join(row("td", values) for values in table.rows)
+    more = f'<div class="dcpi-detail">… and {table.omitted:,} more</div>' if table.omitted else ""
+    drawn = f"<table><thead>{row('th', table.columns)}</thead><tbody>{body}</tbody></table>{more}"
+    if not table.title:
+        return drawn
+    state = "" if table.folded else " open"
+    return f"<details{state}><summary>{_html(table.title)}</summary>{drawn}</details>"

@@ -1,0 +1,59 @@
+"""The corpus of real checkpoints, each with its ground truth."""
+
+import json
+import shutil
+from pathlib import Path
+
+DATA = Path(__file__).parent / "data"
+CORPUS = DATA / "corpus"
+CASES = sorted(path.parent.name for path in CORPUS.glob("*/truth.json"))
+
+
+def truth(case):
+    return json.loads((CORPUS / case / "truth.json").read_text("utf-8"))
+
+
+HEALTHY = [case for case in CASES if truth(case)["healthy"]]
+
+
+def path(case):
+    return CORPUS / case / "ckpt"
+
+
+def roots(case):
+    """The folders of a case that are checkpoints."""
+    return [path(case) / root for root in truth(case)["roots"]]
+
+
+def expected(case):
+    """Every full tensor by flat key, as it was in memory before the save."""
+    from safetensors.torch import load_file
+
+    return load_file(CORPUS / case / "expected.safetensors")
+
+
+def copy(case, folder):
+    """A copy of a case that a test may damage."""
+    return Path(shutil.copytree(path(case), Path(folder) / case))
+
+
+def same_bits(left, right):
+    import torch
+
+    def raw(tensor):
+        dense = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+        return dense.reshape(-1).view(torch.uint8)
+
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    return left.numel() == 0 or torch.equal(raw(left), raw(right))
+
+
+def save(state, folder, **options):
+    """Save from this process with stock torch."""
+    import torch.distributed.checkpoint as dcp
+
+    if "storage_writer" not in options:
+        options["storage_writer"] = dcp.FileSystemWriter(folder, sync_files=False)
+    dcp.save(state, no_dist=True, **options)
+    return Path(folder)
