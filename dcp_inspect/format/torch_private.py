@@ -1,0 +1,94 @@
+"""Every private name of torch that the package uses, for torch 2.6 to 2.14.
+
+Importing this module imports torch.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import (
+    ShardedTensor,
+    ShardedTensorMetadata,
+    ShardMetadata,
+)
+from torch.distributed._shard.sharded_tensor import TensorProperties as ShardedProperties
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._sharded_tensor_utils import (
+    _flatten_sharded_tensors as flatten_sharded_tensors,
+)
+from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as local_chunks
+from torch.distributed.distributed_c10d import _get_default_store as default_store
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "LocalShard",
+    "LocalShardsWrapper",
+    "ShardMetadata",
+    "ShardedTensor",
+    "StorageInfo",
+    "StridedShard",
+    "TorchDispatchMode",
+    "collective_group",
+    "default_store",
+    "flatten_sharded_tensors",
+    "flatten_state_dict",
+    "local_chunks",
+    "local_tensor",
+    "sharded_tensor",
+    "spell_placement",
+]
+
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def spell_placement(placement: Placement, ndim: int | None = None) -> str:
+    """'Replicate()', 'Shard(0)' or 'StridedShard(0, 2)'. `ndim` resolves a negative dimension."""
+    if isinstance(placement, Replicate):
+        return "Replicate()"
+    # StridedShard is a subclass of Shard in some releases only.
+    if not isinstance(placement, Shard | StridedShard):
+        return repr(placement)
+    dim = placement.dim % ndim if ndim else placement.dim
+    if isinstance(placement, StridedShard):
+        return f"StridedShard({dim}, {int(placement.split_factor)})"
+    return f"Shard({dim})"
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """A DTensor's own storage. `to_local` goes through autograd, which not every subclass allows."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def sharded_tensor(
+    local: list[LocalShard],
+    everywhere: list[ShardMetadata],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    group: dist.ProcessGroup | None = None,
+) -> ShardedTensor:
+    """Assemble a ShardedTensor without a collective."""
+    metadata = ShardedTensorMetadata(everywhere, torch.Size(shape), ShardedProperties(dtype=dtype))
+    return ShardedTensor._init_from_local_shards_and_global_metadata(local, metadata, group)
+
+
+def collective_group(operator: Any, args: tuple[Any, ...]) -> dist.ProcessGroup | None:
+    """The group that a dispatched operator communicates on, or None for any other operator."""
+    if operator.namespace not in _COLLECTIVE_NAMESPACES:
+        return None
+    for declared, value in zip(operator._schema.arguments, args, strict=False):
+        if declared.name not in ("process_group", "group_name"):
+            continue
+        if isinstance(value, str):
+            return _resolve_process_group(value)  # type: ignore[arg-type]
+        return value if isinstance(value, dist.ProcessGroup) else dist.ProcessGroup.unbox(value)
+    return None
