@@ -1,0 +1,175 @@
+"""A device mesh, and the ways in which users spell one."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from numbers import Integral
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.wording import printable, shape_text
+
+MAX_RANKS = 2**20
+MAX_MESH_DIMS = 8
+
+
+class _Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+class _DeviceMesh(Protocol):
+    @property
+    def mesh(self) -> Any: ...
+
+
+MeshSpec: TypeAlias = "Mesh | int | str | Mapping[str, int] | Sequence[Any] | _Array | _DeviceMesh"
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """Global ranks, arranged in the mesh's shape."""
+
+    ranks: Ints
+    names: tuple[str, ...] | None = None
+
+    @staticmethod
+    def row_major(shape: Sequence[int], names: tuple[str, ...] | None = None) -> Mesh:
+        return Mesh(np.arange(prod(shape), dtype=np.int64).reshape(shape), names)
+
+    @staticmethod
+    def parse(spec: MeshSpec) -> Mesh:
+        """Read sizes, named sizes, explicit ranks, `(ranks, names)` or a DeviceMesh.
+
+        A flat list gives sizes, since `[2, 4]` nearly always means 2×4. It gives ranks only if it
+        holds a 0, which no size can be. Nested lists, ranges, arrays and tensors give ranks.
+        """
+        try:
+            return _parse(spec)
+        except ValueError as problem:
+            raise UsageError(
+                f"Cannot read {printable(repr(spec), 120)} as a mesh: {problem}. Give sizes, as in "
+                "{'dp': 2, 'tp': 4}, (2, 4) or 'dp=2,tp=4', or ranks, as in [[0, 2], [1, 3]]."
+            ) from None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.ranks.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.ranks.size)
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether the shape alone describes it: the ranks are 0, 1, 2 and so on."""
+        return bool((self.ranks.ravel() == np.arange(self.size)).all())
+
+    def __eq__(self, other: object) -> bool:
+        same_names = isinstance(other, Mesh) and self.names == other.names
+        return same_names and isinstance(other, Mesh) and np.array_equal(self.ranks, other.ranks)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.names, self.ranks.tobytes()))
+
+    def __str__(self) -> str:
+        if self.names is None:
+            return shape_text(self.shape)
+        sizes = zip(self.names, self.shape, strict=True)
+        return " × ".join(f"{printable(name, 40)}={size}" for name, size in sizes)
+
+
+def _parse(spec: Any) -> Mesh:
+    if isinstance(spec, Mesh):
+        return spec
+    if hasattr(spec, "mesh") and hasattr(spec, "mesh_dim_names"):
+        return _from_ranks(spec.mesh.tolist(), spec.mesh_dim_names)
+    if isinstance(spec, str):
+        return _from_text(spec)
+    if isinstance(spec, Mapping):
+        return _from_sizes(list(spec.values()), list(spec))
+    if isinstance(spec, Integral):
+        return _from_sizes([spec], None)
+    if isinstance(spec, range):
+        return _from_ranks(spec[: MAX_RANKS + 1], None)
+    if hasattr(spec, "tolist"):
+        return _from_ranks(spec.tolist(), None)
+    if isinstance(spec, list | tuple):
+        return _from_sequence(spec)
+    raise ValueError(f"it is a {type(spec).__name__}")
+
+
+def _from_sequence(spec: Sequence[Any]) -> Mesh:
+    last = spec[-1] if spec else None
+    if len(spec) == 2 and isinstance(last, list | tuple) and last and isinstance(last[0], str):
+        ranks = _parse(spec[0]).ranks
+        return Mesh(ranks, _checked_names(last, ranks.ndim))
+    if any(hasattr(entry, "__len__") and not isinstance(entry, str) for entry in spec):
+        return _from_ranks(spec, None)
+    # A tuple with a 0 in it is more often a miscomputed size than a choice of ranks.
+    if 0 in spec and (isinstance(spec, list) or all(rank in spec for rank in (0, len(spec) - 1))):
+        return _from_ranks(spec, None)
+    return _from_sizes(spec, None)
+
+
+def _from_text(text: str) -> Mesh:
+    if re.fullmatch(r"\s*\[[\d\s,\[\]]*\]\s*", text):
+        return _parse(json.loads(text))
+    entries = re.split(r"\s*[,;×*]\s*|(?<=\d)\s*[xX]\s*(?=\d)|(?<=\d)\s+(?:x\s+)?", _bare(text))
+    parts = [re.fullmatch(r"(?:([\w.-]+)\s*[=:]\s*)?(-?\d+)", entry) for entry in entries]
+    found = [part for part in parts if part]
+    if len(found) < len(parts):
+        raise ValueError("each part must be a size or name=size")
+    names = [part[1] for part in found if part[1]]
+    return _from_sizes([int(part[2]) for part in found], names or None)
+
+
+def _bare(text: str) -> str:
+    """Without the brackets and quotes of a dict or a tuple that was typed on a command line."""
+    return re.sub(r"""[(){}"']""", "", text).strip().rstrip(",")
+
+
+def _from_sizes(sizes: Sequence[Any], names: Sequence[Any] | None) -> Mesh:
+    if not all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) > 0 for n in sizes):
+        raise ValueError("each size must be a whole number, 1 or more")
+    shape = [int(size) for size in sizes]
+    _check_extent(shape)
+    return Mesh.row_major(shape, _checked_names(names, len(shape)))
+
+
+def _from_ranks(nested: Any, names: Sequence[Any] | None) -> Mesh:
+    try:
+        ranks = np.array(nested)
+    except ValueError:
+        raise ValueError("its rows differ in length") from None
+    _check_extent(ranks.shape)
+    if ranks.dtype.kind not in "iu" or ranks.min() < 0 or ranks.max() >= MAX_RANKS:
+        raise ValueError(f"each rank must be a whole number from 0 to {MAX_RANKS - 1:,}")
+    counts = np.bincount(ranks.astype(np.int64).ravel())
+    if counts.max() > 1:
+        raise ValueError(f"rank {counts.argmax()} is in it more than once")
+    return Mesh(ranks.astype(np.int64), _checked_names(names, ranks.ndim))
+
+
+def _check_extent(shape: Sequence[int]) -> None:
+    if not shape or not prod(shape):
+        raise ValueError("it has no dimensions or no ranks")
+    if len(shape) > MAX_MESH_DIMS or prod(shape) > MAX_RANKS:
+        raise ValueError(f"the limits are {MAX_MESH_DIMS} dimensions and {MAX_RANKS:,} ranks")
+
+
+def _checked_names(names: Sequence[Any] | None, ndim: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if (
+        not all(isinstance(name, str) for name in names)
+        or not len(set(names)) == len(names) == ndim
+    ):
+        raise ValueError("it needs a different name for every dimension, or no names")
+    return tuple(names)
