@@ -64,7 +64,7 @@ def spell_placement(placement: Placement, ndim: int | None = None) -> str:
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    """A DTensor's own storage. `to_local` goes through autograd, which not every subclass allows."""
+    """A DTensor's own storage. `to_local` uses autograd, which not every subclass allows."""
     local: torch.Tensor = dtensor._local_tensor
     return local
 

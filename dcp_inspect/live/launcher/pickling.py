@@ -1,0 +1,147 @@
+"""Send a cell's functions and classes to the ranks, and their results back."""
+
+from __future__ import annotations
+
+import linecache
+import marshal
+import os
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+
+Definitions = dict[int, Any]
+"""The caller's classes and functions, by their `id` in the caller."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.code_files: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle would drop the file name, and with it the source lines.
+            self.code_files.add(obj.co_filename)
+            return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            return pkgutil.resolve_name, (obj.__name__,)  # torch.ops, torch.backends.cudnn
+        return super().reducer_override(obj)
+
+
+class _CallPickler(_Pickler):
+    def __init__(self, file: IO[bytes], cleanup: ExitStack) -> None:
+        super().__init__(file)
+        self.definitions: Definitions = {}
+        self._cleanup = cleanup
+        self._by_value: dict[str, bool] = {"__main__": True}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType):
+            if self._goes_by_value(obj.__module__) or "<locals>" in obj.__qualname__:
+                self.definitions[id(obj)] = obj
+        elif type(obj) is ModuleType:
+            self._goes_by_value(obj.__name__)
+        return super().reducer_override(obj)
+
+    def _goes_by_value(self, name: str) -> bool:
+        """A module that was loaded from a path, as pytest can do, cannot be imported by a rank."""
+        if name not in self._by_value:
+            module = sys.modules.get(name)
+            self._by_value[name] = module is not None and not _importable(module)
+            if self._by_value[name] and name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+        return self._by_value[name]
+
+
+def _importable(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return True
+    top = module.__name__.partition(".")[0]
+    spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
+    if spec is None:
+        return False
+    homes = spec.submodule_search_locations or [spec.origin or ""]
+    return spec.origin == "frozen" or any(map(Path(file).is_relative_to, homes))
+
+
+def write_call(file: IO[bytes], fn: Callable[..., Any], args: tuple[Any, ...]) -> Definitions:
+    with ExitStack() as cleanup:
+        pickler = _CallPickler(file, cleanup)
+        pickler.dump((fn, args))
+        cells = [name for name in pickler.code_files if not os.path.exists(name)]
+        # The second pickle shares the first one's memo, so it names the very same objects.
+        pickler.dump(
+            (dict(pickler.definitions), {name: linecache.getlines(name) for name in cells})
+        )
+    return pickler.definitions
+
+
+def read_call(file: IO[bytes]) -> tuple[Callable[..., Any], tuple[Any, ...], Definitions]:
+    unpickler = pickle.Unpickler(file)
+    fn, args = unpickler.load()
+    definitions, sources = unpickler.load()
+    for name, lines in sources.items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    for definition in definitions.values():
+        # Plain pickle, which DCP uses for objects, looks a cell's class up in `__main__`.
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], definition.__qualname__, definition)
+    return fn, args, definitions
+
+
+def _definition(identity: int) -> Any:
+    """Stands in a result for one of the caller's definitions. `read_result` resolves it."""
+    raise pickle.UnpicklingError(f"Definition {identity} is known only to the launching process.")
+
+
+def write_result(file: IO[bytes], value: object, definitions: Definitions) -> None:
+    # Sent back by value, a class would overwrite the methods of the caller's original.
+    identities = {id(definition): identity for identity, definition in definitions.items()}
+
+    class ResultPickler(_Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if id(obj) in identities:
+                return _definition, (identities[id(obj)],)
+            return super().reducer_override(obj)
+
+    ResultPickler(file).dump(value)
+
+
+def read_result(file: IO[bytes], definitions: Mapping[int, Any]) -> Any:
+    class ResultUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return definitions.__getitem__ if found is _definition else found
+
+    return ResultUnpickler(file).load()
+
+
+def unpicklable_part(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    """Name what is to blame, since a cell's function drags along every global that it mentions."""
+    suspects = {f"args[{position}]": value for position, value in enumerate(args)}
+    if isinstance(fn, FunctionType):
+        used = _names_used(fn.__code__) & fn.__globals__.keys()
+        suspects |= {f"the global '{name}'": fn.__globals__[name] for name in sorted(used)}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            suspects[f"the variable '{name}'"] = cell
+    with open(os.devnull, "wb") as nowhere:
+        for name, value in suspects.items():
+            try:
+                write_call(nowhere, print, (value,))
+            except Exception:
+                return name
+    return "the function"
+
+
+def _names_used(code: CodeType) -> set[str]:
+    inner = (_names_used(const) for const in code.co_consts if isinstance(const, CodeType))
+    return set(code.co_names).union(*inner)

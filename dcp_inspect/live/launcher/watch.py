@@ -1,0 +1,146 @@
+"""Follows a launch from the caller's side, and works out what went wrong first."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from dcp_inspect.errors import LaunchError
+from dcp_inspect.live.launcher import protocol, stacks
+from dcp_inspect.live.launcher.protocol import Devices, Exited, Job, Raised
+from dcp_inspect.live.launcher.relay import Relay
+
+_START_SECONDS = 300.0
+_TIE_SECONDS = 0.05  # for reports that were already on their way
+_CAUSE_SECONDS = 3.0  # for the failure behind a "connection closed"
+_STACK_SECONDS = 3.0
+_SIGNAL_HINTS = {
+    signal.SIGKILL: " If nobody killed it, the machine probably ran out of memory.",
+    signal.SIGABRT: " gloo aborts like this when ranks call collectives that do not match, "
+    "so the fault may be another rank's.",
+}
+
+
+class Watch:
+    def __init__(self, job: Job, line: Connection[Any, Any]) -> None:
+        self._job, self._line = job, line
+        self.relay = Relay()
+        self._pids: dict[int, int] = {}
+        self._ready: dict[int, Devices] = {}
+        self._returned: set[int] = set()
+        self._exited: set[int] = set()
+        self._failures: dict[int, Raised | Exited] = {}
+
+    def finish(self) -> Devices:
+        """Wait until every rank has returned and ended, or raise."""
+        size, timeout = self._job.world_size, self._job.timeout
+        # The user's clock starts with the function, so that a slow machine does not eat it up.
+        self._require(lambda: len(self._ready) == size, _START_SECONDS, "did not start within")
+        self._require(lambda: len(self._returned) == size, timeout, "timed out after")
+        self._line.send(protocol.RELEASE)
+        # A rank waits for its threads, such as an async_save that nobody awaited.
+        self._require(lambda: len(self._exited) == size, timeout, "timed out after")
+        return self._ready[0]
+
+    def _require(self, done: Callable[[], bool], seconds: float | None, otherwise: str) -> None:
+        self._follow(lambda: done() or bool(self._failures), seconds)
+        if self._failures:
+            raise self._first_failure()
+        if not done():
+            raise LaunchError(f"The launch {otherwise} {seconds:g} s: {self.whereabouts()}")
+
+    def _follow(self, done: Callable[[], bool], seconds: float | None) -> None:
+        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            if self._line.poll(min(left, 0.25)):
+                self._receive()
+            self.relay.flush()
+
+    def _receive(self) -> None:
+        try:
+            rank, event = self._line.recv()
+        except (EOFError, ConnectionError):
+            rank, event = None, "it was killed"
+        match event:
+            case protocol.Started(pid):
+                self._pids[rank] = pid
+            case protocol.Ready(devices):
+                self._ready[rank] = devices
+            case protocol.Output(stream, data):
+                self.relay.feed(rank, stream, data)
+            case protocol.Returned():
+                self._returned.add(rank)
+            case Raised():
+                self._failures[rank] = event
+            case Exited():
+                self._exited.add(rank)
+                if rank not in self._returned:
+                    self._failures.setdefault(rank, event)
+            case _:
+                raise LaunchError(f"The process that runs the ranks failed: {event}.")
+
+    def _causes(self) -> list[int]:
+        return [r for r, how in self._failures.items() if isinstance(how, Exited) or not how.echo]
+
+    def _first_failure(self) -> LaunchError:
+        self._follow(lambda: bool(self._causes()) or self._all_settled(), _CAUSE_SECONDS)
+        self._follow(self._all_settled, _TIE_SECONDS)
+        self.relay.flush(0)
+        rank = min(self._causes() or self._failures, key=lambda rank: self._failures[rank].time)
+        failure = self._failures[rank]
+        if isinstance(failure, Exited):
+            return LaunchError(self._obituary(rank, failure.code), rank)
+        if failure.echo and self._exited:
+            return LaunchError(
+                f"The launch would hang until it timed out: rank {rank} waits for a rank that has "
+                f"returned. Every rank must make the same collective calls: {self.whereabouts()}",
+                rank,
+            )
+        trace = stacks.name_cells(failure.traceback).rstrip()
+        return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}", rank)
+
+    def _all_settled(self) -> bool:
+        return len(self._returned | self._failures.keys()) == self._job.world_size
+
+    def _obituary(self, rank: int, code: int) -> str:
+        if code >= 0:
+            lines = [f"Rank {rank} exited with code {code} before its function returned."]
+        else:
+            name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+            lines = [f"Rank {rank} was killed by {name}.{_SIGNAL_HINTS.get(-code, '')}"]  # type: ignore[call-overload]
+        if last_words := self.relay.last_errors[rank]:
+            lines += ["Its last error output:", *(f"  {line}" for line in last_words)]
+        return "\n".join([*lines, f"At that moment: {self.whereabouts()}"])
+
+    def whereabouts(self) -> str:
+        running = self._pids.keys() - self._returned - self._failures.keys()
+        self._dump_stacks(running)
+        return stacks.grouped({rank: self._where(rank) for rank in range(self._job.world_size)})
+
+    def _dump_stacks(self, ranks: set[int]) -> None:
+        for rank in ranks:
+            with suppress(ProcessLookupError):
+                os.kill(self._pids[rank], protocol.STACK_SIGNAL)
+        files = [self._job.stack_file(rank) for rank in ranks]
+        deadline, before = time.monotonic() + _STACK_SECONDS, None
+        while files and time.monotonic() < deadline:
+            dumps = [stacks.dumped_stack(file) for file in files]
+            if all(dumps) and dumps == before:
+                return
+            before = dumps
+            time.sleep(0.05)
+
+    def _where(self, rank: int) -> stacks.Place | str:
+        if rank in self._returned:
+            lingers = len(self._returned) == self._job.world_size and rank not in self._exited
+            return "returned, but left a thread or process running" if lingers else "returned"
+        failure = self._failures.get(rank)
+        if isinstance(failure, Raised):
+            return stacks.place(failure.frames) or "raised"
+        found = stacks.place(stacks.dumped_stack(self._job.stack_file(rank)))
+        return found or ("at an unknown line" if rank in self._ready else "still starting")
