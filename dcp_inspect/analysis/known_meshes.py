@@ -1,0 +1,108 @@
+"""Meshes that need no guessing: the one a user declares, and those RecordingPlanner stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.format.index import Index
+from dcp_inspect.format.recorded import RecordedLayout
+from dcp_inspect.geometry.candidates import Candidate, JobMesh, Observation
+from dcp_inspect.geometry.inference import Survey, named_stage_axes
+from dcp_inspect.geometry.mesh import MAX_MESH_DIMS, MAX_RANKS, Mesh
+from dcp_inspect.geometry.placements import REPLICATE, parse_placements
+from dcp_inspect.wording import counted, rank_list
+
+
+def declared_job(mesh: Mesh, index: Index, survey: Survey) -> JobMesh:
+    """The user's mesh, unless its ranks cannot be those that saved."""
+    world = survey.world_size
+    if index.world_size is None:
+        return JobMesh.of(mesh, named_stage_axes(mesh))
+    if survey.stages > 1 and mesh.size * survey.stages == world and mesh.is_row_major:
+        names = ("stage", *mesh.names) if mesh.names else None
+        return JobMesh.of(Mesh.row_major((survey.stages, *mesh.shape), names), (0,), stacked=True)
+    if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
+        raise UsageError(
+            f"The mesh {mesh} has {counted(mesh.size, 'rank')}, but the files show that "
+            f"{counted(world, 'rank')} saved this checkpoint. Declare the mesh of the whole saving "
+            "job, with its pipeline and replica dimensions, or leave mesh= out. To try another "
+            "mesh for loading, use plan_load()."
+        )
+    if absent := set(range(world)) - set(mesh.ranks.ravel().tolist()):
+        raise UsageError(
+            f"The mesh {mesh} lacks {rank_list(absent)} of the {world:,} that saved this "
+            "checkpoint. Give global ranks, counted from 0."
+        )
+    looks_staged = not mesh.names and mesh.shape[0] == survey.stages > 1 and mesh.is_row_major
+    return JobMesh.of(mesh, (0,) if looks_staged else named_stage_axes(mesh))
+
+
+def _may_hide_ranks(index: Index) -> bool:
+    """Whether the highest ranks could have written nothing, and left no empty file either."""
+    if index.dialect == "safetensors":
+        return True
+    if any(info.size == 0 for info in index.listing.values()):
+        return False
+    whole = [t.first_row for t in index.tensors.values() if len(t.chunks) == 1]
+    writers = index.rank[[*whole, *range(index.chunk_count, len(index.rank))]]
+    # Only deduplication to the lowest rank leaves ranks idle while one writes several replicas.
+    return len(writers) > 1 and not writers.any()
+
+
+def recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
+    """The sub-meshes that hold one key, stacked. None unless they are alike."""
+    first = layouts[0]
+    if len({(one.ranks.shape, one.placements) for one in layouts}) > 1:
+        return None
+    ranks = np.stack(sorted((one.ranks for one in layouts), key=lambda ranks: int(ranks.min())))
+    if ranks.max() >= MAX_RANKS or first.ranks.ndim > MAX_MESH_DIMS:
+        return None
+    names = ("stage", *first.dim_names) if first.dim_names else None
+    return JobMesh.of(Mesh(ranks, names), stacked=True)
+
+
+def recorded_candidate(
+    seen: Observation, job: JobMesh | None, spelled: tuple[str, ...]
+) -> Candidate | None:
+    """What was recorded, provided that it reproduces the chunks and their writers."""
+    if job is None or seen.grid is None or not seen.could_be_dtensor:
+        return None
+    try:
+        placements = (REPLICATE, *parse_placements(spelled))
+    except UsageError:
+        return None
+    ndim = len(seen.shape)
+    if any(p.dim is not None and not -ndim <= p.dim < ndim for p in placements):
+        return None
+    placements = tuple(p if p.dim is None else p._replace(dim=p.dim % ndim) for p in placements)
+    arrangement = seen.grid.arrange(job.shape, placements)
+    if arrangement is None or not seen.agrees(job, arrangement):
+        return None
+    return Candidate(seen, job, tuple(range(1, len(placements))), placements, on_every_slice=True)
+
+
+def whole_recorded_job(candidates: Iterable[Candidate], world_size: int) -> JobMesh | None:
+    """The recorded mesh that spans the job, or equal sub-meshes that do so together."""
+    families: dict[object, dict[bytes, Mesh]] = {}
+    keys_on: dict[object, set[bytes]] = {}
+    for job in dict.fromkeys(candidate.job for candidate in candidates):
+        names = job.mesh.names and job.mesh.names[1:]
+        family = families.setdefault((job.shape[1:], names), {})
+        family.update({ranks.tobytes(): Mesh(ranks, names) for ranks in job.mesh.ranks})
+        keys_on.setdefault((job.shape[1:], names), set()).add(job.mesh.ranks.tobytes())
+    spanning = [_spanning(families[kind], len(keys_on[kind]) > 1, world_size) for kind in families]
+    return max(filter(None, spanning), key=lambda job: len(job.shape), default=None)
+
+
+def _spanning(family: Mapping[bytes, Mesh], staged: bool, world_size: int) -> JobMesh | None:
+    meshes = sorted(family.values(), key=lambda mesh: int(mesh.ranks.min()))
+    if meshes[0].size >= world_size:
+        return JobMesh.of(meshes[0], named_stage_axes(meshes[0]))
+    ranks = np.stack([mesh.ranks for mesh in meshes])
+    if not ranks.size == len(np.unique(ranks)) >= world_size:
+        return None
+    names = meshes[0].names and ("stage" if staged else "replica", *meshes[0].names)
+    return JobMesh.of(Mesh(ranks, names), (0,) if staged else ())

@@ -1,0 +1,370 @@
+"""Each tensor's mesh and placements, with an honest word on how they are known."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import Literal
+
+import numpy as np
+
+from dcp_inspect.analysis import known_meshes
+from dcp_inspect.errors import CheckpointError, UsageError
+from dcp_inspect.format import recorded
+from dcp_inspect.format.index import UNKNOWN, Index
+from dcp_inspect.geometry.candidates import (
+    Candidate,
+    Holdings,
+    JobMesh,
+    Observation,
+    candidates_on,
+    writer_holdings,
+)
+from dcp_inspect.geometry.grid import Shape
+from dcp_inspect.geometry.inference import Survey, flattenings, observe
+from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh, MeshSpec
+from dcp_inspect.geometry.misfits import why_irregular, why_not_on
+from dcp_inspect.wording import counted, quoted, rank_list, shape_text
+
+Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Finding:
+    """What is concluded from one observation. Tensors that look alike share it."""
+
+    seen: Observation
+    evidence: Evidence
+    likeliest: Candidate | None
+    search: Callable[[], Iterable[Candidate]]
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        return list(_distinct(self.search()))
+
+
+@dataclass(frozen=True, eq=False)
+class TensorLayout:
+    """One tensor's layout. Only `candidates` and a later candidate's details cost a search."""
+
+    key: str
+    _finding: _Finding
+    _layouts: Layouts
+
+    @property
+    def shape(self) -> Shape:
+        return self._finding.seen.shape
+
+    @property
+    def evidence(self) -> Evidence:
+        return self._finding.evidence
+
+    @property
+    def candidates(self) -> list[tuple[Shape, tuple[str, ...]]]:
+        return [candidate.pair for candidate in self._finding.candidates]
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.candidate_mesh(0)
+
+    @property
+    def mesh_shape(self) -> Shape | None:
+        return self._finding.likeliest.pair[0] if self._finding.likeliest else None
+
+    @property
+    def placements(self) -> tuple[str, ...] | None:
+        return self._finding.likeliest.pair[1] if self._finding.likeliest else None
+
+    @property
+    def grid(self) -> Shape | None:
+        return self._finding.seen.grid.shape if self._finding.seen.grid else None
+
+    @property
+    def note(self) -> str:
+        return self._layouts._note(self.key, self._finding)
+
+    def candidate_mesh(self, number: int) -> Mesh | None:
+        """With global ranks. Where several slices hold the tensor, the first of them."""
+        candidate = self._candidate(number)
+        return candidate.mesh if candidate else None
+
+    def holdings(self, number: int = 0) -> Holdings:
+        """Which ranks hold which box under a candidate. With none, just the writers."""
+        candidate = self._candidate(number)
+        return candidate.holdings() if candidate else writer_holdings(self._finding.seen)
+
+    def _candidate(self, number: int) -> Candidate | None:
+        if number == 0:
+            return self._finding.likeliest
+        candidates = self._finding.candidates
+        if not -len(candidates) <= number < len(candidates):
+            raise UsageError(
+                f"{quoted(self.key)} has {counted(len(candidates), 'candidate')}, so there is no "
+                f"candidate {number}. They are counted from 0."
+            )
+        return candidates[number]
+
+
+class Layouts(Mapping[str, TensorLayout]):
+    """The layout of every tensor, and the mesh of the job as a whole."""
+
+    def __init__(self, index: Index, declared: Mesh | None) -> None:
+        self._index = index
+        self._seen = _observations(index)
+        self._survey = Survey(self._seen, _world_size(index, self._seen.values()))
+        self._findings: dict[Observation, _Finding] = {}
+        self._recorded, self._record_problem = _confirmed_records(index, self._seen)
+        self._declared = declared and known_meshes.declared_job(declared, index, self._survey)
+        if self._declared:
+            self._require_some_fit(self._declared)
+
+    def __getitem__(self, key: str) -> TensorLayout:
+        self._index.tensor(key)
+        return TensorLayout(key, self._recorded.get(key) or self._find(self._seen[key]), self)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._seen
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._seen)
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        if self._recorded_job or self._declared:
+            return "recorded" if self._recorded_job else "declared"
+        if not self._survey.sharded:
+            return "unsharded"
+        if 2 * self._tally["irregular"] > self._survey.sharded.total():
+            return "irregular"
+        return "ambiguous" if len(list(islice(self._survey.best_meshes(), 2))) > 1 else "inferred"
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self._job.mesh if self._job else None
+
+    @cached_property
+    def meshes(self) -> list[Mesh]:
+        """Every mesh that explains as much as the likeliest does, which comes first."""
+        if self.evidence == "ambiguous":
+            return [job.mesh for job in self._survey.best_meshes()]
+        return [self._job.mesh] if self._job else []
+
+    def describe(self) -> str:
+        """One line for a summary."""
+        return "; ".join([self._headline(), *self._caveats()])
+
+    @cached_property
+    def _recorded_job(self) -> JobMesh | None:
+        candidates = (finding.likeliest for finding in self._recorded.values())
+        return known_meshes.whole_recorded_job(filter(None, candidates), self._survey.world_size)
+
+    @cached_property
+    def _job(self) -> JobMesh | None:
+        if self._recorded_job or self._declared:
+            return self._recorded_job or self._declared
+        ranks_unknown = self.evidence == "unsharded" and self._index.world_size is None
+        return None if ranks_unknown or self.evidence == "irregular" else self._survey.ranking[0]
+
+    @cached_property
+    def _tally(self) -> Counter[Evidence]:
+        return Counter(layout.evidence for layout in self.values())
+
+    @cached_property
+    def _flattenings(self) -> list[JobMesh]:
+        return flattenings(self._declared) if self._declared else []
+
+    def _on_declared(self, seen: Observation) -> Iterator[Candidate]:
+        """Flattened dimensions are a last resort, except in meshes that usually have them."""
+        if self._declared is None:
+            return
+        job, fits = self._declared, seen.fits(self._declared)
+        if not fits and len(job.shape) == 1 and self._survey.omits_empty:
+            fits = seen.fits(job, omits_empty=True)
+        yield from candidates_on(seen, job, fits)
+        if not fits or len(job.shape) > 3 or "cp" in (job.mesh.names or ()):
+            for flattened in self._flattenings:
+                yield from candidates_on(seen, flattened, seen.fits(flattened))
+
+    def _searched(self, seen: Observation) -> Iterator[Candidate]:
+        job = self._recorded_job
+        on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
+        return chain(on_recorded, self._survey.candidates(seen))
+
+    def _find(self, seen: Observation) -> _Finding:
+        if seen not in self._findings:
+            self._findings[seen] = self._conclude(seen)
+        return self._findings[seen]
+
+    def _conclude(self, seen: Observation) -> _Finding:
+        if declared := next(self._on_declared(seen), None):
+            evidence: Evidence = "unsharded" if seen.is_whole else "declared"
+            return _Finding(seen, evidence, declared, lambda: self._on_declared(seen))
+        found = list(islice(_distinct(self._searched(seen)), 1 if seen.is_whole else 2))
+        evidence = ("irregular", "inferred", "ambiguous")[len(found)]
+        if seen.is_whole and seen.could_be_dtensor:
+            evidence = "unsharded"
+        return _Finding(seen, evidence, next(iter(found), None), lambda: self._searched(seen))
+
+    def _require_some_fit(self, job: JobMesh) -> None:
+        testable = {k: s for k, s in self._seen.items() if s.could_be_dtensor and not s.is_whole}
+        if not testable or any(next(self._on_declared(seen), None) for seen in testable.values()):
+            return
+        key, seen = next(iter(testable.items()))
+        likeliest = next(self._survey.candidates(seen), None)
+        offer = f", which finds {likeliest.job.mesh}" if likeliest else ""
+        raise UsageError(
+            f"The mesh {job.mesh} fits none of the sharded tensors. For {quoted(key)}, "
+            f"{why_not_on(seen, job)}. Correct the mesh, or leave mesh= out to infer it{offer}."
+        )
+
+    def _headline(self) -> str:
+        if self.evidence == "unsharded":
+            return "none can be told: every tensor is stored whole"
+        if self._job is None:
+            return "none: no row-major mesh explains most of the sharded tensors"
+        if self.evidence != "ambiguous":
+            return f"{self._job.mesh} ({self.evidence})"
+        other = next(islice(self._survey.best_meshes(), 1, None))
+        return f"{self._job.mesh} (likeliest; the files also fit others, such as {other.mesh})"
+
+    def _caveats(self) -> Iterator[str]:
+        job = self._job
+        if job and job.stage_axes and not job.mesh.names:
+            yield f"key names suggest {job.shape[0]} pipeline stages"
+        if self._index.world_size is None and self._survey.sharded:
+            yield "the writing ranks are unknown"
+        if job and self._declared and job.mesh.size > (self._index.world_size or MAX_RANKS):
+            yield f"only {counted(self._survey.world_size, 'rank')} left files"
+        if job and (others := sum(self._is_elsewhere(layout, job) for layout in self.values())):
+            yield f"{counted(others, 'tensor')} on other meshes"
+        if self._tally["irregular"]:
+            yield f"{counted(self._tally['irregular'], 'tensor')} irregular"
+        if self._record_problem:
+            yield self._record_problem
+
+    def _is_elsewhere(self, layout: TensorLayout, job: JobMesh) -> bool:
+        likeliest = layout._finding.likeliest
+        guessed = layout.evidence in ("inferred", "ambiguous")
+        return guessed and likeliest is not None and likeliest.job is not job
+
+    def _note(self, key: str, finding: _Finding) -> str:
+        seen, evidence = finding.seen, finding.evidence
+        if evidence == "recorded":
+            return "RecordingPlanner stored this layout, and it reproduces the chunks."
+        sentences = []
+        if self._declared and evidence not in ("declared", "unsharded") and seen.could_be_dtensor:
+            sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
+        if evidence == "unsharded":
+            sentences.append(_whole_note(seen, self._index))
+        elif finding.likeliest is None:
+            sentences.append(why_irregular(seen, self._survey.ranking))
+        else:
+            sentences += _sharded_note(seen, finding.likeliest, evidence)
+        return " ".join(sentences)
+
+
+def infer_layouts(index: Index, mesh: MeshSpec | None = None) -> Layouts:
+    """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
+    return Layouts(index, None if mesh is None else Mesh.parse(mesh))
+
+
+def _observations(index: Index) -> dict[str, Observation]:
+    writers = index.rank
+    if writers.max(initial=0) >= MAX_RANKS:
+        writers = np.full_like(writers, UNKNOWN)
+    tensors = ((t.shape, t.chunks, writers[t.rows]) for t in index.tensors.values())
+    observations = observe(tensors, deduplicated=index.dialect != "rank-local")
+    if index.dialect == "dcp":
+        # Here a repeated chunk is no replica: torch refuses to write one.
+        repeating = {seen for seen in observations if seen.grid and seen.grid.has_repeats}
+        gridless = {seen: replace(seen, grid=None) for seen in repeating}
+        observations = [gridless.get(seen, seen) for seen in observations]
+    return dict(zip(index.tensors, observations, strict=True))
+
+
+def _world_size(index: Index, observations: Iterable[Observation]) -> int:
+    if index.world_size is not None and index.world_size <= MAX_RANKS:
+        return max(index.world_size, 1)
+    return min(max((len(seen.chunks) for seen in observations), default=1) or 1, MAX_RANKS)
+
+
+def _confirmed_records(
+    index: Index, observations: Mapping[str, Observation]
+) -> tuple[dict[str, _Finding], str | None]:
+    """The recorded layouts that reproduce their tensors' chunks, and a phrase about the rest."""
+    try:
+        records = {} if index.recorded is None else recorded.decode(index.recorded)
+    except CheckpointError:
+        return {}, "the recorded layouts could not be read"
+    jobs: dict[int, JobMesh | None] = {}
+    findings: dict[tuple[Observation, int], _Finding | None] = {}
+    confirmed, refuted = {}, 0
+    for key in filter(observations.__contains__, records):
+        seen, layouts = observations[key], records[key]
+        if id(layouts) not in jobs:
+            jobs[id(layouts)] = known_meshes.recorded_job(layouts)
+        if (seen, id(layouts)) not in findings:
+            candidate = known_meshes.recorded_candidate(
+                seen, jobs[id(layouts)], layouts[0].placements
+            )
+            findings[seen, id(layouts)] = candidate and _as_recorded(candidate)
+        if finding := findings[seen, id(layouts)]:
+            confirmed[key] = finding
+        else:
+            refuted += 1
+    problem = f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
+    return confirmed, problem if refuted else None
+
+
+def _as_recorded(candidate: Candidate) -> _Finding:
+    return _Finding(candidate.seen, "recorded", candidate, lambda: [candidate])
+
+
+def _distinct(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    pairs = set()
+    for candidate in candidates:
+        if candidate.pair not in pairs:
+            pairs.add(candidate.pair)
+            yield candidate
+
+
+def _whole_note(seen: Observation, index: Index) -> str:
+    writers = seen.known_writers.tolist()
+    if not writers:
+        return (
+            "It is stored whole. If it was sharded before it was merged, no trace of that is left."
+        )
+    if seen.every_holder_wrote:
+        return (
+            f"It is stored whole by {rank_list(writers)}; in a rank-local save, no other held it."
+        )
+    if index.world_size == 1:
+        return "It is stored whole, by the only rank."
+    return (
+        f"It is stored whole, by {rank_list(writers)}. A tensor that all ranks replicate and one "
+        "that a single rank owns look alike."
+    )
+
+
+def _sharded_note(seen: Observation, likeliest: Candidate, evidence: Evidence) -> Iterator[str]:
+    if evidence == "declared":
+        yield "These placements on the declared mesh reproduce the chunks."
+    elif evidence == "inferred":
+        yield "No other row-major mesh and placements that were searched reproduce the chunks."
+    else:
+        yield "Several layouts reproduce the chunks; the first agrees best with the other tensors."
+    if len(seen.known_writers) < len(seen.writers):
+        yield "Not every chunk's writer is known, so which rank held which box is a guess."
+    elif seen.every_holder_wrote or len(seen.writers) == likeliest.job.mesh.size:
+        yield "Which rank held which box is certain, since each wrote its own."
+    else:
+        yield "Only the writers are certain: a rank that held a replica leaves no trace."
+    if likeliest.copies.size < likeliest.job.mesh.size:
+        shape = shape_text(likeliest.job.shape)
+        yield f"It seems to live on {rank_list(likeliest.copies.ravel().tolist())} of the {shape} mesh."
