@@ -12,11 +12,12 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from dcp_inspect import limits
 from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.wording import printable, shape_text
 
-MAX_RANKS = 2**20
+MAX_RANKS = limits.RANKS
 MAX_MESH_DIMS = 8
 
 
@@ -72,8 +73,9 @@ class Mesh:
         return bool((self.ranks.ravel() == np.arange(self.size)).all())
 
     def __eq__(self, other: object) -> bool:
-        same_names = isinstance(other, Mesh) and self.names == other.names
-        return same_names and isinstance(other, Mesh) and np.array_equal(self.ranks, other.ranks)
+        if not isinstance(other, Mesh):
+            return NotImplemented
+        return self.names == other.names and np.array_equal(self.ranks, other.ranks)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.names, self.ranks.tobytes()))

@@ -102,6 +102,8 @@ def is_scattered(shape: Sequence[int], mesh_shape: Sequence[int], placements: ob
     torch still reports a box for such a rank, and so saves and loads the wrong elements.
     """
     for dim, (_, splits) in _splits_by_dim(shape, mesh_shape, placements).items():
+        if all(factor == 1 for _, factor in splits):
+            continue
         steps, lengths = _descend(shape[dim], splits)
         span = _ascend(steps, lengths - 1) - _ascend(steps, lengths * 0) + 1
         if ((lengths > 0) & (span != lengths)).any():
@@ -202,7 +204,7 @@ def resolve_placements(
 
     An exact key wins, then the first glob or compiled regex that matches, and `"*"` comes last.
     Keys that nothing matches are replicated. So is a tensor that lacks the dimension which its
-    pattern shards, such as an optimizer's `step`, provided that the pattern suits some other tensor.
+    pattern shards, such as an optimizer's `step`, provided that the pattern suits some tensor.
     """
     rules = spec if isinstance(spec, Mapping) else {"*": spec}
     resolved: dict[str, Placements] = {}
@@ -251,9 +253,8 @@ def _matching(pattern: object, shapes: Mapping[str, Sequence[int]]) -> list[str]
         text = pattern
         keys = [text] if text in shapes else [k for k in shapes if fnmatch.fnmatchcase(k, text)]
     else:
-        raise UsageError(
-            f"A key pattern is a key, a glob or a compiled regex, not {printable(repr(pattern), 80)}."
-        )
+        given = printable(repr(pattern), 80)
+        raise UsageError(f"A key pattern is a key, a glob or a compiled regex, not {given}.")
     if not keys and pattern != "*":
         near = near_names(text, shapes.keys())
         offer = f" Did you mean {some(near)}?" if near else ""
