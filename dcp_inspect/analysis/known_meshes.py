@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 import numpy as np
 
-from dcp_inspect.errors import UsageError
+from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.format.index import Index
-from dcp_inspect.format.recorded import RecordedLayout
+from dcp_inspect.format.recorded import RecordedLayout, decode
 from dcp_inspect.geometry.candidates import Candidate, JobMesh, Observation
 from dcp_inspect.geometry.inference import Survey, named_stage_axes
 from dcp_inspect.geometry.mesh import MAX_MESH_DIMS, MAX_RANKS, Mesh
@@ -52,7 +53,30 @@ def _may_hide_ranks(index: Index) -> bool:
     return len(writers) > 1 and not writers.any()
 
 
-def recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
+def confirmed_records(
+    index: Index, observations: Mapping[str, Observation]
+) -> tuple[dict[str, Candidate], str | None]:
+    """The recorded layouts that reproduce their tensors' chunks, and a phrase about the rest."""
+    try:
+        records = {} if index.recorded is None else decode(index.recorded)
+    except CheckpointError:
+        return {}, "the recorded layouts could not be read"
+    # Keys share their tuple of layouts, whose identity is far cheaper to hash than its ranks.
+    shared = {id(layouts): layouts for layouts in records.values()}
+    jobs = {number: _recorded_job(layouts) for number, layouts in shared.items()}
+
+    @cache
+    def confirm(seen: Observation, number: int) -> Candidate | None:
+        return _recorded_candidate(seen, jobs[number], shared[number][0].placements)
+
+    tried = {k: confirm(seen, id(records[k])) for k, seen in observations.items() if k in records}
+    confirmed = {key: candidate for key, candidate in tried.items() if candidate}
+    refuted = len(tried) - len(confirmed)
+    problem = f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
+    return confirmed, problem if refuted else None
+
+
+def _recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
     """The sub-meshes that hold one key, stacked. None unless they are alike."""
     first = layouts[0]
     if len({(one.ranks.shape, one.placements) for one in layouts}) > 1:
@@ -64,7 +88,7 @@ def recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
     return JobMesh.of(Mesh(ranks, names), stacked=True)
 
 
-def recorded_candidate(
+def _recorded_candidate(
     seen: Observation, job: JobMesh | None, spelled: tuple[str, ...]
 ) -> Candidate | None:
     """What was recorded, provided that it reproduces the chunks and their writers."""

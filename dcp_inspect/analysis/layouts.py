@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 
 from dcp_inspect.analysis import known_meshes
-from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.format import recorded
+from dcp_inspect.analysis.layout_notes import candidate_note, whole_note, why_irregular, why_not_on
+from dcp_inspect.errors import UsageError
 from dcp_inspect.format.index import UNKNOWN, Index
 from dcp_inspect.geometry.candidates import (
     Candidate,
@@ -26,14 +26,14 @@ from dcp_inspect.geometry.candidates import (
 from dcp_inspect.geometry.grid import Shape
 from dcp_inspect.geometry.inference import Survey, flattenings, observe
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh, MeshSpec
-from dcp_inspect.geometry.misfits import why_irregular, why_not_on
-from dcp_inspect.wording import counted, quoted, rank_list, shape_text
+from dcp_inspect.wording import counted, quoted
 
 Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
+_GUESSED = ("inferred", "ambiguous", "irregular")
 
 
 @dataclass(frozen=True, eq=False)
-class _Finding:
+class _Conclusion:
     """What is concluded from one observation. Tensors that look alike share it."""
 
     seen: Observation
@@ -51,20 +51,20 @@ class TensorLayout:
     """One tensor's layout. Only `candidates` and a later candidate's details cost a search."""
 
     key: str
-    _finding: _Finding
+    _conclusion: _Conclusion
     _layouts: Layouts
 
     @property
     def shape(self) -> Shape:
-        return self._finding.seen.shape
+        return self._conclusion.seen.shape
 
     @property
     def evidence(self) -> Evidence:
-        return self._finding.evidence
+        return self._conclusion.evidence
 
     @property
     def candidates(self) -> list[tuple[Shape, tuple[str, ...]]]:
-        return [candidate.pair for candidate in self._finding.candidates]
+        return [candidate.pair for candidate in self._conclusion.candidates]
 
     @property
     def mesh(self) -> Mesh | None:
@@ -72,19 +72,19 @@ class TensorLayout:
 
     @property
     def mesh_shape(self) -> Shape | None:
-        return self._finding.likeliest.pair[0] if self._finding.likeliest else None
+        return self._conclusion.likeliest.pair[0] if self._conclusion.likeliest else None
 
     @property
     def placements(self) -> tuple[str, ...] | None:
-        return self._finding.likeliest.pair[1] if self._finding.likeliest else None
+        return self._conclusion.likeliest.pair[1] if self._conclusion.likeliest else None
 
     @property
     def grid(self) -> Shape | None:
-        return self._finding.seen.grid.shape if self._finding.seen.grid else None
+        return self._conclusion.seen.grid.shape if self._conclusion.seen.grid else None
 
     @property
     def note(self) -> str:
-        return self._layouts._note(self.key, self._finding)
+        return self._layouts._note(self._conclusion)
 
     def candidate_mesh(self, number: int) -> Mesh | None:
         """With global ranks. Where several slices hold the tensor, the first of them."""
@@ -94,12 +94,12 @@ class TensorLayout:
     def holdings(self, number: int = 0) -> Holdings:
         """Which ranks hold which box under a candidate. With none, just the writers."""
         candidate = self._candidate(number)
-        return candidate.holdings() if candidate else writer_holdings(self._finding.seen)
+        return candidate.holdings() if candidate else writer_holdings(self._conclusion.seen)
 
     def _candidate(self, number: int) -> Candidate | None:
         if number == 0:
-            return self._finding.likeliest
-        candidates = self._finding.candidates
+            return self._conclusion.likeliest
+        candidates = self._conclusion.candidates
         if not -len(candidates) <= number < len(candidates):
             raise UsageError(
                 f"{quoted(self.key)} has {counted(len(candidates), 'candidate')}, so there is no "
@@ -115,15 +115,18 @@ class Layouts(Mapping[str, TensorLayout]):
         self._index = index
         self._seen = _observations(index)
         self._survey = Survey(self._seen, _world_size(index, self._seen.values()))
-        self._findings: dict[Observation, _Finding] = {}
-        self._recorded, self._record_problem = _confirmed_records(index, self._seen)
+        self._conclusions: dict[Observation, _Conclusion] = {}
+        self._recorded, self._record_problem = known_meshes.confirmed_records(index, self._seen)
         self._declared = declared and known_meshes.declared_job(declared, index, self._survey)
         if self._declared:
             self._require_some_fit(self._declared)
 
     def __getitem__(self, key: str) -> TensorLayout:
         self._index.tensor(key)
-        return TensorLayout(key, self._recorded.get(key) or self._find(self._seen[key]), self)
+        if recorded := self._recorded.get(key):
+            conclusion = _Conclusion(recorded.seen, "recorded", recorded, lambda: [recorded])
+            return TensorLayout(key, conclusion, self)
+        return TensorLayout(key, self._find(self._seen[key]), self)
 
     def __contains__(self, key: object) -> bool:
         return key in self._seen
@@ -161,8 +164,7 @@ class Layouts(Mapping[str, TensorLayout]):
 
     @cached_property
     def _recorded_job(self) -> JobMesh | None:
-        candidates = (finding.likeliest for finding in self._recorded.values())
-        return known_meshes.whole_recorded_job(filter(None, candidates), self._survey.world_size)
+        return known_meshes.whole_recorded_job(self._recorded.values(), self._survey.world_size)
 
     @cached_property
     def _job(self) -> JobMesh | None:
@@ -196,20 +198,20 @@ class Layouts(Mapping[str, TensorLayout]):
         on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
         return chain(on_recorded, self._survey.candidates(seen))
 
-    def _find(self, seen: Observation) -> _Finding:
-        if seen not in self._findings:
-            self._findings[seen] = self._conclude(seen)
-        return self._findings[seen]
+    def _find(self, seen: Observation) -> _Conclusion:
+        if seen not in self._conclusions:
+            self._conclusions[seen] = self._conclude(seen)
+        return self._conclusions[seen]
 
-    def _conclude(self, seen: Observation) -> _Finding:
+    def _conclude(self, seen: Observation) -> _Conclusion:
         if declared := next(self._on_declared(seen), None):
             evidence: Evidence = "unsharded" if seen.is_whole else "declared"
-            return _Finding(seen, evidence, declared, lambda: self._on_declared(seen))
+            return _Conclusion(seen, evidence, declared, lambda: self._on_declared(seen))
         found = list(islice(_distinct(self._searched(seen)), 1 if seen.is_whole else 2))
         evidence = ("irregular", "inferred", "ambiguous")[len(found)]
         if seen.is_whole and seen.could_be_dtensor:
             evidence = "unsharded"
-        return _Finding(seen, evidence, next(iter(found), None), lambda: self._searched(seen))
+        return _Conclusion(seen, evidence, next(iter(found), None), lambda: self._searched(seen))
 
     def _require_some_fit(self, job: JobMesh) -> None:
         testable = {k: s for k, s in self._seen.items() if s.could_be_dtensor and not s.is_whole}
@@ -249,23 +251,20 @@ class Layouts(Mapping[str, TensorLayout]):
             yield self._record_problem
 
     def _is_elsewhere(self, layout: TensorLayout, job: JobMesh) -> bool:
-        likeliest = layout._finding.likeliest
-        guessed = layout.evidence in ("inferred", "ambiguous")
-        return guessed and likeliest is not None and likeliest.job is not job
+        likeliest = layout._conclusion.likeliest
+        return layout.evidence in _GUESSED and likeliest is not None and likeliest.job is not job
 
-    def _note(self, key: str, finding: _Finding) -> str:
-        seen, evidence = finding.seen, finding.evidence
-        if evidence == "recorded":
-            return "RecordingPlanner stored this layout, and it reproduces the chunks."
+    def _note(self, conclusion: _Conclusion) -> str:
+        seen, evidence = conclusion.seen, conclusion.evidence
         sentences = []
-        if self._declared and evidence not in ("declared", "unsharded") and seen.could_be_dtensor:
+        if self._declared and evidence in _GUESSED and seen.could_be_dtensor:
             sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
         if evidence == "unsharded":
-            sentences.append(_whole_note(seen, self._index))
-        elif finding.likeliest is None:
+            sentences.append(whole_note(seen, self._survey.world_size))
+        elif conclusion.likeliest is None:
             sentences.append(why_irregular(seen, self._survey.ranking))
         else:
-            sentences += _sharded_note(seen, finding.likeliest, evidence)
+            sentences += candidate_note(conclusion.likeliest, evidence)
         return " ".join(sentences)
 
 
@@ -294,77 +293,9 @@ def _world_size(index: Index, observations: Iterable[Observation]) -> int:
     return min(max((len(seen.chunks) for seen in observations), default=1) or 1, MAX_RANKS)
 
 
-def _confirmed_records(
-    index: Index, observations: Mapping[str, Observation]
-) -> tuple[dict[str, _Finding], str | None]:
-    """The recorded layouts that reproduce their tensors' chunks, and a phrase about the rest."""
-    try:
-        records = {} if index.recorded is None else recorded.decode(index.recorded)
-    except CheckpointError:
-        return {}, "the recorded layouts could not be read"
-    jobs: dict[int, JobMesh | None] = {}
-    findings: dict[tuple[Observation, int], _Finding | None] = {}
-    confirmed, refuted = {}, 0
-    for key in filter(observations.__contains__, records):
-        seen, layouts = observations[key], records[key]
-        if id(layouts) not in jobs:
-            jobs[id(layouts)] = known_meshes.recorded_job(layouts)
-        if (seen, id(layouts)) not in findings:
-            candidate = known_meshes.recorded_candidate(
-                seen, jobs[id(layouts)], layouts[0].placements
-            )
-            findings[seen, id(layouts)] = candidate and _as_recorded(candidate)
-        if finding := findings[seen, id(layouts)]:
-            confirmed[key] = finding
-        else:
-            refuted += 1
-    problem = f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
-    return confirmed, problem if refuted else None
-
-
-def _as_recorded(candidate: Candidate) -> _Finding:
-    return _Finding(candidate.seen, "recorded", candidate, lambda: [candidate])
-
-
 def _distinct(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
     pairs = set()
     for candidate in candidates:
         if candidate.pair not in pairs:
             pairs.add(candidate.pair)
             yield candidate
-
-
-def _whole_note(seen: Observation, index: Index) -> str:
-    writers = seen.known_writers.tolist()
-    if not writers:
-        return (
-            "It is stored whole. If it was sharded before it was merged, no trace of that is left."
-        )
-    if seen.every_holder_wrote:
-        return (
-            f"It is stored whole by {rank_list(writers)}; in a rank-local save, no other held it."
-        )
-    if index.world_size == 1:
-        return "It is stored whole, by the only rank."
-    return (
-        f"It is stored whole, by {rank_list(writers)}. A tensor that all ranks replicate and one "
-        "that a single rank owns look alike."
-    )
-
-
-def _sharded_note(seen: Observation, likeliest: Candidate, evidence: Evidence) -> Iterator[str]:
-    if evidence == "declared":
-        yield "These placements on the declared mesh reproduce the chunks."
-    elif evidence == "inferred":
-        yield "No other row-major mesh and placements that were searched reproduce the chunks."
-    else:
-        yield "Several layouts reproduce the chunks; the first agrees best with the other tensors."
-    if len(seen.known_writers) < len(seen.writers):
-        yield "Not every chunk's writer is known, so which rank held which box is a guess."
-    elif seen.every_holder_wrote or len(seen.writers) == likeliest.job.mesh.size:
-        yield "Which rank held which box is certain, since each wrote its own."
-    else:
-        yield "Only the writers are certain: a rank that held a replica leaves no trace."
-    if likeliest.copies.size < likeliest.job.mesh.size:
-        shape = shape_text(likeliest.job.shape)
-        yield f"It seems to live on {rank_list(likeliest.copies.ravel().tolist())} of the {shape} mesh."

@@ -154,8 +154,8 @@ def make_plan(index: Index, mesh: MeshSpec, placements: PlacementsSpec, keys: Ke
     chosen = select(list(index.tensors), keys)
     if len(chosen) * parsed.size > MAX_ROWS:
         raise UnsupportedError(
-            f"A plan for {counted(len(chosen), 'tensor')} on {counted(parsed.size, 'rank')} is past "
-            f"the limit of {MAX_ROWS:,} rows. Plan a part of the checkpoint, with keys=."
+            f"A plan for {counted(len(chosen), 'tensor')} on {counted(parsed.size, 'rank')} is "
+            f"past the limit of {MAX_ROWS:,} rows. Plan a part of the checkpoint, with keys=."
         )
     shapes = {key: tensor.shape for key, tensor in index.tensors.items()}
     resolved = resolve_placements(placements, shapes, parsed)

@@ -94,8 +94,10 @@ class Observation:
         """The placements on the whole of `job` under which each writer holds its chunk."""
         if self.grid is None or not self.could_be_dtensor:
             return []
+        grid = self.grid.with_empty_shards if omits_empty else self.grid
+        if not grid.arrangements(job.shape):
+            return []
         if (job, omits_empty) not in self._fits:
-            grid = self.grid.with_empty_shards if omits_empty else self.grid
             self._fits[job, omits_empty] = [
                 one.placements
                 for one in grid.arrangements(job.shape)

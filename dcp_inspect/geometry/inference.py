@@ -21,6 +21,7 @@ from dcp_inspect.geometry.placements import Placements
 MAX_INFERRED_DIMS = 3
 _MAX_WITNESSES = 32
 _LAYER = re.compile(r".*[./]\d+(?=[./])|.*(?=[./])|.*", re.DOTALL)
+_EXPERT = re.compile(r"(^|[._])experts?[._]")
 _STAGE_NAME = re.compile(r"pp($|_)|pipe|stage", re.IGNORECASE)
 
 
@@ -75,14 +76,15 @@ class Survey:
     def ranking(self) -> list[JobMesh]:
         """The meshes that explain the most keys come first, and the plainest among equals.
 
-        Only keys that the leader of the moment fails on are tried against every mesh.
+        Only keys that the leader of the moment fails on are tried against every mesh. Experts have
+        no say, since expert parallelism arranges the same ranks in a mesh of its own.
         """
+        dense = {seen for key, seen in self.keys.items() if not _EXPERT.search(key)}
+        voters = [seen for seen in self.sharded if seen in dense] or list(self.sharded)
         witnesses: set[Observation] = set()
         leader = self._jobs[0]
         while len(witnesses) < _MAX_WITNESSES:
-            unexplained = (
-                s for s in self.sharded if s not in witnesses and not self.fits(s, leader)
-            )
+            unexplained = (s for s in voters if s not in witnesses and not self.fits(s, leader))
             witness = next(filter(self._fits_any, unexplained), None)
             if witness is None:
                 break

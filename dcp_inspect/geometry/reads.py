@@ -26,7 +26,7 @@ class Transfers(NamedTuple):
 def transfers(
     shape: Sequence[int], chunks: Boxes, writers: Ints, mesh: Mesh, placements: object
 ) -> Transfers:
-    """For one tensor, in row-major order of the loading mesh. Of repeated chunks, the first serves."""
+    """In row-major order of the loading mesh. Where a chunk is repeated, the first serves."""
     distinct = chunks.distinct()
     places, rows, parts = intersect(shard_boxes(shape, mesh.shape, placements), chunks[distinct])
     return Transfers(writers[distinct[rows]], mesh.ranks.ravel()[places], distinct[rows], parts)

@@ -138,8 +138,9 @@ class LoadSummary(Paged):
     def _page(self) -> Page:
         plan, warnings = self._plan, self.warnings
         headline = (
-            f"Loading {counted(len(plan.tensors), 'tensor')} onto {counted(plan.mesh.size, 'rank')} "
-            f"reads {byte_size(self.bytes_read)} for the {byte_size(self.bytes_needed)} needed"
+            f"Loading {counted(len(plan.tensors), 'tensor')} onto "
+            f"{counted(plan.mesh.size, 'rank')} reads "
+            f"{byte_size(self.bytes_read)} for the {byte_size(self.bytes_needed)} needed"
         )
         notes = [Note("warning", warning, "warning") for warning in warnings]
         tables = [_by_placements(plan), _most_wasteful(plan)] if plan.tensors else []

@@ -114,6 +114,16 @@ def test_the_first_candidate_is_the_truth_in_ordinary_jobs(name, lowest):
             assert layouts[key].placements == placements, key
 
 
+def test_experts_on_a_mesh_of_their_own_do_not_reshape_the_dense_mesh():
+    tensors = transformer([row_major(8)], *[(S0,)] * 3)
+    placements = ("StridedShard(0, 4)", S0)
+    tensors["model.layers.0.moe.experts.w1"] = ((8, 4, 4), row_major(2, 4), placements)
+    layouts = infer_layouts(saved(tensors, 8))
+    for key, (_, ranks, placements) in tensors.items():
+        assert layouts[key].candidates[0] == (ranks.shape, placements)
+    assert layouts.describe().endswith("1 tensor on other meshes")
+
+
 def test_one_huge_tensor_does_not_make_replicas_look_like_stages():
     tensors = {"model.embed.weight": ((40000, 16), row_major(2, 2), (R, S0))}
     tensors |= transformer([row_major(2, 2)], *[(R, S0)] * 3)

@@ -117,8 +117,19 @@ def test_rules_that_cannot_apply_are_refused(spec, error, cause):
 
 @pytest.mark.parametrize(
     "spec",
-    [(2, 4), [2, 4], "2x4", " 2 × 4 ", "2,4", "(2, 4)", "[2, 4]", "[[0,1,2,3],[4,5,6,7]]"]
-    + [torch.Size([2, 4]), torch.arange(8).view(2, 4), np.arange(8).reshape(2, 4).tolist()],
+    [
+        (2, 4),
+        [2, 4],
+        "2x4",
+        " 2 × 4 ",
+        "2,4",
+        "(2, 4)",
+        "[2, 4]",
+        "[[0,1,2,3],[4,5,6,7]]",
+        torch.Size([2, 4]),
+        torch.arange(8).view(2, 4),
+        np.arange(8).reshape(2, 4).tolist(),
+    ],
     ids=repr,
 )
 def test_unnamed_mesh_spellings(spec):
@@ -127,8 +138,15 @@ def test_unnamed_mesh_spellings(spec):
 
 @pytest.mark.parametrize(
     "spec",
-    [{"dp": 2, "x": np.int64(4)}, "dp=2,x=4", "dp=2 x=4", "dp=2 × x=4", '{"dp": 2, "x": 4}']
-    + [((2, 4), ("dp", "x")), (np.arange(8).reshape(2, 4), ["dp", "x"])],
+    [
+        {"dp": 2, "x": np.int64(4)},
+        "dp=2,x=4",
+        "dp=2 x=4",
+        "dp=2 × x=4",
+        '{"dp": 2, "x": 4}',
+        ((2, 4), ("dp", "x")),
+        (np.arange(8).reshape(2, 4), ["dp", "x"]),
+    ],
     ids=repr,
 )
 def test_named_mesh_spellings(spec):
