@@ -18,7 +18,7 @@ _PRELOAD = (
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
-    "dcp_inspect.format.torch_private",
+    "dcp_inspect.live.trips.phases",
 )
 
 

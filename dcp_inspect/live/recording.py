@@ -1,0 +1,75 @@
+"""A save planner that also stores what DCP forgets: meshes, dimension names and placements."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan
+from torch.distributed.tensor import DTensor
+
+from dcp_inspect.format import recorded
+from dcp_inspect.format.torch_private import local_tensor, spell_placement
+from dcp_inspect.geometry.boxes import Ints
+
+# Of a larger mesh only the first rank reports, or the coordinator would get ranks² numbers.
+_ALL_REPORT_UP_TO = 64
+# These releases write a `dataclasses.replace` copy of the metadata, which keeps only its fields.
+_WRITER_DROPS_ATTRIBUTES = torch.__version__.startswith(("2.9.", "2.10.", "2.11.", "2.12."))
+
+
+class _Carried(NamedTuple):
+    """Rides to the coordinator in a local plan, so that no extra collective is needed."""
+
+    planner_data: object
+    layouts: str
+
+
+class RecordingPlanner(DefaultSavePlanner):
+    """Pass as `dcp.save(..., planner=RecordingPlanner())`, and `open` reports `recorded` layouts.
+
+    It takes the arguments of `DefaultSavePlanner` and writes the same data files. It adds one JSON
+    string to the metadata, so stock torch loads the result where this package is absent.
+    """
+
+    def create_local_plan(self) -> SavePlan:
+        plan = super().create_local_plan()
+        # Also a cached, empty plan carries them: names can change while the chunks stay the same.
+        return replace(plan, planner_data=_Carried(plan.planner_data, self._layouts(False)))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        texts, bare = [], []
+        for plan in all_plans:
+            if isinstance(plan.planner_data, _Carried):
+                texts.append(plan.planner_data.layouts)
+                plan = replace(plan, planner_data=plan.planner_data.planner_data)
+            bare.append(plan)
+        plans, metadata = super().create_global_plan(bare)
+        text = recorded.merge([self._layouts(True), *texts])
+        setattr(metadata, recorded.ATTRIBUTE, text)
+        if _WRITER_DROPS_ATTRIBUTES:
+            metadata.planner_data = {**(metadata.planner_data or {}), recorded.ATTRIBUTE: (text,)}
+        return plans, metadata
+
+    def _layouts(self, everything: bool) -> str:
+        grids: dict[int, Ints] = {}
+        layouts = {}
+        for key, value in self.state_dict.items():
+            # A local tensor with chunks of its own is not cut as the placements say.
+            if not isinstance(value, DTensor) or hasattr(
+                local_tensor(value), "__create_chunk_list__"
+            ):
+                continue
+            mesh = value.device_mesh
+            coordinate = mesh.get_coordinate()
+            if coordinate is None:
+                continue
+            if everything or mesh.size() <= _ALL_REPORT_UP_TO or not any(coordinate):
+                if id(mesh) not in grids:
+                    grids[id(mesh)] = np.array(mesh.mesh.tolist(), np.int64)
+                names = tuple(mesh.mesh_dim_names) if mesh.mesh_dim_names else None
+                placements = tuple(spell_placement(one, value.ndim) for one in value.placements)
+                layouts[key] = [recorded.RecordedLayout(grids[id(mesh)], names, placements)]
+        return recorded.encode(layouts)

@@ -1,0 +1,1 @@
+"""A state dict as it is in the ranks' memory, and what is wrong with it before any save."""

@@ -1,0 +1,50 @@
+"""Test tensors in which every element shows where it belongs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from dcp_inspect.format.torch_private import StridedShard
+from dcp_inspect.geometry.placements import parse_placements
+
+
+def counting(shape: Sequence[int], start: int = 0) -> torch.Tensor:
+    exact = torch.float32 if start + prod(shape) <= 2**24 else torch.float64
+    return torch.arange(start, start + prod(shape), dtype=exact).reshape(tuple(shape))
+
+
+def torch_placements(spec: object) -> list[Any]:
+    def convert(dim: int | None, factor: int) -> Any:
+        if dim is None:
+            return Replicate()
+        return Shard(dim) if factor == 1 else StridedShard(dim, split_factor=factor)
+
+    return [convert(*placement) for placement in parse_placements(spec)]
+
+
+def distributed(whole: torch.Tensor, mesh: DeviceMesh, spec: object) -> DTensor:
+    """Each rank cuts its own part out of `whole`, so no collective is needed."""
+    local, placements = whole, parse_placements(spec)
+    coordinate = mesh.get_coordinate() or ()
+    for (dim, factor), count, position in zip(placements, mesh.shape, coordinate, strict=True):
+        if dim is not None:
+            groups = local.chunk(factor, dim)
+            local = torch.cat([_chunk(group, count, dim, position) for group in groups], dim)
+    return DTensor.from_local(
+        local.to(mesh.device_type, copy=True),
+        mesh,
+        torch_placements(placements),
+        shape=whole.shape,
+        stride=whole.stride(),
+    )
+
+
+def _chunk(tensor: torch.Tensor, count: int, dim: int, position: int) -> torch.Tensor:
+    chunks = tensor.chunk(count, dim)
+    return chunks[position] if position < len(chunks) else tensor.narrow(dim, 0, 0)
