@@ -69,7 +69,7 @@ def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
     if not any(grid.arrangements(job.shape) for job in jobs):
         return (
             f"Its chunks form {_described(grid)}, but DTensor does not cut a tensor of this shape "
-            f"that way on any of the meshes of {counted(jobs[0].mesh.size, 'rank')} that were tried."
+            f"that way on any mesh of {counted(jobs[0].mesh.size, 'rank')} that was tried."
         )
     return (
         f"Its chunks form {_described(grid)}, as a DTensor's would, but their writers follow no "

@@ -117,8 +117,9 @@ class Layouts(Mapping[str, TensorLayout]):
         self._survey = Survey(self._seen, _world_size(index, self._seen.values()))
         self._conclusions: dict[Observation, _Conclusion] = {}
         self._recorded, self._record_problem = known_meshes.confirmed_records(index, self._seen)
-        self._declared = declared and known_meshes.declared_job(declared, index, self._survey)
-        if self._declared:
+        self._declared: JobMesh | None = None
+        if declared is not None:
+            self._declared = known_meshes.declared_job(declared, index, self._survey)
             self._require_some_fit(self._declared)
 
     def __getitem__(self, key: str) -> TensorLayout:

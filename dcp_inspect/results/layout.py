@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from dcp_inspect.analysis.layouts import Evidence, TensorLayout
 from dcp_inspect.format.frames import RANK, make_frame, shared_tuples
 from dcp_inspect.geometry.candidates import Holdings
-from dcp_inspect.views.page import MAX_ROWS, Note, Page, Paged, Table
+from dcp_inspect.views.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.wording import number_runs, region, shape_text
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Layout(Paged):
             rows = [(shape_text(shape), ", ".join(p)) for shape, p in candidates[:_MAX_CANDIDATES]]
             omitted = len(candidates) - len(rows)
             parts.append(Table("Candidates", ("mesh", "placements"), rows, omitted, folded=True))
-        tone = "warning" if self.evidence == "irregular" else "plain"
+        tone: Tone = "warning" if self.evidence == "irregular" else "plain"
         return Page(f"Layout of {self.key}", tone, facts, parts)
 
 

@@ -87,7 +87,8 @@ class LoadPlan(pd.DataFrame):
 
     def _page(self) -> Page:
         page = self.summary()._page()
-        rows = Table.of("Rows", self, _SHOWN_ROWS)
+        head = self.head(_SHOWN_ROWS).map(_abridged)
+        rows = replace(Table.of("Rows", head), omitted=len(self) - len(head))
         return replace(page, parts=[*page.parts, rows])
 
     def __repr__(self) -> str:
@@ -164,6 +165,11 @@ class LoadSummary(Paged):
         if plan.index.objects:
             facts.append(("not counted", counted(len(plan.index.objects), "non-tensor item")))
         return facts
+
+
+def _abridged(value: object) -> object:
+    """A rank can touch thousands of files."""
+    return some(value, 1) if isinstance(value, tuple) else value
 
 
 def _rank_counts(plan: Plan) -> tuple[int, int]:

@@ -105,6 +105,7 @@ def test_tensors_that_are_cut_alike_keep_their_own_sizes_and_files():
     assert whole.traffic().bytes_read.sum() == whole.bytes_read.sum()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_real_load_decodes_a_whole_chunk_for_each_read(monkeypatch):
     folder, decoded, load = corpus.path("dtensor_2x3"), [], torch.load
 
