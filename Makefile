@@ -14,7 +14,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	@$(BIN)/dcp-inspect summary $(if $(CKPT),"$$CKPT",--sample) --plot mesh.png
+	@$(BIN)/dcp-inspect summary $(if $(CKPT),"$$CKPT",sample) --plot mesh.png
 
 lab: $(READY)
 	$(BIN)/dcp-inspect lab notebooks

@@ -29,6 +29,10 @@ class StorageError(CheckpointError, OSError):
     """The storage did not answer or refused. This says nothing about the checkpoint's health."""
 
 
+class WorkerError(CheckpointError, RuntimeError):
+    """An executor lost a task. This says nothing about the checkpoint's health."""
+
+
 class UnsupportedError(CheckpointError):
     """The bytes may be sound, but are past a stated limit or in a form that cannot be read."""
 

@@ -10,13 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.errors import MissingKeyError
+from dcp_inspect.errors import DamageError, MissingKeyError
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.wording import near_names, quoted, some
 
 UNKNOWN = -1
 """In the `file` column: the chunk has no storage entry. In a rank column: the name has no rank."""
+
+# Entries of `Item.transforms` for tensors that are no `torch.save` archive.
+RAW = "dcp_inspect.raw"
+"""The item is the tensor's bytes, row-major and little-endian."""
+IN_SAFETENSORS = "dcp_inspect.safetensors"
+"""`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
 
 KeyPath = tuple[str | int, ...]
 
@@ -93,9 +99,12 @@ class Index:
     recorded: str | None = None  # what RecordingPlanner stored
     classes: frozenset[str] = frozenset()  # the globals that the metadata names
     attributes: Mapping[str, object] = field(default_factory=dict)  # version, save_id and the like
-    unreadable_files: Mapping[str, Exception] = field(
-        default_factory=dict
-    )  # of those with an index
+    # Keys that these later files give another shape or dtype; their rows are not in the index.
+    conflicts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Rank-local metadata or safetensors files whose part of the index could not be read.
+    unreadable_files: Mapping[str, DamageError] = field(default_factory=dict)
+    # Keys that a safetensors index names but no readable file holds, with the file it names.
+    lost_keys: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def rank(self) -> Ints:
@@ -109,11 +118,20 @@ class Index:
     def require(self, key: str) -> None:
         if isinstance(key, str) and (key in self.tensors or key in self.objects):
             return
+        if isinstance(key, str) and key in self.lost_keys:
+            file = self.lost_keys[key]
+            cause = self.unreadable_files.get(file)
+            raise DamageError(
+                f"{quoted(key)} is lost: {cause or f'{quoted(file)} should hold it but does not.'}",
+                cause.code if cause else "item-mismatch",
+            )
         raise MissingKeyError(f"The checkpoint has no key {quoted(key)}. {self.hint(str(key))}")
 
     def hint(self, wanted: str) -> str:
         near = near_names(wanted, self.keys)
         offer = f"Did you mean {some(near)}? " if near else ""
+        if self.unreadable_files:
+            offer += f"It may be in {some(self.unreadable_files)}, which could not be read. "
         return f"{offer}The `tensors` and `objects` frames, or `dcp-inspect ls`, list every key."
 
     def tensor(self, key: str) -> TensorEntry:

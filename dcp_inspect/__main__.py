@@ -1,0 +1,3 @@
+from dcp_inspect.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,47 @@
+"""The `dcp-inspect` command. Exit status 0: fine; 1: faults or differences; 2: could not run."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from dcp_inspect import __version__
+from dcp_inspect.cli import browse, lab
+from dcp_inspect.cli.common import COULD_NOT_RUN, print_json
+from dcp_inspect.errors import CheckpointError
+from dcp_inspect.wording import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dcp-inspect",
+        description="Look inside a PyTorch Distributed Checkpoint.",
+        epilog="Exit status: 0 fine, 1 faults or differences found, 2 could not run.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (browse, lab):
+        module.register(commands)
+    args, others = parser.parse_known_args(argv)
+    if others and not hasattr(args, "passed_on"):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.passed_on = others
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = int(args.run(args))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN
+    except (CheckpointError, OSError) as error:
+        print(f"dcp-inspect: {printable(error)}", file=sys.stderr)
+        if getattr(args, "json", False):
+            print_json({"error": str(error)})
+        return COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,86 @@
+"""What the commands share: arguments, opening, JSON and exit statuses.
+
+Command modules import what they run inside their functions, so that each starts quickly.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from dcp_inspect.checkpoint import Checkpoint
+
+FINE, FAULTS_FOUND, COULD_NOT_RUN = 0, 1, 2
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], int], help: str
+) -> argparse.ArgumentParser:
+    """A command that reads checkpoints."""
+    parser = commands.add_parser(name, help=help, description=help)
+    parser.set_defaults(run=run, mesh=None)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--storage-options", type=_json_object, metavar="JSON", help="options for an fsspec URL"
+    )
+    return parser
+
+
+def add_path(parser: argparse.ArgumentParser, mesh: bool = False) -> None:
+    parser.add_argument("path", help="a checkpoint's folder or URL, or 'sample' to try the tool")
+    if mesh:
+        parser.add_argument("--mesh", help="the mesh that saved it, if known: dp=2,tp=4 or 2x4")
+
+
+def add_keys(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keys", action="extend", nargs="+", metavar="GLOB", help="only the keys that match"
+    )
+
+
+def opened(args: argparse.Namespace, path: str | None = None) -> Checkpoint:
+    from dcp_inspect.api import opening
+
+    path = args.path if path is None else path
+    if path == "sample" and not os.path.lexists(path):
+        return opening.sample(mesh=args.mesh)
+    return opening.open(path, args.mesh, args.storage_options)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(plain(value), indent=2, allow_nan=False))
+
+
+def plain(value: Any) -> Any:
+    """JSON data. A frame is a list of rows; NaN and infinities are the strings that float() reads."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, str) else repr(key): plain(v) for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    kind = type(value)
+    if hasattr(kind, "itertuples"):
+        return plain(value.to_dict("records"))
+    if hasattr(kind, "tolist"):
+        return plain(value.tolist())
+    return None if kind.__name__ in ("NAType", "NaTType") else repr(value)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        # argparse would repeat the text, which may hold credentials.
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""")
+    return value

@@ -1,0 +1,57 @@
+"""What stands in for a class, a function or an instance that a pickle names."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+from dcp_inspect.wording import printable
+
+
+class Placeholder:
+    """An object from a checkpoint whose class was neither imported nor called.
+
+    `class_name` is the dotted name in the file, and `call_args` what it would have been called
+    with (None where the file only refers to the name). `fields` holds the saved attributes, which
+    can also be read as attributes. `contents` holds the items of a list or dict subclass.
+    """
+
+    __slots__ = ("call_args", "class_name", "contents", "saved_state")
+
+    def __init__(
+        self, class_name: str, call_args: tuple[Any, ...] | None = None, saved_state: Any = None
+    ) -> None:
+        self.class_name = class_name
+        self.call_args = call_args
+        self.saved_state = saved_state
+        self.contents: list[Any] | dict[Any, Any] | None = None
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        state = self.saved_state
+        if type(state) is dict:
+            return state
+        # A class with __slots__ saves the pair (its __dict__ or None, its slots).
+        if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
+            if state[0] is None or type(state[0]) is dict:
+                return {**(state[0] or {}), **state[1]}
+        return {}
+
+    def __getattr__(self, name: str) -> Any:
+        # Underscore names are hooks that notebooks, numpy and pickle look for.
+        if name.startswith("_") or name in Placeholder.__slots__ or name not in self.fields:
+            raise AttributeError(name)
+        return self.fields[name]
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        name = printable(self.class_name)
+        if self.call_args is None:
+            return f"<placeholder {name}>"
+        parts = [repr(argument) for argument in self.call_args]
+        parts += [f"{printable(field)}={value!r}" for field, value in self.fields.items()]
+        if self.saved_state is not None and not self.fields:
+            parts.append(repr(self.saved_state))
+        if self.contents is not None:
+            parts.append(repr(self.contents))
+        return f"<placeholder {name}({', '.join(parts)})>"

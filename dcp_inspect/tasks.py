@@ -1,0 +1,91 @@
+"""Run small tasks on an executor, with a bounded number of bytes in flight."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import TypeVar
+
+from dcp_inspect.errors import UsageError, WorkerError
+
+Task = TypeVar("Task")
+Answer = TypeVar("Answer")
+
+THREADS = min(4, max(2, os.cpu_count() or 1))
+"""Of the default executor. Each may hold about 100 MB, which keeps a scan within 512 MB."""
+
+_TASKS_IN_FLIGHT = 2048
+_BYTES_IN_FLIGHT = 64 * 2**30
+
+
+def run_tasks(
+    function: Callable[[Task], Answer],
+    tasks: Iterable[Task],
+    weight: Callable[[Task], int],
+    executor: Executor | None = None,
+    advance: Callable[[int], None] = lambda _: None,
+    max_bytes: int = _BYTES_IN_FLIGHT,
+) -> Iterator[Answer]:
+    """Yield the answers in the order of the tasks, so that no result depends on the executor.
+
+    `weight` gives the bytes that a task reads. Where answers are as large, lower `max_bytes`.
+    A task may run twice, if its worker dies.
+    """
+    if executor is not None and not isinstance(executor, Executor):
+        raise UsageError(
+            f"`executor` takes a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
+    pending: deque[tuple[Future[Answer], int]] = deque()
+    max_tasks = _TASKS_IN_FLIGHT if executor else 4 * THREADS
+    in_flight = 0
+
+    def oldest() -> Answer:
+        nonlocal in_flight
+        answer = pending[0][0].result()
+        _, size = pending.popleft()
+        in_flight -= size
+        advance(size)
+        return answer
+
+    with ExitStack() as stack:
+        pool = executor or stack.enter_context(ThreadPoolExecutor(THREADS))
+        try:
+            for task in tasks:
+                size = weight(task)
+                while pending and (in_flight + size > max_bytes or len(pending) >= max_tasks):
+                    yield oldest()
+                pending.append((pool.submit(function, task), size))
+                in_flight += size
+            while pending:
+                yield oldest()
+        except Exception as error:
+            if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
+                raise WorkerError(
+                    f"The executor lost a worker and could not redo its task ({error}). This says "
+                    "nothing about the checkpoint. Give the workers more memory, and run it again."
+                ) from error
+            raise
+        finally:
+            for future, _ in pending:
+                future.cancel()
+
+
+def batched_by_weight(
+    things: Iterable[Task], weight: Callable[[Task], int], max_weight: int, max_count: int = 512
+) -> Iterator[list[Task]]:
+    """Consecutive things, grouped so that only a lone one can exceed `max_weight`."""
+    batch: list[Task] = []
+    total = 0
+    for thing in things:
+        size = weight(thing)
+        if batch and (total + size > max_weight or len(batch) >= max_count):
+            yield batch
+            batch, total = [], 0
+        batch.append(thing)
+        total += size
+    if batch:
+        yield batch
