@@ -1,0 +1,41 @@
+"""The colours that plots, the widget and pages share. Nothing here needs matplotlib."""
+
+# Paul Tol's "muted" scheme, which stays distinct under colour blindness. It has nine colours, so
+# ranks a power of two apart, as neighbours along a mesh dimension usually are, never share one.
+RANK_COLORS = (
+    "#88ccee",
+    "#ddcc77",
+    "#cc6677",
+    "#44aa99",
+    "#332288",
+    "#999933",
+    "#aa4499",
+    "#117733",
+    "#882255",
+)
+UNKNOWN_COLOR = "#dddddd"
+DAMAGE_COLOR = "#cc3311"
+ROLE_COLORS = {"model": "#004488", "optimizer": "#ddaa33", "other": "#999999"}
+
+_DARK_TEXT, _LIGHT_TEXT = "#000000", "#ffffff"
+
+
+def rank_color(rank: int | None) -> str:
+    """A rank's colour in every view. None or a negative number is an unknown rank."""
+    return UNKNOWN_COLOR if rank is None or rank < 0 else RANK_COLORS[rank % len(RANK_COLORS)]
+
+
+def text_color(background: str) -> str:
+    """Black or white, whichever has the higher WCAG contrast on a '#rrggbb' background."""
+    linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in _rgb(background)]
+    luminance = 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+    return _DARK_TEXT if (luminance + 0.05) ** 2 > 0.05 * 1.05 else _LIGHT_TEXT
+
+
+def tint(color: str, strength: float = 0.3) -> str:
+    """The colour thinned with white, as a replica of a rank's box is drawn."""
+    return "#" + "".join(f"{round(255 * (1 - strength * (1 - c))):02x}" for c in _rgb(color))
+
+
+def _rgb(color: str) -> list[float]:
+    return [channel / 255 for channel in bytes.fromhex(color[1:])]
