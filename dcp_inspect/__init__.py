@@ -47,6 +47,8 @@ __all__ = [
 _HOMES = {
     "api.opening": ("open", "sample"),
     "api.ranks": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
+    "api.comparing": ("diff", "scan"),
+    "live.renaming": ("RenamingPlanner",),
     "checkpoint": ("Checkpoint",),
     "format.placeholder": ("Placeholder",),
     "live.recording": ("RecordingPlanner",),

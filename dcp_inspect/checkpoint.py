@@ -1,6 +1,6 @@
 """The handle that users hold. It only delegates.
 
-Most imports are inside the methods, so that opening a checkpoint loads neither torch nor matplotlib.
+Most imports are inside the methods, so that opening loads neither torch nor matplotlib.
 """
 
 from __future__ import annotations
@@ -19,7 +19,19 @@ from dcp_inspect.results.stored_tensor import StoredTensor
 from dcp_inspect.results.summary import Summary
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+    from pathlib import Path
+
     import pandas as pd
+    from matplotlib.figure import Figure
+
+    from dcp_inspect.format.locate import PathLike
+    from dcp_inspect.geometry.placements import PlacementsSpec
+    from dcp_inspect.results.export import ExportReport
+    from dcp_inspect.results.load_plan import LoadPlan
+    from dcp_inspect.results.preflight import PreflightReport
+    from dcp_inspect.results.report import Report
+    from dcp_inspect.results.viewer import Viewer
 
 
 class Checkpoint:
@@ -96,10 +108,79 @@ class Checkpoint:
     def state_dict(
         self, keys: Keys = None, *, flat: bool = False, rank: int | None = None
     ) -> dict[str, Any]:
-        """Read whole tensors and objects, nested as they were saved or, with `flat`, by flat key."""
+        """Read whole tensors and objects, nested as saved or, with `flat`, by flat key."""
         chosen = select([*self._index.keys, *self._index.lost_keys], keys)
         values = self._reader.read(chosen, rank)
         return values if flat else nest(values, self._index.paths)
+
+    def plot(self, key: str | None = None, **options: Any) -> Figure:
+        """One tensor's shards beside the device mesh or, with no key, the mesh with its bytes."""
+        from dcp_inspect.results.plots import plot
+
+        return plot(self._reader, self._inventory, key, **options)
+
+    def explore(self, key: str | None = None, **options: Any) -> Viewer:
+        """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
+        from dcp_inspect.results.viewer import explore
+
+        return explore(self._reader, self._inventory, key, **options)
+
+    def to_html(self, path: PathLike, **options: Any) -> Path:
+        """Write one page with the summary, findings and viewer. It needs no kernel or network."""
+        from dcp_inspect.results.html_page import to_html
+
+        return to_html(self._reader, self._inventory, path, **options)
+
+    def check(self, deep: bool = False, *, executor: Executor | None = None) -> Report:
+        """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
+        from dcp_inspect.results.check import check
+
+        return check(self._store, self._index, deep, executor)
+
+    def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> Report:
+        """Record checksums in a sidecar file, so that a later swap of files is provable."""
+        from dcp_inspect.results.check import seal
+
+        return seal(self._store, self._index, overwrite, executor)
+
+    def stats(
+        self, keys: Keys = None, by: str = "tensor", *, executor: Executor | None = None
+    ) -> pd.DataFrame:
+        """Stream min, max, mean, std, norm and counts of odd values, by "tensor" or "shard"."""
+        from dcp_inspect.results.stats import stats
+
+        return stats(self._store, self._index, keys, by, executor)
+
+    def preflight(self, state_dict: Any, **options: Any) -> PreflightReport:
+        """Predict `dcp.load(state_dict)`, reading no tensor data and changing nothing."""
+        from dcp_inspect.results.preflight import preflight
+
+        return preflight(self._store, self._index, state_dict, **options)
+
+    def plan_load(
+        self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
+    ) -> LoadPlan:
+        """What each rank of another mesh would need and read: a row for each rank and tensor.
+
+        `placements` is one list for all tensors, or maps keys, globs and regexes to lists.
+        """
+        from dcp_inspect.results.load_plan import plan_load
+
+        return plan_load(self._index, mesh, placements, keys=keys)
+
+    def export(
+        self,
+        dest: PathLike,
+        format: str = "safetensors",
+        keys: Keys = None,
+        rename: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> ExportReport:
+        """Write a copy as "safetensors", "torch" or "dcp". It appears whole or not at all."""
+        from dcp_inspect.results.export import export
+
+        return export(self._store, self._index, dest, format, keys, rename, dtype, **options)
 
     def __getitem__(self, key: str) -> Any:
         """A tensor to slice, as in `ckpt[key][10:20]`, or else what `read` gives."""

@@ -29,6 +29,10 @@ class StorageError(CheckpointError, OSError):
     """The storage did not answer or refused. This says nothing about the checkpoint's health."""
 
 
+class MissingExtraError(CheckpointError, ImportError):
+    """An optional package is needed."""
+
+
 class WorkerError(CheckpointError, RuntimeError):
     """An executor lost a task. This says nothing about the checkpoint's health."""
 

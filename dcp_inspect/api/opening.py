@@ -27,7 +27,7 @@ def open(
 
 
 def sample(*, mesh: MeshSpec | None = None) -> Checkpoint:
-    """A small transformer and its AdamW state, saved by 8 ranks: FSDP2 (4) × tensor parallel (2)."""
+    """A small transformer with AdamW state, saved by 8 ranks: FSDP2 (4) × tensor parallel (2)."""
     _, index = open_index(SAMPLE_FOLDER)
     return Checkpoint(LocalStore(str(SAMPLE_FOLDER), "sample"), index, mesh)
 

@@ -58,7 +58,7 @@ def print_json(value: Any) -> None:
 
 
 def plain(value: Any) -> Any:
-    """JSON data. A frame is a list of rows; NaN and infinities are the strings that float() reads."""
+    """JSON data. A frame is a list of rows; NaN and infinities are "nan", "inf" and "-inf"."""
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):

@@ -41,7 +41,7 @@ def _lab(args: argparse.Namespace) -> int:
     options = [f"--LabApp.default_url=/lab/tree/{_TOUR}", *as_root, *args.passed_on]
     os.chdir(folder)
     command = [sys.executable, "-m", "jupyterlab", *options]
-    os.execve(sys.executable, command, {**os.environ, "PATH": path})
+    return os.execve(sys.executable, command, {**os.environ, "PATH": path})
 
 
 def _tutorials() -> list[Path]:

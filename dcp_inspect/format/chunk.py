@@ -1,4 +1,4 @@
-"""One stored chunk: find its values in the item, then read all of them, a part, or block by block."""
+"""One stored chunk: find its values, then read all of them, a part, or block by block."""
 
 from __future__ import annotations
 

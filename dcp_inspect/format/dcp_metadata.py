@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dcp_inspect import limits
-from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.format import recorded
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import IN_SAFETENSORS, UNKNOWN, FileInfo, Index, KeyPath
@@ -44,7 +44,7 @@ class _Facts:
     paths: dict[str, KeyPath] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
     attributes: dict[str, object] = field(default_factory=dict)
-    recorded: dict[str, str] = field(default_factory=dict)
+    recorded: list[str] = field(default_factory=list)
 
 
 def read_index(store: Store, listing: Mapping[str, FileInfo], names: Sequence[str]) -> Index:
@@ -67,7 +67,7 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], names: Sequence[st
                 dialect="dcp" if list(names) == [METADATA] else "rank-local",
                 metadata_files=tuple(names),
                 paths=facts.paths,
-                recorded=next(iter(facts.recorded.values()), None),
+                recorded=_merged_records(facts.recorded),
                 classes=frozenset(facts.classes),
                 attributes=facts.attributes,
                 unreadable_files=unreadable,
@@ -120,8 +120,22 @@ def _add_file(builder: IndexBuilder, facts: _Facts, store: Store, name: str, siz
         facts.paths |= _paths(_field(top, "planner_data", 1), entries)
         facts.classes |= machine.names
         facts.attributes = _attributes(top) | facts.attributes
-        if isinstance(text := _field(top, recorded.ATTRIBUTE), str):
-            facts.recorded[name] = text
+        if (text := _recorded_text(top)) is not None:
+            facts.recorded.append(text)
+
+
+def _recorded_text(top: Any) -> str | None:
+    """Where torch's writer drops attributes, RecordingPlanner uses an entry of planner_data."""
+    entry = _field(_contents(_field(top, "planner_data", 1)), recorded.ATTRIBUTE)
+    texts = (_field(top, recorded.ATTRIBUTE), *(entry if type(entry) is tuple else ()))
+    return next((text for text in texts if type(text) is str), None)
+
+
+def _merged_records(texts: list[str]) -> str | None:
+    if len(set(texts)) > 1:
+        with suppress(CheckpointError):
+            return recorded.merge(texts)
+    return texts[0] if texts else None
 
 
 def _field(record: Any, name: str, position: int | None = None) -> Any:

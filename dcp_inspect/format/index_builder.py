@@ -1,4 +1,4 @@
-"""Collect the rows that a dialect's reader finds, validate them once, and sort them into an Index."""
+"""Collect the rows that a dialect's reader finds, validate them, and sort them into an Index."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from dcp_inspect import limits
@@ -13,6 +13,7 @@ from dcp_inspect.format.index import KeyPath
 from dcp_inspect.wording import near_names, quoted, some
 
 Keys = str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None
+Rename = Mapping[str, str] | Callable[[str], str] | None
 
 
 def select(names: Sequence[str], keys: Keys) -> list[str]:
@@ -46,6 +47,33 @@ def _matches(names: Sequence[str], known: set[str], pattern: object) -> list[str
         near = near_names(text, names)
         hint = f"Did you mean {some(near)}?" if near else f"The keys are {some(names) or 'none'}."
     raise MissingKeyError(f"No key matches {quoted(text)}. {hint}")
+
+
+def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict[str, str]:
+    """The new name of each key. A mapping may hold only `known` keys, and no two may collide."""
+    if isinstance(rename, Mapping):
+        if unknown := [key for key in rename if key not in known]:
+            near = near_names(str(unknown[0]), known)
+            raise MissingKeyError(
+                f"`rename` maps whole keys of the checkpoint, which has no {some(unknown)}. "
+                + (f"Did you mean {some(near)}? " if near else "")
+                + "To change a part of many keys, pass a function."
+            )
+        names = {key: rename.get(key, key) for key in keys}
+    elif rename is None or callable(rename):
+        names = {key: rename(key) if rename else key for key in keys}
+    else:
+        raise UsageError(f"`rename` takes a mapping or a function, not {type(rename).__name__}.")
+    owners: dict[str, str] = {}
+    for key, name in names.items():
+        if not isinstance(name, str) or (key and not name):
+            raise UsageError(f"`rename` gives {name!r} for {quoted(key)}, and not a key.")
+        if owners.setdefault(name, key) != key:
+            raise UsageError(
+                f"`rename` makes {some([owners[name], key])} collide: both become {quoted(name)}. "
+                "Leave one out with `keys`, or give it another name."
+            )
+    return names
 
 
 def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, Any]:

@@ -150,7 +150,9 @@ def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listi
 
 def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
     folder, name = store.parent()
-    listing = folder.list()
+    listing = folder.list() if folder.root or not folder.is_remote else None
+    if listing is None:
+        store.require_reachable()
     if listing is None or name not in listing.files:
         if listing and name == names.METADATA and names.is_checkpoint(listing.files):
             return folder, listing, name

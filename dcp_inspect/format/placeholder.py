@@ -32,9 +32,9 @@ class Placeholder:
         if type(state) is dict:
             return state
         # A class with __slots__ saves the pair (its __dict__ or None, its slots).
-        if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
-            if state[0] is None or type(state[0]) is dict:
-                return {**(state[0] or {}), **state[1]}
+        is_pair = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
+        if is_pair and (state[0] is None or type(state[0]) is dict):
+            return {**(state[0] or {}), **state[1]}
         return {}
 
     def __getattr__(self, name: str) -> Any:

@@ -87,7 +87,8 @@ def _read_weight_map(store: Store, name: str, size: int) -> dict[str, str]:
     except BAD_JSON as error:
         reason = error if isinstance(error, ValueError) else "it maps no keys to files"
         raise DamageError(
-            f"{where} is corrupt: {reason}. Copy it again, or open a copy of the folder without it.",
+            f"{where} is corrupt: {reason}. Copy it again, or open a copy of the folder "
+            "without it.",
             "metadata-corrupt",
         ) from None
 

@@ -28,6 +28,8 @@ class Listing(NamedTuple):
 class Store(ABC):
     """Reads give fewer bytes than were asked for only at the end of the file."""
 
+    root: str
+
     label: str
     """The folder as the user wrote it, without credentials."""
 
@@ -61,6 +63,9 @@ class Store(ABC):
     def read(self, name: str, start: int, length: int) -> bytes:
         return self.read_ranges(name, [(start, length)])[0]
 
+    def require_reachable(self) -> None:  # noqa: B027
+        """For a folder that was not found: raise if its whole bucket is missing."""
+
     def join(self, name: str) -> str:
         return f"{self.label.rstrip('/')}/{name}"
 
@@ -85,7 +90,7 @@ class Store(ABC):
 
 @dataclass(frozen=True)
 class LocalStore(Store):
-    """`root` is absolute but not resolved: the files of a hub cache are links into another place."""
+    """`root` is absolute but not resolved: the files of a hub cache are links to elsewhere."""
 
     root: str
     label: str

@@ -48,7 +48,7 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def tensor_spec(value: Any) -> TensorSpec | None:
-    """None if `value` is not a plain dense tensor, a Parameter, or a subclass with plain storage."""
+    """None if `value` is no plain dense tensor, Parameter, or subclass with plain storage."""
     name, arguments = _as_call(value)
     if name in _PARAMETERS and arguments:
         name, arguments = _as_call(arguments[0])
@@ -84,7 +84,7 @@ def _as_call(value: Any) -> tuple[str, tuple[Any, ...]]:
 
 
 def resolve(values: Raw, spec: TensorSpec, big_endian: bool) -> None:
-    """Apply, in place, the byte order and the conjugate and negative flags that torch saves lazily."""
+    """Apply, in place, the byte order and the lazy conjugate and negative flags."""
     if not (spec.conjugate or spec.negative or big_endian):
         return
     parts = 2 if spec.dtype.startswith("complex") else 1
