@@ -1,0 +1,1 @@
+"""Compare two checkpoints, whatever their layouts."""
