@@ -1,0 +1,88 @@
+"""Untrusted text made drawable, and measured so that it can be placed before it is drawn."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from functools import cache
+from pathlib import Path
+
+from matplotlib import get_data_path
+from matplotlib.font_manager import FontProperties, get_font
+from matplotlib.textpath import TextToPath
+
+from dcp_inspect.wording import printable
+
+LINE_HEIGHT = 1.35  # in font sizes
+_HINTING_SLACK = 1.05
+_LONGEST_TEXT = 600
+_MEASURED_AT = 100
+
+
+def font(size: float, bold: bool = False) -> FontProperties:
+    """The font that ships with matplotlib, so that widths do not depend on the user's settings."""
+    return FontProperties(fname=_font_file(bold), size=size)
+
+
+def drawable(text: object, limit: int = _LONGEST_TEXT) -> str:
+    """Spell out control characters, those that the font lacks, and marks that could pile up."""
+    return "".join(map(_drawn_as, unicodedata.normalize("NFC", printable(text, limit))))
+
+
+def text_width(text: str, size: float, bold: bool = False) -> float:
+    """In points, of text that is drawable."""
+    return size * _HINTING_SLACK * sum(_advance(character, bold) for character in text)
+
+
+def elided(text: str, width: float, size: float, bold: bool = False) -> str:
+    """Drawable, and without as much of its middle as it takes to fit."""
+    whole = shown = drawable(text)
+    limit = len(whole)
+    while limit > 1 and (needed := text_width(shown, size, bold)) > width:
+        limit = max(1, min(limit - 1, int(limit * width / needed) + 1))
+        shown = printable(whole, limit)
+    return shown
+
+
+def wrapped(text: str, width: float, size: float, bold: bool = False, most: int = 6) -> list[str]:
+    """Drawable lines. The last of `most` lines takes what is left, elided."""
+    lines: list[str] = []
+    rest = drawable(text)
+    while len(lines) < most - 1 and text_width(rest, size, bold) > width:
+        end = _line_end(rest, width, size, bold)
+        lines.append(rest[:end].rstrip())
+        rest = rest[end:].lstrip()
+    return [*lines, elided(rest, width, size, bold)] if rest else lines
+
+
+def _line_end(text: str, width: float, size: float, bold: bool) -> int:
+    """After a space if possible, then after a part of a key, then anywhere."""
+    fitting = 0
+    while (width := width - text_width(text[fitting], size, bold)) >= 0:
+        fitting += 1
+    for separator in (r" ", r"[./_]"):
+        ends = [found.end() for found in re.finditer(separator, text[:fitting])]
+        if ends and ends[-1] > fitting // 2:
+            return ends[-1]
+    return max(fitting, 1)
+
+
+def _font_file(bold: bool) -> Path:
+    return Path(get_data_path(), "fonts", "ttf", f"DejaVuSans{'-Bold' * bold}.ttf")
+
+
+@cache
+def _drawn_as(character: str) -> str:
+    in_font = all(get_font(_font_file(b)).get_char_index(ord(character)) for b in (False, True))
+    is_mark = unicodedata.category(character).startswith("M")
+    return character if in_font and not is_mark else ascii(character)[1:-1]
+
+
+@cache
+def _advance(character: str, bold: bool) -> float:
+    """In font sizes. Bars on both sides make the space around the character count."""
+    measure = TextToPath().get_text_width_height_descent
+    with_it, without = (
+        measure(f"|{inside}|", font(_MEASURED_AT, bold), False)[0] for inside in (character, "")
+    )
+    return float(with_it - without) / _MEASURED_AT
