@@ -50,13 +50,10 @@ def _unchanged(state: dict[str, Any]) -> None:
 
 def _wrapped(mesh: DeviceMesh, **options: Any) -> FSDP:
     """Each Linear is a unit of its own, inside the root's."""
-    for notice in (
-        "FSDP.state_dict_type",
-        "When using ``NO_SHARD``",
-        "Please use DTensor",
-        ".*`NO_SHARD`",
-    ):
-        warnings.filterwarnings("ignore", notice)  # FSDP1 is deprecated, and says so on every rank
+    # FSDP1 is on its way out, and every rank would say so several times.
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.filterwarnings("ignore", ".*NO_SHARD")
     on_gpu = mesh.device_type == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     policy = ModuleWrapPolicy([nn.Linear])

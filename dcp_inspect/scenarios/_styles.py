@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ def _ddp(mesh: DeviceMesh) -> dict[str, Any]:
 
 
 def _shard(module: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    warnings.filterwarnings("ignore", ".*returned a view tensor")  # nothing writes to it here
     for part in (*module.children(), module):
         fully_shard(part, mesh=mesh)
     return module

@@ -28,7 +28,8 @@ class Cell(NamedTuple):
 def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
     """Failed pairs are red and crossed. The others are shaded by value if there is a legend."""
     from matplotlib import colormaps
-    from matplotlib.figure import Figure
+
+    from dcp_inspect.views.plots.figure import new_figure
 
     saves = {name: n for n, name in enumerate(dict.fromkeys(cell.save for cell in cells))}
     loads = {name: n for n, name in enumerate(dict.fromkeys(cell.load for cell in cells))}
@@ -39,7 +40,7 @@ def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
     inches = min(_CELL_INCHES, _MAX_GRID_INCHES / max(values.shape))
     left, below = (0.065 * max(map(len, map(_label, names))) for names in (saves, loads))
     size = (left + inches * len(loads) + 2.0, 0.65 * below + inches * len(saves) + 1.3)
-    figure = Figure(figsize=size, layout="constrained")
+    figure = new_figure(size, "constrained")
     axes = figure.subplots()
     top = float(np.nanmax(values, initial=0.0)) or 1.0
     colours = colormaps["Blues"].with_extremes(bad=_FAILED)

@@ -23,8 +23,8 @@ _DEFECTS: dict[str, tuple[Severity, str, str]] = {
     ),
     "strided-shard": (
         "error",
-        "A rank's elements are not one block, but DCP treats them as one, so any other layout "
-        "silently gets them in the wrong order.",
+        "A rank's elements are not one block, but DCP treats them as one: it refuses the save, "
+        "or silently puts them in the wrong places.",
         "Redistribute it to Shard or Replicate, or keep the Shard that the strided one goes with.",
     ),
     "local-shape": (

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.stateful import Stateful
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
 from dcp_inspect.format.torch_private import (
     ShardedTensor,
@@ -22,7 +22,7 @@ from dcp_inspect.format.torch_private import (
     local_tensor,
     spell_placement,
 )
-from dcp_inspect.geometry.boxes import Box, Boxes
+from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
 from dcp_inspect.live.state.digests import object_digest, tensor_digest
 from dcp_inspect.live.state.leaves import Leaf
@@ -93,29 +93,37 @@ def _checkpointable_part(key: str, tensor: Any) -> Local:
 
 def _dtensor_part(tensor: DTensor) -> Local:
     mesh, local = tensor.device_mesh, local_tensor(tensor)
-    placements = tuple(spell_placement(placement, tensor.ndim) for placement in tensor.placements)
-    layout = f"[{', '.join(placements)}] on {shape_text(mesh.shape)}"
     coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        return Local(layout, [])
-    if any(placement.is_partial() for placement in tensor.placements):
-        return Local(layout, [], Defect("partial-placement", f"is {layout}"))
-    boxes, scattered = _mesh_boxes(tuple(tensor.shape), tuple(mesh.shape), placements)
-    offsets, sizes = boxes.box(int(np.ravel_multi_index(tuple(coordinate), tuple(mesh.shape))))
+    layout, box, defect = _share(
+        tuple(tensor.shape), tuple(mesh.shape), tensor.placements, None if coordinate is None else tuple(coordinate)
+    )
+    if box is None:
+        return Local(layout, [], defect)
+    offsets, sizes = box
     if tuple(local.shape) != sizes and (local.numel() or 0 not in sizes):
         return Local(layout, [], _wrong_shape(tuple(local.shape), sizes))
-    defect = Defect("strided-shard", f"is {layout}") if scattered else None
-    exclusive = (
-        "Replicate()" not in placements and mesh.size() == torch.distributed.get_world_size()
-    )
+    exclusive = "Replicate()" not in layout and mesh.size() == torch.distributed.get_world_size()
     return Local(layout, [Piece(offsets, local)], defect, exclusive)
 
 
 @lru_cache(maxsize=1024)
-def _mesh_boxes(
-    shape: tuple[int, ...], mesh_shape: tuple[int, ...], placements: tuple[str, ...]
-) -> tuple[Boxes, bool]:
-    return shard_boxes(shape, mesh_shape, placements), is_scattered(shape, mesh_shape, placements)
+def _share(
+    shape: tuple[int, ...],
+    mesh_shape: tuple[int, ...],
+    placements: tuple[Placement, ...],
+    coordinate: tuple[int, ...] | None,
+) -> tuple[str, Box | None, Defect | None]:
+    """The layout in words, and the box of the rank at `coordinate`."""
+    spelled = tuple(spell_placement(placement, len(shape)) for placement in placements)
+    layout = f"[{', '.join(spelled)}] on {shape_text(mesh_shape)}"
+    if coordinate is None:
+        return layout, None, None
+    if any(placement.is_partial() for placement in placements):
+        return layout, None, Defect("partial-placement", f"is {layout}")
+    row = int(np.ravel_multi_index(coordinate, mesh_shape))
+    scattered = is_scattered(shape, mesh_shape, spelled)
+    defect = Defect("strided-shard", f"is {layout}") if scattered else None
+    return layout, shard_boxes(shape, mesh_shape, spelled).box(row), defect
 
 
 def _wrong_shape(actual: tuple[int, ...], declared: tuple[int, ...]) -> Defect:
