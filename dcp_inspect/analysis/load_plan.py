@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.errors import MissingKeyError, UnsupportedError
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.frames import RANK, TEXT, make_frame, objects
 from dcp_inspect.format.index import IN_SAFETENSORS, UNKNOWN, Index, TensorEntry
 from dcp_inspect.format.keys import Keys, select
-from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.geometry.placements import (
     Placements,
@@ -27,7 +27,7 @@ from dcp_inspect.geometry.placements import (
 )
 from dcp_inspect.geometry.reads import ReadFinder, Reads, transfers
 from dcp_inspect.progress import progress
-from dcp_inspect.wording import counted, some
+from dcp_inspect.wording import counted, quoted, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +55,22 @@ class TensorPlan:
     bytes_read: Ints
     chunk_bytes: Ints
     is_scattered: bool
+
+
+class Resharding(NamedTuple):
+    """One tensor's old layout and its new one."""
+
+    plan: TensorPlan
+    writers: Ints
+    wanted: Boxes
+    mesh: Mesh
+
+
+class Traffic(NamedTuple):
+    """Bytes read, by saving rank and loading rank. The last row is for unknown writers."""
+
+    matrix: Ints
+    steps: tuple[int, int]  # how many ranks a row and a column stand for
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,36 +107,29 @@ class Plan:
         zeros = np.zeros(self.mesh.size, np.int64)
         return sum((plan.bytes_read for plan in self.tensors.values()), zeros)
 
-    def traffic(self, saving_step: int = 1, loading_step: int = 1) -> Ints:
-        """Bytes read, by saving rank and loading rank, each counted in runs of `step` ranks.
+    @property
+    def rank_counts(self) -> tuple[int, int]:
+        """Of the saving job, as far as it wrote anything, and of the loading job."""
+        return int(self.index.file_ranks.max(initial=UNKNOWN)) + 1, int(self.mesh.ranks.max()) + 1
 
-        The last row is for chunks whose writer is unknown.
-        """
-        index, loaders = self.index, self.mesh.ranks.ravel() // loading_step
-        rows = int(index.file_ranks.max(initial=UNKNOWN)) // saving_step + 2
-        matrix = np.zeros((rows, int(loaders.max()) + 1), np.int64)
-        if _reads_parts(index):
-            for plan in self.tensors.values():
-                tensor, writers = plan.tensor, index.rank[plan.tensor.rows]
-                moved = transfers(tensor.shape, tensor.chunks, writers, self.mesh, plan.placements)
-                cells = (moved.saving_ranks // saving_step, moved.loading_ranks // loading_step)
-                np.add.at(matrix, cells, moved.parts.numel * item_size(tensor.dtype))
-            return matrix
-        alike: dict[tuple[Reads, bytes], tuple[Ints, Ints]] = {}
-        for plan in self.tensors.values():
-            writers = index.rank[plan.tensor.rows] // saving_step
-            zeros = np.zeros_like(writers)
-            lengths = alike.setdefault((plan.reads, writers.tobytes()), (writers, zeros))[1]
-            lengths += _stored_lengths(index, plan.tensor)
-        by_reads: dict[Reads, list[tuple[Ints, Ints]]] = {}
-        for (reads, _), sources in alike.items():
-            by_reads.setdefault(reads, []).append(sources)
-        for reads, all_sources in by_reads.items():
-            by_group = np.zeros((len(reads.bounds) - 1, rows), np.int64)
-            for writers, lengths in all_sources:
-                np.add.at(by_group, (reads.groups, writers[reads.chunks]), lengths[reads.chunks])
-            np.add.at(matrix.T, loaders, by_group[reads.group_of_box])
-        return matrix
+    def traffic(self, max_side: int | None = None) -> Traffic:
+        """With `max_side`, runs of ranks are summed so that neither side is longer."""
+        savers, loaders = self.rank_counts
+        steps = [max(1, -(-count // max_side)) if max_side else 1 for count in (savers, loaders)]
+        matrix = np.zeros((-(-savers // steps[0]) + 1, -(-loaders // steps[1])), np.int64)
+        traffic = Traffic(matrix, (steps[0], steps[1]))
+        (_add_parts if _reads_parts(self.index) else _add_items)(traffic, self)
+        return traffic
+
+    def resharding(self, key: str) -> Resharding:
+        tensor = self.index.tensor(key)
+        if key not in self.tensors:
+            raise MissingKeyError(
+                f"{quoted(key)} is not in this plan, which has {some(self.tensors)}. "
+                "Plan again with other keys=."
+            )
+        wanted = shard_boxes(tensor.shape, self.mesh.shape, self.tensors[key].placements)
+        return Resharding(self.tensors[key], self.index.rank[tensor.rows], wanted, self.mesh)
 
     def warnings(self) -> Iterator[str]:
         """Reasons why the real load would not go as the figures suggest."""
@@ -174,6 +183,30 @@ def _reads_parts(index: Index) -> bool:
 
 def _stored_lengths(index: Index, tensor: TensorEntry) -> Ints:
     return np.where(index.file[tensor.rows] == UNKNOWN, 0, index.file_length[tensor.rows])
+
+
+def _add_parts(traffic: Traffic, plan: Plan) -> None:
+    for one in plan.tensors.values():
+        tensor, writers = one.tensor, plan.index.rank[one.tensor.rows]
+        moved = transfers(tensor.shape, tensor.chunks, writers, plan.mesh, one.placements)
+        cells = (moved.saving_ranks // traffic.steps[0], moved.loading_ranks // traffic.steps[1])
+        np.add.at(traffic.matrix, cells, moved.parts.numel * item_size(tensor.dtype))
+
+
+def _add_items(traffic: Traffic, plan: Plan) -> None:
+    """Tensors with the same reads and writers are summed before any pair is looked at."""
+    sources: dict[Reads, dict[bytes, tuple[Ints, Ints]]] = {}
+    for one in plan.tensors.values():
+        writers = plan.index.rank[one.tensor.rows] // traffic.steps[0]
+        by_writers = sources.setdefault(one.reads, {})
+        _, lengths = by_writers.setdefault(writers.tobytes(), (writers, np.zeros_like(writers)))
+        lengths += _stored_lengths(plan.index, one.tensor)
+    loaders = plan.mesh.ranks.ravel() // traffic.steps[1]
+    for reads, by_writers in sources.items():
+        by_group = np.zeros((len(reads.bounds) - 1, len(traffic.matrix)), np.int64)
+        for writers, lengths in by_writers.values():
+            np.add.at(by_group, (reads.groups, writers[reads.chunks]), lengths[reads.chunks])
+        np.add.at(traffic.matrix.T, loaders, by_group[reads.group_of_box])
 
 
 class _Planner:

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from dcp_inspect.analysis.load_plan import Plan, TensorPlan, make_plan
-from dcp_inspect.errors import MissingKeyError, UnsupportedError
+from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.format.frames import RANK, make_frame
 from dcp_inspect.format.index import UNKNOWN, Index
 from dcp_inspect.format.keys import Keys
 from dcp_inspect.geometry.mesh import MeshSpec
-from dcp_inspect.geometry.placements import PlacementsSpec, format_placements, shard_boxes
+from dcp_inspect.geometry.placements import PlacementsSpec, format_placements
 from dcp_inspect.views.page import Note, Page, Paged, Table
-from dcp_inspect.wording import byte_size, counted, quoted, some
+from dcp_inspect.wording import byte_size, counted, some
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,13 +51,13 @@ class LoadPlan(pd.DataFrame):
 
     def traffic(self) -> pd.DataFrame:
         """saving_rank, loading_rank and bytes_read, for each pair between which bytes move."""
-        savers, loaders = _rank_counts(self._plan)
+        savers, loaders = self._plan.rank_counts
         if savers * loaders > _MAX_TRAFFIC_PAIRS:
             raise UnsupportedError(
                 f"{savers:,} saving by {loaders:,} loading ranks is past the limit of "
                 f"{_MAX_TRAFFIC_PAIRS:,} pairs. plot_traffic() groups ranks, and has no limit."
             )
-        matrix = self._plan.traffic()
+        matrix = self._plan.traffic().matrix
         saving, loading = np.nonzero(matrix)
         columns = (np.where(saving == savers, UNKNOWN, saving), loading, matrix[saving, loading])
         return make_frame(_TRAFFIC, dict(zip(_TRAFFIC, columns, strict=True)))
@@ -66,24 +66,13 @@ class LoadPlan(pd.DataFrame):
         """Draw the bytes that go from each saving rank's files to each loading rank."""
         from dcp_inspect.views.load_plan import traffic_figure
 
-        counts = _rank_counts(self._plan)
-        saving_step, loading_step = (max(1, -(-n // _MAX_PLOTTED_RANKS)) for n in counts)
-        matrix = self._plan.traffic(saving_step, loading_step)
-        return traffic_figure(matrix, saving_step, loading_step, self._plan)
+        return traffic_figure(self._plan.traffic(_MAX_PLOTTED_RANKS))
 
     def plot_layout(self, key: str) -> Figure:
         """Draw one tensor's saved chunks over the boxes that the loading ranks want."""
         from dcp_inspect.views.load_plan import layout_figure
 
-        plan = self._plan
-        tensor = plan.index.tensor(key)
-        if key not in plan.tensors:
-            raise MissingKeyError(
-                f"{quoted(key)} is not in this plan, which has {some(plan.tensors)}. "
-                "Plan again with other keys=."
-            )
-        wanted = shard_boxes(tensor.shape, plan.mesh.shape, plan.tensors[key].placements)
-        return layout_figure(plan.tensors[key], plan.index.rank[tensor.rows], wanted, plan.mesh)
+        return layout_figure(self._plan.resharding(key))
 
     def _page(self) -> Page:
         page = self.summary()._page()
@@ -170,10 +159,6 @@ class LoadSummary(Paged):
 def _abridged(value: object) -> object:
     """A rank can touch thousands of files."""
     return some(value, 1) if isinstance(value, tuple) else value
-
-
-def _rank_counts(plan: Plan) -> tuple[int, int]:
-    return int(plan.index.file_ranks.max(initial=UNKNOWN)) + 1, int(plan.mesh.ranks.max()) + 1
 
 
 def _ratio(part: int, whole: int) -> float:

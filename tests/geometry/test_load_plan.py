@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 import dcp_inspect as di
 from benchmarks.plan_load import fake_rank, torch_plan
+from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.geometry.reads import transfers
 from dcp_inspect.results.load_plan import plan_load
 from tests import corpus
 from tests.geometry.oracle import index_of, row_major, saved, torch_boxes, torch_placement
@@ -173,3 +175,43 @@ def test_a_plan_past_the_limit_is_refused():
     index = index_of({f"w{n}": ((), [((), (), 0)]) for n in range(200)}, 1)
     with pytest.raises(di.CheckpointError, match="keys="):
         plan_load(index, 2**20, R)
+
+
+def texts(figure):
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    return [text.get_text() for ax in figure.axes for text in ax.texts]
+
+
+def test_the_layout_plot_names_writers_and_loaders():
+    plan = plan_load(saved({"$w$": ((8, 6), row_major(4), (S0,))}, 4), (2, 2), (R, S1))
+    shown = texts(plan.plot_layout("$w$"))
+    assert {"$w$", "rank 0", "rank 3", "ranks 0, 2", "ranks 1, 3"} <= set(shown)
+    assert any("16 reads" in text for text in shown)
+
+
+def test_the_layout_plot_takes_every_shape_and_refuses_other_keys():
+    shapes = {"scalar": (), "empty": (0, 3), "vector": (3,), "conv": (4, 2, 3, 3)}
+    index = saved({key: (shape, [0, 1], (S0 if shape else R,)) for key, shape in shapes.items()}, 2)
+    plan = plan_load(index, 4, S0)
+    for key, label in zip(shapes, ("ranks 0-3", "no elements", "rank 2", "rank 3"), strict=True):
+        assert label in texts(plan.plot_layout(key))
+    with pytest.raises(di.CheckpointError, match="not in this plan"):
+        plan_load(index, 4, S0, keys="conv").plot_layout("vector")
+
+
+@pytest.mark.parametrize(("loading", "columns"), [(3, 3), (600, 200)])
+def test_the_traffic_plot_shows_every_byte(loading, columns):
+    plan = plan_load(saved({"w": ((1200, 2), row_major(4), (S0,))}, 4), loading, S0)
+    figure = plan.plot_traffic()
+    cells = figure.axes[0].images[0].get_array()
+    assert (cells.shape, cells.sum()) == ((4, columns), plan.bytes_read.sum())
+    assert cells.mask[0, -1]
+    assert bool(texts(figure)) == (loading == 3)
+
+
+def test_transfers_fill_each_loading_box_from_its_writers():
+    index = saved({"w": ((10,), np.array([2, 0, 1]), (S0,))}, 3)
+    tensor = index.tensors["w"]
+    moved = transfers(tensor.shape, tensor.chunks, index.rank, Mesh.parse([1, 0]), S0)
+    found = zip(moved.saving_ranks, moved.loading_ranks, moved.parts.numel, strict=True)
+    assert list(found) == [(2, 1, 4), (0, 1, 1), (0, 0, 3), (1, 0, 2)]
