@@ -1,0 +1,104 @@
+"""Export against torch's converter, and the memory of each format with tensors above 512 MB."""
+
+import os
+import shutil
+from pathlib import Path
+
+from benchmarks.harness import Cost, Result, measure
+
+RANKS = 4
+ROW = 4096
+IMPORTS = ("torch", "torch.distributed.checkpoint.format_utils", "dcp_inspect.results.export")
+FORMATS = {"safetensors": "out.safetensors", "dcp": "out", "torch": "out.pt"}
+
+
+def run(work: Path, scale: float) -> list[Result]:
+    return [*_speed(work, scale), *_memory(work, scale)]
+
+
+def _speed(work: Path, scale: float) -> list[Result]:
+    source = work / "model"
+    layers = {f"layers.{n}.weight": (2 * ROW, n % 2) for n in range(max(2, round(32 * scale)))}
+    size = _save(source, layers)
+    ours, theirs = [], []
+    for _ in range(2):  # in turns, so that a busy spell does not fall on one side
+        theirs.append(_measured(_convert, source, work / "theirs.pt"))
+        ours.append(_measured(_export, source, work / "out.safetensors", "safetensors", None))
+    shutil.rmtree(source)
+    fast, slow = (min(costs, key=lambda cost: cost.seconds) for costs in (ours, theirs))
+    detail = (
+        f"{size}, half sharded by rows and half by columns: {fast.seconds:.1f} s with checksums "
+        f"and a flush to disk, against {slow.seconds:.1f} s and {slow.mb_above_imports:,.0f} MB "
+        "with neither"
+    )
+    name = "safetensors export against dcp_to_torch_save"
+    return [Result(name, slow.seconds / fast.seconds, "x", detail, at_least=2)]
+
+
+def _memory(work: Path, scale: float) -> list[Result]:
+    source, rows = work / "large", max(RANKS, round(40_000 * scale))
+    size = _save(source, {"whole": (rows, None), "columns": (rows, 1), "transposed": (rows, "T")})
+    cases = [(format, name, None) for format, name in FORMATS.items()]
+    results = []
+    for format, name, dtype in [*cases, ("safetensors", "out.safetensors", "bfloat16")]:
+        cost = _measured(_export, source, work / name, format, dtype)
+        label = f"{format} export{f' to {dtype}' if dtype else ''}, memory above the imports"
+        detail = f"{size} in three tensors (one chunk, column shards, transposed)"
+        detail += f", {cost.seconds:.1f} s"
+        results.append(Result(label, cost.mb_above_imports, "MB", detail, at_most=512))
+    shutil.rmtree(source)
+    return results
+
+
+def _measured(job, source: Path, dest: Path, *args) -> Cost:
+    os.sync()  # so that no run pays for the writes of the one before
+    cost = measure(job, source, dest, *args, imports=IMPORTS)
+    shutil.rmtree(dest) if dest.is_dir() else dest.unlink()
+    return cost
+
+
+def _save(folder: Path, tensors: dict) -> str:
+    import dcp_inspect as di
+
+    di.launch(_save_on_rank, RANKS, (str(folder), tensors), timeout=900, device="cpu")
+    return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.1f} GB"
+
+
+def _save_on_rank(folder: str, tensors: dict) -> None:
+    """`tensors` has each key's rows, and its sharded dimension, None or "T"."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    state, made = {}, {}
+    for key, (rows, dim) in tensors.items():
+        shape = [rows // RANKS * RANKS, ROW]
+        if isinstance(dim, int):
+            shape[dim] //= RANKS
+        elif mesh.get_rank():
+            continue
+        if tuple(shape) not in made:
+            made[tuple(shape)] = torch.rand(shape)
+        local = made[tuple(shape)]
+        if isinstance(dim, int):
+            state[key] = DTensor.from_local(local, mesh, [Shard(dim)])
+        else:
+            state[key] = local.t() if dim == "T" else local
+    dcp.save(state, checkpoint_id=folder)
+
+
+def _export(source: Path, dest: Path, format: str, dtype: str | None) -> None:
+    import dcp_inspect as di
+
+    di.open(source).export(dest, format, dtype=dtype)
+
+
+def _convert(source: Path, dest: Path) -> None:
+    import warnings
+
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    warnings.filterwarnings("ignore", "torch.distributed is")
+    dcp_to_torch_save(source, dest)

@@ -1,0 +1,68 @@
+"""What the user asked for, checked before anything is read."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from numbers import Real
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.format.keys import Keys, Rename
+from dcp_inspect.geometry.mesh import MeshSpec
+from dcp_inspect.geometry.placements import PlacementsSpec
+from dcp_inspect.wording import quoted, some
+
+FORMATS = ("safetensors", "torch", "dcp")
+VERSION_NAME, VERSION = "dcp_inspect_export", 1
+"""Each format carries this where its own readers ignore it."""
+
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+_SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Options:
+    format: str
+    keys: Keys = None
+    exclude: Keys = None
+    rename: Rename = None
+    dtype: str | None = None
+    salvage: bool = False
+    rank: int | None = None
+    max_shard_size: int | str | None = None
+    mesh: MeshSpec | None = None
+    placements: PlacementsSpec | None = None
+    weights_only: bool = True
+
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS:
+            raise UsageError(f"`format` is one of {some(FORMATS)}, and not {quoted(self.format)}.")
+        particular = (
+            ("max_shard_size", self.max_shard_size is not None, "safetensors"),
+            ("mesh", self.mesh is not None, "dcp"),
+            ("placements", self.placements is not None, "dcp"),
+            ("weights_only", not self.weights_only, "torch"),
+        )
+        for name, given, needed in particular:
+            if given and self.format != needed:
+                raise UsageError(f'`{name}` is for format="{needed}", and not "{self.format}".')
+        if (self.mesh is None) != (self.placements is None):
+            raise UsageError(
+                "Pre-sharding needs both `mesh` and `placements`, as in mesh={'dp': 8}, "
+                "placements=['Shard(0)']."
+            )
+        self.shard_bytes()
+
+    def shard_bytes(self) -> int:
+        size: object = self.max_shard_size
+        if size is None:
+            return _DEFAULT_SHARD_BYTES
+        if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+            power = " KMGT".index((found[2] or " ").upper())
+            size = float(found[1]) * (1024 if found[3] else 1000) ** power
+        if not isinstance(size, Real) or not 1 <= float(size) < 2**63:
+            raise UsageError(
+                f"`max_shard_size` is a number of bytes or a size such as '5GB' or '500MiB', and "
+                f"not {quoted(self.max_shard_size)}."
+            )
+        return int(float(size))

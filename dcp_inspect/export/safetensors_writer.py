@@ -1,0 +1,101 @@
+"""One safetensors file, or a folder of them in Hugging Face's sharded layout."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from math import prod
+
+from dcp_inspect import limits
+from dcp_inspect.errors import UnsupportedError, UsageError
+from dcp_inspect.export.bands import Targets
+from dcp_inspect.export.copying import OutputFiles
+from dcp_inspect.export.job import Job, Tensor
+from dcp_inspect.export.options import VERSION, VERSION_NAME
+from dcp_inspect.format import dtypes, names
+from dcp_inspect.tasks import batched_by_weight
+from dcp_inspect.wording import byte_size, quoted, some
+
+SINGLE_FILE = "model.safetensors"
+_TAGS = {dtype: tag for tag, dtype in dtypes.BY_SAFETENSORS_TAG.items()}
+_METADATA_KEY = "__metadata__"
+_LARGEST_HEADER = min(100_000_000, limits.HEADER_BYTES)  # the first is the library's limit
+
+
+def require_storable(tensors: Sequence[Tensor]) -> None:
+    if odd := [tensor for tensor in tensors if not _has_tag(tensor)]:
+        raise UsageError(
+            f"safetensors cannot hold {some([tensor.key for tensor in odd])}: it has no dtype "
+            f"{', '.join(sorted({tensor.dtype for tensor in odd}))}. Leave those out with "
+            '`exclude`, or use format="torch" or "dcp".'
+        )
+    for tensor in tensors:
+        if tensor.name == _METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
+            raise UsageError(
+                f"safetensors cannot name a tensor {quoted(tensor.name)}: the name is reserved, "
+                "or is not valid Unicode. Give it another with `rename`."
+            )
+
+
+def write_file(job: Job) -> None:
+    _write(job, {SINGLE_FILE: job.tensors})
+
+
+def write_folder(job: Job) -> None:
+    limit = job.options.shard_bytes()
+    groups = list(batched_by_weight(job.tensors, lambda tensor: tensor.nbytes, limit, 100_000))
+    files = {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        for number, group in enumerate(groups, 1)
+    }
+    _write(job, files)
+    totals = {
+        "total_parameters": sum(prod(tensor.shape) for tensor in job.tensors),
+        "total_size": sum(tensor.nbytes for tensor in job.tensors),
+        VERSION_NAME: VERSION,
+    }
+    weight_map = {tensor.name: file for file, group in files.items() for tensor in group}
+    text = json.dumps({"metadata": totals, "weight_map": weight_map}, indent=2)
+    (job.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
+
+
+def _write(job: Job, files: Mapping[str, Sequence[Tensor]]) -> None:
+    headers, targets = {}, {}
+    for file, tensors in files.items():
+        job.create(file)
+        headers[file], offsets = _header(tensors)
+        for tensor in tensors:
+            start = len(headers[file]) + offsets[tensor.key]
+            targets[tensor.key] = Targets.whole(tensor.shape, file, start)
+    job.copy_tensors(targets, needs_crcs=False)
+    # Written last, so that what a killed export leaves behind does not open.
+    with closing(OutputFiles(job.folder)) as output:
+        for file, header in headers.items():
+            output.write(file, 0, header)
+
+
+def _header(tensors: Sequence[Tensor]) -> tuple[bytes, dict[str, int]]:
+    """The bytes before the data, and each key's offset in the data."""
+    entries: dict[str, object] = {_METADATA_KEY: {"format": "pt", VERSION_NAME: str(VERSION)}}
+    offsets, end = {}, 0
+    # The format allows no padding. Widest first, every tensor is aligned without it.
+    for tensor in sorted(tensors, key=lambda tensor: -dtypes.item_size(tensor.dtype)):
+        offsets[tensor.key], end = end, end + tensor.nbytes
+        shape = list(tensor.shape)
+        if _TAGS[tensor.dtype] == "F4":  # safetensors counts values, torch counts pairs
+            shape[-1] *= 2
+        place = [offsets[tensor.key], end]
+        entries[tensor.name] = {"dtype": _TAGS[tensor.dtype], "shape": shape, "data_offsets": place}
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise UnsupportedError(
+            f"The safetensors header of {len(tensors):,} tensors would be past the format's limit "
+            f"of {byte_size(_LARGEST_HEADER)}. Export to a folder, with a small `max_shard_size`."
+        )
+    return len(text).to_bytes(8, "little") + text, offsets
+
+
+def _has_tag(tensor: Tensor) -> bool:
+    return tensor.dtype in _TAGS and (_TAGS[tensor.dtype] != "F4" or bool(tensor.shape))

@@ -1,0 +1,123 @@
+"""Lay out a `torch.save` archive before its contents exist, so that workers can fill it in.
+
+The headers are those that torch writes: no compression, aligned records, CRCs after the data.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from dcp_inspect.format.archive import DIRECTORY_ENTRY, END, END64, END64_LOCATOR, LOCAL_HEADER
+
+_ALIGNMENT = 64
+_LARGEST_32 = 0xFFFFFFFF
+_UTF8, _HAS_DESCRIPTOR = 0x800, 0x8
+_POLYNOMIAL = 0xEDB88320
+
+TORCH_RECORDS = {"byteorder": b"little", "version": b"3\n"}
+
+
+class _Record(NamedTuple):
+    name: bytes
+    header: int
+    length: int
+
+    @property
+    def flags(self) -> int:
+        return _UTF8 | (_HAS_DESCRIPTOR if self.length else 0)
+
+    def zip64_field(self) -> bytes:
+        sizes = (self.length, self.length, self.header)
+        wide = [size for size in sizes if size >= _LARGEST_32]
+        return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+
+    def head(self) -> bytes:
+        extra = self.zip64_field()
+        padding = -(self.header + LOCAL_HEADER.size + len(self.name) + len(extra) + 4) % _ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+        fields = (0, self.flags, 0, 0, 0, 0, 0, 0, len(self.name), len(extra))
+        return LOCAL_HEADER.pack(b"PK\x03\x04", *fields) + self.name + extra
+
+    def descriptor(self, crc: int) -> bytes:
+        layout = "<4sI2Q" if self.zip64_field() else "<4s3I"
+        return struct.pack(layout, b"PK\x07\x08", crc, *[self.length] * 2) if self.length else b""
+
+    def entry(self, crc: int) -> bytes:
+        extra, length = self.zip64_field(), min(self.length, _LARGEST_32)
+        fields = (0, 0, self.flags, 0, 0, 0, crc, length, length, len(self.name), len(extra))
+        places = (0, 0, 0, 0, min(self.header, _LARGEST_32))
+        return DIRECTORY_ENTRY.pack(b"PK\x01\x02", *fields, *places) + self.name + extra
+
+
+class ZipLayout:
+    """Records are added in file order, as their bytes or as the length to leave free for them."""
+
+    def __init__(self, records: Mapping[str, bytes | int] | None = None) -> None:
+        self._records: dict[str, tuple[_Record, bytes | None]] = {}
+        self._end = 0
+        self.starts: dict[str, int] = {}
+        for name, content in (records or {}).items():
+            self.add(name, content)
+
+    def add(self, name: str, content: bytes | int) -> int:
+        """Returns where the record's bytes begin."""
+        length, data = (content, None) if isinstance(content, int) else (len(content), content)
+        record = _Record(f"archive/{name}".encode(), self._end, length)
+        self._records[name] = record, data
+        self.starts[name] = self._end + len(record.head())
+        self._end = self.starts[name] + length + len(record.descriptor(0))
+        return self.starts[name]
+
+    @property
+    def length(self) -> int:
+        entries = sum(len(record.entry(0)) for record, _ in self._records.values())
+        return self._end + entries + END64.size + END64_LOCATOR.size + END.size
+
+    def frame(self, crcs: Mapping[str, int]) -> Iterator[tuple[int, bytes]]:
+        """All but the records that were left free, whose CRCs are given, as (offset, bytes)."""
+        directory, pending, at = [], [], 0
+        for name, (record, data) in self._records.items():
+            crc = crcs[name] if data is None else zlib.crc32(data)
+            pending += [record.head(), data or b""]
+            if data is None:
+                yield at, b"".join(pending)
+                pending, at = [], self.starts[name] + record.length
+            pending.append(record.descriptor(crc))
+            directory.append(record.entry(crc))
+        yield at, b"".join([*pending, *directory, self._ending(sum(map(len, directory)))])
+
+    def _ending(self, length: int) -> bytes:
+        count, start = len(self._records), self._end
+        narrow = (*[min(count, 0xFFFF)] * 2, min(length, _LARGEST_32), min(start, _LARGEST_32))
+        return (
+            END64.pack(b"PK\x06\x06", END64.size - 12, 0x31E, 45, 0, 0, count, count, length, start)
+            + END64_LOCATOR.pack(b"PK\x06\x07", 0, start + length, 1)
+            + END.pack(b"PK\x05\x06", 0, 0, *narrow, 0)
+        )
+
+
+def joined_crc(first: int, second: int, second_length: int) -> int:
+    """The CRC-32 of two stretches in a row, from the CRC of each."""
+    return _times(first, _shift(second_length)) ^ second if first else second
+
+
+@lru_cache(maxsize=4096)
+def _shift(nbytes: int) -> int:
+    """x ** (8 * nbytes). A CRC is a polynomial whose highest bit is x ** 0."""
+    if nbytes < 2:
+        return 1 << (31 - 8 * nbytes)
+    half = _shift(nbytes // 2)
+    return _times(_times(half, half), _shift(nbytes % 2))
+
+
+def _times(left: int, right: int) -> int:
+    product = 0
+    for bit in range(31, -1, -1):
+        if left >> bit & 1:
+            product ^= right
+        right = right >> 1 ^ (_POLYNOMIAL if right & 1 else 0)
+    return product
