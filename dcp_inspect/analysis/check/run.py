@@ -1,0 +1,179 @@
+"""One check, from a fresh listing to its diagnosis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.analysis.check import clues, deep, files, seals
+from dcp_inspect.analysis.check.chunks import check_chunks
+from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger, Mask
+from dcp_inspect.analysis.check.messages import findings
+from dcp_inspect.analysis.check.parts import check_parts, fault_of
+from dcp_inspect.errors import DamageError, NotFoundError, StorageError
+from dcp_inspect.findings import Finding, Outcome
+from dcp_inspect.format import names
+from dcp_inspect.format.index import FileInfo, Index
+from dcp_inspect.format.locate import read_index
+from dcp_inspect.format.seal import Seal
+from dcp_inspect.format.store import Store, with_subfolders
+from dcp_inspect.wording import byte_size, counted
+
+Files = Mapping[str, FileInfo]
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """`damaged` and `codes` have an entry for each row of the index that was passed in."""
+
+    outcome: Outcome
+    damaged: Mask  # the item cannot be read or trusted, though a copy of it may be sound
+    codes: NDArray[np.object_]  # the finding code of a damaged row, and otherwise None
+    _ledger: Ledger
+
+    def casualties(self) -> Iterator[Casualty]:
+        """Damaged items that have no sound copy, then gaps, overlaps and keys that have no row."""
+        return self._ledger.casualties()
+
+    def intact_keys(self) -> tuple[str, ...]:
+        """The keys with no casualty, in saved order."""
+        return self._ledger.intact_keys()
+
+
+def examine(
+    store: Store, index: Index, deep: bool = False, executor: Executor | None = None
+) -> Diagnosis:
+    ledger = _begin(store, index)
+    _run(ledger, deep, executor, use_seal=True)
+    return _diagnosis(ledger, index, "deep check" if deep else "check")
+
+
+def examine_to_seal(
+    store: Store, index: Index, overwrite: bool, executor: Executor | None = None
+) -> tuple[Diagnosis, Seal | None]:
+    """A deep check and, unless it finds an error, the seal of the bytes that it read."""
+    ledger = _begin(store, index)
+    _run(ledger, True, executor, use_seal=not overwrite)
+    seal = None if ledger.has_errors else seals.take_seal(ledger, executor)
+    if seal and _changed(ledger.listing, _listing(store, ledger.index), seal.files):
+        raise StorageError(
+            f"Files in {store.quoted()} changed while it was being sealed, so no seal was written. "
+            "Wait for the save or the copy to end."
+        )
+    return _diagnosis(ledger, index, "deep check"), seal
+
+
+def failed_open(error: DamageError, label: str) -> Outcome:
+    """The outcome for a checkpoint that `open` refused with this error. `label` is its path."""
+    file = (
+        names.METADATA
+        if f"{names.METADATA}'" in str(error) or "`.metadata`" in str(error)
+        else None
+    )
+    fault = fault_of(error, file)
+    finding = Finding("error", fault.code, fault.what, fault.fix, file=file)
+    unseen = "anything else, since the metadata says what the files should hold"
+    return Outcome(f"check of {label}", (finding,), not_checked=(unseen,))
+
+
+def _run(ledger: Ledger, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
+    check_parts(ledger)
+    check_chunks(ledger)
+    files.check_files(ledger, thorough)
+    unverified = np.empty(0, np.int64)
+    if thorough:
+        unverified = deep.check_items(ledger, executor)
+        deep.check_side_files(ledger, executor)
+    sealed = use_seal and seals.check_seal(ledger, thorough, executor)
+    clues.suspect_killed_overwrite(ledger)
+    clues.suspect_shared_state(ledger)
+    files.note_unreferenced(ledger)
+    ledger.not_checked += _bounds(thorough, sealed, len(unverified))
+
+
+def _bounds(thorough: bool, sealed: bool, unverified: int) -> Iterator[str]:
+    if not thorough:
+        yield "the bytes inside the data files (deep=True verifies every item and its CRC)"
+    if unverified and not sealed:
+        yield (
+            f"the values of {counted(unverified, 'item')}, unverifiable because they were saved "
+            "without checksums (a seal makes later changes show)"
+        )
+    if not sealed:
+        yield "whether all files are from one save (only a seal made right after it shows that)"
+    yield "whether the values make sense (stats() finds NaN, Inf and zeros)"
+
+
+def _listing(store: Store, index: Index) -> Files:
+    listing = store.list()
+    if listing is None:
+        raise NotFoundError(f"{store.quoted()} was moved or deleted after it was opened.")
+    return with_subfolders(store, listing.files, index.file_names)
+
+
+def _changed(before: Files, after: Files, watched: Mapping[str, object]) -> bool:
+    return any(before.get(name) != after.get(name) for name in watched)
+
+
+def _begin(store: Store, index: Index) -> Ledger:
+    """A ledger for what is on disk now, which may no longer be what was opened."""
+    listing = _listing(store, index)
+    sources = [*index.metadata_files, *(index.file_names if index.dialect == "safetensors" else ())]
+    if index.dialect == "rank-local":
+        sources += filter(names.is_rank_metadata, listing)
+    if not _changed(index.listing, listing, dict.fromkeys(sources)):
+        return Ledger(store, index, listing)
+    try:
+        chosen = next((name for name in sources if name in listing), None)
+        current = read_index(store, listing, chosen)
+    except DamageError as error:
+        ledger = Ledger(store, index, listing)
+        ledger.add(fault_of(error, sources[0] if len(sources) == 1 else None))
+        return ledger
+    ledger = Ledger(store, current, current.listing)
+    same_rows = _same_rows(index, current)
+    if not same_rows or index.attributes.get("save_id") != current.attributes.get("save_id"):
+        what = (
+            "The metadata changed after this checkpoint was opened, so this handle describes "
+            "something else. The other findings are about what is there now."
+        )
+        ledger.add(
+            Fault("index-stale", what, "Open it again.", "warning" if same_rows else "error")
+        )
+    return ledger
+
+
+def _same_rows(one: Index, other: Index) -> bool:
+    def described(index: Index) -> list[object]:
+        tensors = [
+            (t.key, t.shape, t.dtype, t.chunks.offsets.tobytes(), t.chunks.sizes.tobytes())
+            for t in index.tensors.values()
+        ]
+        columns = (index.file, index.file_offset, index.file_length)
+        return [tensors, index.objects, index.file_names, [column.tobytes() for column in columns]]
+
+    return one is other or described(one) == described(other)
+
+
+def _diagnosis(ledger: Ledger, opened: Index, kind: str) -> Diagnosis:
+    index = ledger.index
+    size = sum(ledger.listing[name].size for name in ledger.file_rows if name in ledger.listing)
+    contents = (
+        f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')}, "
+        f"{byte_size(size)} on disk"
+    )
+    outcome = Outcome(
+        f"{kind} of {ledger.store.label}",
+        findings(ledger),
+        tuple(ledger.checked),
+        tuple(ledger.not_checked),
+        (("Contents", contents),),
+    )
+    if _same_rows(opened, index):
+        return Diagnosis(outcome, ledger.damaged, ledger.codes, ledger)
+    rows = len(opened.file)
+    return Diagnosis(outcome, np.ones(rows, bool), np.full(rows, "index-stale", object), ledger)
