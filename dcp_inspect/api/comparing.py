@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.analysis.diff.compare import Comparison, Options
 from dcp_inspect.analysis.diff.delta import Tolerance
@@ -13,9 +13,12 @@ from dcp_inspect.api.opening import as_checkpoint
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import UsageError
 from dcp_inspect.format.keys import Keys, Rename
-from dcp_inspect.format.locate import PathLike
+from dcp_inspect.format.locate import PathLike, store_at
 from dcp_inspect.results.diff import Diff
 from dcp_inspect.wording import quoted
+
+if TYPE_CHECKING:
+    from dcp_inspect.results.scan import Scan
 
 
 def diff(
@@ -45,3 +48,22 @@ def diff(
     stores = first._store, second._store
     comparison = Comparison(stores, first._index, second._index, options, executor)
     return Diff(comparison, comparison.run(keys, rename))
+
+
+def scan(
+    run_dir: PathLike,
+    *,
+    deep: bool = False,
+    keys: Keys = None,
+    stats: str | Iterable[str] | None = None,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Scan:
+    """A DataFrame of the checkpoints below a folder in step order, with `.newest_sound`.
+
+    Each is judged by `check(deep)`. `keys` and `stats` (such as `["norm", "max"]`) follow the
+    values of tensors across the steps, and a NaN or Inf among them makes a step unsound.
+    """
+    from dcp_inspect.results.scan import scan
+
+    return scan(store_at(run_dir, storage_options), deep, keys, stats, executor)

@@ -212,7 +212,8 @@ def _reordering_text(found: Reordering) -> str:
         return f"{text}: too many blocks to list."
     alike = len(set(found.sizes)) == 1
     sizes = f"{found.sizes[0]} each" if alike else f"sizes {listed(found.sizes)}"
-    return f"{text}: b holds a's {len(found.order):,} blocks ({sizes}) in the order {listed(found.order)}."
+    blocks = f"{len(found.order):,} blocks ({sizes})"
+    return f"{text}: b holds a's {blocks} in the order {listed(found.order)}."
 
 
 def layout_changed(a: Index, b: Index, pair: Pair) -> bool:

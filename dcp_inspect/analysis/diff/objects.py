@@ -176,7 +176,8 @@ def _array_change(a: _Array, b: _Array, tolerance: Tolerance) -> str | None:
         total = total.plus(compare_piece(raws, (a.dtype, b.dtype), box, tolerance))
     if not total.differing:
         return None
-    return f"{total.differing:,} of {counted(len(a.flat), 'value')} differ, by up to {total.max_abs:.4g}"
+    share = f"{total.differing:,} of {counted(len(a.flat), 'value')}"
+    return f"{share} changed, by up to {total.max_abs:.4g}"
 
 
 def _described(value: Any, array: _Array | None) -> str:

@@ -91,7 +91,8 @@ class Sweep(ExitStack):
 
     def _staged(self, item: Item, box: Box, values: Raw, read_bytes: int) -> _Run:
         if self._scratch is None:
-            self._scratch = self.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES // 2))
+            spool = tempfile.SpooledTemporaryFile(BLOCK_BYTES // 2)  # noqa: SIM115
+            self._scratch = self.enter_context(spool)
         start = self._scratch.seek(0, 2)
         self._scratch.write(values.ravel().view(np.uint8).data)
         offsets = tuple(a + b for a, b in zip(item.offsets, box[0], strict=True))

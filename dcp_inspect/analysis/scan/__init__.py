@@ -1,0 +1,1 @@
+"""Find the checkpoints of a run, and judge each."""

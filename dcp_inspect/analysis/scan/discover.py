@@ -1,0 +1,129 @@
+"""The checkpoints below a folder, and the places where one is due but absent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from dcp_inspect import limits
+from dcp_inspect.analysis.scan import steps
+from dcp_inspect.errors import NotFoundError, UsageError
+from dcp_inspect.format import names
+from dcp_inspect.format.locate import checkpoints_below
+from dcp_inspect.format.store import Listing, Store
+from dcp_inspect.wording import some
+
+Folders = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """`save` leads from the run to the step's folder, and `part` on to the checkpoint.
+
+    `absence` says why a checkpoint was expected here, if there is none.
+    """
+
+    store: Store
+    save: Folders
+    part: Folders
+    step: int | None
+    absence: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "/".join((*self.save, *self.part)) or "."
+
+    @property
+    def run(self) -> Folders:
+        """The same for all steps of one run."""
+        return (*self.save[:-1], *map(steps.scheme, self.save[-1:]))
+
+
+def discover(root: Store) -> list[Place]:
+    """In the order of their steps. Those whose names hold no step come last."""
+    listing = root.list()
+    if listing is None:
+        raise _no_folder(root)
+    places = [_place(root, store) for store, _ in checkpoints_below(root, listing)]
+    if names.is_checkpoint(listing.files):
+        # A final model may lie beside the steps' folders, but `sharded/` is no further checkpoint.
+        places = [place for place in places if place.save and place.step is not None]
+        places.append(Place(root, (), (), None if places else _own_step(root)))
+    if not places:
+        entries = sorted([*listing.files, *listing.folders])
+        raise NotFoundError(
+            f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
+            f"it: it holds {some(entries) or 'nothing'}. Give the folder that a run saves into."
+        )
+    places.sort(key=_order)
+    return sorted([*places, *_empty_steps(root, places), *_absent_parts(root, places)], key=_order)
+
+
+def below(root: Store, folders: Folders) -> Store:
+    return reduce(lambda store, name: store.child(name), folders, root)
+
+
+def _no_folder(root: Store) -> Exception:
+    parent, name = root.parent()
+    if name in (parent.list() or Listing({}, [])).files:
+        return UsageError(f"{root.quoted()} is a file. Give the folder that a run saves into.")
+    return NotFoundError(f"{root.quoted()} does not exist, or is a broken link. Check the path.")
+
+
+def _order(place: Place) -> tuple[bool, int, list[tuple[int, str]]]:
+    return place.step is None, place.step or 0, names.natural_order(place.name)
+
+
+def _own_step(root: Store) -> int | None:
+    return steps.own_step(os.path.normpath(root.location).split(os.sep))
+
+
+def _place(root: Store, store: Store) -> Place:
+    folders = tuple(store.label.removeprefix(root.join("")).split("/"))
+    if found := steps.find_step(folders):
+        return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
+    depth = max((at + 1 for at, name in enumerate(folders) if not steps.is_part(name)), default=0)
+    return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
+
+
+def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
+    """Folders that are named like the others, but hold nothing of a checkpoint."""
+    known = {place.save for place in places}
+    runs = {place.run for place in places if place.save and place.step is not None}
+    for parent in {run[:-1] for run in runs}:
+        for name in (below(root, parent).list() or Listing({}, [])).folders:
+            save, found = (*parent, name), steps.find_step([name])
+            if save in known or (*parent, steps.scheme(name)) not in runs or not found:
+                continue
+            store = below(root, save)
+            listing = store.list()  # raises if it is only that we may not look
+            if listing is None or names.is_checkpoint(listing.files):
+                continue  # deleted just now, or a link to another step
+            if any(checkpoints_below(store, listing)):
+                continue
+            held = some(sorted([*listing.files, *listing.folders]))
+            what = f"holds only {held}" if held else "is empty"
+            yield Place(store, save, (), found[1], f"{store.quoted()} {what}")
+
+
+def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
+    """Parts that the newest steps lack, as when a job dies between its model and its optimizer.
+
+    Older steps may well have had their optimizers deleted.
+    """
+    runs: dict[Folders, dict[Folders, list[Place]]] = {}
+    for place in places:
+        if place.step is not None:
+            runs.setdefault(place.run, {}).setdefault(place.save, []).append(place)
+    for saves in runs.values():
+        *_, fullest = sorted(saves.values(), key=len)
+        for save, parts in saves.items():
+            present, due = ({place.part for place in group} for group in (parts, fullest))
+            if present < due and _order(parts[0]) > _order(fullest[0]):
+                for part in due - present:
+                    store = below(root, (*save, *part))
+                    store.list()  # raises if it is only that we may not look
+                    why = f"{store.quoted()} holds no checkpoint, unlike at step {fullest[0].step}"
+                    yield Place(store, save, part, parts[0].step, why)
