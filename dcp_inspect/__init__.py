@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from dcp_inspect.errors import CheckpointError, LaunchError
 
 if _TYPE_CHECKING:
+    from dcp_inspect.api.comparing import diff, scan
     from dcp_inspect.api.opening import open, sample
     from dcp_inspect.api.ranks import (
         check_resume,
@@ -21,26 +22,34 @@ if _TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
     from dcp_inspect.format.placeholder import Placeholder
     from dcp_inspect.live.recording import RecordingPlanner
+    from dcp_inspect.live.renaming import RenamingPlanner
+    from dcp_inspect.results.diff import Diff
     from dcp_inspect.results.layout import Layout
     from dcp_inspect.results.report import Report
+    from dcp_inspect.results.scan import Scan
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Diff",
     "LaunchError",
     "Layout",
     "Placeholder",
     "RecordingPlanner",
+    "RenamingPlanner",
     "Report",
+    "Scan",
     "check_resume",
     "check_state",
+    "diff",
     "launch",
     "open",
     "roundtrip",
     "roundtrip_matrix",
     "sample",
+    "scan",
 ]
 
 # Imported on first use, because some need torch, which takes seconds.
@@ -52,6 +61,8 @@ _HOMES = {
     "checkpoint": ("Checkpoint",),
     "format.placeholder": ("Placeholder",),
     "live.recording": ("RecordingPlanner",),
+    "results.diff": ("Diff",),
+    "results.scan": ("Scan",),
     "results.layout": ("Layout",),
     "results.report": ("Report",),
 }

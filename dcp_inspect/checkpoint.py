@@ -5,12 +5,12 @@ Most imports are inside the methods, so that opening loads neither torch nor mat
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.analysis.inventory import Inventory
 from dcp_inspect.format.index import Index
-from dcp_inspect.format.keys import Keys, nest, select
+from dcp_inspect.format.keys import Keys, Rename, nest, select
 from dcp_inspect.format.reader import Reader
 from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.mesh import MeshSpec
@@ -23,14 +23,17 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     import pandas as pd
+    import torch
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from torch.distributed.checkpoint import DefaultLoadPlanner
 
     from dcp_inspect.format.locate import PathLike
     from dcp_inspect.geometry.placements import PlacementsSpec
+    from dcp_inspect.results.check import CheckReport
     from dcp_inspect.results.export import ExportReport
     from dcp_inspect.results.load_plan import LoadPlan
     from dcp_inspect.results.preflight import PreflightReport
-    from dcp_inspect.results.report import Report
     from dcp_inspect.results.viewer import Viewer
 
 
@@ -113,11 +116,42 @@ class Checkpoint:
         values = self._reader.read(chosen, rank)
         return values if flat else nest(values, self._index.paths)
 
-    def plot(self, key: str | None = None, **options: Any) -> Figure:
-        """One tensor's shards beside the device mesh or, with no key, the mesh with its bytes."""
+    def plot(
+        self,
+        key: str | None = None,
+        *,
+        kind: str | None = None,
+        ax: Axes | None = None,
+        candidate: int | None = None,
+        dims: Sequence[int] | int | None = None,
+        depth: int | None = None,
+        file: str | None = None,
+        stat: str | None = None,
+        stats: pd.DataFrame | None = None,
+    ) -> Figure:
+        """One tensor's shards beside the device mesh or, with no key, the mesh with its bytes.
+
+        `kind` chooses another plot. Each takes `ax` and the options named here:
+        "layout" (`candidate`, `dims`), "mesh" (`candidate`), "ranks" (bytes by role),
+        "modules" (`depth`), "file" (a byte map; `file`), and "stats" (by layer; `stat`, and `stats`
+        for a frame that `stats()` gave, without which the model's tensors are read).
+        For "modules" and "stats", `key` is a glob.
+        """
         from dcp_inspect.results.plots import plot
 
-        return plot(self._reader, self._inventory, key, **options)
+        return plot(
+            self._reader,
+            self._inventory,
+            key,
+            kind=kind,
+            ax=ax,
+            candidate=candidate,
+            dims=dims,
+            depth=depth,
+            file=file,
+            stat=stat,
+            stats=stats,
+        )
 
     def explore(self, key: str | None = None, **options: Any) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
@@ -131,13 +165,13 @@ class Checkpoint:
 
         return to_html(self._reader, self._inventory, path, **options)
 
-    def check(self, deep: bool = False, *, executor: Executor | None = None) -> Report:
+    def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
         """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
         from dcp_inspect.results.check import check
 
         return check(self._store, self._index, deep, executor)
 
-    def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> Report:
+    def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> CheckReport:
         """Record checksums in a sidecar file, so that a later swap of files is provable."""
         from dcp_inspect.results.check import seal
 
@@ -151,11 +185,13 @@ class Checkpoint:
 
         return stats(self._store, self._index, keys, by, executor)
 
-    def preflight(self, state_dict: Any, **options: Any) -> PreflightReport:
-        """Predict `dcp.load(state_dict)`, reading no tensor data and changing nothing."""
+    def preflight(
+        self, state_dict: Any, *, rename: Rename = None, planner: DefaultLoadPlanner | None = None
+    ) -> PreflightReport:
+        """Predict `dcp.load(state_dict, planner=planner)`. Reads no tensor, and changes nothing."""
         from dcp_inspect.results.preflight import preflight
 
-        return preflight(self._store, self._index, state_dict, **options)
+        return preflight(self._store, self._index, state_dict, rename=rename, planner=planner)
 
     def plan_load(
         self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
@@ -173,14 +209,43 @@ class Checkpoint:
         dest: PathLike,
         format: str = "safetensors",
         keys: Keys = None,
-        rename: Any = None,
-        dtype: Any = None,
-        **options: Any,
+        rename: Rename = None,
+        dtype: torch.dtype | str | None = None,
+        *,
+        exclude: Keys = None,
+        salvage: bool = False,
+        rank: int | None = None,
+        max_shard_size: int | str | None = None,
+        mesh: MeshSpec | None = None,
+        placements: PlacementsSpec | None = None,
+        weights_only: bool = True,
+        executor: Executor | None = None,
     ) -> ExportReport:
-        """Write a copy as "safetensors", "torch" or "dcp". It appears whole or not at all."""
+        """Write a copy as "safetensors", "torch" or "dcp". It appears whole or not at all.
+
+        Damage is an error unless `salvage` asks for what is intact. `mesh` and `placements`
+        pre-shard a "dcp" export, `max_shard_size` bounds the files of a safetensors folder, and
+        `weights_only` keeps a "torch" export to what `torch.load` opens by default.
+        """
         from dcp_inspect.results.export import export
 
-        return export(self._store, self._index, dest, format, keys, rename, dtype, **options)
+        return export(
+            self._store,
+            self._index,
+            dest,
+            format,
+            keys,
+            rename,
+            dtype,
+            exclude=exclude,
+            salvage=salvage,
+            rank=rank,
+            max_shard_size=max_shard_size,
+            mesh=mesh,
+            placements=placements,
+            weights_only=weights_only,
+            executor=executor,
+        )
 
     def __getitem__(self, key: str) -> Any:
         """A tensor to slice, as in `ckpt[key][10:20]`, or else what `read` gives."""

@@ -4,6 +4,9 @@
 class CheckpointError(Exception):
     """Anything about a checkpoint. The message names the path or key, the cause and a next step."""
 
+    reason: str | None = None
+    """Just the cause, where the message is about one item."""
+
     def __str__(self) -> str:
         # KeyError would show the repr of the message.
         return str(self.args[0]) if self.args else ""
@@ -43,6 +46,8 @@ class UnsupportedError(CheckpointError):
 
 class DamageError(CheckpointError):
     """The bytes are not what they should be. `code` is the finding code for this damage."""
+
+    file: str | None = None
 
     def __init__(self, message: str, code: str = "corrupt-item") -> None:
         super().__init__(message, code)

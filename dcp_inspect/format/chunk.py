@@ -74,6 +74,27 @@ class Chunk:
             for box, values in self.blocks():
                 output[slices(box)] = values
 
+    def is_held_plainly(self) -> bool:
+        """Whether this is a checksummed archive in memory whose storage is just its values."""
+        flags = (self.spec.conjugate, self.spec.negative, self.big_endian)
+        return bool(self.source.held and self.crc and self._is_row_major() and not any(flags))
+
+    def read_twin(self, other: ItemBytes, output: Raw) -> bool:
+        """Read an item that begins just as this plain one does, without parsing its archive.
+
+        Parsing is most of the cost of a small tensor. False if anything is not as expected.
+        """
+        if other.held is None or self.source.held is None:
+            return False
+        end = self.start + self.length
+        values = other.held[self.start : end]
+        descriptor = b"PK\x07\x08" + zlib.crc32(values).to_bytes(4, "little")
+        same_head = bytes(other.held[: self.start]) == bytes(self.source.held[: self.start])
+        if not same_head or other.held[end : end + 8] != descriptor:
+            return False
+        output[...] = np.ndarray(output.shape, output.dtype, values)
+        return True
+
     def blocks(self, max_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, Raw]]:
         """All values in storage order, as boxes within the chunk, in arrays that may be strided.
 

@@ -5,7 +5,6 @@ Frameworks move, subclass and replace torch's classes, so a record is known by i
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.format import recorded
+from dcp_inspect.format.collector import collector_paused
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import IN_SAFETENSORS, UNKNOWN, FileInfo, Index, KeyPath
 from dcp_inspect.format.index_builder import (
@@ -52,11 +52,12 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], names: Sequence[st
     builder, facts = IndexBuilder(), _Facts()
     unreadable: dict[str, DamageError] = {}
     total = sum(listing[name].size for name in names)
-    with _collector_paused(), progress("Reading metadata", total) as advance:
+    with collector_paused(), progress("Reading metadata", total) as advance:
         for name in names:
             try:
                 _add_file(builder, facts, store, name, listing[name].size)
             except DamageError as error:
+                error.file = name
                 unreadable[name] = error
             advance(listing[name].size)
         if len(unreadable) == len(names):
@@ -72,17 +73,6 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], names: Sequence[st
                 attributes=facts.attributes,
                 unreadable_files=unreadable,
             )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
@@ -116,12 +106,14 @@ def _add_file(builder: IndexBuilder, facts: _Facts, store: Store, name: str, siz
         top = machine.run()
         entries = _mapping(_field(top, "state_dict_metadata", 0), "table of tensors")
         storage = _mapping(_field(top, "storage_data", 2), "table of storage entries")
+        del data, machine.data  # the largest thing here, and no longer needed
         _add_items(builder, entries, storage, name)
         facts.paths |= _paths(_field(top, "planner_data", 1), entries)
         facts.classes |= machine.names
         facts.attributes = _attributes(top) | facts.attributes
         if (text := _recorded_text(top)) is not None:
             facts.recorded.append(text)
+        machine.memo.clear()  # it is part of a cycle, which the collector would be slow to walk
 
 
 def _recorded_text(top: Any) -> str | None:
@@ -172,8 +164,8 @@ def _column(records: Sequence[Any], name: str, position: int, number: Callable[[
     return column(records, name, lambda record: _field(record, name, position), number)
 
 
-def _kind(key: Any, entry: Any) -> tuple[tuple[int, ...], str] | None:
-    if type(key) is not str or type(entry) not in (Placeholder, dict):
+def _kind(key: str, entry: Any) -> tuple[tuple[int, ...], str] | None:
+    if type(entry) not in (Placeholder, dict):
         raise Malformed("its table of tensors holds something else")
     size, properties = _field(entry, "size", 1), _field(entry, "properties", 0)
     if size is None and properties is None and _field(entry, "chunks", 2) is None:
@@ -187,7 +179,11 @@ def _kind(key: Any, entry: Any) -> tuple[tuple[int, ...], str] | None:
 def _add_items(
     builder: IndexBuilder, entries: dict[Any, Any], storage: dict[Any, Any], source: str
 ) -> None:
-    kinds = {key: _kind(key, entry) for key, entry in entries.items()}
+    if any(type(key) is not str for key in entries):
+        raise Malformed("a key of its table of tensors is not text")
+    distinct = {id(entry): key for key, entry in entries.items()}
+    known = {identity: _kind(key, entries[key]) for identity, key in distinct.items()}
+    kinds = {key: known[id(entry)] for key, entry in entries.items()}
     chunks, counts = _chunk_records(entries, kinds)
     tuples = builder.tuples
     offsets = _column(chunks, "offsets", 0, lambda v: tuples[dimensions(_contents(v))])

@@ -81,14 +81,18 @@ class ItemBytes:
         return what + where + ("" if item.rank is None else f" (rank {item.rank})")
 
     def damage(self, reason: str, code: str = "corrupt-item") -> DamageError:
-        return DamageError(
+        error = DamageError(
             f"Cannot read {self.describe()}: {reason}. Restore the file from a copy, or run "
             "check(deep=True) to see what is intact.",
             code,
         )
+        error.reason, error.file = reason, self.item.file
+        return error
 
     def unsupported(self, reason: object) -> UnsupportedError:
-        return UnsupportedError(f"Cannot read {self.describe()}: {reason}.")
+        error = UnsupportedError(f"Cannot read {self.describe()}: {reason}.")
+        error.reason = str(reason)
+        return error
 
     def _fetch(self, ranges: Sequence[Range]) -> Sequence[bytes]:
         base = self.item.file_offset

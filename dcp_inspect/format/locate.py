@@ -70,7 +70,9 @@ def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None =
     has_distcp = any(name.endswith(".distcp") for name in files)
     if not has_distcp and any(".safetensors" in name for name in files):
         return safetensors_files.read_index(store, files)
-    raise _no_metadata(store, files)
+    error = _no_metadata(store, files)
+    error.file = names.METADATA
+    raise error
 
 
 def checkpoints_below(store: Store, listing: Listing) -> Iterator[tuple[Store, Listing]]:

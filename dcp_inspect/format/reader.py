@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import SliceError, UsageError
 from dcp_inspect.format import dcp_metadata, names
+from dcp_inspect.format.collector import collector_paused
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import Index
 from dcp_inspect.format.item_bytes import ItemBytes
@@ -29,11 +30,12 @@ class Reader:
     store: Store
     index: Index
 
+    @collector_paused()
     def read(self, keys: Sequence[str], rank: int | None = None) -> dict[str, Any]:
         assemblies, objects = [], {}
         for key in keys:
-            self._require_holder(key, rank)
-            index = self._index_for(key, rank)
+            self.require_holder(key, rank)
+            index = self.index_for(key, rank)
             if key in index.objects:
                 objects[key] = preferred(index.items(key), rank)
             else:
@@ -60,7 +62,7 @@ class Reader:
         return as_tensor(values, tensor.dtype).reshape(shape)
 
     def stored_bytes(self, key: str, rank: int | None = None) -> bytes:
-        self._require_holder(key, rank)
+        self.require_holder(key, rank)
         if key not in self.index.objects:
             raise UsageError(f"raw=True is for objects, and {quoted(key)} is a tensor.")
         source = held_bytes(ItemBytes(self.store, preferred(self.index.items(key), rank)[0]))
@@ -74,13 +76,13 @@ class Reader:
     def side_file(self, name: str, raw: bool) -> Any:
         return read_side_file(self.store, name, self.index.listing[name].size, raw)
 
-    def _require_holder(self, key: str, rank: int | None) -> None:
+    def require_holder(self, key: str, rank: int | None) -> None:
         self.index.require(key)
         if rank is not None and rank not in range(self.index.world_size or 0):
             known = rank_list(range(self.index.world_size)) if self.index.world_size else "no ranks"
             raise UsageError(f"There is no rank {quoted(rank)}: this checkpoint has {known}.")
 
-    def _index_for(self, key: str, rank: int | None) -> Index:
+    def index_for(self, key: str, rank: int | None) -> Index:
         """Where ranks disagree on a key's shape, only the chosen rank's own metadata has it."""
         own = f"__{rank}.metadata"
         if key in self.index.conflicts and own in self.index.metadata_files:

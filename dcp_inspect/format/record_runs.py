@@ -8,31 +8,35 @@ Whatever the expression does not match is left to the interpreter, so results ne
 from __future__ import annotations
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import chain, takewhile
-from operator import attrgetter
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dcp_inspect.format.placeholder import Placeholder
+from dcp_inspect.format.repeated_entries import RepeatedEntries
 from dcp_inspect.format.unpickle import Deferred, Machine
 from dcp_inspect.geometry.boxes import Ints
 
 # Below this, compiling the expressions costs more than they save.
-WORTHWHILE_BYTES = 500_000
+WORTHWHILE_BYTES = 200_000
 _MAX_TEMPLATES = 32
+_RUN_KEY_BYTES = 256
 
 _REF = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J....|\x8a(?:\x05.{5}|\x06.{6}))"
 _LENGTH_AND_TEXT = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
 _STRING = rb"\x8c(?:%b)\x94" % _LENGTH_AND_TEXT
-_TUPLE = rb"(?:%b\x85|%b{2}\x86|%b{3}\x87|\(%b++t)\x94" % (_INT, _INT, _INT, _INT)
-_SIZE_ARGUMENTS = rb"(?:%b|\))\x85\x94R\x94" % _TUPLE
+# Alternatives, and no `?` or `{n}`: inside a repeat, the engine saves every group at each choice.
+_MORE = rb"(?:\x85|%b(?:\x86|%b\x87))" % (_INT, _INT)
+_TUPLE = rb"(?:%b%b\x94|\(%b++t\x94|\))" % (_INT, _MORE, _INT)
+_SIZE_OR_REF = rb"%b(?:%b\x85\x94R\x94|)" % (_REF, _TUPLE)
 _LIST_OF_ONE = rb"\]\x94(?:%b|%b)a" % (_REF, _STRING)
-_VALUE = rb"(?>%b(?:%b)?|%b|%b|N|%b)" % (_REF, _SIZE_ARGUMENTS, _INT, _STRING, _LIST_OF_ONE)
+_VALUE = b"|".join([_INT, _STRING, _SIZE_OR_REF, b"N", _LIST_OF_ONE])
 _OPEN, _CLOSE = b")\x81\x94}\x94(", b"ub"
 _SLOTS_OF_OPEN = 2
 
@@ -43,7 +47,7 @@ _Template = tuple[bytes, tuple[bytes, ...]]
 @cache
 def _any_record() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
     head = re.compile(b"(%b)%b" % (_REF, re.escape(_OPEN)), re.DOTALL)
-    return head, re.compile(b"(%b)%b" % (_REF, _VALUE), re.DOTALL)
+    return head, re.compile(b"(%b)(?:%b)" % (_REF, _VALUE), re.DOTALL)
 
 
 def _expression(templates: Sequence[_Template]) -> re.Pattern[bytes]:
@@ -53,8 +57,8 @@ def _expression(templates: Sequence[_Template]) -> re.Pattern[bytes]:
         + _CLOSE
         for cls, names in templates
     )
-    # Optional, so that the search stops with an empty match instead of skipping ahead.
-    return re.compile(b"(?:%b)?" % b"".join(records), re.DOTALL)
+    # At the first thing that is no such record, the second alternative ends the search.
+    return re.compile(b"%b|.*" % b"".join(records), re.DOTALL)
 
 
 class Cells(dict[bytes, int]):
@@ -62,14 +66,15 @@ class Cells(dict[bytes, int]):
 
     def __init__(self, memo: list[Any]) -> None:
         self.memo = memo
-        self.slot_counts = bytearray()
+        self.slots, self.lengths = array("B"), array("L")
         self._raw: list[bytes] = []
         self._decoded: dict[int, tuple[Any, list[Any]]] = {}
 
     def __missing__(self, raw: bytes) -> int:
         code = self[raw] = len(self._raw)
         self._raw.append(raw)
-        self.slot_counts.append(_slot_count(raw))
+        self.slots.append(_slot_count(raw))
+        self.lengths.append(len(raw))
         return code
 
     def value(self, code: int) -> Any:
@@ -111,23 +116,28 @@ class Records:
         return Placeholder(self.class_name, (), fields)
 
 
+class _Run(NamedTuple):
+    """A list's records, or a dict's keys and values, with the bytes and memo entries they take."""
+
+    sides: list[Records]
+    length: int
+    slots: int
+
+
 class _Slots(Deferred):
     """The memo entries that a run's records would have made."""
 
-    def __init__(self, first: int, sides: list[Records]) -> None:
-        self.first, self.sides = first, sides
+    def __init__(self, first: int, run: _Run) -> None:
+        self.first, self.sides = first, run.sides
 
-    def counts(self) -> Ints:
-        known = np.frombuffer(self.sides[0].cells.slot_counts, np.uint8)
+    @cached_property
+    def _starts(self) -> Ints:
+        known = np.asarray(self.sides[0].cells.slots)
         columns: list[Any] = []
         for side in self.sides:
             columns.append(np.full(len(side), _SLOTS_OF_OPEN))
             columns += [known[codes] for codes in side.columns.values()]
-        return np.stack(columns, axis=1)
-
-    @cached_property
-    def _starts(self) -> Ints:
-        return np.cumsum(np.append(self.first, self.counts()))
+        return np.cumsum(np.append(self.first, np.stack(columns, axis=1)))
 
     def slot(self, index: int) -> Any:
         cell = int(self._starts.searchsorted(index, "right")) - 1
@@ -146,22 +156,32 @@ class RunMachine(Machine):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._cells = Cells(self.memo)
+        self._repeats = RepeatedEntries()
+        self._runs: dict[bytes, tuple[bytes, _Run]] = {}
         self._expressions: dict[tuple[_Template, ...], re.Pattern[bytes]] = {}
 
     def built(self, position: int) -> int:
         container = self.outer[-1][-1] if self.outer and self.outer[-1] else None
         period = 1 if type(container) is list else 2 if type(container) is dict else 0
-        if not period or len(self.stack) % period or type(self.stack[-period]) is not Placeholder:
+        if not period or len(self.stack) % period:
             return position
+        if type(self.stack[-period]) is not Placeholder:
+            # Only the table of tensors is this shallow, and has text for keys.
+            return self._repeats.skip(self, position) if len(self.outer) == 2 else position
         templates = self._templates(position, period)
         if templates not in self._expressions:
             if not templates or len(self._expressions) >= _MAX_TEMPLATES:
                 return position
             self._expressions[templates] = _expression(templates)
-        found = self._expressions[templates].finditer(self.data, position)
-        matches = list(takewhile(attrgetter("lastindex"), found))
-        self._push(templates, matches)
-        return matches[-1].end()
+        run = self._seen_run(position) or self._new_run(templates, position)
+        self.memo += repeat(_Slots(len(self.memo), run), run.slots)
+        self.stack += run.sides
+        return position + run.length
+
+    def _seen_run(self, position: int) -> _Run | None:
+        """Tensors of one shape have the same list of chunks, byte for byte."""
+        text, run = self._runs.get(self.data[position : position + _RUN_KEY_BYTES], (b"", None))
+        return run if self.data.startswith(text, position) else None
 
     def _templates(self, position: int, period: int) -> tuple[_Template, ...]:
         head, field = _any_record()
@@ -173,16 +193,19 @@ class RunMachine(Machine):
             while len(names) < 6 and (found := field.match(self.data, position)):
                 position = found.end()
                 names.append(found[1])
-            if not names or not self.data.startswith(_CLOSE, position):
+            if len(names) < 2 or not self.data.startswith(_CLOSE, position):
                 return ()
             position += len(_CLOSE)
             templates.append((opening[1], tuple(names)))
         return tuple(templates)
 
-    def _push(self, templates: Sequence[_Template], matches: list[re.Match[bytes]]) -> None:
+    def _new_run(self, templates: tuple[_Template, ...], position: int) -> _Run:
         cells = self._cells
-        raw = chain.from_iterable(map(re.Match.groups, matches))
-        codes = np.fromiter(map(cells.__getitem__, raw), np.int64).reshape(len(matches), -1)
+        rows = self._expressions[templates].findall(self.data, position)
+        while not rows[-1][0]:
+            rows.pop()
+        raw = map(cells.__getitem__, chain.from_iterable(rows))
+        codes = np.fromiter(raw, np.int32, len(rows) * len(rows[0])).reshape(len(rows), -1)
         columns = iter(codes.T)
         sides = []
         for cls, names in templates:
@@ -191,9 +214,14 @@ class RunMachine(Machine):
             if type(owner) is not Placeholder or not named:
                 raise ValueError("a record's class or field names are not names")
             sides.append(Records(owner.class_name, {f: next(columns) for f in fields}, cells))
-        slots = _Slots(len(self.memo), sides)
-        self.memo += [slots] * int(slots.counts().sum())
-        self.stack += sides
+        fixed = sum(len(cls + _OPEN + b"".join(names) + _CLOSE) for cls, names in templates)
+        length = fixed * len(rows) + int(np.asarray(cells.lengths)[codes].sum())
+        slots = _SLOTS_OF_OPEN * len(sides) * len(rows) + int(np.asarray(cells.slots)[codes].sum())
+        run = _Run(sides, length, slots)
+        start = self.data[position : position + _RUN_KEY_BYTES]
+        if len(sides) == 1 and length > len(self._runs.get(start, [b""])[0]):
+            self._runs[start] = self.data[position : position + length], run
+        return run
 
 
 def column(
@@ -205,10 +233,13 @@ def column(
     """
     parts: list[Any] = []
     lone: list[int] = []
+    numbered: dict[int, int] = {}
     cells = None
     for entry in records:
         if type(entry) is not Records:
-            lone.append(number(single(entry)))
+            if id(entry) not in numbered:
+                numbered[id(entry)] = number(single(entry))
+            lone.append(numbered[id(entry)])
             parts.append(-1)
         elif name in entry.columns:
             cells = entry.cells

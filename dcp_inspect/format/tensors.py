@@ -178,10 +178,17 @@ class TensorReader:
     def _fill_all(self, jobs: list[tuple[Raw, Piece]]) -> None:
         wanted = (piece.copies[0] for _, piece in jobs if piece.is_whole)
         fetched = Prefetch(self.store, wanted)
+        twins: dict[tuple[object, ...], Chunk] = {}
         for view, piece in jobs:
-            self._fill(view, piece, fetched)
+            item = piece.copies[0]
+            likeness = (item.dtype, item.sizes, item.file_length, item.transforms)
+            simple = piece.is_whole and len(piece.copies) == 1 and likeness in twins
+            if not (simple and twins[likeness].read_twin(fetched.bytes_of(item), view)):
+                chunk = self._fill(view, piece, fetched)
+                if chunk.is_held_plainly():
+                    twins[likeness] = chunk
 
-    def _fill(self, view: Raw, piece: Piece, fetched: Prefetch) -> None:
+    def _fill(self, view: Raw, piece: Piece, fetched: Prefetch) -> Chunk:
         """Use the first intact copy, and require the other intact ones to agree with it."""
         first: Chunk | None = None
         errors = []
@@ -199,6 +206,7 @@ class TensorReader:
                 errors.append(error)
         if first is None:
             raise errors[0]
+        return first
 
 
 def _agree(first: Chunk, other: Chunk, values: Raw, selection: Selection) -> bool:

@@ -49,15 +49,27 @@ class Machine:
         self.memo = self.memoized if memo is None else memo
         self.names: set[str] = set()
         self.end = 0
+        self._early: dict[int, Any] = {}
 
     def run(self, position: int = 0) -> Any:
-        data, handlers = self.data, _HANDLERS
-        memoize, memoize_code, stop_code = self.memoized.append, pickle.MEMOIZE[0], pickle.STOP[0]
+        data, handlers, memoize = self.data, _HANDLERS, self.memoized.append
+        early = self._early
         try:
-            while (code := data[position]) != stop_code:
-                if code == memoize_code:
+            # The commonest instructions are inline. A call for each would take most of the time.
+            while True:
+                code = data[position]
+                if code == 0x94:  # MEMOIZE
                     memoize(self.stack[-1])
                     position += 1
+                elif code == 0x68:  # BINGET
+                    at = data[position + 1]
+                    self.stack.append(early[at] if at in early else self._recall_early(at))
+                    position += 2
+                elif code == 0x4B:  # BININT1
+                    self.stack.append(data[position + 1])
+                    position += 2
+                elif code == 0x2E:  # STOP
+                    break
                 else:
                     position = handlers[code](self, position + 1)
             (result,) = self.stack
@@ -77,7 +89,12 @@ class Machine:
             raise ValueError("it refers to a value that was never stored")
         return value
 
+    def _recall_early(self, index: int) -> Any:
+        value = self._early[index] = self.recall(index)
+        return value
+
     def remember(self, index: int) -> None:
+        self._early.pop(index, None)
         if not 0 <= index <= len(self.data):
             raise ValueError("it stores a value at an impossible place")
         self.memoized += [_UNSET] * (index + 1 - len(self.memoized))
@@ -173,6 +190,20 @@ def _push(make: Callable[[Machine], Any]) -> _Handler:
     return handler
 
 
+def _push_new(make: Callable[[], Any]) -> _Handler:
+    def handler(machine: Machine, position: int) -> int:
+        machine.stack.append(make())
+        return position
+
+    return handler
+
+
+def _reduce(machine: Machine, position: int) -> int:
+    arguments = machine.stack.pop()
+    machine.stack[-1] = _call(machine.stack[-1], arguments)
+    return position
+
+
 def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> _Handler:
     def handler(machine: Machine, position: int) -> int:
         items = machine.since_mark() if count is None else machine.take(count)
@@ -261,14 +292,12 @@ _BY_OPCODE: dict[bytes, _Handler] = {
     pickle.POP: _pop,
     pickle.POP_MARK: _pop_mark,
     pickle.DUP: _push(lambda m: m.stack[-1]),
-    pickle.BINGET: _number("B", Machine.recall),
     pickle.LONG_BINGET: _number("<I", Machine.recall),
     pickle.BINPUT: _put("B"),
     pickle.LONG_BINPUT: _put("<I"),
-    pickle.NONE: _push(lambda _: None),
+    pickle.NONE: _push_new(type(None)),
     pickle.NEWTRUE: _push(lambda _: True),
-    pickle.NEWFALSE: _push(lambda _: False),
-    pickle.BININT1: _number("B"),
+    pickle.NEWFALSE: _push_new(bool),
     pickle.BININT2: _number("<H"),
     pickle.BININT: _number("<i"),
     pickle.BINFLOAT: _number(">d"),
@@ -283,10 +312,10 @@ _BY_OPCODE: dict[bytes, _Handler] = {
     pickle.BINBYTES: _sized("<I", bytes),
     pickle.BINBYTES8: _sized("<Q", bytes),
     pickle.BYTEARRAY8: _sized("<Q", bytearray),
-    pickle.EMPTY_TUPLE: _push(lambda _: ()),
-    pickle.EMPTY_LIST: _push(lambda _: []),
-    pickle.EMPTY_DICT: _push(lambda _: {}),
-    pickle.EMPTY_SET: _push(lambda _: set()),
+    pickle.EMPTY_TUPLE: _push_new(tuple),
+    pickle.EMPTY_LIST: _push_new(list),
+    pickle.EMPTY_DICT: _push_new(dict),
+    pickle.EMPTY_SET: _push_new(set),
     pickle.TUPLE1: _push(lambda m: (m.stack.pop(),)),
     pickle.TUPLE2: _push(lambda m: tuple(m.take(2))),
     pickle.TUPLE3: _push(lambda m: tuple(m.take(3))),
@@ -301,8 +330,8 @@ _BY_OPCODE: dict[bytes, _Handler] = {
     pickle.ADDITEMS: _add(None, lambda target, items: set.update(target, hashable(items))),
     pickle.GLOBAL: _global,
     pickle.STACK_GLOBAL: _push(lambda m: m.name(*m.take(2))),
-    pickle.REDUCE: _push(lambda m: _call(*m.take(2))),
-    pickle.NEWOBJ: _push(lambda m: _call(*m.take(2))),
+    pickle.REDUCE: _reduce,
+    pickle.NEWOBJ: _reduce,
     pickle.NEWOBJ_EX: _push(lambda m: _call(*m.take(3))),
     pickle.BUILD: _build,
     pickle.BINPERSID: _push(lambda m: Placeholder(STORAGE, (m.stack.pop(),))),

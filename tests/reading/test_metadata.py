@@ -143,8 +143,9 @@ def test_the_fast_path_agrees_with_torch(tmp_path, monkeypatch, seed):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
     monkeypatch.setattr(dcp_metadata, "WORTHWHILE_BYTES", 0)
     runs = []
-    push = record_runs.RunMachine._push
-    monkeypatch.setattr(record_runs.RunMachine, "_push", lambda *a: runs.append(push(*a)))
+    new_run = record_runs.RunMachine._new_run
+    spy = lambda *arguments: runs.append(new_run(*arguments)) or runs[-1]  # noqa: E731
+    monkeypatch.setattr(record_runs.RunMachine, "_new_run", spy)
     shards = di.open(tmp_path).shards[["key", "offsets", "sizes", "file", "file_offset"]]
     wanted = collections.Counter()
     for key, entry in metadata.state_dict_metadata.items():

@@ -116,7 +116,7 @@ def test_bad_metadata_is_named(tmp_path, content, words):
 
 
 def test_absent_metadata_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="`.metadata` is missing"):
+    with pytest.raises(FileNotFoundError, match=r"`\.metadata` is missing"):
         di.open(corpus.path("failed_save"))
     folder = corpus.copy(CASE, tmp_path)
     (folder / ".metadata").rename(folder / ".metadata.tmp")

@@ -179,13 +179,13 @@ def test_bad_bytes_give_a_result_or_a_checkpoint_error(tmp_path, case):
 
 
 def test_no_flipped_byte_of_an_item_gives_wrong_values(tmp_path):
-    weights = torch.randn(4, 5).t()
-    file = corpus.save({"w": weights}, tmp_path) / "__0_0.distcp"
+    state = {"a": torch.randn(4, 5), "twin": torch.randn(4, 5)}
+    file = corpus.save(state, tmp_path) / "__0_0.distcp"
     original, ckpt = file.read_bytes(), di.open(tmp_path)
     for at in range(len(original)):
         file.write_bytes(original[:at] + bytes([original[at] ^ 1 << at % 8]) + original[at + 1 :])
         with contextlib.suppress(di.CheckpointError):
-            assert corpus.same_bits(ckpt.read("w"), weights)
+            assert all(torch.equal(value, state[key]) for key, value in ckpt.state_dict().items())
 
 
 def test_opening_frames_and_check_import_neither_torch_nor_matplotlib():

@@ -1,0 +1,197 @@
+"""Through s3fs, against moto's server and, where it is installed, SeaweedFS."""
+
+import os
+import shutil
+import subprocess
+import sys
+import urllib.request
+import uuid
+
+import pytest
+import s3fs
+import torch
+
+import dcp_inspect as di
+from tests import corpus
+from tests.scale import servers
+
+
+def options_for(port, key=servers.KEY, secret=servers.SECRET):
+    return {
+        "key": key,
+        "secret": secret,
+        "endpoint_url": f"http://127.0.0.1:{port}",
+        "client_kwargs": {"region_name": "eu-west-1"},
+        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
+    }
+
+
+@pytest.fixture(scope="module", params=["moto", "seaweedfs"])
+def server(request, tmp_path_factory):
+    if request.param == "seaweedfs" and not shutil.which("weed"):
+        if os.environ.get("CI"):
+            pytest.fail("CI must install SeaweedFS")
+        pytest.skip("SeaweedFS (`weed`) is not installed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setattr(s3fs.S3FileSystem, "retries", 1)
+        with getattr(servers, request.param)(tmp_path_factory.mktemp(request.param)) as port:
+            filesystem = s3fs.S3FileSystem(**options_for(port))
+            filesystem.mkdir("runs")
+            yield request.param, port, filesystem
+
+
+class Bucket:
+    def __init__(self, port, filesystem):
+        self.filesystem, self.relay = filesystem, servers.Relay(port)
+        self.options = options_for(self.relay.server_port)
+        self.prefix = f"runs/{uuid.uuid4().hex}"
+
+    def upload(self, folder, name="ckpt"):
+        for file in folder.iterdir():
+            if file.is_file():
+                self.filesystem.pipe_file(f"{self.prefix}/{name}/{file.name}", file.read_bytes())
+        return f"s3://{self.prefix}/{name}"
+
+    def open(self, folder):
+        return di.open(self.upload(folder), storage_options=self.options)
+
+
+@pytest.fixture
+def bucket(server):
+    made = Bucket(*server[1:])
+    yield made
+    made.relay.shutdown()
+    made.relay.server_close()
+
+
+@pytest.mark.parametrize("case", ["rank_local", "zstd", "safetensors_format", "hf_sharded"])
+def test_read_check_diff_and_export(bucket, tmp_path, case):
+    remote, local = bucket.open(corpus.path(case)), di.open(corpus.path(case))
+    assert remote.shards.equals(local.shards)
+    values = remote.state_dict(flat=True)
+    assert all(corpus.same_bits(values[key], v) for key, v in corpus.expected(case).items())
+    assert (
+        remote.check(deep=True).findings.code.tolist() == local.check(True).findings.code.tolist()
+    )
+    assert di.diff(remote, local).equal
+    assert remote.stats().equals(local.stats())
+    remote.export(tmp_path / "remote.safetensors")
+    local.export(tmp_path / "local.safetensors")
+    assert len({file.read_bytes() for file in tmp_path.glob("*.safetensors")}) == 1
+
+
+def test_open_and_check_need_a_listing_and_the_metadata(bucket):
+    ckpt = bucket.open(corpus.path("torch_1_13"))
+    assert ckpt.check().ok
+    assert len(ckpt.files) > 40
+    assert len(bucket.relay.requests) <= 4, bucket.relay.requests
+
+
+def test_small_items_are_fetched_with_one_request_for_each_file(bucket):
+    ckpt = bucket.open(corpus.path("fsdp2_adamw"))
+    for job in (lambda: ckpt.state_dict(list(ckpt.tensors.key)), ckpt.stats):
+        bucket.relay.requests.clear()
+        job()
+        assert 4 <= len(bucket.relay.data_reads()) <= 8
+
+
+def test_a_slice_fetches_little_more_than_its_bytes(bucket, tmp_path):
+    weights = torch.randn(1000, 1000)
+    ckpt = bucket.open(corpus.save({"w": weights}, tmp_path))
+    assert torch.equal(ckpt["w"][500:510], weights[500:510])
+    assert 40_000 <= sum(bucket.relay.data_reads()) < 43_000
+    assert len(bucket.relay.data_reads()) <= 3
+    assert torch.equal(ckpt.read("w"), weights)
+
+
+def test_scan_and_parent_folders(bucket):
+    for step in (10, 9):
+        bucket.upload(corpus.path("zstd"), f"step_{step}")
+    run = di.scan(f"s3://{bucket.prefix}", storage_options=bucket.options)
+    assert (run.step.tolist(), run.ok.tolist()) == ([9, 10], [True, True])
+    ckpt = di.open(f"s3://{bucket.prefix}/step_9/.metadata", storage_options=bucket.options)
+    assert ckpt.read("step") == 7
+
+
+def test_real_damage_in_a_bucket_is_damage(bucket):
+    ckpt = bucket.open(corpus.path("thread_count_2"))
+    bucket.filesystem.pipe_file(f"{bucket.prefix}/ckpt/__1_1.distcp", b"cut")
+    bucket.filesystem.rm_file(f"{bucket.prefix}/ckpt/__0_0.distcp")
+    assert {"file-truncated", "file-missing"} <= set(ckpt.check().findings.code)
+    key = ckpt.shards.query("file == '__1_1.distcp' and file_offset > 3").key.iloc[-1]
+    with pytest.raises(di.CheckpointError, match=r"truncated|missing"):
+        ckpt.read(key)
+
+
+@pytest.mark.parametrize("fault", ["error", "short", "hang up"])
+def test_a_network_fault_is_never_corruption(bucket, tmp_path, fault):
+    ckpt = bucket.open(corpus.path("thread_count_2"))
+    bucket.relay.fault = fault
+    jobs = (
+        lambda: ckpt.read("rows"),
+        lambda: ckpt.check(deep=True),
+        ckpt.stats,
+        lambda: di.diff(ckpt, corpus.path("zstd")),
+        lambda: ckpt.export(tmp_path / "out", "dcp", salvage=True),
+    )
+    for job in jobs:
+        with pytest.raises(di.CheckpointError, match="storage failed to deliver"):
+            job()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_bucket_and_a_missing_path_differ(bucket):
+    for url in ("s3://absent", "s3://absent/run/step_1"):
+        with pytest.raises(FileNotFoundError, match="the bucket 'absent' does not exist"):
+            di.open(url, storage_options=bucket.options)
+    with pytest.raises(FileNotFoundError, match="'s3://runs/absent/step_1' does not exist"):
+        di.open("s3://runs/absent/step_1", storage_options=bucket.options)
+
+
+def test_wrong_credentials(server, bucket):
+    name, port, _ = server
+    url = bucket.upload(corpus.path("zstd"))
+
+    def let_through(requests):
+        if name == "moto":  # it checks no signature until it is told to
+            reset = f"http://127.0.0.1:{port}/moto-api/reset-auth"
+            request = urllib.request.Request(reset, requests, {"Content-Type": "text/plain"})
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+
+    let_through(b"0")
+    try:
+        with pytest.raises(di.CheckpointError, match=r"was refused.*credentials") as caught:
+            di.open(url, storage_options=options_for(port, "wrong-key", "wrong-secret"))
+    finally:
+        let_through(b"inf")
+    assert "wrong-" not in str(caught.value)
+
+
+def test_credentials_show_nowhere(bucket, tmp_path):
+    ckpt = bucket.open(corpus.path("zstd"))
+    ckpt.to_html(tmp_path / "page.html")
+    results = (ckpt, ckpt.check(deep=True), di.diff(ckpt, ckpt))
+    shown = [text for result in results for text in (repr(result), result._repr_html_())]
+    shown += [repr(ckpt._store), ckpt.path, (tmp_path / "page.html").read_text()]
+    assert not [text for text in shown if servers.KEY in text or servers.SECRET in text]
+
+
+def test_credentials_in_a_url_are_left_out_of_errors():
+    (port,) = servers.free_ports(1)
+    with pytest.raises(di.CheckpointError, match="storage failed") as caught:
+        di.open(f"http://me:hunter22@127.0.0.1:{port}/run?token=hunter22")
+    assert "hunter22" not in str(caught.value)
+
+
+def test_a_missing_extra_names_the_package():
+    program = """
+import sys
+sys.modules["s3fs"] = None
+from dcp_inspect.cli import main
+options = '{"key": "dummy", "secret": "dummy", "endpoint_url": "http://127.0.0.1:1"}'
+sys.exit(main(["summary", "s3://runs/x", "--storage-options", options]))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "pip install s3fs" in done.stderr
