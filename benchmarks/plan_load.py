@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import large_metadata
 from benchmarks.harness import Result, measure
 
-SAMPLED_RANKS = 4
+SAMPLED_RANKS = 3
 TARGETS = {"rows to rows": 0, "rows to columns": 1}
 
 
@@ -63,7 +63,7 @@ def _torch_sample(folder: Path, ranks: int) -> dict[int, tuple[float, dict[int, 
     metadata, samples = FileSystemReader(folder).read_metadata(), {}
     for dim in TARGETS.values():
         seconds, totals = [], {}
-        for rank in range(0, ranks, max(1, ranks // SAMPLED_RANKS)):
+        for rank in range(1, ranks, ranks // SAMPLED_RANKS + 1):
             with fake_rank(rank, ranks):
                 keys = metadata.state_dict_metadata
                 targets = torch_targets(metadata, keys, range(ranks), [Shard(dim)])

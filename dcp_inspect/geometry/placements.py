@@ -207,6 +207,8 @@ def resolve_placements(
     pattern shards, such as an optimizer's `step`, provided that the pattern suits some tensor.
     """
     rules = spec if isinstance(spec, Mapping) else {"*": spec}
+    if rules and all(name in (mesh.names or ()) and name not in shapes for name in rules):
+        rules = {"*": rules}
     resolved: dict[str, Placements] = {}
     for pattern in sorted(rules, key=lambda pattern: (pattern not in shapes, pattern == "*")):
         placements = _rule(pattern, rules[pattern], mesh)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from benchmarks.plan_load import fake_rank
 from dcp_inspect.errors import MissingKeyError, UsageError
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import (
@@ -88,6 +89,10 @@ def test_one_list_serves_all_tensors_that_have_the_dimension():
     ]
 
 
+def test_placements_may_be_given_by_mesh_dimension():
+    assert resolved({"tp": Shard(1)}) == resolved("R, S(1)")
+
+
 def test_exact_keys_win_and_the_catch_all_comes_last():
     spec = {
         "*": "S(0), S(0)",
@@ -151,6 +156,13 @@ def test_unnamed_mesh_spellings(spec):
 )
 def test_named_mesh_spellings(spec):
     assert Mesh.parse(spec) == Mesh.row_major((2, 4), ("dp", "x"))
+
+
+def test_a_device_mesh_gives_its_ranks_and_names():
+    with fake_rank(3, 4):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        assert Mesh.parse(mesh) == MESH
+        assert Mesh.parse(mesh["dp"]) == Mesh(np.array([1, 3]), ("dp",))
 
 
 def test_flat_ranks_are_told_from_sizes():
