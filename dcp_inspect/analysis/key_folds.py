@@ -1,0 +1,44 @@
+"""Keys that differ only in their numbers, as the layers of a model do, folded into one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dcp_inspect.wording import number_runs
+
+# The 3 of `layers.3.` or `expert_3`, but not that of `w3`, which is part of a name.
+_NUMBER = re.compile(r"(?<![A-Za-z0-9])(0|[1-9][0-9]{0,8})(?![A-Za-z0-9])")
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Each member's key is `pieces` with its `numbers` between them."""
+
+    pieces: tuple[str, ...]
+    members: list[int] = field(default_factory=list)  # positions among the keys
+    numbers: list[tuple[int, ...]] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        """Such as 'layers.{0..31}.attn.wq'."""
+        slots = [_slot_label(set(values)) for values in zip(*self.numbers, strict=True)]
+        return "".join(piece + slot for piece, slot in zip(self.pieces, [*slots, ""], strict=True))
+
+
+def fold_keys(keys: Iterable[str]) -> list[Fold]:
+    """In the order of each fold's first key."""
+    folds: dict[tuple[str, ...], Fold] = {}
+    for position, key in enumerate(keys):
+        parts = _NUMBER.split(key)
+        pieces = tuple(parts[::2])
+        fold = folds.get(pieces) or folds.setdefault(pieces, Fold(pieces))
+        fold.members.append(position)
+        fold.numbers.append(tuple(map(int, parts[1::2])))
+    return list(folds.values())
+
+
+def _slot_label(values: set[int]) -> str:
+    runs = number_runs(values, 3).replace("-", "..").replace(" ", "")
+    return runs if len(values) == 1 else f"{{{runs}}}"

@@ -1,0 +1,51 @@
+"""report."""
+
+from __future__ import annotations
+
+import argparse
+
+from dcp_inspect.cli.common import (
+    FAULTS_FOUND,
+    FINE,
+    Commands,
+    add_command,
+    add_path,
+    opened,
+    print_json,
+)
+from dcp_inspect.errors import UsageError
+from dcp_inspect.wording import counted, printable
+
+_DEFAULT_PAGE = "report.html"
+
+
+def register(commands: Commands) -> None:
+    report = add_command(commands, "report", _report, "write one HTML page with the mesh viewer")
+    add_path(report, mesh=True)
+    report.add_argument("page", nargs="?", help=f"the file to write (default: {_DEFAULT_PAGE})")
+    report.add_argument("-o", "--output", metavar="PAGE", help="the same, as an option")
+    report.add_argument("--key", help="the key that the viewer opens on")
+    report.add_argument("--deep", action="store_true", help="verify every item and its checksum")
+    report.add_argument("--values", action="store_true", help="add NaN counts and objects' values")
+    report.add_argument("--against", metavar="PATH", help="a checkpoint to show differences from")
+
+
+def _report(args: argparse.Namespace) -> int:
+    from dcp_inspect.results.html_page import write_page
+    from dcp_inspect.results.report import Report
+    from dcp_inspect.results.viewer_source import Source
+
+    if args.page is not None and args.output is not None:
+        raise UsageError("Name the page once: after the checkpoint, or with --output.")
+    page = next((name for name in (args.page, args.output) if name is not None), _DEFAULT_PAGE)
+    checkpoint = opened(args)
+    meshless = argparse.Namespace(**vars(args) | {"mesh": None})
+    against = None if args.against is None else opened(meshless, args.against)._reader
+    source = Source(checkpoint._reader, checkpoint._inventory, against, args.deep)
+    written, outcome = write_page(source, page, args.key, args.values)
+    if args.json:
+        print_json({"page": str(written), **Report(outcome).to_dict()})
+    else:
+        faults = "" if outcome.ok else f", which shows {counted(outcome.count('error'), 'error')}"
+        print(f"Wrote {printable(page)}{faults}")
+    return FINE if outcome.ok else FAULTS_FOUND

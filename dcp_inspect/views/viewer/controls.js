@@ -1,0 +1,104 @@
+// The chosen key's heading, and the controls below it.
+
+import { button, choice, div, entry, field, html, span } from "./dom.js";
+import { PANELS_AT_ONCE } from "./tensor.js";
+import { ascending, grouped, range, sum } from "./words.js";
+
+/** The key, with a drop-down for each number in which its folded siblings differ. */
+function keyName(key, select) {
+  const siblings = key.fold.keys;
+  return key.fold.pieces.map((piece, slot) => {
+    if (slot === key.numbers.length) return piece;
+    const numbers = ascending(siblings.map((other) => other.numbers[slot]));
+    if (numbers.length === 1) return `${piece}${numbers[0]}`;
+    const likeness = (other) => sum(other.numbers.map((n, at) => n === key.numbers[at]));
+    const choose = (number) => {
+      const those = siblings.filter((other) => other.numbers[slot] === number);
+      select({ key: those.reduce((a, b) => (likeness(b) > likeness(a) ? b : a)).id });
+    };
+    const marked = new Set(siblings.filter((other) => other.mark).map((o) => o.numbers[slot]));
+    const options = numbers.map((number) => [number, `${number}${marked.has(number) ? " !" : ""}`]);
+    return [piece, choice(`Number ${slot + 1} in the key`, options, key.numbers[slot], choose)];
+  });
+}
+
+export function heading(key, scene, select) {
+  const name = key ? keyName(key, select) : scene.name;
+  return [
+    html("div", { class: "dv-title", "data-key": key?.text ?? scene.name }, name),
+    div("faint", scene.summary),
+  ];
+}
+
+function colorControl(scene, { color }, { measures }, select) {
+  const axes = scene.layout.mesh.axes.map(({ name }, axis) => [axis, name]);
+  const measure = (id, text, need) =>
+    measures.includes(id) ? [id, text] : [id, `${text} (needs ${need})`, true];
+  const options = [
+    ["rank", "rank"],
+    ...axes,
+    ["bytes", "bytes"],
+    ["findings", "findings"],
+    measure("nan", "NaN and ∞", "values=True"),
+    measure("diff", "difference", "against="),
+  ];
+  return field("colour by", choice("Colour by", options, color, (to) => select({ color: to })));
+}
+
+function dimsControl(scene, dims, select) {
+  if (scene.shape.length < 3) return null;
+  const options = range(scene.shape.length).map((dim) => [dim, `dim ${dim}`]);
+  const [down, across] = dims.length === 2 ? dims : [null, dims[0]];
+  const show = (...both) => select({ dims: both.filter((dim) => dim !== null) });
+  const other = (dim) => down ?? (dim + 1) % scene.shape.length;
+  const downward = (dim) => show(dim, dim === across ? other(dim) : across);
+  const sideways = (dim) => show(dim === down ? across : down, dim);
+  return [
+    field("↓", choice("Dimension down", [...options, [null, "none"]], down, downward)),
+    field("→", choice("Dimension across", options, across, sideways)),
+  ];
+}
+
+function candidateControl(scene, { candidate }, select) {
+  const { labels, count } = scene.candidates;
+  if (count < 2) return null;
+  const options = labels.map(([number, label]) => [number, `${number}: ${label}`]);
+  if (count > labels.length) options.push([-1, `and ${grouped(count - labels.length)} more`, true]);
+  const menu = choice("Candidate layout", options, candidate, (to) => select({ candidate: to }));
+  return field(`${grouped(count)} candidates`, menu);
+}
+
+function meshControl({ mesh }, select) {
+  const attributes = { placeholder: "dp=4,tp=2", size: 14, title: "Type your mesh and press Enter" };
+  return field("your mesh", entry("Your mesh", mesh ?? "", (to) => select({ mesh: to }), attributes));
+}
+
+function rankControl({ rank }, select) {
+  const choose = (text) => select({ rank: text === "" ? null : Number(text), shard: null });
+  return field("rank", entry("Rank", rank ?? "", choose, { type: "number", min: 0 }));
+}
+
+export function controlBar(scene, selection, dims, host) {
+  const { select } = host;
+  return div(
+    "controls",
+    colorControl(scene, selection, host.catalog, select),
+    dimsControl(scene, dims, select),
+    scene.layout.mesh.cells.length > 64 && rankControl(selection, select),
+    candidateControl(scene, selection, select),
+    host.hasKernel && meshControl(selection, select),
+  );
+}
+
+export function panelPager(first, count, turnTo) {
+  if (count <= PANELS_AT_ONCE) return null;
+  const last = Math.min(count, first + PANELS_AT_ONCE);
+  const turn = (symbol, label, to, disabled) =>
+    button(symbol, () => turnTo(to), { "aria-label": label, disabled });
+  return div(
+    "controls",
+    turn("‹", "Earlier panels", first - PANELS_AT_ONCE, first === 0),
+    span("faint", `panels ${first + 1}–${last} of ${grouped(count)}`),
+    turn("›", "Later panels", last, last === count),
+  );
+}

@@ -1,0 +1,145 @@
+// The colourings. Each gives a shard or a rank a colour and a short label, and has a legend.
+
+import { div, span, html } from "./dom.js";
+import { coordinates, holdingsOf } from "./scene.js";
+import { brief, byteSize, grouped, largest, range, sum } from "./words.js";
+
+// Both stay distinct under colour blindness: Okabe and Ito's colours, and ColorBrewer's ramps.
+const AXIS_COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442", "#d55e00"];
+const AMOUNT_RAMP = ["#edf8b1", "#7fcdbb", "#1d91c0", "#253494"];
+const FAULT_RAMP = ["#fed976", "#fd8d3c", "#e31a1c", "#800026"];
+export const SIGNED_RAMP = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"];
+const CALM = "#b8c4cc";
+const WARNING = "#e69f00";
+
+export function channels(color) {
+  return [1, 3, 5].map((at) => parseInt(color.slice(at, at + 2), 16));
+}
+
+export function onRamp(ramp, share) {
+  // Few enough steps that cells of one colour can share a path.
+  const position = (Math.round(Math.min(1, Math.max(0, share)) * 64) / 64) * (ramp.length - 1);
+  const low = Math.min(Math.floor(position), ramp.length - 2);
+  const [from, to] = [channels(ramp[low]), channels(ramp[low + 1])];
+  const mixed = from.map((value, at) => Math.round(value + (to[at] - value) * (position - low)));
+  return `#${mixed.map((value) => value.toString(16).padStart(2, "0")).join("")}`;
+}
+
+export function inkOn(color) {
+  const [red, green, blue] = channels(color).map((value) => (value / 255) ** 2.2);
+  return 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.18 ? "#000" : "#fff";
+}
+
+export function swatch(look, text, color = null) {
+  const patch = html("i", { class: `dv-swatch dv-swatch-${look}` });
+  if (color) patch.style.background = color;
+  return span("key", patch, text);
+}
+
+export function rampKey(ramp, low, high) {
+  const bar = html("i", { class: "dv-ramp" });
+  bar.style.background = `linear-gradient(to right, ${ramp.join(", ")})`;
+  return span("key", low, bar, high);
+}
+
+export function rankColor(palette, rank) {
+  return rank < 0 ? palette.unknown : palette.ranks[rank % palette.ranks.length];
+}
+
+function byRank(palette) {
+  const ofRank = (rank) => ({ color: rankColor(palette, rank) });
+  return { ofRank, ofShard: (shard) => ofRank(shard.writer), legend: [], tintsReplicas: true };
+}
+
+function byAxis(scene, palette, axis) {
+  const { name, size } = scene.layout.mesh.axes[axis];
+  const few = size <= AXIS_COLORS.length;
+  const colorAt = (at) => (few ? AXIS_COLORS[at] : onRamp(AMOUNT_RAMP, at / (size - 1)));
+  const ofRank = (rank) => {
+    const at = coordinates(scene, rank)?.[axis];
+    return { color: at === undefined ? palette.unknown : colorAt(at) };
+  };
+  const legend = few
+    ? [span("key", name), range(size).map((at) => swatch("solid", String(at), colorAt(at)))]
+    : rampKey(AMOUNT_RAMP, `${name} 0`, String(size - 1));
+  return { ofRank, ofShard: (shard) => ofRank(shard.writer), legend };
+}
+
+function byBytes(scene) {
+  const written = (rank) => sum(holdingsOf(scene, rank).map((h) => h.wrote * h.shard.nbytes));
+  const amounts = [...scene.shards.map((s) => s.nbytes), ...[...scene.held.keys()].map(written)];
+  const most = largest(amounts);
+  const look = (n) => ({ color: onRamp(AMOUNT_RAMP, n / (most || 1)), label: byteSize(n) });
+  return {
+    ofRank: (rank) => look(written(rank)),
+    ofShard: (shard) => look(shard.nbytes),
+    legend: rampKey(AMOUNT_RAMP, "written of this tensor: 0", byteSize(most)),
+  };
+}
+
+/** A rank looks like the worst shard that it holds. */
+function byBadness(scene, badness, ofShard, legend) {
+  const ofRank = (rank) => {
+    const shards = holdingsOf(scene, rank).map((holding) => holding.shard);
+    if (!shards.length) return { color: CALM };
+    return ofShard(shards.reduce((a, b) => (badness(b) > badness(a) ? b : a)));
+  };
+  return { ofRank, ofShard, legend };
+}
+
+function byFindings(scene, palette) {
+  const colors = [CALM, WARNING, palette.damage];
+  const badness = ({ damage }) => (damage ? 1 + (damage.severity === "error") : 0);
+  const ofShard = (shard) => ({ color: colors[badness(shard)], label: shard.damage?.code });
+  const names = ["no finding", "warning", "error"];
+  const legend = names.map((name, at) => swatch("solid", name, colors[at]));
+  return byBadness(scene, badness, ofShard, legend);
+}
+
+/** A value is null where nothing could be read, and text where it is not finite. */
+function byMeasure(scene, palette, values, { zero, title, spell }) {
+  const most = largest(values.filter(Number.isFinite));
+  const badness = ({ id }) => (typeof values[id] === "string" ? Infinity : (values[id] ?? 1e-300));
+  const ofShard = ({ id }) => {
+    const value = values[id];
+    if (value === null) return { color: palette.unknown, label: "not read" };
+    if (value === 0) return { color: CALM, label: zero };
+    if (typeof value === "string") return { color: FAULT_RAMP.at(-1), label: value };
+    return { color: onRamp(FAULT_RAMP, value / most), label: spell(value) };
+  };
+  const legend = [
+    swatch("solid", zero, CALM),
+    most > 0 && rampKey(FAULT_RAMP, `${title}: >0`, spell(most)),
+    values.includes(null) && swatch("solid", "not read", palette.unknown),
+  ];
+  return byBadness(scene, badness, ofShard, legend);
+}
+
+const MEASURES = {
+  nan: { zero: "finite", title: "NaN or infinite values", spell: (n) => `${grouped(n)} NaN/∞` },
+  diff: { zero: "equal", title: "largest difference", spell: (n) => `Δ ${brief(n)}` },
+};
+
+/** `color` is a mode's name, or the number of a mesh dimension. */
+export function painter(scene, palette, color) {
+  if (color === "bytes") return byBytes(scene);
+  if (color === "findings") return byFindings(scene, palette);
+  const values = scene.measures?.[color]?.values;
+  if (values) return byMeasure(scene, palette, values, MEASURES[color]);
+  if (color in MEASURES) return byRank({ ranks: [palette.unknown], unknown: palette.unknown });
+  return scene.layout.mesh.axes[color] ? byAxis(scene, palette, color) : byRank(palette);
+}
+
+export function legendOf(scene, paint, rankLooks) {
+  const damaged = scene.shards.some((shard) => shard.damage?.severity === "error");
+  return div(
+    "legend",
+    paint.legend,
+    rankLooks.has("solid") && swatch("solid", "wrote its shard"),
+    rankLooks.has("replica") && swatch("replica", "presumably holds a replica"),
+    rankLooks.has("absent") && swatch("absent", "holds nothing of it"),
+    damaged && swatch("damaged", "damaged"),
+    scene.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),
+    scene.overlaps.length > 0 && swatch("overlap", "claimed by several shards"),
+  );
+}

@@ -1,0 +1,142 @@
+// The playground: one tensor saved on one mesh and loaded on another, with no checkpoint.
+
+import { outcomeNotice } from "./details.js";
+import { button, choice, div, entry, field, fill, html, keepingFocus, notice, onWidthChange, span, widgetRoot } from "./dom.js";
+import { figure } from "./figure.js";
+import { flowFigure } from "./flow.js";
+import { kernelLink, packedTrait } from "./kernel.js";
+import { meshDrawing, meshGuide } from "./mesh.js";
+import { painter } from "./paint.js";
+import { holdingsOf, linkedScene, litBy } from "./scene.js";
+import { cutPoints, tensorDrawing } from "./tensor.js";
+import { byteSize, range, rankList, regionText, sum } from "./words.js";
+
+const SIDES = { save: { title: "Save", role: "saver" }, load: { title: "Load", role: "loader" } };
+
+function sideControls(side, scene, meshText, change) {
+  const { title } = SIDES[side];
+  const { axes } = scene.layout.mesh;
+  const placements = axes.map((axis) => axis.placement);
+  const usual = ["Replicate()", ...range(scene.shape.length).map((dim) => `Shard(${dim})`)];
+  const menus = axes.map(({ name, placement }, at) => {
+    const options = [...new Set([...usual, placement])].map((text) => [text, text]);
+    const choose = (to) => change({ [`${side}_placements`]: placements.with(at, to) });
+    return field(name, choice(`${title} placement ${at}`, options, placement, choose));
+  });
+  const mesh = entry(`${title} mesh`, meshText, (to) => change({ [`${side}_mesh`]: to }), { size: 14 });
+  return div("controls", field("mesh", mesh), menus);
+}
+
+function trafficCaption(side, rank, scene, flows) {
+  const box = holdingsOf(scene, rank)[0]?.shard;
+  const [read, needed] = ["read", "needed"].map((name) => byteSize(sum(flows.map((f) => f[name]))));
+  if (!box) return `${side === "save" ? "Saving" : "Loading"} rank ${rank} has an empty shard.`;
+  if (side === "load") {
+    const sources = rankList(flows.map((flow) => flow.saver));
+    return `Loading rank ${rank} needs ${regionText(box)}, ${needed}, and reads ${read} from ${sources}.`;
+  }
+  if (!flows.length) return `Saving rank ${rank} holds a replica of ${regionText(box)}, and writes nothing.`;
+  const readers = rankList(flows.map((flow) => flow.loader));
+  return `Saving rank ${rank} writes ${regionText(box)}, which is read whole by ${readers}.`;
+}
+
+/** Both layouts and the traffic, linked by the rank that is hovered or chosen. */
+function tripPane(trip, width, change) {
+  const scenes = { save: linkedScene(trip.save), load: linkedScene(trip.load) };
+  const flows = trip.flows.map(([saver, loader, needed, read]) => ({ saver, loader, needed, read }));
+  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
+  const sideWidth = Math.max(200, 0.36 * width);
+  const traffic = flowFigure(flows, trip.palette, Math.max(120, width - 2 * sideWidth - 40), 330);
+  const drawings = {};
+  let chosen = null;
+
+  function lightSide(side, lit) {
+    drawings[side].mesh.light(lit?.ranks ?? null);
+    drawings[side].tensor.light(lit?.shards ?? null);
+  }
+
+  function light(focus) {
+    if (!focus) {
+      Object.keys(SIDES).forEach((side) => lightSide(side, null));
+      traffic.light(null);
+      return fill(caption, span("faint", "Hover or click a rank, to see what it writes or reads."));
+    }
+    const { side, rank } = focus;
+    const other = side === "save" ? "load" : "save";
+    const isLit = (flow) => flow[SIDES[side].role] === rank;
+    const peers = flows.filter(isLit).map((flow) => flow[SIDES[other].role]);
+    const theirs = peers.flatMap((peer) => holdingsOf(scenes[other], peer).map((h) => h.shard.id));
+    const related = (ids) => new Map(ids.map((id) => [id, "related"]));
+    lightSide(side, litBy(scenes[side], { rank }));
+    lightSide(other, { ranks: related(peers), shards: related(theirs) });
+    traffic.light(isLit);
+    fill(caption, trafficCaption(side, rank, scenes[side], flows.filter(isLit)));
+  }
+
+  function column(side) {
+    const [scene, { title }] = [scenes[side], SIDES[side]];
+    const paint = painter(scene, trip.palette, "rank");
+    const linked = (drawing, label, noun, rankOf, idOf) => {
+      const focusOn = (id) => (id === null ? null : { side, rank: rankOf(id) });
+      return figure(drawing, {
+        label: `${title}: ${label}`,
+        noun,
+        chosen: () => (chosen?.side === side ? idOf(chosen.rank) : null),
+        onHover: (cell) => light(focusOn(cell?.id ?? null) ?? chosen),
+        onPick: (id) => light((chosen = focusOn(id))),
+      });
+    };
+    const view = { cuts: cutPoints(scene), dims: scene.geometry.dims };
+    const same = (rank) => rank;
+    const mesh = linked(meshDrawing(scene, paint, sideWidth, 124), "mesh", "rank", same, same);
+    const tensor = linked(tensorDrawing(scene, paint, view, sideWidth, 230), "shards", "shard",
+      (id) => scene.shards[id].writer, (rank) => holdingsOf(scene, rank)[0]?.shard.id);
+    drawings[side] = { mesh, tensor };
+    const controls = sideControls(side, scene, trip.meshes[side], change);
+    return div("column", div("guides", div("overline", title), controls, meshGuide(scene)), mesh.node, tensor.node);
+  }
+
+  const middle = div("traffic", div("guides", div("overline", "Traffic"), trip.summary), traffic.node);
+  const columns = div("trip", column("save"), middle, column("load"));
+  columns.style.gridTemplateColumns = `${sideWidth}px minmax(0, 1fr) ${sideWidth}px`;
+  light(null);
+  return [columns, caption, trip.cautions.map((text) => notice("warning", text))];
+}
+
+async function render({ model, el }) {
+  const currentTrip = packedTrait(model, "_trip");
+  const [bar, main, outcome] = [div("masthead"), div("main"), div("outcome")];
+  const status = html("div", { class: "dv-status", role: "status" });
+  const root = widgetRoot("playground", bar, div("side", status, outcome, main));
+  const change = (changes) => link.ask("select", changes);
+  let drawn = null;
+
+  async function run(event) {
+    event.target.disabled = true;
+    await link.ask("run", {}, "Launching ranks, saving and loading…");
+    event.target.disabled = false;
+  }
+
+  async function follow(resized = false) {
+    const trip = await currentTrip();
+    const result = model.get("_outcome");
+    fill(outcome, result.headline && outcomeNotice(result));
+    if (trip === drawn && !resized) return;
+    drawn = trip;
+    keepingFocus(root, () => {
+      const shape = entry("Shape", trip.shape, (to) => change({ shape: to }), { size: 14 });
+      const start = button("Run this round trip", run, { class: "dv-primary", "aria-label": "Run this round trip" });
+      fill(bar, html("b", {}, "Resharding playground"), field("shape", shape), span("faint", trip.size), start);
+      fill(main, tripPane(trip, main.clientWidth || 900, change));
+    });
+  }
+
+  const say = (tone, text) => fill(status, text && notice(tone, text));
+  const link = kernelLink(model, ["_trip", "_outcome"], { say, onChange: () => follow() });
+  el.append(root);
+  await follow();
+  const stopWatching = onWidthChange(root, () => follow(true));
+  return () => (link.close(), stopWatching());
+}
+
+export default { render };

@@ -1,0 +1,82 @@
+// Look-ups in a scene as wire.py sends it: from ranks to shards, and back.
+
+import { product, range } from "./words.js";
+
+function unpackedBoxes({ count, offsets, sizes }, ndim) {
+  return range(count).map((row) => ({
+    offsets: offsets.slice(row * ndim, (row + 1) * ndim),
+    sizes: sizes.slice(row * ndim, (row + 1) * ndim),
+  }));
+}
+
+export function linkedScene(scene) {
+  const { geometry, layout } = scene;
+  const ndim = geometry.shape.length;
+  const shards = unpackedBoxes(geometry.boxes, ndim).map((box, id) => ({
+    ...box,
+    id,
+    nbytes: product(box.sizes) * scene.itemSize,
+    empty: box.sizes.includes(0),
+    writer: geometry.writers[id],
+    damage: scene.damage?.[id],
+    holders: [],
+  }));
+  const held = new Map();
+  layout.holders.ranks.forEach((rank, row) => {
+    const shard = shards[layout.holders.boxes[row]];
+    const holding = { rank, shard, wrote: Boolean(layout.holders.wrote[row]) };
+    if (!held.has(rank)) held.set(rank, []);
+    if (shard) {
+      held.get(rank).push(holding);
+      shard.holders.push(holding);
+    }
+  });
+  return {
+    ...scene,
+    shape: geometry.shape,
+    shards,
+    held,
+    gaps: unpackedBoxes(geometry.gaps, ndim),
+    overlaps: unpackedBoxes(geometry.overlaps, ndim),
+    positions: new Map(layout.mesh.ranks.map((rank, position) => [rank, position])),
+  };
+}
+
+/** A rank's place along each mesh dimension, or null if it is in no mesh. */
+export function coordinates(scene, rank) {
+  let position = scene.positions.get(rank);
+  if (position === undefined) return null;
+  const place = [];
+  for (const { size } of scene.layout.mesh.axes.toReversed()) {
+    place.unshift(position % size);
+    position = Math.floor(position / size);
+  }
+  return place;
+}
+
+export function holdingsOf(scene, rank) {
+  return (scene.held.get(rank) ?? []).filter(({ shard }) => !shard.empty);
+}
+
+export function ranksOf(shard, wrote) {
+  const ranks = shard.holders.filter((one) => one.wrote === wrote).map((one) => one.rank);
+  return wrote && !ranks.length ? [shard.writer] : ranks;
+}
+
+/** What a chosen rank or shard lights up: maps from ids to "strong", "replica" or "related". */
+export function litBy(scene, { rank = null, shard = null }) {
+  const ranks = new Map();
+  const shards = new Map();
+  for (const holding of holdingsOf(scene, rank)) {
+    shards.set(holding.shard.id, holding.wrote ? "strong" : "replica");
+    for (const peer of holding.shard.holders) ranks.set(peer.rank, "related");
+  }
+  if (scene.shards[shard]) {
+    shards.set(shard, "strong");
+    for (const one of scene.shards[shard].holders) {
+      ranks.set(one.rank, one.wrote ? "strong" : "replica");
+    }
+  }
+  if (rank !== null) ranks.set(rank, "strong");
+  return { ranks, shards };
+}
