@@ -1,0 +1,1 @@
+"""Predict `dcp.load` from an index and a description of its target. Nothing here uses torch."""
