@@ -1,0 +1,176 @@
+"""Damage inside items: flipped bits, and wrong values behind valid checksums."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from dcp_inspect.api.opening import as_checkpoint
+from dcp_inspect.checkpoint import Checkpoint
+from dcp_inspect.errors import UsageError
+from dcp_inspect.format.archive import DIRECTORY_ENTRY, Archive
+from dcp_inspect.format.chunk import Chunk, open_chunk
+from dcp_inspect.format.index import Item
+from dcp_inspect.format.item_bytes import ItemBytes
+from dcp_inspect.format.keys import Keys
+from dcp_inspect.format.locate import PathLike
+from dcp_inspect.format.store import Store
+from dcp_inspect.format.tensor_spec import raw_dtype, resolve
+from dcp_inspect.geometry.selection import slices
+from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.wording import quoted
+
+if TYPE_CHECKING:
+    import torch
+
+Part = Literal["values", "header", "directory"]
+_CRC_IN_ENTRY, _CRC_IN_DESCRIPTOR = 16, 4
+
+
+def flip_bit(
+    source: Source, dest: PathLike, key: str, *, shard: int = 0, part: Part = "values"
+) -> Path:
+    """With one bit flipped in a stored item's "values", zip "header" or zip "directory".
+
+    `shard` counts the key's rows in `ckpt.shards`.
+    """
+    with copied(source, dest) as folder:
+        checkpoint = as_checkpoint(folder)
+        item = item_of(checkpoint._index, key, shard)
+        position = _position(checkpoint._store, item, part)
+        with edited(folder, item.file) as stream:
+            stream.seek(position)
+            byte = stream.read(1)[0]
+            stream.seek(position)
+            stream.write(bytes([byte ^ 1]))
+    return folder
+
+
+def _position(store: Store, item: Item, part: Part) -> int:
+    stored = ItemBytes(store, item)
+    if part not in ("values", "header", "directory"):
+        raise UsageError(f"`part` is 'values', 'header' or 'directory', not {quoted(part)}.")
+    if part != "values":
+        if item.transforms:
+            raise UsageError(f"{quoted(item.key)} is not stored as a plain zip, so has no {part}.")
+        return item.file_offset + (0 if part == "header" else Archive(stored).directory_start)
+    if _is_compressed(item):
+        return item.file_offset + item.file_length // 2
+    if item.dtype is None:
+        archive = Archive(stored)
+        record = archive.record(b"data.pkl")
+        return item.file_offset + archive.start(record) + record.length // 2
+    chunk = open_chunk(stored)
+    if not chunk.length:
+        raise UsageError(f"That shard of {quoted(item.key)} is empty. Choose another.")
+    return chunk.source.item.file_offset + chunk.start + chunk.length // 2
+
+
+def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any = ...) -> Path:
+    """As if `tensor[where] = value` had run before the save, so that every checksum is valid.
+
+    For example `float("nan")` at `(3, 5)`, or `0` or a denormal at `slice(8, 16)`.
+    """
+
+    def assign(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        import torch
+
+        # torch refuses a number too large for the dtype, which here should become an infinity.
+        wide = torch.float64 if isinstance(value, float) else None
+        tensor[where] = torch.as_tensor(value, dtype=wide).to(tensor.dtype)
+        return tensor
+
+    return _with_values(source, dest, lambda checkpoint: [key], assign)
+
+
+def reorder_blocks(
+    source: Source, dest: PathLike, key: str, order: Sequence[int], *, dim: int = 0
+) -> Path:
+    """With a tensor's equal blocks along `dim` in another order, as with mislabelled fused QKV.
+
+    Block `i` of the copy is block `order[i]` of the source.
+    """
+
+    def reorder(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        import torch
+
+        if not order or sorted(order) != list(range(len(order))) or tensor.size(dim) % len(order):
+            raise UsageError(
+                f"`order` must hold 0 to n-1 once each, for an n that divides {tensor.size(dim)}."
+            )
+        blocks = tensor.chunk(len(order), dim)
+        return torch.cat([blocks[number] for number in order], dim)
+
+    return _with_values(source, dest, lambda checkpoint: [key], reorder)
+
+
+def take_values(source: Source, dest: PathLike, keys: Keys, other: Source) -> Path:
+    """With some tensors' values from `other`, as when later steps hold the first one's weights."""
+    donor = as_checkpoint(other)
+
+    def tensors(checkpoint: Checkpoint) -> list[str]:
+        return [key for key in checkpoint.keys(keys) if key in checkpoint._index.tensors]
+
+    def take(key: str, tensor: torch.Tensor) -> torch.Tensor:
+        theirs: torch.Tensor = donor.read(key)
+        if (theirs.shape, theirs.dtype) != (tensor.shape, tensor.dtype):
+            raise UsageError(f"{quoted(key)} has another shape or dtype in {quoted(donor.path)}.")
+        return theirs
+
+    return _with_values(source, dest, tensors, take)
+
+
+def _with_values(
+    source: Source,
+    dest: PathLike,
+    choose: Callable[[Checkpoint], list[str]],
+    change: Callable[[str, torch.Tensor], torch.Tensor],
+) -> Path:
+    import torch
+
+    with copied(source, dest) as folder:
+        checkpoint = as_checkpoint(folder)
+        for key in choose(checkpoint):
+            entry = checkpoint._index.tensor(key)
+            flat = change(key, checkpoint.read(key)).contiguous().reshape(-1)
+            values = flat.view(torch.uint8).numpy().view(raw_dtype(entry.dtype))
+            for item in checkpoint._index.items(key):
+                if all(item.sizes):
+                    part = values.reshape(entry.shape)[slices((item.offsets, item.sizes))]
+                    _store_values(folder, checkpoint._store, item, np.array(part))
+    return folder
+
+
+def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any, Any]) -> None:
+    chunk = None if _is_compressed(item) else open_chunk(ItemBytes(store, item))
+    if chunk is None or chunk.big_endian:
+        raise UsageError(f"{quoted(item.key)} is compressed or big-endian, so it cannot be edited.")
+    storage, spec = bytearray(chunk.source.read(chunk.start, chunk.length)), chunk.spec
+    resolve(values, spec, big_endian=False)  # conjugating and negating undo themselves
+    width = values.itemsize
+    strides = [stride * width for stride in spec.strides]
+    np.ndarray(spec.shape, values.dtype, storage, spec.storage_offset * width, strides)[...] = (
+        values
+    )
+    crc = zlib.crc32(storage).to_bytes(4, "little")
+    with edited(folder, item.file) as stream:
+        for position, data in ((chunk.start, storage), *((at, crc) for at in _crc_places(chunk))):
+            stream.seek(chunk.source.item.file_offset + position)
+            stream.write(data)
+
+
+def _crc_places(chunk: Chunk) -> tuple[int, ...]:
+    if chunk.crc is None or chunk.archive is None or chunk.record is None:
+        return ()
+    start = chunk.archive.directory_start
+    directory = bytes(chunk.source.read(start, chunk.source.length - start))
+    entry = start + directory.index(chunk.record.name) - DIRECTORY_ENTRY.size
+    return chunk.start + chunk.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY
+
+
+def _is_compressed(item: Item) -> bool:
+    return any(name.startswith("stream.") for name in item.transforms)

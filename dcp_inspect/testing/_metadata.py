@@ -1,0 +1,110 @@
+"""Damage to what the metadata says.
+
+`.metadata` is written anew from the index, because unpickling it would run its code. What a
+framework has added to it is lost.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dcp_inspect.api.opening import as_checkpoint
+from dcp_inspect.errors import UsageError
+from dcp_inspect.format.index import IN_SAFETENSORS, Index, Item
+from dcp_inspect.format.locate import PathLike
+from dcp_inspect.format.names import METADATA
+from dcp_inspect.format.torch_values import torch_dtype
+from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.wording import quoted
+
+
+def drop_chunk(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
+    """With a gap in a tensor. `shard` counts the key's rows in `ckpt.shards`."""
+    return _with_item(source, dest, key, shard, lambda item: None)
+
+
+def drop_storage_entry(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
+    """With a chunk or an object whose bytes the metadata does not locate."""
+    return _with_item(source, dest, key, shard, lambda item: item._replace(file=None))
+
+
+def change_chunk(
+    source: Source,
+    dest: PathLike,
+    key: str,
+    *,
+    shard: int = 0,
+    offsets: Sequence[int] | None = None,
+    sizes: Sequence[int] | None = None,
+) -> Path:
+    """With a chunk declared elsewhere or at another size: a gap, an overlap, or out of bounds."""
+
+    def change(item: Item) -> Item:
+        box = tuple(offsets or item.offsets), tuple(sizes or item.sizes)
+        if item.dtype is None or {*map(len, box)} != {len(item.sizes)}:
+            raise UsageError(f"{quoted(key)} needs {len(item.sizes)} offsets and sizes.")
+        return item._replace(offsets=box[0], sizes=box[1])
+
+    return _with_item(source, dest, key, shard, change)
+
+
+def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
+    """With a tensor declared as another dtype than its chunks have."""
+    with copied(source, dest) as folder:
+        index = as_checkpoint(folder)._index
+        index.tensor(key)
+        _rewrite(folder, index, {}, {key: str(dtype).removeprefix("torch.")})
+    return folder
+
+
+def _with_item(
+    source: Source, dest: PathLike, key: str, shard: int, change: Callable[[Item], Item | None]
+) -> Path:
+    with copied(source, dest) as folder:
+        index = as_checkpoint(folder)._index
+        changed = change(item_of(index, key, shard))
+        if changed is None:
+            index.tensor(key)
+        items: list[Item | None] = [*index.items(key)]
+        items[shard] = changed
+        _rewrite(folder, index, {key: [item for item in items if item]}, {})
+    return folder
+
+
+def _rewrite(
+    folder: Path, index: Index, items: dict[str, list[Item]], dtypes: dict[str, str]
+) -> None:
+    import torch
+    from torch.distributed.checkpoint import metadata as md
+
+    if index.dialect != "dcp":
+        raise UsageError(f"A {index.dialect} checkpoint has no `.metadata` to change.")
+    entries: dict[str, Any] = {}
+    places = {}
+    for key in index.keys:
+        stored = items[key] if key in items else index.items(key)
+        entries[key] = md.BytesStorageMetadata()
+        if tensor := index.tensors.get(key):
+            properties = md.TensorProperties(torch_dtype(dtypes.get(key, tensor.dtype)))
+            boxes = [(torch.Size(item.offsets), torch.Size(item.sizes)) for item in stored]
+            chunks = [md.ChunkStorageMetadata(*box) for box in boxes]
+            entries[key] = md.TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
+        for item in (item for item in stored if item.file is not None):
+            places[md.MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
+    save: Any = index.attributes.get("save_id")
+    metadata = md.Metadata(entries, dict(index.paths) or None, places, md.StorageMeta(save_id=save))
+    with edited(folder, METADATA) as stream:
+        pickle.dump(metadata, stream)
+        stream.truncate()
+
+
+def _storage_info(item: Item) -> Any:
+    from dcp_inspect.format.torch_private import StorageInfo
+
+    info = StorageInfo(str(item.file), item.file_offset, item.file_length)
+    if item.transforms not in ((), (IN_SAFETENSORS,)):
+        info.transform_descriptors = list(item.transforms)
+    return info
