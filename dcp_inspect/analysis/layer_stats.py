@@ -22,32 +22,36 @@ class Series(NamedTuple):
     name: str
     by_layer: dict[int | None, LayerValue]
     merged: bool  # some layer has several such tensors, and shows the value farthest from 0
+    faulty: list[str]  # the keys
 
-    @property
-    def faulty(self) -> bool:
-        return any(point.faulty for point in self.by_layer.values())
+
+class _Member(NamedTuple):
+    key: str
+    numbers: tuple[int, ...]
+    value: float
+    faulty: bool
 
 
 def layer_series(frame: pd.DataFrame, stat: str) -> list[Series]:
     values = frame[stat].to_numpy(float, na_value=math.nan).tolist()
     faults = frame["status"].isin(("damaged", "nan", "inf")).tolist()
-    groups: dict[Pattern, list[tuple[tuple[int, ...], LayerValue]]] = {}
+    groups: dict[Pattern, list[_Member]] = {}
     for key, value, faulty in zip(frame["key"], values, faults, strict=True):
         pattern, numbers = split_numbers(key)
-        groups.setdefault(pattern, []).append((numbers, LayerValue(value, faulty)))
+        groups.setdefault(pattern, []).append(_Member(key, numbers, value, faulty))
     return [_series(pattern, members) for pattern, members in groups.items()]
 
 
-def _series(pattern: Pattern, members: list[tuple[tuple[int, ...], LayerValue]]) -> Series:
-    layers: dict[int | None, list[LayerValue]] = {}
-    for numbers, point in members:
-        layers.setdefault(numbers[0] if numbers else None, []).append(point)
+def _series(pattern: Pattern, members: list[_Member]) -> Series:
+    layers: dict[int | None, list[_Member]] = {}
+    for member in members:
+        layers.setdefault(member.numbers[0] if member.numbers else None, []).append(member)
     by_layer = {
         layer: LayerValue(
-            max((p.value for p in points if math.isfinite(p.value)), key=abs, default=math.nan),
-            any(p.faulty for p in points),
+            max((m.value for m in found if math.isfinite(m.value)), key=abs, default=math.nan),
+            any(m.faulty for m in found),
         )
-        for layer, points in layers.items()
+        for layer, found in layers.items()
     }
-    name = folded_name(pattern, [numbers for numbers, _ in members])
-    return Series(name, by_layer, len(layers) < len(members))
+    name = folded_name(pattern, [member.numbers for member in members])
+    return Series(name, by_layer, len(layers) < len(members), [m.key for m in members if m.faulty])

@@ -18,6 +18,7 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
+from dcp_inspect.geometry.candidates import Holdings, writer_holdings
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh
 from dcp_inspect.wording import counted, printable, quoted
 
@@ -130,7 +131,9 @@ def mesh_scene(mesh: Mesh | None, world_size: int = 0) -> MeshScene:
 
 def job_scene(inventory: Inventory) -> MeshScene:
     """The likeliest mesh of the whole job. It has no cells if the files name no ranks."""
-    return mesh_scene(inventory.layouts.mesh, _world_size(inventory.index))
+    layouts = inventory.layouts
+    mesh = None if layouts.evidence == "unsharded" else layouts.mesh
+    return mesh_scene(mesh, _world_size(inventory.index))
 
 
 def tensor_scene(
@@ -140,14 +143,13 @@ def tensor_scene(
     tensor, layout = index.tensor(key), inventory.layouts[key]
     if not isinstance(candidate, Integral):
         raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
-    held = layout.holdings(candidate)
+    mesh, placements, held = _explanation(index, layout, candidate)
     lost = lost_rows(index, tensor.rows)
     first, box_of_chunk = _distinct_boxes(tensor.chunks, lost)
     boxes = tensor.chunks[first]
     # Other dialects store replicas repeatedly. In plain DCP, a repeat is an overlap.
     covering = tensor.chunks if index.dialect == "dcp" else boxes
     gaps, overlaps = coverage(covering, [0] * len(tensor.shape), tensor.shape)
-    mesh, placements = _mesh_of(index, layout, candidate)
     return TensorScene(
         key=key,
         shape=tensor.shape,
@@ -200,20 +202,23 @@ def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:
     return order[starts], box_of_chunk
 
 
-def _mesh_of(
+def _explanation(
     index: Index, layout: TensorLayout, number: int
-) -> tuple[MeshScene, tuple[str | None, ...]]:
-    chosen = layout._candidate(number)
-    if chosen is None or (index.world_size is None and layout.evidence == "unsharded"):
-        return mesh_scene(None, _world_size(index)), ()
+) -> tuple[MeshScene, tuple[str | None, ...], Holdings]:
+    chosen, no_mesh = layout._candidate(number), mesh_scene(None, _world_size(index))
+    if chosen is None:
+        return no_mesh, (), layout.holdings()
+    if index.world_size is None and layout.evidence == "unsharded":
+        # With neither cuts nor writers to go by, any mesh would be invented.
+        return no_mesh, (), writer_holdings(chosen.seen)
     mesh = chosen.job.mesh
     placements = tuple(
         str(placement) if axis in chosen.axes else None
         for axis, placement in enumerate(chosen.job_placements)
     )
     if chosen.job.stacked and mesh.shape[0] == 1:
-        return mesh_scene(Mesh(mesh.ranks[0], mesh.names and mesh.names[1:])), placements[1:]
-    return mesh_scene(mesh), placements
+        mesh, placements = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:]), placements[1:]
+    return mesh_scene(mesh), placements, chosen.holdings()
 
 
 def _world_size(index: Index) -> int:

@@ -1,4 +1,4 @@
-"""Where each rank's cell goes: facets, coordinates and dimension names, from 1 rank to thousands."""
+"""Where each rank's cell goes, with facets, coordinates and names, for any number of ranks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from dcp_inspect.views.plots.text import elided, text_width
 
 _LONGEST_SIDE = 64
 _MOST_TITLED_BLOCKS = 32
-MOST_LABELLED_CELLS = 256
+_MOST_PLAIN_CELLS = 128  # more may have no room for their ranks, so each row names its first
+MOST_LABELLED_CELLS = 512
 
 
 class Cells(NamedTuple):
@@ -104,7 +105,7 @@ def _frame(scene: MeshScene, blocks: Sequence[_Block]) -> _Frame:
     title = SMALL_LINE + 1 if blocks[0].title else 0
     if scene.row_axis is not None:
         return _Frame(text_width(str(rows - 1), SMALL) + 5, title + SMALL_LINE + 1, 9)
-    if scene.cells.size > MOST_LABELLED_CELLS:
+    if scene.cells.size > _MOST_PLAIN_CELLS:
         return _Frame(text_width(f"rank {scene.cells.max()}", SMALL) + 5, SMALL_LINE / 2, 9)
     return _Frame(0, 0, 9)
 

@@ -56,9 +56,10 @@ def file_figure(file: FileMap, key: str | None = None, ax: Axes | None = None) -
     drawing.ticks_down(left, [(y, f"{n * length:,}") for n, y in enumerate(middles)], mark=False)
     items, rects = wrap(file.spans)
     chosen = np.array([file.keys[item] == key for item in items], bool)
+    solid = (chosen | (key is None)) & (file.spans.ends[items, 0] <= (file.size or 0))
     fills = [
-        CONTENT_COLORS[content] if key is None or stands_out else tint(CONTENT_COLORS[content], 0.4)
-        for content, stands_out in zip(file.contents[items], chosen, strict=True)
+        CONTENT_COLORS[content] if is_solid else tint(CONTENT_COLORS[content], 0.4)
+        for content, is_solid in zip(file.contents[items], solid, strict=True)
     ]
     crowded = len(rects) and np.median(rects[:, 2]) < 3
     drawing.boxes(rects, fills, Style("none" if crowded else PAPER))

@@ -55,7 +55,7 @@ def layers_figure(series: Sequence[Series], stat: str, ax: Axes | None = None) -
         drawing.text(left - 8, area.y + 4, name, color=INK, align=1)
         drawing.text(left + width + 8, area.y + 4, span)
         _bars(drawing, one, area, places)
-    faulty = [one.name for one in series if one.faulty]
+    faulty = [key for one in series for key in one.faulty]
     swatches = [Swatch("NaN, infinite or damaged", PAPER, LOST)] if faulty else []
     warnings = [f"NaN, infinite or damaged values in {some(faulty, 2)}."] if faulty else []
     notes = [*_notes(shown, len(series) - len(shown))]

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dcp_inspect.analysis.scene import TensorScene
+from dcp_inspect.analysis.scene import Bools, TensorScene
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import parse_placement
 from dcp_inspect.views.colors import rank_color, text_color, tint
-from dcp_inspect.views.plots.cells import MOST_LABELLED_CELLS, mesh_cells
+from dcp_inspect.views.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
 from dcp_inspect.views.plots.drawing import (
     BODY,
     CLASH,
@@ -32,7 +32,7 @@ from dcp_inspect.views.plots.drawing import (
     stacked,
 )
 from dcp_inspect.views.plots.figure import Plot, render, room_in
-from dcp_inspect.views.plots.shards import owners, shards_panel
+from dcp_inspect.views.plots.shards import owners, rank_fill, shards_panel
 from dcp_inspect.wording import byte_size, counted, region, shape_text
 
 _ROOM = Room(360.0, 300.0)
@@ -73,36 +73,42 @@ def tensor_figure(
 def holders_panel(scene: TensorScene, room: Room) -> tuple[Drawing, list[Swatch]]:
     """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
     cells = mesh_cells(scene.mesh, room, _LARGEST_CELL)
-    drawing, owner_of = cells.drawing, owners(scene)
-    held = _held_boxes(scene, cells.ranks)
+    drawing, held = cells.drawing, _held_boxes(scene, cells.ranks)
     parts = [_part(scene, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
-    fills = [part.value.fill for part in parts]
-    for at, part in enumerate(parts):
-        if part is _Part.WRITER:
-            fills[at] = rank_color(cells.ranks[at])
-        elif part in (_Part.REPLICA, _Part.COPIER):
-            fills[at] = tint(rank_color(owner_of[scene.holders.boxes[held[at][0]]]))
-    outlined = min(cells.size) > 8
-    looks: dict[Style, list[int]] = {}
-    for at, part in enumerate(parts):
-        style = part.value.style if outlined else PLAIN
-        own_edge = outlined and part is _Part.COPIER
-        looks.setdefault(Style(rank_color(cells.ranks[at]), 2) if own_edge else style, []).append(
-            at
-        )
-    for style, chosen in looks.items():
-        drawing.boxes(cells.rects[chosen], [fills[at] for at in chosen], style)
     lost = np.isin(cells.ranks, scene.writers[scene.lost])
-    drawing.boxes(cells.rects[lost], "none", LOST)
-    for at in range(len(parts)) if len(parts) <= MOST_LABELLED_CELLS else ():
-        rank, color = cells.ranks[at], text_color(fills[at])
-        wordings = [[f"rank {rank}", *_holding(scene, held[at])], [f"rank {rank}"], [str(rank)]]
-        ink = FAINT_INK if parts[at] is _Part.IDLE else color
-        drawing.label_box(cells.rect(at), wordings, ink, fills[at] if lost[at] else None)
+    fills = _paint_cells(scene, cells, parts, held, lost)
+    for at, rank in enumerate(cells.ranks) if len(parts) <= MOST_LABELLED_CELLS else ():
+        name, holding = f"rank {rank}", _holding(scene, held[at])
+        wordings = [[name, holding], [name, *holding.split()]] if holding else []
+        ink = FAINT_INK if parts[at] is _Part.IDLE else text_color(fills[at])
+        backing = fills[at] if lost[at] else None
+        drawing.label_box(cells.rect(at), [*wordings, [name], [str(rank)]], ink, backing)
     width = max(drawing.width, 230)
     captions = [paragraph(line, width, color=INK) for line in _axis_meanings(scene)]
     below = stacked([*captions, paragraph(cells.hint, width)], 1)
     return stacked([drawing, below], 6), [part.value for part in _Part if part in parts]
+
+
+def _paint_cells(
+    scene: TensorScene, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
+) -> list[str]:
+    owner_of, outlined = owners(scene), min(cells.size) > 8
+    fills: list[str] = []
+    looks: dict[Style, list[int]] = {}
+    for at, (rank, part) in enumerate(zip(cells.ranks.tolist(), parts, strict=True)):
+        _, fill, style = part.value
+        if part is _Part.WRITER:
+            fill = rank_fill(rank, not lost[at])
+        elif part in (_Part.REPLICA, _Part.COPIER):
+            fill = rank_fill(owner_of[scene.holders.boxes[held[at][0]]], False)
+        if part is _Part.COPIER:
+            style = style._replace(edge=rank_color(rank))
+        fills.append(fill)
+        looks.setdefault(style if outlined else PLAIN, []).append(at)
+    for style, chosen in looks.items():
+        cells.drawing.boxes(cells.rects[chosen], [fills[at] for at in chosen], style)
+    cells.drawing.boxes(cells.rects[lost], "none", LOST)
+    return fills
 
 
 def _headed(heading: str, drawing: Drawing) -> Drawing:
@@ -125,13 +131,13 @@ def _part(scene: TensorScene, rank: int, rows: range) -> _Part:
     return _Part.COPIER if held.wrote[solid[0]] else _Part.REPLICA
 
 
-def _holding(scene: TensorScene, rows: range) -> list[str]:
+def _holding(scene: TensorScene, rows: range) -> str:
     if len(rows) != 1:
-        return [counted(len(rows), "shard")] if rows else []
+        return counted(len(rows), "shard") if rows else ""
     number = scene.holders.boxes[rows[0]]
     if number < 0 or not scene.boxes.sizes[number].all():
-        return ["empty"]
-    return [region(*scene.boxes.box(number))] if scene.shape else []
+        return "empty"
+    return region(*scene.boxes.box(number)) if scene.shape else ""
 
 
 def _axis_meanings(scene: TensorScene) -> Iterator[str]:
@@ -154,15 +160,13 @@ def _axis_meanings(scene: TensorScene) -> Iterator[str]:
 def _facts(scene: TensorScene) -> list[str]:
     stored = f"{byte_size(scene.nbytes.sum())} in {counted(len(scene.boxes), 'shard')}"
     evidence = f"Layout: {scene.evidence}"
-    if scene.evidence == "ambiguous" or scene.candidate:
-        evidence += (
-            f"; this is candidate {scene.candidate}" if scene.candidate else "; the likeliest"
-        )
+    lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(scene.evidence, "")
+    lead = f"candidate {scene.candidate}: " if scene.candidate else lead
     if scene.mesh.mesh is not None:
         sizes = zip(scene.mesh.mesh.shape, scene.placements, strict=True)
         if used := [(size, placement) for size, placement in sizes if placement]:
             shape, placements = zip(*used, strict=True)
-            evidence += f" · [{', '.join(placements)}] on a mesh of {shape_text(shape)}"
+            evidence += f" · {lead}[{', '.join(placements)}] on a mesh of {shape_text(shape)}"
     return [f"{shape_text(scene.shape)} · {scene.dtype} · {stored}", evidence]
 
 

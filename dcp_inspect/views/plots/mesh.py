@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from dcp_inspect.analysis.byte_counts import RankBytes
 from dcp_inspect.analysis.scene import MeshScene
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.views.colors import UNKNOWN_COLOR, rank_color, text_color
-from dcp_inspect.views.plots.cells import Cells, mesh_cells
+from dcp_inspect.views.colors import UNKNOWN_COLOR, text_color
+from dcp_inspect.views.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
 from dcp_inspect.views.plots.drawing import (
     INK,
     LOST,
@@ -28,13 +28,14 @@ from dcp_inspect.views.plots.drawing import (
     stacked,
 )
 from dcp_inspect.views.plots.figure import Plot, render, room_in
+from dcp_inspect.views.plots.shards import rank_fill
 from dcp_inspect.views.plots.text import text_width
 from dcp_inspect.wording import byte_size, counted, rank_list
 
 _ROOM = Room(640.0, 440.0)
 _LARGEST_CELL = Room(104.0, 64.0)
 _GAUGE = 5.0
-_SHADES = [to_hex(color) for color in colormaps["cividis_r"](np.linspace(0, 1, 64))]
+_SHADES = [to_hex(color) for color in colormaps["Blues"](np.linspace(0.08, 0.9, 64))]
 
 
 def mesh_figure(
@@ -90,7 +91,7 @@ def _labelled(cells: Cells, totals: RankBytes) -> Drawing:
         for values in (totals.nbytes, totals.file_length, totals.damaged.astype(np.int64))
     )
     rects[:, 3] -= _GAUGE
-    fills = [rank_color(rank) for rank in cells.ranks]
+    fills = [rank_fill(rank, not hit) for rank, hit in zip(cells.ranks, damaged, strict=True)]
     drawing.boxes(rects, fills)
     drawing.boxes(rects[damaged > 0], "none", LOST)
     gauges = rects.copy()
@@ -112,11 +113,16 @@ def _shaded(cells: Cells, totals: RankBytes) -> Drawing:
     drawing, nbytes = cells.drawing, _of_ranks(totals.nbytes, totals, cells.ranks)
     top = max(int(nbytes.max()), 1)
     fills = [_SHADES[shade] for shade in (nbytes / top * (len(_SHADES) - 1)).round().astype(int)]
+    damaged = np.isin(cells.ranks, totals.ranks[totals.damaged])
     drawing.boxes(cells.rects, fills)
-    drawing.boxes(cells.rects[np.isin(cells.ranks, totals.ranks[totals.damaged])], PAPER, LOST)
-    if len(fills) <= 512 and cells.size.width >= text_width(str(cells.ranks.max()), SMALL) + 3:
-        for at, fill in enumerate(fills):
-            drawing.label_box(cells.rect(at), [[str(cells.ranks[at])]], text_color(fill), fill)
+    drawing.boxes(cells.rects[damaged], PAPER, LOST)
+    if (
+        len(fills) <= MOST_LABELLED_CELLS
+        and cells.size.width >= text_width(str(cells.ranks.max()), SMALL) + 3
+    ):
+        for at, rank in enumerate(cells.ranks):
+            ink, backing = (INK, PAPER) if damaged[at] else (text_color(fills[at]), None)
+            drawing.label_box(cells.rect(at), [[str(rank)]], ink, backing)
     scale = Drawing()
     scale.text(0, 0, byte_size(0), color=INK)
     left = scale.width + 4

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from math import ceil, sqrt
-from typing import NamedTuple
 
 import numpy as np
 
 from dcp_inspect.analysis.scene import Slab, TensorScene, cut_points
-from dcp_inspect.geometry.boxes import Boxes, Ints, clip
-from dcp_inspect.views.colors import DAMAGE_COLOR, rank_color, text_color, tint
+from dcp_inspect.geometry.boxes import Ints, clip
+from dcp_inspect.views.colors import DAMAGE_COLOR, UNKNOWN_COLOR, rank_color, text_color, tint
 from dcp_inspect.views.plots.drawing import (
     CLASH,
     FAINT_INK,
@@ -21,7 +20,6 @@ from dcp_inspect.views.plots.drawing import (
     PAPER,
     SMALL,
     SMALL_LINE,
-    TICK_LENGTH,
     Drawing,
     Floats,
     Rect,
@@ -32,32 +30,15 @@ from dcp_inspect.views.plots.drawing import (
     tiled,
     widened,
 )
-from dcp_inspect.views.plots.text import elided, text_width
+from dcp_inspect.views.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
+from dcp_inspect.views.plots.text import elided
 from dcp_inspect.wording import counted, number_runs, rank_list, region
 
 _MOST_SLABS = 12
 _MOST_LABELS = 256
 _MOST_LISTED = 4
-_ROOMY_BOX = Room(100.0, 50.0)
-_STRIP_HEIGHT = 60.0
-
-
-class _Projection(NamedTuple):
-    """From a tensor's indices to points."""
-
-    area: Rect
-    shape: tuple[int, ...]
-    across: int | None
-    down: int | None
-
-    def rects(self, boxes: Boxes) -> Floats:
-        rects = np.tile(np.array(self.area, np.float64), (len(boxes), 1))
-        for side, dim in enumerate((self.across, self.down)):
-            if dim is not None:
-                scale = self.area[side + 2] / self.shape[dim]
-                rects[:, side] += boxes.offsets[:, dim] * scale
-                rects[:, side + 2] = boxes.sizes[:, dim] * scale
-        return rects
+_MOST_THICKENED = 32
+_THINNEST_STRIPE = 1.5
 
 
 def owners(scene: TensorScene) -> Ints:
@@ -68,45 +49,80 @@ def owners(scene: TensorScene) -> Ints:
     return np.where(scene.writers >= 0, scene.writers, first_holder[:-1])
 
 
+def rank_fill(rank: int, solid: bool) -> str:
+    """Pale for what is only presumed, and behind the hatching of what is lost."""
+    return rank_color(rank) if solid else tint(rank_color(rank))
+
+
 def shards_panel(scene: TensorScene, room: Room) -> Drawing:
     if 0 in scene.shape:
         picture = Drawing()
-        box = Rect(0, 0, *_ROOMY_BOX)
+        box = Rect(0, 0, *ROOMY_BOX)
         picture.boxes(box, PAPER, HOLLOW)
         picture.label_box(box, [["no elements"]], FAINT_INK)
         return picture
     slabs = list(islice(scene.slabs(), _MOST_SLABS))
+    if len(slabs) == 1 and (corner := _corner(scene, room)):
+        slabs = [slabs[0]._replace(label="whole"), corner]
     per_row = ceil(sqrt(len(slabs))) if len(scene.dims) == 2 else 1
     each = Room(room.width / per_row - 8, room.height / ceil(len(slabs) / per_row) - 8)
-    named = np.zeros(len(scene.boxes), bool)
-    tiles = []
-    for slab in slabs:
-        tile, labelled = _slab(scene, slab, each)
-        tiles.append(tile)
-        named[labelled] = True
+    tiles, labelled = zip(*(_slab(scene, slab, each) for slab in slabs), strict=True)
     picture = tiled(tiles, per_row, 8)
-    unnamed = np.flatnonzero(~named & (scene.boxes.numel > 0))
+    unnamed = np.setdiff1d(np.flatnonzero(scene.boxes.numel), [*chain(*labelled)]).astype(np.int64)
     width = max(picture.width, 220)
     return stacked([picture, *(paragraph(text, width) for text in _captions(scene, unnamed))], 4)
+
+
+def _corner(scene: TensorScene, room: Room) -> Slab | None:
+    """The first few shards, if the whole tensor has too many to label."""
+    down, across = (None, None, *scene.dims)[-2:]
+    cuts = {dim: cut_points(scene.boxes, dim, scene.shape[dim]) for dim in scene.dims}
+    thinnest = ((down, room.height / (SMALL_LINE + 2)), (across, room.width / 20))
+    if all(dim is None or len(cuts[dim]) - 1 <= most for dim, most in thinnest):
+        return None
+    sizes = list(scene.shape)
+    for dim, points in cuts.items():
+        sizes[dim] = int(points[: (3 if dim == across and down is not None else 9)][-1])
+    return Slab("its start, enlarged", (0,) * len(sizes), tuple(sizes))
 
 
 def _slab(scene: TensorScene, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
     """One slab's picture, and the boxes that got a label."""
     drawing = Drawing()
-    view = _project(scene, room, top=SMALL_LINE + 2 if slab.label else 0)
-    if slab.label:
-        title = elided(slab.label, view.area.width, SMALL, bold=True)
-        drawing.text(view.area.x, 0, title, color=INK, bold=True)
     numbers, parts = clip(scene.boxes, slab.offsets, slab.sizes)
-    rects = view.rects(parts)
-    _mark_offsets(drawing, view, parts)
-    fills = [
-        rank_color(owner) if owner == writer else tint(rank_color(owner))
-        for owner, writer in zip(owners(scene)[numbers], scene.writers[numbers], strict=True)
-    ]
-    crowded = len(rects) and np.median(rects[:, 2:].min(axis=1)) < 4
-    drawing.boxes(rects, fills, Style("none" if crowded else PAPER, 1.0))
-    drawing.boxes(widened(rects[scene.lost[numbers]]), "none", LOST)
+    view = project(slab, scene.dims, parts, room)
+    mark_offsets(drawing, view, parts)
+    rects, lost = view.rects(parts), scene.lost[numbers]
+    owner = owners(scene)[numbers]
+    certain = (owner == scene.writers[numbers]) & ~lost
+    fills = [rank_fill(*pair) for pair in zip(owner.tolist(), certain.tolist(), strict=True)]
+    if not _fill(drawing, rects, fills) and slab.label:
+        slab = slab._replace(label=f"{slab.label} (grey: too thin)")
+    title = elided(slab.label, view.area.width + 20, SMALL, bold=True)
+    drawing.text(view.area.x, 0, title, color=INK, bold=True)
+    drawing.boxes(widened(rects[lost]), "none", LOST)
+    _mark_faults(drawing, scene, slab, view)
+    labelled = []
+    for at in _roomy(rects):
+        number, fill = int(numbers[at]), fills[at]
+        backing = fill if lost[at] or len(scene.overlaps) else None
+        if drawing.label_box(Rect(*rects[at]), _wordings(scene, number), text_color(fill), backing):
+            labelled.append(number)
+    return drawing, labelled
+
+
+def _fill(drawing: Drawing, rects: Floats, fills: list[str]) -> bool:
+    """A few thin boxes are thickened. Many would blur, so they are grey, and the result False."""
+    thickness, colors = rects[:, 2:].min(axis=1), np.array(fills, str)
+    thin = thickness < _THINNEST_STRIPE
+    edge = Style(PAPER, min(1.0, thickness[~thin].min(initial=8) / 8))
+    drawing.boxes(rects[~thin], colors[~thin].tolist(), edge)
+    few = bool(thin.sum() <= _MOST_THICKENED)
+    drawing.boxes(widened(rects[thin]), colors[thin].tolist() if few else UNKNOWN_COLOR)
+    return few
+
+
+def _mark_faults(drawing: Drawing, scene: TensorScene, slab: Slab, view: Projection) -> None:
     for boxes, fill, style, word in (
         (scene.gaps, PAPER, LOST, "not stored"),
         (scene.overlaps, "none", CLASH, "overlap"),
@@ -115,53 +131,11 @@ def _slab(scene: TensorScene, slab: Slab, room: Room) -> tuple[Drawing, list[int
         drawing.boxes(widened(faults), fill, style)
         for rect in faults[_roomy(faults)]:
             drawing.label_box(Rect(*rect), [[word]], DAMAGE_COLOR, PAPER)
-    labelled = []
-    for at in _roomy(rects):
-        number, fill = int(numbers[at]), fills[at]
-        backing = fill if scene.lost[number] or len(scene.overlaps) else None
-        if drawing.label_box(Rect(*rects[at]), _wordings(scene, number), text_color(fill), backing):
-            labelled.append(number)
-    return drawing, labelled
 
 
 def _roomy(rects: Floats) -> Ints:
     roomy = np.flatnonzero((rects[:, 2] > SMALL) & (rects[:, 3] >= SMALL_LINE))
     return roomy if len(roomy) <= _MOST_LABELS else roomy[:0]
-
-
-def _project(scene: TensorScene, room: Room, top: float) -> _Projection:
-    down, across = (None, None, *scene.dims)[-2:]
-    if across is None:
-        return _Projection(Rect(0, top, _ROOMY_BOX.width, _STRIP_HEIGHT), scene.shape, None, None)
-    overhang = text_width(str(scene.shape[across]), SMALL) / 2
-    left = 4.0 if down is None else SMALL_LINE + text_width(str(scene.shape[down]), SMALL) + 8
-    top += 2 * SMALL_LINE + TICK_LENGTH + 1
-
-    def pieces(dim: int) -> int:
-        return len(cut_points(scene.boxes, dim, scene.shape[dim])) - 1
-
-    width = min(room.width - left - overhang, max(pieces(across), 2.4) * _ROOMY_BOX.width)
-    height = _STRIP_HEIGHT
-    if down is not None:
-        height = min(room.height - top, max(pieces(down), 3) * _ROOMY_BOX.height)
-    return _Projection(Rect(left, top, max(width, 50), max(height, 36)), scene.shape, across, down)
-
-
-def _mark_offsets(drawing: Drawing, view: _Projection, boxes: Boxes) -> None:
-    area = view.area
-
-    def ticks(dim: int, start: float, extent: float) -> list[tuple[float, str]]:
-        length = view.shape[dim]
-        points = cut_points(boxes, dim, length).tolist()
-        return [(start + extent * point / length, str(point)) for point in points]
-
-    if view.across is not None:
-        drawing.ticks_across(area.y, ticks(view.across, area.x, area.width))
-        top = area.y - 2 * SMALL_LINE - TICK_LENGTH - 1
-        drawing.text(area.x + area.width / 2, top, f"dim {view.across}", align=0.5)
-    if view.down is not None:
-        drawing.ticks_down(area.x, ticks(view.down, area.y, area.height))
-        drawing.side_text(0, area.y + area.height / 2, f"dim {view.down}")
 
 
 def _wordings(scene: TensorScene, number: int) -> Iterator[list[str]]:
@@ -183,7 +157,8 @@ def _wordings(scene: TensorScene, number: int) -> Iterator[list[str]]:
     if copies:
         yield [name, *where, f"presumably also {number_runs(copies, 4)}"]
         yield [name, *where, f"also {number_runs(copies, 3)}?"]
-    yield from ([name, *where], ["  ".join([name, *where])], [name], [str(scene.writers[number])])
+    yield from ([name, *where], [name, *" ".join(where).split()], ["  ".join([name, *where])])
+    yield from ([name], [str(scene.writers[number])])
 
 
 def _captions(scene: TensorScene, unnamed: Ints) -> Iterator[str]:
