@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,6 @@ from dcp_inspect.format.index import UNKNOWN, FileInfo, Index, TensorEntry
 from dcp_inspect.format.names import natural_order, writing_rank
 from dcp_inspect.format.world_size import world_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
-from dcp_inspect.wording import quoted
 
 T = TypeVar("T")
 COLUMNS = ("key", "offsets", "sizes", "file", "file_offset", "file_length", "transform")
@@ -27,8 +26,13 @@ class Malformed(Exception):
 class Pool(dict[T, int], Generic[T]):
     """Gives each new value the next number."""
 
+    def __init__(self, *first: T) -> None:
+        self.listed = list(first)
+        self.update((value, number) for number, value in enumerate(first))
+
     def __missing__(self, value: T) -> int:
         number = self[value] = len(self)
+        self.listed.append(value)
         return number
 
 
@@ -60,9 +64,9 @@ def shape_of(values: Any) -> tuple[int, ...]:
 class IndexBuilder:
     def __init__(self) -> None:
         self.keys: Pool[str] = Pool()
-        self.tuples: Pool[tuple[int, ...]] = Pool({(): 0})
+        self.tuples: Pool[tuple[int, ...]] = Pool(())
         self.files: Pool[str] = Pool()
-        self.transforms: Pool[tuple[str, ...]] = Pool({(): 0})
+        self.transforms: Pool[tuple[str, ...]] = Pool(())
         # The shape and dtype of each key, or None for an object.
         self.kinds: dict[str, tuple[tuple[int, ...], str] | None] = {}
         self.conflicts: dict[str, list[str]] = {}
@@ -80,6 +84,13 @@ class IndexBuilder:
         """Add rows, as pool numbers in the order of COLUMNS. An object's tuples are empty."""
         self._rows.append(np.array(columns, np.int64).reshape(len(COLUMNS), -1))
 
+    def measured(self, tuples: Ints, measure: Callable[[tuple[int, ...]], int]) -> Ints:
+        """A measure of each of these pooled tuples, taken once for each distinct one."""
+        results = np.zeros(len(self.tuples), np.int64)
+        used = np.flatnonzero(np.bincount(tuples))
+        results[used] = [measure(self.tuples.listed[number]) for number in used.tolist()]
+        return results[tuples]
+
     def build(self, listing: Mapping[str, FileInfo], **facts: Any) -> Index:
         rows = np.concatenate(self._rows, axis=1) if len(self._rows) != 2 else self._rows[1]
         key, offsets, sizes, file, file_offset, file_length, transform = rows
@@ -89,8 +100,7 @@ class IndexBuilder:
         file = renumbered[file]
         is_object = np.array([kind is None for kind in self.kinds.values()], bool)
         place = np.argsort(np.argsort(is_object, kind="stable"))
-        table, lengths, sorted_place = self._tuple_table()
-        self._require_matching_dimensions(key, lengths[offsets], lengths[sizes])
+        table, sorted_place = self._tuple_table()
         order = np.lexsort((file, sorted_place[offsets], place[key]))
         bounds = np.searchsorted(place[key[order]], np.arange(len(place) + 1)).tolist()
         offsets, sizes = offsets[order], sizes[order]
@@ -121,16 +131,9 @@ class IndexBuilder:
             **facts,
         )
 
-    def _tuple_table(self) -> tuple[Ints, Ints, Ints]:
-        """The pooled tuples padded into one array, their lengths, and their places when sorted."""
+    def _tuple_table(self) -> tuple[Ints, Ints]:
+        """The pooled tuples padded into one array, and their places when sorted."""
         lengths = np.fromiter(map(len, self.tuples), np.int64)
         width = int(lengths.max())
         table = np.array([t + (0,) * (width - len(t)) for t in self.tuples], np.int64)
-        return table, lengths, np.argsort(np.lexsort([lengths, *table.T[::-1]]))
-
-    def _require_matching_dimensions(self, key: Ints, *lengths: Ints) -> None:
-        ndim = np.array([len(kind[0]) if kind else 0 for kind in self.kinds.values()], np.int64)
-        for length in lengths:
-            if len(wrong := np.flatnonzero(length != ndim[key])):
-                name = list(self.kinds)[key[wrong[0]]]
-                raise Malformed(f"a chunk of {quoted(name)} has another number of dimensions")
+        return table, np.argsort(np.lexsort([lengths, *table.T[::-1]]))

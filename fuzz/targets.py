@@ -1,0 +1,159 @@
+"""Each target puts bytes in the place of one part of a real checkpoint, and uses the result.
+
+A target returns or raises CheckpointError. Anything else is a bug.
+"""
+
+import io
+import zipfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import dcp_inspect as di
+from dcp_inspect.analysis.layouts import infer_layouts
+from dcp_inspect.format import recorded, seal
+from dcp_inspect.format.chunk import open_chunk
+from dcp_inspect.format.index import FileInfo, Item
+from dcp_inspect.format.item_bytes import ItemBytes
+from dcp_inspect.format.locate import read_index
+from dcp_inspect.format.objects import decode
+from dcp_inspect.format.store import Listing, Range, Store
+
+DATA = Path(__file__).parents[1] / "tests" / "data"
+# Larger tensors are legal, but reading them would only measure the allocator.
+MAX_READ_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class MemoryStore(Store):
+    files: dict[str, bytes]
+    root: str = "fuzz"
+    label: str = "fuzz"
+    gap_bytes: int = 64
+
+    def list(self) -> Listing:
+        return Listing({name: FileInfo(len(data), 0) for name, data in self.files.items()}, [])
+
+    def child(self, name: str) -> Store:
+        return MemoryStore({})
+
+    def parent(self) -> tuple[Store, str]:
+        return MemoryStore({}), self.root
+
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
+        self._require_inside(name)
+        if name not in self.files:
+            raise self._missing(name)
+        return [self.files[name][start : start + length] for start, length in ranges]
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> int:
+        data = self.read(name, start, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class Inline(Executor):
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args))
+        return future
+
+
+@cache
+def files_of(folder: str) -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in (DATA / folder).iterdir() if file.is_file()}
+
+
+def use(files: dict[str, bytes]) -> None:
+    store = MemoryStore(files)
+    ckpt = di.Checkpoint(store, read_index(store, store.list().files))
+    repr(ckpt)
+    report = ckpt.check(deep=True, executor=Inline())
+    repr(report)
+    for key in list(ckpt)[:8]:
+        tensor = ckpt._index.tensors.get(key)
+        with suppress(di.CheckpointError):
+            if tensor is not None:
+                repr(ckpt.layout(key))
+            if tensor is None or tensor.nbytes <= MAX_READ_BYTES:
+                ckpt.state_dict([key])
+
+
+def use_object(data: bytes) -> None:
+    repr(decode(ItemBytes(MemoryStore({"f": data}), Item("key", "f", 0, 0, len(data)))))
+
+
+def use_pickle(data: bytes) -> None:
+    """Inside an archive with right checksums, which would otherwise stop every mutation."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("a/data.pkl", data)
+        archive.writestr("a/data/0", bytes(64))
+    item = Item("key", "f", 0, 0, stream.tell(), (), "float32", (0, 0), (3, 4))
+    with suppress(di.CheckpointError):
+        list(open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item)).blocks())
+    use_object(stream.getvalue())
+
+
+def use_recorded(data: bytes) -> None:
+    store = MemoryStore(files_of("formats/recorded_v1"))
+    index = replace(read_index(store, store.list().files), recorded=data.decode("latin-1"))
+    infer_layouts(index).describe()
+
+
+def object_seeds() -> list[bytes]:
+    ckpt = di.open(DATA / "corpus/single_process_zoo/ckpt")
+    items = [ckpt._index.items(key)[0] for key in ckpt]
+    stored = [bytes(ItemBytes(ckpt._store, item).read(0, item.file_length)) for item in items]
+    return [*stored, files_of("corpus/megatron_0_16/ckpt")["common.pt"]]
+
+
+def pickle_seeds() -> list[bytes]:
+    archives = [zipfile.ZipFile(io.BytesIO(data)) for data in object_seeds()]
+    return [archive.read(archive.namelist()[0]) for archive in archives]
+
+
+def recorded_seeds() -> list[bytes]:
+    text = di.open(DATA / "formats/recorded_v1")._index.recorded
+    assert text and recorded.decode(text)
+    return [text.encode()]
+
+
+@dataclass(frozen=True)
+class Target:
+    use: Callable[[bytes], None]
+    seeds: Callable[[], list[bytes]]
+
+    def __call__(self, data: bytes) -> None:
+        with suppress(di.CheckpointError):
+            self.use(data)
+
+
+def in_place_of(folder: str, name: str, *more_seeds: str) -> Target:
+    return Target(
+        lambda data: use(files_of(folder) | {name: data}),
+        lambda: [files_of(source)[name] for source in (folder, *more_seeds)],
+    )
+
+
+_SMALL_CASES = ("zstd", "safetensors_format", "permuted_mesh", "uneven_and_empty", "torchrec")
+TARGETS = {
+    "metadata": in_place_of(
+        "corpus/unflattened/ckpt", ".metadata", *(f"corpus/{case}/ckpt" for case in _SMALL_CASES)
+    ),
+    "rank_metadata": in_place_of("corpus/rank_local/ckpt", "__1.metadata"),
+    "data_file": in_place_of("corpus/thread_count_2/ckpt", "__0_1.distcp"),
+    "zstd": in_place_of("corpus/zstd/ckpt", "__0_0.distcp"),
+    "safetensors": in_place_of(
+        "corpus/hf_sharded/ckpt", "shard-00002-model-00001-of-00001.safetensors"
+    ),
+    "safetensors_index": in_place_of("corpus/hf_consolidated/ckpt", "model.safetensors.index.json"),
+    "seal": in_place_of("formats/seal_v1", seal.NAME),
+    "recorded": Target(use_recorded, recorded_seeds),
+    "object": Target(use_object, object_seeds),
+    "pickle": Target(use_pickle, pickle_seeds),
+}
