@@ -2,59 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError, UsageError
+from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.export.casting import exported_dtype
 from dcp_inspect.export.copying import UNREADABLE
 from dcp_inspect.export.job import Losses, Object, Tensor
 from dcp_inspect.export.nesting import new_paths
 from dcp_inspect.export.options import Options
-from dcp_inspect.format import dtypes, names
-from dcp_inspect.format.index import Index, Item, KeyPath
-from dcp_inspect.format.item_bytes import ItemBytes
+from dcp_inspect.findings import Finding
+from dcp_inspect.format import dtypes
+from dcp_inspect.format.index import Index, KeyPath
 from dcp_inspect.format.keys import renamed, select
 from dcp_inspect.format.reader import Reader
 from dcp_inspect.format.tensors import plan_read, preferred
-from dcp_inspect.wording import quoted, rank_list
+from dcp_inspect.wording import quoted
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a check of the source found, before any value is copied."""
+
+    lost: Mapping[str, DamageError]  # by key
+    blind_spots: Mapping[str, DamageError]  # by file: lost metadata, whose keys are unknown
+    findings: tuple[Finding, ...]
+    checked: tuple[str, ...]
+    not_checked: tuple[str, ...]
+
+
+Surveyor = Callable[[Sequence[str]], Survey]
+"""Takes the keys that are to be exported."""
 
 
 @dataclass
 class Contents:
     losses: Losses
+    survey: Survey
+    names: dict[str, str]  # in saved order
+    paths: dict[str, KeyPath]  # by new name
+    not_carried: list[str]  # objects that the format cannot hold
     tensors: list[Tensor] = field(default_factory=list)
     objects: list[Object] = field(default_factory=list)
-    names: dict[str, str] = field(default_factory=dict)  # in saved order
-    paths: dict[str, KeyPath] = field(default_factory=dict)
-    not_carried: list[str] = field(default_factory=list)  # objects that the format cannot hold
-    blind_spots: dict[str, DamageError] = field(default_factory=dict)  # files of unknown keys
 
 
-def choose(reader: Reader, options: Options) -> Contents:
+def choose(reader: Reader, options: Options, surveyor: Surveyor) -> Contents:
     index = reader.index
-    contents = Contents(Losses(options.salvage), blind_spots=_blind_spots(reader, options))
     every_key = [*index.keys, *index.lost_keys]
-    chosen = _selected(every_key, options)
-    if options.format == "safetensors":
-        contents.not_carried = [key for key in chosen if key in index.objects]
-        chosen = [key for key in chosen if key not in index.objects]
-        if not chosen:
-            raise UsageError(
-                'No tensor is selected, and safetensors holds nothing else. Use format="torch" or '
-                '"dcp" for objects.'
-            )
-    contents.names = renamed(chosen, options.rename, set(every_key))
-    if options.format != "safetensors":
-        contents.paths = new_paths(contents.names, index.paths)
+    chosen, not_carried = _storable(index, _selected(every_key, options), options.format)
+    names = renamed(chosen, options.rename, set(every_key))
+    paths = {} if options.format == "safetensors" else new_paths(names, index.paths)
     if options.rank is not None and index.keys:
-        reader._require_holder(index.keys[0], options.rank)
-    for key, name in contents.names.items():
+        reader.require_holder(index.keys[0], options.rank)
+    contents = Contents(Losses(options.salvage), surveyor(chosen), names, paths, not_carried)
+    for error in contents.survey.blind_spots.values():
+        contents.losses.require_salvage(error)
+    for key, name in names.items():
         try:
             _add(contents, reader, key, name, options)
         except UNREADABLE as error:
             contents.losses.add(key, error)
     return contents
+
+
+def _storable(index: Index, keys: list[str], format: str) -> tuple[list[str], list[str]]:
+    """The keys that the format can hold, and the others."""
+    if format != "safetensors":
+        return keys, []
+    if all(key in index.objects for key in keys):
+        raise UsageError(
+            'No tensor is selected, and safetensors holds nothing else. Use format="torch" or '
+            '"dcp" for objects.'
+        )
+    return [k for k in keys if k not in index.objects], [k for k in keys if k in index.objects]
 
 
 def _selected(keys: Sequence[str], options: Options) -> list[str]:
@@ -67,11 +87,12 @@ def _selected(keys: Sequence[str], options: Options) -> list[str]:
 
 
 def _add(contents: Contents, reader: Reader, key: str, name: str, options: Options) -> None:
+    if key in contents.survey.lost:
+        raise contents.survey.lost[key]
     reader.index.require(key)
-    index = reader._index_for(key, options.rank)
+    index = reader.index_for(key, options.rank)
     if key in index.objects:
         copies = preferred(index.items(key), options.rank)
-        _require_present(reader, copies)
         contents.objects.append(Object(key, name, copies))
         return
     assembly = plan_read(index, key, rank=options.rank)
@@ -80,52 +101,5 @@ def _add(contents: Contents, reader: Reader, key: str, name: str, options: Optio
             f"{quoted(key)} has the dtype {quoted(assembly.dtype)}, which is quantized or unknown "
             "to this release, and cannot be exported."
         )
-    for piece in assembly.pieces:
-        _require_present(reader, piece.copies)
     dtype = exported_dtype(assembly.dtype, options.dtype)
     contents.tensors.append(Tensor(key, name, assembly.shape, dtype, index))
-
-
-def _require_present(reader: Reader, copies: Sequence[Item]) -> None:
-    """Find a missing or short file now, and not after hours. The listing may be out of date."""
-    errors: list[CheckpointError] = []
-    for copy in copies:
-        listed = reader.index.listing.get(copy.file or "")
-        if listed and copy.file_offset + copy.file_length <= listed.size:
-            return
-        try:
-            ItemBytes(reader.store, copy).read(copy.file_length - 1, 1)
-            return
-        except DamageError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _blind_spots(reader: Reader, options: Options) -> dict[str, DamageError]:
-    """Lost metadata hides whole keys, so what is left would look complete."""
-    index = reader.index
-    exact = [options.keys] if isinstance(options.keys, str) else options.keys
-    if isinstance(exact, list | tuple | set) and all(key in index.tensors for key in exact):
-        return {}  # a hole in one of these is found anyway
-    named_by_index = index.dialect == "safetensors" and index.metadata_files
-    spots = {} if named_by_index else dict(index.unreadable_files)
-    for rank in _ranks_without_metadata(index):
-        name = f"__{rank}.metadata"
-        spots[name] = DamageError(
-            f"{reader.store.quoted(name)} is missing, so nothing is known of what "
-            f"{rank_list([rank])} saved. Copy it from the node that wrote it.",
-            "metadata-missing",
-        )
-    for name, error in spots.items() if not options.salvage else ():
-        Losses(salvage=False).add(name, DamageError(str(error), error.code))
-    return spots
-
-
-def _ranks_without_metadata(index: Index) -> Iterable[int]:
-    if index.dialect != "rank-local":
-        return ()
-    present = {names.writing_rank(name) for name in index.metadata_files}
-    # Data files beside a `.metadata` may belong to that save.
-    others = () if names.METADATA in index.listing else filter(names.is_data, index.listing)
-    writers = {rank for name in others if (rank := names.writing_rank(name)) is not None}
-    return sorted((writers | set(range(index.world_size or 0))) - present)

@@ -18,8 +18,8 @@ from dcp_inspect.export.bands import SMALL_BAND_BYTES, Targets, bands
 from dcp_inspect.export.copying import UNREADABLE, Task, copy_bands
 from dcp_inspect.export.options import Options
 from dcp_inspect.export.sources import Sources
-from dcp_inspect.export.zips import joined_crc
 from dcp_inspect.findings import Finding
+from dcp_inspect.format.crc import joined_crc
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import Index, Item, KeyPath
 from dcp_inspect.format.item_bytes import ItemBytes
@@ -66,11 +66,14 @@ class Losses:
     errors: dict[str, CheckpointError] = field(default_factory=dict)
 
     def add(self, key: str, error: CheckpointError) -> None:
+        self.require_salvage(error)
+        self.errors.setdefault(key, error)
+
+    def require_salvage(self, error: CheckpointError) -> None:
         if not self.salvage:
             hint = " Nothing was written; salvage=True (--salvage) exports the keys that do read."
             error.args = (f"{error}{hint}", *error.args[1:])
             raise error
-        self.errors.setdefault(key, error)
 
 
 @dataclass

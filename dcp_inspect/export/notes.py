@@ -8,7 +8,6 @@ from typing import NamedTuple
 from dcp_inspect.export.job import damage_code
 from dcp_inspect.export.run import Exported
 from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.format import names
 from dcp_inspect.format.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
@@ -29,7 +28,9 @@ def left_out(reader: Reader, done: Exported) -> list[LeftOut]:
         for key in contents.names
         if (e := contents.losses.errors.get(key))
     ]
-    rows += [LeftOut(name, "file", e.code, str(e)) for name, e in contents.blind_spots.items()]
+    rows += [
+        LeftOut(name, "file", e.code, str(e)) for name, e in contents.survey.blind_spots.items()
+    ]
     rows += [
         LeftOut(key, "object", "objects-left-out", "safetensors holds only tensors.")
         for key in contents.not_carried
@@ -41,18 +42,19 @@ def left_out(reader: Reader, done: Exported) -> list[LeftOut]:
 
 
 def outcome(reader: Reader, done: Exported) -> Outcome:
-    job = done.job
+    job, survey = done.job, done.contents.survey
     objects = [entry for entry in job.objects if entry.key not in job.losses.errors]
     findings = (*_losses(done), *_casts(done), *job.findings, *_omissions(reader, done))
     written = counted(len(job.tensors), "tensor")
     written += f" and {counted(len(objects), 'object')}" if objects else ""
     size = f"{byte_size(sum(done.files.values()))} in {counted(len(done.files), 'file')}"
     facts = [("source", reader.store.label), ("format", job.options.format), ("size", size)]
+    unverified = f"the bytes of {counted(job.unverified, 'stored item')} without a checksum"
     return Outcome(
         f"exported {written} to {quoted(done.label)}",
-        (*findings, *_surroundings(reader, done)),
-        ("that stored chunks cover each exported tensor exactly once", "their checksums"),
-        tuple(_not_checked(reader, done)),
+        (*findings, *survey.findings, *_surroundings(done)),
+        ("that chunks fill each exported tensor exactly once", "each checksum", *survey.checked),
+        (*[unverified] * bool(job.unverified), *survey.not_checked),
         tuple(facts),
     )
 
@@ -64,7 +66,7 @@ def _losses(done: Exported) -> Iterator[Finding]:
             message = f"{quoted(key)} was left out. {errors[key]}"
             fix = "Take this key from another checkpoint, or initialise it afresh."
             yield Finding("warning", "key-left-out", message, fix, key=key)
-    for name, error in done.contents.blind_spots.items():
+    for name, error in done.contents.survey.blind_spots.items():
         yield Finding(
             "warning",
             "keys-unknown",
@@ -128,16 +130,8 @@ def _omissions(reader: Reader, done: Exported) -> Iterator[Finding]:
         )
 
 
-def _surroundings(reader: Reader, done: Exported) -> Iterator[Finding]:
-    index, format = reader.index, done.job.options.format
-    if index.dialect == "dcp" and any(map(names.is_rank_metadata, index.listing)):
-        yield Finding(
-            "warning",
-            "other-save-hidden",
-            "The source also holds a rank-local save. The export follows `.metadata`, as torch "
-            "does, and that may be the stale one.",
-            "Run check(). To export the rank-local save, open its `__0.metadata`.",
-        )
+def _surroundings(done: Exported) -> Iterator[Finding]:
+    format = done.job.options.format
     if (usual := _SUFFIX_FORMATS.get(done.path.suffix, format)) != format:
         yield Finding(
             "warning",
@@ -153,11 +147,3 @@ def _surroundings(reader: Reader, done: Exported) -> Iterator[Finding]:
             "export that was killed, or is still running.",
             "Delete it once that export has ended.",
         )
-
-
-def _not_checked(reader: Reader, done: Exported) -> Iterator[str]:
-    if done.job.unverified:
-        yield f"the bytes of {counted(done.job.unverified, 'stored item')} without a checksum"
-    if reader.index.dialect == "safetensors" and reader.index.attributes.get("sharding_info"):
-        yield "whether a last shard is missing, since safetensors shards record no global shapes"
-    yield "whether all data files come from the same save, which check(deep=True) looks into"

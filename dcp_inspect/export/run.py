@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.export import dcp_writer, destination, safetensors_writer, torch_writer
-from dcp_inspect.export.contents import Contents, choose
+from dcp_inspect.export.contents import Contents, Surveyor, choose
 from dcp_inspect.export.job import Job, LayoutOutdated, damage_code
 from dcp_inspect.export.options import Options
 from dcp_inspect.export.sharding import sharding
@@ -36,10 +36,10 @@ class Exported:
 
 
 def run_export(
-    reader: Reader, dest: PathLike, options: Options, executor: Executor | None
+    reader: Reader, dest: PathLike, options: Options, surveyor: Surveyor, executor: Executor | None
 ) -> Exported:
     path, label = destination.resolve_destination(dest, reader.store)
-    contents = choose(reader, options)
+    contents = choose(reader, options, surveyor)
     write, single_file = _writer(reader, contents, options, path)
     if options.dtype:
         torch_dtype(options.dtype)  # threads must not be the first to import torch

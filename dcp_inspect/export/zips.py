@@ -8,7 +8,6 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 from dcp_inspect.format.archive import DIRECTORY_ENTRY, END, END64, END64_LOCATOR, LOCAL_HEADER
@@ -16,7 +15,7 @@ from dcp_inspect.format.archive import DIRECTORY_ENTRY, END, END64, END64_LOCATO
 _ALIGNMENT = 64
 _LARGEST_32 = 0xFFFFFFFF
 _UTF8, _HAS_DESCRIPTOR = 0x800, 0x8
-_POLYNOMIAL = 0xEDB88320
+
 
 TORCH_RECORDS = {"byteorder": b"little", "version": b"3\n"}
 
@@ -98,26 +97,3 @@ class ZipLayout:
             + END64_LOCATOR.pack(b"PK\x06\x07", 0, start + length, 1)
             + END.pack(b"PK\x05\x06", 0, 0, *narrow, 0)
         )
-
-
-def joined_crc(first: int, second: int, second_length: int) -> int:
-    """The CRC-32 of two stretches in a row, from the CRC of each."""
-    return _times(first, _shift(second_length)) ^ second if first else second
-
-
-@lru_cache(maxsize=4096)
-def _shift(nbytes: int) -> int:
-    """x ** (8 * nbytes). A CRC is a polynomial whose highest bit is x ** 0."""
-    if nbytes < 2:
-        return 1 << (31 - 8 * nbytes)
-    half = _shift(nbytes // 2)
-    return _times(_times(half, half), _shift(nbytes % 2))
-
-
-def _times(left: int, right: int) -> int:
-    product = 0
-    for bit in range(31, -1, -1):
-        if left >> bit & 1:
-            product ^= right
-        right = right >> 1 ^ (_POLYNOMIAL if right & 1 else 0)
-    return product

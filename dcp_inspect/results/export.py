@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from concurrent.futures import Executor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from dcp_inspect.format.reader import Reader
 from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
+from dcp_inspect.results.export_survey import survey
 from dcp_inspect.results.report import Report
 from dcp_inspect.views.findings import outcome_page
 from dcp_inspect.views.page import MAX_ROWS, Page, Table
@@ -44,7 +46,7 @@ class ExportReport(Report):
             for key, name in done.contents.names.items()
             if key not in done.contents.losses.errors
         ]
-        self._complete = not (done.contents.losses.errors or done.contents.blind_spots)
+        self._complete = not (done.contents.losses.errors or done.contents.survey.blind_spots)
 
     @property
     def path(self) -> Path:
@@ -114,7 +116,7 @@ def export(
         weights_only=weights_only,
     )
     reader = Reader(store, index)
-    done = run_export(reader, dest, options, executor)
+    done = run_export(reader, dest, options, partial(survey, reader, options, executor), executor)
     # A script may never look at the report, and these values are wrong.
     if overflowed := [key for key, count in done.job.overflows.items() if count]:
         message = f"The cast to {options.dtype} overflowed in {some(overflowed)}. See the report."

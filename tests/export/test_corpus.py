@@ -34,6 +34,7 @@ def test_dcp_keeps_objects_nesting_and_chunks(case, tmp_path):
     source = di.open(corpus.roots(case)[-1])
     path = export(source, tmp_path, "dcp").path
     copy = di.open(path)
+    assert copy.check(deep=True).ok
     assert copy.keys() == source.keys()
     for key in source.objects.key:
         assert copy.read(key, raw=True) == source.read(key, raw=True)
