@@ -59,7 +59,7 @@ def _position(store: Store, item: Item, part: Part) -> int:
             raise UsageError(f"{quoted(item.key)} is not stored as a plain zip, so has no {part}.")
         return item.file_offset + (0 if part == "header" else Archive(stored).directory_start)
     if _is_compressed(item):
-        return item.file_offset + item.file_length // 2
+        return item.file_offset  # some later bits can flip and leave the content as it was
     if item.dtype is None:
         archive = Archive(stored)
         record = archive.record(b"data.pkl")

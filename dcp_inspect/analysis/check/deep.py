@@ -49,6 +49,7 @@ class _Pass:
         self.flaws: dict[tuple[int, str], list[int]] = {}
         self.reasons: dict[int, str] = {}
         self.unreadable: list[int] = []
+        self.opaque: dict[int, Flawed] = {}
 
     def note(self, row: int, answer: Sound | Flawed) -> None:
         if isinstance(answer, Sound):
@@ -56,7 +57,12 @@ class _Pass:
             self.promised[row], self.content[row] = answer.promised, answer.content
             if answer.step is not None:
                 self.steps[row] = answer.step
-            return
+        elif answer.is_opaque:
+            self.opaque[row] = answer
+        else:
+            self.note_flaw(row, answer)
+
+    def note_flaw(self, row: int, answer: Flawed) -> None:
         file = self.ledger.index.file.item(row)
         alike = self.flaws.setdefault((file, answer.code), []) if answer.code else self.unreadable
         alike.append(row)
@@ -77,6 +83,7 @@ def check_items(ledger: Ledger, executor: Executor | None) -> Ints:
         for row, answer in zip(map(int, rows), chain.from_iterable(answers), strict=True):
             found.note(row, answer)
         _sum_large_items(found, rows, executor, advance)
+    _judge_opaque_objects(found, rows)
     _report_flaws(found)
     _report_unreadable(found)
     sound = np.setdiff1d(ledger.sound(rows), np.array(found.unreadable, np.int64))
@@ -127,6 +134,14 @@ def _sum_large_items(
         ledger.crc[row] = crc
         if found.promised[row] not in (UNKNOWN, crc):
             found.note(row, Flawed("checksum-mismatch", WRONG_CRC))
+
+
+def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
+    """A planner writes all objects its own way. Damage hits some, and their neighbours too."""
+    objects = int((rows >= found.ledger.index.chunk_count).sum())
+    on_purpose = len(found.opaque) == objects and not found.flaws
+    for row, answer in found.opaque.items():
+        found.note_flaw(row, answer._replace(code=None) if on_purpose else answer)
 
 
 def _report_flaws(found: _Pass) -> None:

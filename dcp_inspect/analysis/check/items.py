@@ -11,7 +11,7 @@ import numpy as np
 
 from dcp_inspect.analysis.check.framing import promised_crc
 from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.format.archive import Archive
+from dcp_inspect.format.archive import END, Archive
 from dcp_inspect.format.chunk import Chunk, Headers, open_chunk
 from dcp_inspect.format.index import UNKNOWN, Item
 from dcp_inspect.format.item_bytes import BLOCK_BYTES, ItemBytes, untransformed
@@ -46,6 +46,8 @@ class Flawed(NamedTuple):
 
     code: str | None
     reason: str
+    # An object with no trace of an archive, which a planner may have written so on purpose.
+    is_opaque: bool = False
 
 
 def inspect_items(task: tuple[Store, list[Item]]) -> list[Sound | Flawed]:
@@ -97,10 +99,14 @@ def _inspect_chunk(stored: ItemBytes, chunk: Chunk) -> Sound:
     return sound
 
 
-def _inspect_object(stored: ItemBytes) -> Sound:
+def _inspect_object(stored: ItemBytes) -> Sound | Flawed:
     source = untransformed(stored)
     if _is_bare_pickle(source):
         return _unverifiable(stored)
+    edge = min(END.size, source.length)
+    head, tail = (source.read_near_edge(at, edge) for at in (0, source.length - edge))
+    if any(head) and b"PK" not in (head[:2], tail[:2]):
+        return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
     small = archive.record(b"data.pkl").length < 32
     sound = _inspect_archive(stored, archive)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dcp_inspect.analysis.check import clues, deep, files, seals
 from dcp_inspect.analysis.check.chunks import check_chunks
+from dcp_inspect.analysis.check.conflicts import check_conflicting_items
 from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger, Mask
 from dcp_inspect.analysis.check.messages import findings
 from dcp_inspect.analysis.check.parts import check_parts, fault_of
@@ -88,6 +89,7 @@ def _run(ledger: Ledger, thorough: bool, executor: Executor | None, use_seal: bo
     if thorough:
         unverified = deep.check_items(ledger, executor)
         deep.check_side_files(ledger, executor)
+    check_conflicting_items(ledger, thorough, executor)
     sealed = use_seal and seals.check_seal(ledger, thorough, executor)
     clues.suspect_killed_overwrite(ledger)
     clues.suspect_shared_state(ledger)

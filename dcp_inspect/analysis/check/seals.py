@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
@@ -106,10 +107,12 @@ def _compare(
         changed |= {n: _all_rows(ledger, n) for n in samples if samples[n] != files[n].sample}
     samples = _samples(ledger, (name for name in changed if name in listing))
     owners = {(file.size, file.sample): name for name, file in seal.files.items()}
-    return [
+    faults = [
         _mismatch(ledger, name, files[name], changed[name], owners, samples.get(name))
         for name in sorted(changed, key=names.natural_order)
     ]
+    more = "" if every_byte else " A deep check tells which of its items differ."
+    return [replace(fault, fix=fault.fix + more) if len(fault.rows) else fault for fault in faults]
 
 
 def _mismatch(

@@ -1,0 +1,193 @@
+"""Faults that only reading the items shows."""
+
+import io
+import json
+import random
+import zipfile
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import dcp_inspect as di
+from dcp_inspect import testing
+from dcp_inspect.analysis.check import crc, examine
+from dcp_inspect.analysis.check.items import Flawed, Sound, inspect_item
+from dcp_inspect.format.index import Item
+from dcp_inspect.format.item_bytes import ItemBytes
+from tests import corpus
+from tests.check.reports import check, codes, edit_storage, lost, the, where
+
+KEY, FILE = "model.embed.weight", "__1_0.distcp"
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.mark.parametrize(
+    ("part", "code"),
+    [("values", "checksum-mismatch"), ("header", "corrupt-item"), ("directory", "corrupt-item")],
+)
+def test_a_flipped_bit_is_traced_to_its_shard(step10, new, part, code):
+    checkpoint = di.open(testing.flip_bit(step10, new(), KEY, shard=1, part=part))
+    assert checkpoint.check().ok
+    report = checkpoint.check(deep=True)
+    assert codes(report) == [code]
+    assert where(the(report, code)) == ("error", KEY, FILE, 1)
+    assert "[16:32, 0:32]" in the(report, code)["message"]
+    assert lost(report) == {(KEY, (16, 0), (16, 32))}
+    diagnosis = examine(checkpoint._store, checkpoint._index, deep=True)
+    row = checkpoint._index.tensors[KEY].first_row + 1
+    assert diagnosis.damaged.nonzero()[0].tolist() == [row]
+    assert diagnosis.codes[row] == code
+
+
+@pytest.mark.parametrize(
+    ("case", "key"),
+    [
+        ("torch_1_13", "model.position"),
+        ("torch_1_13", "optim.param_groups"),
+        ("torch_2_3", "model.position"),
+        ("torch_2_14", "model.position"),
+        ("single_process_zoo", "layout.zero_size"),
+    ],
+)
+def test_no_byte_of_an_item_can_change_unseen(case, key):
+    checkpoint = di.open(corpus.path(case))
+    store, item = checkpoint._store, checkpoint._index.items(key)[0]
+    data = store.read(item.file, item.file_offset, item.file_length)
+    assert isinstance(inspect_item(ItemBytes(store, item, data), {}), Sound)
+    bits = random.Random(0)
+    for position in range(len(data)):
+        for bit in bits.sample(range(8), 2):
+            flipped = bytearray(data)
+            flipped[position] ^= 1 << bit
+            answer = inspect_item(ItemBytes(store, item, bytes(flipped)), {})
+            assert isinstance(answer, Flawed), (position, bit)
+            assert answer.code, (position, bit)
+
+
+def test_a_zip_of_another_writer_is_accepted(step10):
+    saved, repacked = io.BytesIO(), io.BytesIO()
+    torch.save({"lr": 0.1}, saved)
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(repacked, "w") as dest:
+        for name in source.namelist():
+            dest.writestr(name, source.read(name))
+    data = repacked.getvalue()
+    stored = ItemBytes(di.open(step10)._store, Item("x", FILE, 1, 0, len(data)), data)
+    assert isinstance(inspect_item(stored, {}), Sound)
+
+
+def test_a_zeroed_block_names_every_item_under_it(step10, new):
+    second = di.open(step10).shards.query("file == @FILE").sort_values("file_offset").iloc[1]
+    report = check(testing.zero_bytes(step10, new(), FILE, int(second.file_offset) - 2048), True)
+    shards = di.open(step10).shards.query("file == @FILE")
+    under = shards[
+        (shards.file_offset < second.file_offset + 2048)
+        & (shards.file_offset + shards.file_length > second.file_offset - 2048)
+    ]
+    assert len(under) > 1
+    assert sorted(report.findings.key) == sorted(under.key)
+
+
+def test_a_file_of_zeros_is_one_finding(step10, new):
+    report = check(testing.zero_bytes(step10, new(), FILE, 0, 10**9), deep=True)
+    assert codes(report) == ["item-mismatch"]
+    assert len(report.casualties) == di.open(step10).files.set_index("file")["items"][FILE]
+
+
+def test_large_items_are_summed_in_pieces_on_any_executor(new, monkeypatch):
+    monkeypatch.setattr(crc, "PIECE_BYTES", 300_001)
+    state = {"w": torch.randn(2, 400_000), "blob": (torch.randn(200_000), torch.randn(200_000))}
+    source = testing.healthy(new(), state, ranks=2)
+    assert codes(check(source, deep=True)) == []
+    blob = di.open(source)._index.items("blob")[0]
+    path = testing.zero_bytes(source, new(), blob.file, blob.file_offset + 1_000_000)
+    checkpoint = di.open(testing.flip_bit(path, new(), "w", shard=1))
+    report = checkpoint.check(deep=True)
+    assert lost(report) == {("w", (1, 0), (1, 400_000)), ("blob", None, None)}
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        assert checkpoint.check(deep=True, executor=pool).to_dict() == report.to_dict()
+
+
+def test_joined_crcs_agree_with_zlib():
+    dice = random.Random(0)
+    for length in (0, 1, 2, 255, 4096, 1_000_003):
+        first, second = dice.randbytes(dice.randrange(50)), dice.randbytes(length)
+        together = crc.joined(zlib.crc32(first), zlib.crc32(second), length)
+        assert together == zlib.crc32(first + second)
+
+
+def test_a_chunk_of_another_shape_or_dtype(step10, new):
+    path = testing.change_dtype(step10, new(), KEY, torch.int32)
+    assert check(path).ok
+    findings = check(path, deep=True).findings
+    assert findings[["code", "key"]].to_numpy().tolist() == [["item-mismatch", KEY]] * 4
+    assert "holds float32 16×32, but the metadata declares int32" in findings.message[0]
+
+    path = testing.change_chunk(step10, new(), KEY, shard=0, sizes=(12, 32))
+    path = testing.change_chunk(path, new(), KEY, shard=1, offsets=(12, 0), sizes=(20, 32))
+    assert check(path).ok
+    assert codes(check(path, deep=True)) == ["item-mismatch"] * 2
+
+
+def test_compressed_items_and_objects(step10, new):
+    source = di.open(corpus.path("zstd"))
+    for key in source:
+        assert key in set(check(testing.flip_bit(source, new(), key), True).casualties.key)
+    report = check(testing.flip_bit(step10, new(), "step"), deep=True)
+    assert the(report, "checksum-mismatch")["key"] == "step"
+
+
+def test_no_crcs_means_unverifiable_until_sealed(new):
+    torch.serialization.set_crc32_options(False)
+    try:
+        source = testing.healthy(new(), {"small": torch.ones(8), "large": torch.ones(600_000)})
+    finally:
+        torch.serialization.set_crc32_options(True)
+    report = check(testing.flip_bit(source, new(), "small"), deep=True)
+    assert codes(report) == []
+    assert any("8 items, unverifiable" in phrase for phrase in report.not_checked)
+    di.open(source).seal()
+    for key, box in (("small", ((2,), (2,))), ("large", ((150_000,), (150_000,)))):
+        report = check(testing.flip_bit(source, new(), key, shard=1), deep=True)
+        assert where(the(report, "seal-mismatch")) == ("error", key, FILE, 1)
+        assert lost(report) == {(key, *box)}
+        assert not any("unverifiable" in phrase for phrase in report.not_checked)
+
+
+def test_an_item_that_cannot_be_read_is_not_called_damaged(new):
+    path = testing.healthy(new(), {"w": torch.ones(4)}, ranks=2)
+    edit_storage(path, "w", (2,), transform_descriptors=["stream.rot13/1"])
+    report = check(path, deep=True)
+    assert codes(report) == []
+    assert "stream.rot13/1" in " ".join(report.not_checked)
+
+
+def test_a_frameworks_side_file(new):
+    source = corpus.path("megatron_0_16")
+    for path in (
+        testing.zero_bytes(source, new(), "common.pt", 70, 8),
+        testing.truncate_file(source, new(), "common.pt"),
+    ):
+        assert the(check(path, deep=True), "side-file-damaged")["file"] == "common.pt"
+    assert codes(check(testing.lfs_pointers(source, new(), "common.pt"), True)) == ["lfs-pointer"]
+
+
+def test_a_planners_own_bytes_are_not_damage_but_garbage_is(new):
+    class JsonPlanner(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return value if item.tensor_data else io.BytesIO(json.dumps(value).encode())
+
+    state = {"w": torch.ones(2), "a": "one", "b": "two"}
+    report = check(corpus.save(state, new(), planner=JsonPlanner()), deep=True)
+    assert codes(report) == []
+    assert "2 items of 'a', 'b'" in report.not_checked[0]
+
+    path = corpus.save(state, new())
+    item = di.open(path)._index.items("a")[0]
+    with (path / item.file).open("r+b") as file:
+        file.seek(item.file_offset)
+        file.write(b"x" * item.file_length)
+    assert the(check(path, deep=True), "item-mismatch")["key"] == "a"
