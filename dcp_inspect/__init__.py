@@ -12,6 +12,7 @@ from dcp_inspect.errors import CheckpointError, LaunchError
 if _TYPE_CHECKING:
     from dcp_inspect.api.comparing import diff, scan
     from dcp_inspect.api.opening import open, sample
+    from dcp_inspect.api.playground import playground
     from dcp_inspect.api.ranks import (
         check_resume,
         check_state,
@@ -46,6 +47,7 @@ __all__ = [
     "diff",
     "launch",
     "open",
+    "playground",
     "roundtrip",
     "roundtrip_matrix",
     "sample",
@@ -55,6 +57,7 @@ __all__ = [
 # Imported on first use, because some need torch, which takes seconds.
 _HOMES = {
     "api.opening": ("open", "sample"),
+    "api.playground": ("playground",),
     "api.ranks": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
     "api.comparing": ("diff", "scan"),
     "live.renaming": ("RenamingPlanner",),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dcp_inspect.analysis.inventory import Inventory
 from dcp_inspect.format.index import Index
 from dcp_inspect.format.keys import Keys, Rename, nest, select
+from dcp_inspect.format.locate import PathLike, open_index
 from dcp_inspect.format.reader import Reader
 from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.mesh import MeshSpec
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed.checkpoint import DefaultLoadPlanner
 
-    from dcp_inspect.format.locate import PathLike
     from dcp_inspect.geometry.placements import PlacementsSpec
     from dcp_inspect.results.check import CheckReport
     from dcp_inspect.results.export import ExportReport
@@ -153,17 +153,57 @@ class Checkpoint:
             stats=stats,
         )
 
-    def explore(self, key: str | None = None, **options: Any) -> Viewer:
+    def explore(
+        self,
+        key: str | None = None,
+        *,
+        rank: int | None = None,
+        shard: int | None = None,
+        candidate: int = 0,
+        dims: Sequence[int] | int | None = None,
+        color: str | int | None = None,
+        search: str = "",
+        against: Checkpoint | PathLike | None = None,
+        deep: bool = False,
+    ) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
         from dcp_inspect.results.viewer import explore
 
-        return explore(self._reader, self._inventory, key, **options)
+        return explore(
+            self._reader,
+            self._inventory,
+            key,
+            rank=rank,
+            shard=shard,
+            candidate=candidate,
+            dims=dims,
+            color=color,
+            search=search,
+            against=_reader_of(against),
+            deep=deep,
+        )
 
-    def to_html(self, path: PathLike, **options: Any) -> Path:
+    def to_html(
+        self,
+        path: PathLike,
+        *,
+        key: str | None = None,
+        deep: bool = False,
+        values: bool = False,
+        against: Checkpoint | PathLike | None = None,
+    ) -> Path:
         """Write one page with the summary, findings and viewer. It needs no kernel or network."""
         from dcp_inspect.results.html_page import to_html
 
-        return to_html(self._reader, self._inventory, path, **options)
+        return to_html(
+            self._reader,
+            self._inventory,
+            path,
+            key=key,
+            deep=deep,
+            values=values,
+            against=_reader_of(against),
+        )
 
     def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
         """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
@@ -266,3 +306,9 @@ class Checkpoint:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+def _reader_of(other: Checkpoint | PathLike | None) -> Reader | None:
+    if other is None:
+        return None
+    return other._reader if isinstance(other, Checkpoint) else Reader(*open_index(other))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from dcp_inspect import __version__
-from dcp_inspect.cli import browse, compare, diagnose, export, lab
+from dcp_inspect.cli import browse, compare, diagnose, export, lab, report
 from dcp_inspect.cli.common import COULD_NOT_RUN, print_json
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.wording import printable
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (browse, diagnose, compare, export, lab):
+    for module in (browse, diagnose, compare, export, report, lab):
         module.register(commands)
     args, others = parser.parse_known_args(argv)
     if others and not hasattr(args, "passed_on"):
