@@ -79,8 +79,8 @@ class RoundTripReport(Report):
         return rows_frame(_RANKS, self._judged.ranks)
 
     def to_dict(self) -> dict[str, Any]:
-        tables = {"keys": self._judged.keys, "ranks": self._judged.ranks}
-        return super().to_dict() | {name: _dicts(rows) for name, rows in tables.items()}
+        judged = self._judged
+        return super().to_dict() | {"keys": _dicts(judged.keys), "ranks": _dicts(judged.ranks)}
 
     def _tables(self) -> list[Table]:
         worst_first = sorted(self._judged.keys, key=lambda row: row.status == "equal")

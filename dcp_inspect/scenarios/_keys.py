@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import torch
@@ -40,6 +41,12 @@ def _plain(mesh: DeviceMesh) -> dict[str, Any]:
     return {"weight": weight, "bias": counting((4,), 100), "step": 12}
 
 
+def _half_a_dtensor(mesh: DeviceMesh) -> dict[str, Any]:
+    # The planner would log the refusal that it also raises.
+    logging.getLogger("torch.distributed.checkpoint.default_planner").setLevel(logging.ERROR)
+    return _only_on_rank_zero("weight", _plain(mesh))
+
+
 def _totals(mesh: DeviceMesh) -> dict[str, Any]:
     return {"tokens": _Total(4096.0, mesh.device_type), "samples": _Total(8.0, mesh.device_type)}
 
@@ -50,12 +57,7 @@ def uneven_keys() -> Scenario:
         [
             case("values in another order", lambda m: _backwards_on_odd_ranks(_plain(m)), 2, 3),
             case("a value on one rank only", lambda m: _only_on_rank_zero("bias", _plain(m)), 2, 3),
-            case(
-                "a DTensor on one rank only",
-                lambda mesh: _only_on_rank_zero("weight", _plain(mesh)),
-                2,
-                expected="shards-missing",
-            ),
+            case("a DTensor on one rank only", _half_a_dtensor, 2, expected="shards-missing"),
             case("collective Statefuls in one order", _totals, 2),
             case(
                 "collective Statefuls in another order",

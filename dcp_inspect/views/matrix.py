@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
         axes.text(
             *where, text, ha="center", va="center", color=colour, fontsize=8 if cell.ok else 12
         )
-    style = {"fontsize": min(8.0, 45 * inches), "parse_math": False}
+    style: dict[str, Any] = {"fontsize": min(8.0, 45 * inches), "parse_math": False}
     axes.set_xticks(
         range(len(loads)),
         map(_label, loads),

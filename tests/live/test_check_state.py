@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from collections import deque
 
 import numpy as np
 import pytest
@@ -211,6 +212,12 @@ def test_without_a_process_group_it_says_so_and_changes_nothing():
         di.check_state(model)
 
 
+def test_an_iterator_in_the_state_is_not_consumed():
+    order = iter([3, 1, 2])
+    assert di.check_state({"order": order}).ok
+    assert list(order) == [3, 1, 2]
+
+
 def test_digests_follow_values_and_not_their_pickles():
     text, cycle = "a" * 30, []
     cycle.append(cycle)
@@ -229,6 +236,7 @@ def test_digests_follow_values_and_not_their_pickles():
         (np.random.default_rng(1), np.random.default_rng(2)),
         (random.Random(1), random.Random(2)),
         (range(1), range(2)),
+        (deque([1]), deque([2])),
     ]
     assert all(object_digest(one) == object_digest(other) for one, other in equal)
     assert all(object_digest(one) != object_digest(other) for one, other in different)

@@ -50,7 +50,10 @@ def test_a_resharded_round_trip_and_all_that_it_reports():
     assert report.ok and report.findings.empty and not report.not_checked
     assert statuses(report) == {"weight": "equal", "step": "equal"}
     weight = report.keys.iloc[0]
-    assert (weight.saved_as, weight.loaded_as) == ("[Shard(0), Shard(0)] on 2×2", "[Shard(0)] on 3")
+    assert (weight.saved_as, weight.loaded_as) == (
+        "[Shard(0), Shard(0)] on mesh 2×2",
+        "[Shard(0)] on mesh 3",
+    )
     assert report.keys.proven.all()
     save, load = (report.ranks.query(f"phase == '{phase}'") for phase in ("save", "load"))
     assert save.nbytes.tolist() == [40, 40, 40, 20] and load.nbytes.tolist() == [60, 60, 20]
@@ -113,6 +116,15 @@ def test_the_truth_is_memory_so_a_planner_that_corrupts_is_caught():
     weight = report.keys.iloc[0]
     assert (weight.wrong, weight.max_abs, weight.wrong_ranks) == (1, 0.5, (1,))
     assert "first at [5, 2]" in report.findings.message[0]
+
+
+def test_build_may_return_statefuls_without_a_dict():
+    report = di.roundtrip(lambda mesh: tuple(trained(mesh).values()), 1)
+    assert report.ok and {key.split(".")[0] for key in report.keys.key} == {
+        "model",
+        "optimizer",
+        "state",
+    }
 
 
 def test_a_fresh_optimizer_loses_its_state():
@@ -183,6 +195,19 @@ def test_a_destination_that_does_not_fit_is_explained_key_by_key():
     assert statuses(report)["step"] == "not-compared"
 
 
+def test_a_value_under_an_integer_key_is_not_restored():
+    report = di.roundtrip(
+        lambda mesh: {"seen": {0: 5}}, 1, load_build=lambda mesh: {"seen": {0: 6}}
+    )
+    assert list(report.findings.code) == ["wrong-values", "non-string-key"]
+    assert "saved 5, loaded 6" in report.findings.message[0]
+
+
+def test_a_dtensor_may_live_on_some_of_the_ranks():
+    report = di.roundtrip(lambda mesh: rows(dist.device_mesh.DeviceMesh("cpu", [0, 2])), 3, 4)
+    assert report.ok and report.keys.proven.all()
+
+
 def test_a_narrower_dtype_is_a_warning():
     report = di.roundtrip(
         lambda mesh: rows(mesh, WHOLE / 3), 2, load_build=lambda mesh: rows(mesh, WHOLE.half())
@@ -238,7 +263,7 @@ def test_the_temporary_folder_lives_as_long_as_the_checkpoint(tmp_path, monkeypa
     assert checkpoint.read("step") == 3
     del checkpoint
     with pytest.raises(di.LaunchError, match="build must return a dict"):
-        di.roundtrip(lambda mesh: nn.Identity(), 1)
+        di.roundtrip(lambda mesh: None, 1)
     gc.collect()
     assert not list(tmp_path.iterdir())
 

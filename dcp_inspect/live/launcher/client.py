@@ -22,7 +22,7 @@ _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from dcp_inspect.live.launcher.server import serve; serve(*map(int, sys.argv[2:]))"
 )
-_READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "LD_")
+_READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "FSSPEC_", "LD_")
 _IMPORT_SECONDS = 600
 
 

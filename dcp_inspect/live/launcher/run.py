@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 import socket
@@ -23,6 +22,7 @@ from dcp_inspect.live.launcher.watch import Watch
 MAX_RANKS = 256
 DEFAULT_TIMEOUT = 600.0
 _KILL_SECONDS = 30
+_FOREVER_SECONDS = 1e8  # more would overflow the process group's clock
 
 
 class LaunchUsageError(LaunchError, ValueError):
@@ -34,7 +34,7 @@ def run(
 ) -> tuple[list[Any], Devices]:
     _require_sensible(fn, world_size, args, timeout, device)
     with tempfile.TemporaryDirectory(prefix="dcp-launch-", ignore_cleanup_errors=True) as folder:
-        limit = None if timeout in (None, math.inf) else timeout
+        limit = None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout)
         job = _job(Path(folder), operator.index(world_size), limit, device)
         definitions = _write_call(job, fn, tuple(args))
         with _supervised(job) as watch:

@@ -13,6 +13,8 @@ import torch.multiprocessing as mp
 from dcp_inspect.live.launcher.supervisor import TICK_SECONDS, supervise
 
 _PRELOAD = (
+    "fsspec",  # the first save imports it
+    "numpy.ma",
     "torch._dynamo",  # the first optimizer step and the first DTensor operation import it
     "torch.distributed.checkpoint",
     "torch.distributed.checkpoint.state_dict",

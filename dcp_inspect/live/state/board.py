@@ -39,7 +39,7 @@ class Board:
         store: dist.Store = dist.HashStore()
         if dist.is_initialized():
             self.rank, store = dist.get_rank(), default_store()
-            self.ranks = sorted(dist.get_process_group_ranks(group or dist.group.WORLD))  # type: ignore[arg-type]
+            self.ranks = sorted(dist.get_process_group_ranks(group or dist.group.WORLD))
         self._shared = dist.PrefixStore(f"dcp_inspect/{group_name(self.ranks)}", store)
         # The number is kept in the store, so that a rank which skipped a call is not out of step.
         self._number = self._shared.add("conversation", 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -61,6 +61,9 @@ def _canonical(value: Any, inside: tuple[int, ...]) -> object:
     if isinstance(value, Mapping | set | frozenset):
         members = value.items() if isinstance(value, Mapping) else value
         return (type(value).__name__, sorted(repr(_canonical(one, inside)) for one in members))
-    if isinstance(value, list | tuple | Iterator):
+    if isinstance(value, list | tuple):
         return (isinstance(value, list), [_canonical(one, inside) for one in value])
-    return _canonical(value.__reduce_ex__(4), inside)
+    recipe = value.__reduce_ex__(4)
+    if isinstance(recipe, tuple):  # its fourth and fifth parts are iterators over the contents
+        recipe = (*recipe[:3], *(list(part or ()) for part in recipe[3:5]))
+    return _canonical(recipe, inside)

@@ -27,7 +27,7 @@ class _Stopped(BaseException):
 
 class _Gate(TorchDispatchMode):
     def __init__(self, board: Board, turn: int, holders: Sequence[int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._board, self._turn, self._holders = board, turn, set(holders)
         self.passed: Counter[str] = Counter()
         self.stop: Stop | None = None
@@ -81,7 +81,11 @@ class _Gate(TorchDispatchMode):
 
         board.wait(lambda: complete() or bool(gone()))
         # One who has left may have passed this very gate, so the count has the last word.
-        return [] if complete() else sorted(set(members) - set(board.signed(meeting, members)))
+        if complete():
+            return []
+        board.store.add(meeting, -1)  # or a latecomer would go ahead without us
+        absent = set(members) - set(board.signed(meeting, members))
+        return sorted(absent or set(members) - {board.rank})
 
 
 def resolve(state: Mapping[Any, Any], board: Board, inventory: Inventory) -> dict[Any, Any]:

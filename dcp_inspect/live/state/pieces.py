@@ -79,7 +79,7 @@ def _shards(tensor: Any, origin: tuple[int, ...]) -> list[Piece]:
 
 
 def _checkpointable_part(key: str, tensor: Any) -> Local:
-    owner = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    owner: Any = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     layout, pieces = type(owner).__name__, []
     for position, chunk in enumerate(local_chunks(owner)):
         if 0 in chunk.sizes:
@@ -95,7 +95,10 @@ def _dtensor_part(tensor: DTensor) -> Local:
     mesh, local = tensor.device_mesh, local_tensor(tensor)
     coordinate = mesh.get_coordinate()
     layout, box, defect = _share(
-        tuple(tensor.shape), tuple(mesh.shape), tensor.placements, None if coordinate is None else tuple(coordinate)
+        tuple(tensor.shape),
+        tuple(mesh.shape),
+        tensor.placements,
+        None if coordinate is None else tuple(coordinate),
     )
     if box is None:
         return Local(layout, [], defect)
@@ -115,7 +118,7 @@ def _share(
 ) -> tuple[str, Box | None, Defect | None]:
     """The layout in words, and the box of the rank at `coordinate`."""
     spelled = tuple(spell_placement(placement, len(shape)) for placement in placements)
-    layout = f"[{', '.join(spelled)}] on {shape_text(mesh_shape)}"
+    layout = f"[{', '.join(spelled)}] on mesh {shape_text(mesh_shape)}"
     if coordinate is None:
         return layout, None, None
     if any(placement.is_partial() for placement in placements):

@@ -61,8 +61,9 @@ def _create(mesh: Mesh, device: str) -> _Where:
 
 
 def _save(task: Task, options: Options, where: _Where) -> RankResult:
-    state, result = _build(task, where)
-    _train(state, where, options, after_save=False)
+    built, result = task.side.build(where.mesh), RankResult(where.mesh.device_type)
+    state = _as_state_dict(built)
+    _train(built, where, options, after_save=False)
     board = Board(where.group, options.timeout or _PATIENCE_SECONDS)
     seen = review(state, board, "save" if options.use_collectives else "rank-local save")
     result.findings, result.holdings = list(seen.verdict.findings), seen.holdings
@@ -76,8 +77,8 @@ def _save(task: Task, options: Options, where: _Where) -> RankResult:
     with _timed(task, result):
         _call_save(state, arguments, options)
     if result.finished:
-        _verify(task, state, options, result)
-        result.losses = _train(state, where, options, after_save=True)
+        _verify(task, built, options, result)
+        result.losses = _train(built, where, options, after_save=True)
     return result
 
 
@@ -95,7 +96,8 @@ def _call_save(state: Any, arguments: dict[str, Any], options: Options) -> None:
 
 
 def _load(task: Task, options: Options, where: _Where) -> RankResult:
-    state, result = _build(task, where)
+    built, result = task.side.build(where.mesh), RankResult(where.mesh.device_type)
+    state = _as_state_dict(built)
     seen = review(state, Board(where.group, options.timeout or _PATIENCE_SECONDS), "load")
     result.findings, result.holdings = list(seen.verdict.findings), seen.holdings
     if seen.verdict.blocked:
@@ -112,21 +114,31 @@ def _load(task: Task, options: Options, where: _Where) -> RankResult:
         dcp.load(state, storage_reader=reader, planner=_planner(task), process_group=where.group)
     if result.finished:
         resolved = _resolved(state)
-        result.holdings = {leaf.key: holding(leaf, digests=False) for leaf in leaves(resolved)}
+        result.holdings = {}
+        for leaf in leaves(resolved):  # of a repeated key, the first is the one that was built
+            result.holdings.setdefault(leaf.key, holding(leaf, digests=False))
         result.differences = differences(resolved, saved)
         result.findings += _ignored(offered, result)
-        _verify(task, state, options, result)
-        result.losses = _train(state, where, options, after_save=True)
+        _verify(task, built, options, result)
+        result.losses = _train(built, where, options, after_save=True)
     return result
 
 
-def _build(task: Task, where: _Where) -> tuple[Any, RankResult]:
-    state = task.side.build(where.mesh)
-    if not isinstance(state, Mapping):
-        raise UsageError(
-            f"build must return a dict, as in {{'model': model}}, not a {type(state).__name__}."
-        )
-    return state, RankResult(where.mesh.device_type)
+def _as_state_dict(built: Any) -> Any:
+    """A module, or a tuple such as (model, optimizer), gets the usual keys."""
+    if isinstance(built, Mapping):
+        return built
+    parts = built if isinstance(built, tuple | list) else [built]
+    usual = {torch.nn.Module: "model", torch.optim.Optimizer: "optimizer"}
+    state = {}
+    for position, part in enumerate(parts):
+        if not isinstance(part, Stateful):
+            raise UsageError(
+                f"build must return a dict, as in {{'model': model}}, not a {type(part).__name__}."
+            )
+        name = next((usual[kind] for kind in usual if isinstance(part, kind)), "state")
+        state[f"{name}{position}" if name in state else name] = part
+    return state
 
 
 def _resolved(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -149,7 +161,7 @@ def _timed(task: Task, result: RankResult) -> Iterator[None]:
         rank = min(failure.failures)
         cause = describe_error(failure.failures[rank][0])
         message = f"dcp.{task.phase} failed on {rank_list(failure.failures)}: {cause}"
-        fix = "Mend the other findings first: they usually name the cause."
+        fix = "Torch names only its first problem. Other findings, if any, give the keys."
         result.findings.append(Finding("error", f"{task.phase}-failed", message, fix, rank=rank))
     else:
         result.finished, result.seconds = True, time.perf_counter() - started
