@@ -43,7 +43,8 @@ class Review(NamedTuple):
 
 def review(store: Store, index: Index, keys: Keys, by: str) -> Review:
     """A gap shows only by tensor, and a damaged replica only by shard, so both are judged."""
-    tensor_rows, shard_rows, faults = [], [], []
+    tensor_rows, faults = [], []
+    shard_rows: list[tuple[object, ...]] = []
     damage = [str(error) for error in index.unreadable_files.values()]
     for one in survey(store, index, tensor_keys(index, keys), None):
         tensor_rows.append(frames.tensor_row(index, one))

@@ -85,7 +85,26 @@ def compare_piece(
         wide = _widened(a, a)
         square = (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
         return Delta(sums=Sums(square, square, square))
-    return compare_numbers(a, numbers.decode(raws[1], dtypes[1]), box, tolerance)
+    b = numbers.decode(raws[1], dtypes[1])
+    quick = None if any(tolerance) else _compare_ordinary(a, b, box)
+    return quick or compare_numbers(a, b, box, tolerance)
+
+
+def _compare_ordinary(a: Numbers, b: Numbers, box: Box) -> Delta | None:
+    """Half the work of `compare_numbers`, for finite float32 values of like size. Else None."""
+    if not a.dtype == b.dtype == np.float32:
+        return None
+    gap = a.astype(np.float64)
+    aa = numbers.dot(gap, gap)
+    wide = b.astype(np.float64)
+    bb = numbers.dot(wide, wide)
+    if not aa / 100 < bb < aa * 100:
+        return None
+    gap -= wide
+    squares = Fraction(aa), Fraction(bb)
+    gaps = Fraction(numbers.dot(gap, gap))
+    sums = Sums(*squares, (squares[0] + squares[1] - gaps) / 2, gaps)
+    return _marked(a != b, box, abs(float(max(gap.max(), -gap.min()))), sums)
 
 
 def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> Delta:
@@ -125,7 +144,7 @@ def _exact_gap(a: Numbers, b: Numbers, x: Numbers, y: Numbers) -> Numbers:
         return x - y  # type: ignore[no-any-return]
     high_a, low_a = numbers.split_long(a) if numbers.is_long(a) else (x, 0.0)
     high_b, low_b = numbers.split_long(b) if numbers.is_long(b) else (y, 0.0)
-    return (high_a - high_b) + (low_a - low_b)  # type: ignore[no-any-return]
+    return (high_a - high_b) + (low_a - low_b)
 
 
 def _finite_only(values: Numbers) -> Numbers:

@@ -50,7 +50,7 @@ def compare_objects(job: ObjectJob) -> list[str | Trouble | None]:
         Prefetch(store, (pair[side][0] for pair in job.pairs))
         for side, store in enumerate(job.stores)
     ]
-    with np.errstate(all="ignore"):
+    with numbers.arithmetic():
         return [_compare_copies(fetched, a, b, job.tolerance) for a, b in job.pairs]
 
 

@@ -50,7 +50,7 @@ def find_reordering(search: Search) -> Reordering | None:
     if not dims:
         return None
     try:
-        with np.errstate(all="ignore"):
+        with numbers.arithmetic():
             a, b = (
                 _fingerprints(store, items, {dim: search.shape[dim] for dim in dims})
                 for store, items in zip(search.stores, search.items, strict=True)
@@ -91,7 +91,7 @@ def _value_hashes(raw: Raw, dtype: str) -> Hashes:
 def _bits(values: numbers.Numbers) -> Hashes:
     wide = np.add(values, 0.0, dtype=np.float64)
     wide[np.isnan(wide)] = np.nan
-    return wide.view(np.uint64)  # type: ignore[no-any-return]
+    return wide.view(np.uint64)
 
 
 def _mixed(bits: Hashes) -> Hashes:

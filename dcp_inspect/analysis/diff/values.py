@@ -69,7 +69,7 @@ class _Sources:
 
 def compare_cells(job: Job) -> list[Compared]:
     sources = _Sources(job, prefetch=job.stored_bytes <= 4 * BLOCK_BYTES)
-    with np.errstate(all="ignore"):
+    with numbers.arithmetic():
         return [_compare_cell(sources, cell, job.tolerance) for cell in job.cells]
 
 
@@ -109,8 +109,8 @@ def _deltas(
         Sweep(sources.fetched[0], sources.headers[0], a) as left,
         Sweep(sources.fetched[1], sources.headers[1], b) as right,
     ):
-        few_reads = not sources.is_remote and max(left.abreast, right.abreast) <= 8
-        slab_bytes = slab_bytes or (numbers.LOCAL_BLOCK_BYTES if few_reads else BLOCK_BYTES)
+        local_bytes = min(BLOCK_BYTES, numbers.LOCAL_BLOCK_BYTES * max(left.abreast, right.abreast))
+        slab_bytes = slab_bytes or (BLOCK_BYTES if sources.is_remote else local_bytes)
         numel = slab_bytes // max(widths)
         for slab in slabs(*cell, numel):
             parts = left.read(slab, numel * widths[0]), right.read(slab, numel * widths[1])
@@ -133,7 +133,7 @@ def _overlaps(left: list[Part], right: list[Part]) -> Iterator[tuple[Part, Part,
 
 def _flat(part: Part, box: Box) -> Raw:
     inner = tuple(at - origin for at, origin in zip(box[0], part.box[0], strict=True))
-    return part.values[slices((inner, box[1]))].ravel()
+    return np.ravel(part.values[slices((inner, box[1]))])
 
 
 def unchanged_keys(job: Job) -> list[str]:
@@ -143,7 +143,7 @@ def unchanged_keys(job: Job) -> list[str]:
     """
     sources = _Sources(job, prefetch=False)
     same: dict[str, bool] = {}
-    with np.errstate(all="ignore"):
+    with numbers.arithmetic():
         for cell in job.cells:
             try:
                 same[cell.key] = same.get(cell.key, True) and all(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import cache
 from typing import Any
@@ -26,7 +27,7 @@ Position = tuple[int, ...]
 PIECE = 2**17
 """Elements worked on at once: few enough to stay in the cache, and enough to outweigh the GIL."""
 
-LOCAL_BLOCK_BYTES = 4 * 2**20
+LOCAL_BLOCK_BYTES = 2**20
 
 # Above 10,000 elements OpenBLAS starts threads, and the rounding then depends on their number.
 _DOT_LENGTH = 8192
@@ -50,6 +51,16 @@ SMALLEST_NORMAL = {
     **{name: 2.0 ** (1 - bias) for name, (_, bias, _) in _FLOAT8.items()},
 }
 """Of the dtypes that have denormals."""
+
+
+@contextmanager
+def arithmetic() -> Iterator[None]:
+    """Around a task's work on values, where NaN and overflow are findings and not warnings."""
+    # Once glibc has freed a block this large, it keeps smaller ones instead of handing them back
+    # to the system, which would cost a page fault for each 4 kB of every temporary array.
+    np.empty(24 * 2**20, np.uint8)
+    with np.errstate(all="ignore"):
+        yield
 
 
 def decode(raw: Raw, dtype: str) -> Numbers:
@@ -79,7 +90,7 @@ def _table(dtype: str) -> Numbers:
     sizes = np.ldexp(mantissa / 2**bits + (exponent > 0), np.maximum(exponent, 1) - bias)
     values = np.where(codes & 0x80, -sizes, sizes)
     values[nans] = np.nan
-    return values.astype(np.float32)
+    return np.asarray(values, np.float32)
 
 
 def is_long(values: Numbers) -> bool:

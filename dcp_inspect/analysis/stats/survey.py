@@ -9,8 +9,6 @@ from functools import reduce
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from dcp_inspect.analysis.stats import numbers
 from dcp_inspect.analysis.stats.numbers import Position
 from dcp_inspect.analysis.stats.tally import Tally, tally_piece
@@ -106,7 +104,7 @@ def _read(task: tuple[Store, list[Item]]) -> list[Verdict]:
     store, items = task
     fetched = Prefetch(store, items)
     headers: Headers = {}
-    with np.errstate(all="ignore"):
+    with numbers.arithmetic():
         return [_read_shard(fetched, headers, item) for item in items]
 
 

@@ -1,0 +1,180 @@
+import math
+import pickle
+import shutil
+
+import fsspec
+import pandas as pd
+import pytest
+import torch
+
+import dcp_inspect as di
+from dcp_inspect import testing
+from dcp_inspect.errors import StorageError
+from dcp_inspect.format.store import LocalStore
+from tests import corpus
+from tests.values.tiling import noise, tiled
+
+WEIGHT = "model.weight"
+
+
+def state(step, weights_of=None):
+    weights = {
+        "weight": noise(8, 4, seed=weights_of or step),
+        "bias": noise(8) + (weights_of or step),
+    }
+    return {"model": weights, "optim": {"exp_avg": noise(8, seed=step)}, "step": step}
+
+
+def saved(run, name, step, **options):
+    return testing.healthy(run / name, state(step, **options), ranks=2)
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("sound"), "ckpt", 1)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "step-{}",
+        "step_{}/dcp",
+        "iter_{:07}",
+        "checkpoint-{}",
+        "global_step{}",
+        "epoch=1-step={}.ckpt",
+        "val_loss=0.25-step={}-consumed_samples=640.0/weights",
+        "{}",
+        "llama3-8b/checkpoints/{}",
+        "ep0-ba{}",
+        "{}_steps",
+        "gpt2_{}",
+        "checkpoint_{}/pytorch_model_fsdp_0",
+    ],
+)
+def test_steps_are_in_numeric_order(tmp_path, sound, scheme):
+    for step in (100, 9, 20):
+        shutil.copytree(sound, tmp_path / scheme.format(step))
+    run = di.scan(tmp_path)
+    assert run["step"].tolist() == [9, 20, 100] and run["ok"].all()
+    assert run.newest_sound == run["path"].iloc[-1] == str(tmp_path / scheme.format(100))
+    assert run["nbytes"].tolist() == [sum(file.stat().st_size for file in sound.iterdir())] * 3
+
+
+def test_broken_and_unfinished_steps_are_rows(tmp_path, sound):
+    testing.copy(sound, tmp_path / "step-1")
+    testing.flip_bit(sound, tmp_path / "step-2", WEIGHT)
+    testing.delete_file(sound, tmp_path / "step-3", "__1_0.distcp")
+    testing.truncate_file(sound, tmp_path / "step-4", ".metadata")
+    testing.delete_file(sound, tmp_path / "step-5", ".metadata")
+    (tmp_path / "step-6").mkdir()
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "latest").symlink_to("step-5")
+    run = di.scan(tmp_path)
+    assert run["status"].tolist() == ["ok", "ok", "damaged", "damaged", "unfinished", "unfinished"]
+    assert run["ok"].tolist() == [True, True, False, False, False, False]
+    assert "__1_0.distcp" in run["detail"][2] and "is empty" in run["detail"][5]
+    assert repr(run).startswith("Newest sound: 'step-2' (step 2), going by its metadata")
+    assert any("deep=True" in phrase for phrase in run.not_checked)
+    deep = di.scan(tmp_path, deep=True)
+    assert repr(deep).startswith("Newest sound: 'step-1' (step 1), going by a deep check")
+    assert di.scan(tmp_path, keys=WEIGHT).newest_sound == deep.newest_sound
+    assert di.scan(tmp_path / "step-3").newest_sound is None
+
+
+def test_a_step_is_sound_only_with_all_of_its_parts(tmp_path):
+    for step in (1, 2, 3, 4):
+        shutil.copytree(corpus.path("accelerate_fsdp2"), tmp_path / f"checkpoint-{step}")
+    shutil.rmtree(tmp_path / "checkpoint-1/optimizer_0")
+    (tmp_path / "checkpoint-3/optimizer_0/__0_0.distcp").unlink()
+    shutil.rmtree(tmp_path / "checkpoint-4/optimizer_0")
+    run = di.scan(tmp_path, keys=["model.*", "optimizer.*"])
+    assert run["step"].tolist() == [1, 2, 2, 3, 3, 4, 4]
+    assert run["name"][~run["ok"]].tolist() == [f"checkpoint-{n}/optimizer_0" for n in (3, 4)]
+    assert run.newest_sound == str(tmp_path / "checkpoint-2")
+    one = di.scan(tmp_path / "checkpoint-2")
+    assert one["step"].tolist() == [2, 2] and one.newest_sound == run.newest_sound
+
+
+def test_following_a_nan(tmp_path):
+    run = tmp_path / "run"
+    saved(run, "step-1", 1), saved(run, "step-2", 2)
+    testing.set_values(saved(tmp_path, "clean", 3), run / "step-3", WEIGHT, math.nan, (5, 1))
+    assert di.scan(run)["ok"].all()
+    found = di.scan(run, keys="model.*", stats=["norm", "nan"])
+    assert found["nan"].tolist() == [0, 0, 1] and found["status"].tolist() == ["ok", "ok", "nan"]
+    together = torch.cat([tensor.flatten() for tensor in state(2)["model"].values()])
+    assert found["norm"][1] == pytest.approx(float(together.double().norm()))
+    assert found.newest_sound == str(run / "step-2")
+    assert "at [5, 1], written by rank 1" in found["detail"][2]
+    by_key = found.stats.pivot(index="step", columns="key", values="nan")
+    assert by_key.loc[3].to_dict() == {WEIGHT: 1, "model.bias": 0}
+    assert len(di.scan(run, stats="max").stats) == 9
+    with pytest.raises(di.CheckpointError, match="No key matches"):
+        di.scan(run, keys=["model.*", "modle.*"])
+    with pytest.raises(di.CheckpointError, match="`stats` takes"):
+        di.scan(run, stats="model.*")
+
+
+def test_weights_that_did_not_change(tmp_path):
+    saved(tmp_path, "step-1", 1), saved(tmp_path, "step-2", 2)
+    saved(tmp_path, "step-3", 3, weights_of=2)
+    weights = {f"model.{name}": tensor for name, tensor in state(2)["model"].items()}
+    tiled(tmp_path / "step-4", weights, (3, 2))
+    weights[WEIGHT][-1, -1] += 1
+    tiled(tmp_path / "step-5", weights, (2,), transposed=True)
+    run = di.scan(tmp_path)
+    assert run["unchanged"].tolist() == [pd.NA, 0, 2, 2, 1] and run["ok"].all()
+    stale = run.findings.query("code == 'weights-unchanged'")
+    assert stale["step"].tolist() == [3, 4] and "since step 2" in repr(run)
+
+
+def test_a_failing_mount_is_no_damage(tmp_path, sound, monkeypatch):
+    testing.copy(sound, tmp_path / "step-1")
+    monkeypatch.setattr(LocalStore, "read_ranges", lambda *_: raise_(StorageError("Stale handle")))
+    with pytest.raises(StorageError):
+        di.scan(tmp_path)
+
+
+def raise_(error):
+    raise error
+
+
+def test_one_checkpoint_and_names_without_steps(tmp_path, sound):
+    one = di.scan(testing.copy(sound, tmp_path / "step_7" / "dcp"))
+    assert one[["name", "step", "ok"]].values.tolist() == [[".", 7, True]]
+    testing.copy(sound, tmp_path / "final")
+    run = di.scan(tmp_path)
+    assert run["step"].tolist() == [7, pd.NA] and run.newest_sound == one.newest_sound
+    assert any("'final'" in phrase for phrase in run.not_checked)
+    assert len(di.scan(corpus.path("hf_consolidated"))) == 1
+
+
+def test_a_url(sound):
+    memory = fsspec.filesystem("memory")
+    for step in (2, 10):
+        memory.pipe({f"/scanned/step-{step}/{f.name}": f.read_bytes() for f in sound.iterdir()})
+    run = di.scan("memory://scanned/")
+    assert run["name"].tolist() == ["step-2", "step-10"] and run["unchanged"][1] == 2
+    assert di.open(run.newest_sound).read("step") == 1
+    memory.rm("/scanned", recursive=True)
+
+
+def test_nothing_to_scan(tmp_path, sound):
+    for path, told in ((tmp_path, "no checkpoint"), (tmp_path / "x", "does not exist")):
+        with pytest.raises(FileNotFoundError, match=told):
+            di.scan(path)
+    with pytest.raises(di.CheckpointError, match="is a file"):
+        di.scan(sound / ".metadata")
+
+
+def test_it_is_an_ordinary_frame(tmp_path, sound):
+    testing.copy(sound, tmp_path / "<i>step-1")
+    run = di.scan(tmp_path)
+    derived = run[run.ok], run[["step"]], run.head(), run.copy(), run.sort_values("step")
+    for frame in (*derived, pd.concat([run, run]), run.merge(run, on="step"), run.T):
+        assert type(frame) is pd.DataFrame
+    assert pickle.loads(pickle.dumps(run)).newest_sound == run.newest_sound
+    run["mine"] = 1
+    del run["nbytes"], run["path"]
+    assert "mine" in repr(run) and "&lt;i&gt;" in run._repr_html_()
