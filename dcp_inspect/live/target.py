@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.checkpoint.stateful import Stateful
-from torch.distributed.tensor import DTensor
 
 from dcp_inspect.analysis.preflight.records import Parameter, Target, Wanted
 from dcp_inspect.errors import UsageError
@@ -21,16 +20,13 @@ from dcp_inspect.format.torch_private import (
     ShardedTensor,
     flatten_sharded_tensors,
     flatten_state_dict,
-    local_chunks,
-    local_tensor,
-    spell_placement,
 )
-from dcp_inspect.geometry.placements import is_scattered
 from dcp_inspect.live.state.leaves import leaves
 from dcp_inspect.live.state.pieces import describe_error
 from dcp_inspect.live.state.quiet import without_routine_notices
+from dcp_inspect.live.target_tensor import describe_tensor, invalid
 from dcp_inspect.live.untouched import optimizers_untouched
-from dcp_inspect.wording import counted, quoted, shape_text, some
+from dcp_inspect.wording import counted, quoted, some
 
 
 def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
@@ -75,26 +71,22 @@ def _is_custom(value: Any) -> bool:
     return _is_stateful(value) and not getattr(method, "__module__", "").startswith("torch.")
 
 
-def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
-    return Finding("error", "target-invalid", message, fix, key)
-
-
 def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]:
     """Call the top-level Statefuls in torch's order, which matters if they run collectives."""
     try:
         keys = sorted(top)
     except TypeError:
         keys = sorted(top, key=str)
-        findings.append(_invalid("torch cannot sort the target's keys.", "Make them all strings."))
+        findings.append(invalid("torch cannot sort the target's keys.", "Make them all strings."))
     if not isinstance(top, MutableMapping) and not all(map(_is_stateful, top.values())):
-        findings.append(_invalid("torch assigns to the target, which is read-only.", "Use a dict."))
+        findings.append(invalid("torch assigns to the target, which is read-only.", "Use a dict."))
     state = {}
     for key in keys:
         try:
             state[key] = top[key].state_dict() if _is_stateful(top[key]) else top[key]
         except Exception as error:
             message = f"state_dict() of {quoted(key)} raised {describe_error(error)}"
-            findings.append(_invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
+            findings.append(invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
     return state
 
 
@@ -116,7 +108,7 @@ def _flattened(
         twice := [key for key, count in Counter(leaf.key for leaf in found).items() if count > 1]
     ):
         message = f"Several entries of the target flatten to {some(twice)}."
-        findings.append(_invalid(message, "Rename one of each.", twice[0]))
+        findings.append(invalid(message, "Rename one of each.", twice[0]))
         flat: Mapping[str, Any] = {leaf.key: leaf.value for leaf in found}
     else:
         # torch's own steps: the first rebuilds the containers, which can change the keys.
@@ -180,13 +172,13 @@ def _unflattened(entries: dict[str, Wanted], planner: DefaultLoadPlanner) -> dic
                 f"This planner loads {quoted(key)} into a copy of the target, where it is lost."
             )
             fix = "With flatten_state_dict=False, pass flatten_sharded_tensors=False too."
-            entries[key] = entry._replace(defect=_invalid(message, fix, key))
+            entries[key] = entry._replace(defect=invalid(message, fix, key))
     return entries
 
 
 def _review_values(values: Mapping[str, Any]) -> Iterator[Finding]:
     for key, value in values.items():
-        if _is_stateful(value):
+        if _is_stateful(value) and not isinstance(value, type):
             yield Finding(
                 "error",
                 "nested-stateful",
@@ -228,10 +220,10 @@ class _Obstacles:
 
     def wanted(self, key: str, value: Any) -> Wanted:
         if isinstance(value, torch.Tensor):
-            return _tensor(key, value)
+            return describe_tensor(key, value)
         defect = None
         if key.startswith(self._read_only):
-            defect = _invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
+            defect = invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
         elif _holds_tensor(value, Mapping | list | tuple):
             message = (
                 f"{quoted(key)} is loaded as one object, which replaces it. The tensors that are "
@@ -240,48 +232,6 @@ class _Obstacles:
             fix = "Take the values from the dict after the load."
             defect = Finding("warning", "object-replaced", message, fix, key)
         return Wanted(value=value, defect=defect, odd_key=key in self._odd)
-
-
-def _tensor(key: str, tensor: torch.Tensor) -> Wanted:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    if torch.nn.parameter.is_lazy(tensor):
-        message = f"{quoted(key)} belongs to a lazy module, and has no shape yet."
-        return Wanted((), dtype, defect=_invalid(message, "Run a batch through it first.", key))
-    shape = tuple(tensor.size())
-    try:
-        outside = isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
-        chunks = [] if outside else local_chunks(tensor)
-        boxes = tuple((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks)
-        fault = _fault(tensor, [sizes for _, sizes in boxes]) if boxes else None
-    except Exception as error:  # a subclass can refuse anything
-        boxes, fault = (), (f"cannot say what it holds ({describe_error(error)})", "Repair it.")
-    if isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements):
-        fault = "has a Partial placement", "Redistribute it to Replicate() or Shard()."
-    defect = fault and _invalid(f"{quoted(key)} {fault[0]}.", fault[1], key)
-    return Wanted(shape, dtype, boxes, defect=defect)
-
-
-def _fault(tensor: torch.Tensor, sizes: list[tuple[int, ...]]) -> tuple[str, str] | None:
-    """Why copying into a tensor would raise or go wrong, and the cure."""
-    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    if isinstance(local, ShardedTensor) or hasattr(local, "__create_chunk_list__"):
-        return None
-    if isinstance(tensor, DTensor):
-        placements = [spell_placement(placement, tensor.ndim) for placement in tensor.placements]
-        strided = any(placement.startswith("Strided") for placement in placements)
-        if strided and is_scattered(tensor.shape, tensor.device_mesh.shape, placements):
-            fix = "Load it as Shard() or Replicate(), and redistribute it afterwards."
-            return "has a strided shard, into which torch silently loads the wrong elements", fix
-        if tuple(local.shape) != sizes[0] and (local.numel() or 0 not in sizes[0]):
-            shapes = f"{shape_text(local.shape)} where its layout declares {shape_text(sizes[0])}"
-            return f"has a local tensor of {shapes}", "Give from_local the true shape and stride."
-    if local.layout != torch.strided:
-        return "is sparse, and torch copies only into dense tensors", "Use to_dense()."
-    if local.is_meta or not local.numel():
-        return None
-    if any(step == 0 and n > 1 for step, n in zip(local.stride(), local.shape, strict=True)):
-        return "is expanded, so its elements share memory and cannot be filled", "Use clone()."
-    return None
 
 
 def _optimizers(top: Mapping[Any, Any], bare: bool) -> dict[str, dict[str, Parameter]]:

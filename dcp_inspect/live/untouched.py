@@ -9,24 +9,41 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
+from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 @contextmanager
 def optimizers_untouched() -> Iterator[None]:
-    # A wrapper can reach its optimizer in any way, and changes it before any hook would run.
-    optimizers = [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
     with ExitStack() as undo:
-        for optimizer in optimizers:
-            attributes = vars(optimizer)
-            if "param_groups" in attributes and attributes.get("state") == {}:
+        # A wrapper can reach its optimizer in any way, and changes it before any hook would run.
+        for optimizer in _all_optimizers():
+            if "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}:
                 undo.callback(_restorer(optimizer))
+
+        def note_first_step(optimizer: Optimizer, *_: object) -> None:
+            if not optimizer.state:
+                undo.callback(optimizer.state.clear)
+
+        # This is for those that gc.freeze() hides from the search.
+        undo.enter_context(register_optimizer_step_pre_hook(note_first_step))
         yield
 
 
+def _all_optimizers() -> list[Optimizer]:
+    classes = [Optimizer]
+    for known in classes:
+        classes += known.__subclasses__()
+    # By id, since a class with a metaclass of its own need not be hashable.
+    wanted, everything = set(map(id, classes)), gc.get_objects()
+    return list(compress(everything, map(wanted.__contains__, map(id, map(type, everything)))))
+
+
 def _restorer(optimizer: Optimizer) -> Callable[[], None]:
-    dicts = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+    dicts: list[dict[Any, Any]] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
     copies = [dict(original) for original in dicts]
     grads = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
 

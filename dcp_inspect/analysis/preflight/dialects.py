@@ -81,7 +81,7 @@ def _rank_local(index: Index, rank: int) -> Finding:
         return Finding("error", "rank-metadata-missing", message, EXPORT, file=own, rank=rank)
     return Finding(
         "warning",
-        "rank-local",
+        "rank-local-save",
         f"This is a rank-local save: rank {rank} sees only what rank {rank} wrote, and this report "
         "is about that part. Any other layout or world size loads with silent holes.",
         f"Keep the layout and the world size, and use torch 2.9 or later. Or: {EXPORT}",

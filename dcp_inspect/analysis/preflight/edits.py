@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 from dcp_inspect.wording import quoted
@@ -25,6 +27,7 @@ WRAPPERS = frozenset(
         "_dmp_wrapped_module",
     }
 )
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Rule(NamedTuple):
@@ -36,7 +39,7 @@ class Rule(NamedTuple):
 
 def unwrapped(key: str) -> Parts:
     *path, last = key.split(".")
-    return (*(part for part in path if part not in WRAPPERS), last)
+    return (*filterfalse(WRAPPERS.__contains__, path), last)
 
 
 def roots(old: Parts, new: Parts) -> tuple[Parts, Parts]:
@@ -68,12 +71,13 @@ def rules(rename: Mapping[str, str]) -> tuple[Rule, ...]:
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
     for saved, target in rename.items():
-        for change in _changes(saved, target):
+        for change in _changes(_NUMBER.sub("0", saved), _NUMBER.sub("0", target)):
             counts[change] += 1
             examples.setdefault(change, (saved, target))
     return tuple(Rule(change, count, *examples[change]) for change, count in counts.most_common())
 
 
+@lru_cache(maxsize=4096)
 def _changes(saved: str, target: str) -> list[str]:
     had, has = (Counter(p for p in key.split(".")[:-1] if p in WRAPPERS) for key in (saved, target))
     changes = [_change((wrapper,), ()) for wrapper in had - has]

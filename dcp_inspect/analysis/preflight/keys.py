@@ -60,7 +60,7 @@ def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:
     return Finding(
         "error",
         "rename-ambiguous",
-        f"No rename was chosen for {counted(len(ties), 'key')} with equally good matches: {choice}.",
+        f"{counted(len(ties), 'key')} with equally good matches got no rename: {choice}.",
         f"Choose, with a rename that turns (say) the prefix {quoted(old)} into {quoted(new)}. "
         "Pass it as rename= here, and to RenamingPlanner.",
         key,

@@ -34,12 +34,14 @@ class Name:
 
     @cached_property
     def numbers(self) -> Parts:
-        return tuple(part for part in self.parts if part.isdecimal())
+        return tuple(filter(str.isdecimal, self.parts))
 
     @cached_property
     def bag(self) -> frozenset[str]:
         """The parts as a set in which repeats stay apart."""
         parts = self.parts
+        if len(distinct := frozenset(parts)) == len(parts):
+            return distinct
         return frozenset(part + "." * parts[:at].count(part) for at, part in enumerate(parts))
 
 
@@ -78,19 +80,24 @@ def match(saved: Mapping[str, Name], wanted: Mapping[str, Name]) -> Matches:
         search.from_the_end(*group, depth=2)
     pairs, ties = _break_ties(search.pairs, search.ties)
     fitting = _plausible([pair for pair in pairs if pair.fits], saved, wanted)
-    known = {(), *(pair.edits for pair in fitting)}
+    misfits = [pair for pair in pairs if not pair.fits]
+    known = {(), *(pair.edits for pair in fitting if misfits)}
     rivals = defaultdict(list)
     for pair in ties:
         rivals[pair.wanted.key].append(pair.saved.key)
     return Matches(
         {pair.saved.key: pair.wanted.key for pair in fitting},
         dict(rivals),
-        {p.wanted.key: p.saved.key for p in pairs if not p.fits and p.edits in known},
+        {p.wanted.key: p.saved.key for p in misfits if p.edits in known},
     )
 
 
 def _last_part(name: Name) -> Hashable:
     return name.kind, name.parts[-1]
+
+
+def _shape(name: Name) -> Hashable:
+    return name.shape
 
 
 def _groups(
@@ -142,9 +149,12 @@ class _Search:
             longer = ([n for n in side if len(n.parts) >= depth] for side in (saved, wanted))
             for group in _groups(next(longer), next(longer), lambda name: name.parts[-depth]):
                 self.from_the_end(*group, depth=depth + 1)
-        self._by_labels(
-            saved, wanted, [lambda n: n.numbers, lambda n: n.parts[0], lambda n: n.shape]
-        )
+        saved, wanted = self.free(saved), self.free(wanted)
+        if saved and wanted:
+            old, new = ({part for name in side for part in name.bag} for side in (saved, wanted))
+            common = old & new
+            labels = (lambda name: name.numbers, lambda name: name.bag & common, _shape)
+            self._by_labels(saved, wanted, labels)
 
     def _by_labels(
         self, saved: list[Name], wanted: list[Name], labels: Sequence[Callable[[Name], Hashable]]

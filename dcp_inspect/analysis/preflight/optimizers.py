@@ -89,8 +89,10 @@ def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
     if saved and not wanted:
         yield _fresh(optimizer)
         return
-    if saved and len({any(map(str.isdecimal, side)) for side in (saved, wanted)}) == 2:
-        yield _numbers_against_names(optimizer)
+    spare, lacking = saved.keys() - wanted.keys(), wanted.keys() - saved.keys()
+    numbered = any(map(str.isdecimal, spare))
+    if spare and lacking and numbered != any(map(str.isdecimal, lacking)):
+        yield _numbers_against_names(optimizer, numbered)
         return
     live = optimizer.load.target.optimizers.get(optimizer.prefix, {})
     names = recorded_names(optimizer.groups) | {n: p.name for n, p in live.items() if p.name}
@@ -131,7 +133,7 @@ def _fresh(optimizer: _Optimizer) -> Explained:
     return Explained(Finding("error", "optimizer-state-unread", message, fix, keys[0]), keys)
 
 
-def _numbers_against_names(optimizer: _Optimizer) -> Explained:
+def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
     sides = (optimizer.saved, optimizer.wanted)
     keys = [
         key
@@ -140,7 +142,6 @@ def _numbers_against_names(optimizer: _Optimizer) -> Explained:
         if parameter not in other
         for key in own[parameter].values()
     ]
-    numbered = any(map(str.isdecimal, optimizer.saved))
     message = (
         f"The checkpoint {'numbers' if numbered else 'names'} the parameters of {optimizer.label} "
         f"and the target {'names' if numbered else 'numbers'} them. For "

@@ -124,7 +124,7 @@ def _failing(index: Index, cause: int, keys: list[str], here: bool) -> Finding:
         return Finding(severity, "format-unloadable", message, EXPORT, keys[0])
     if cause == UNKNOWN:
         message = f"The metadata lists chunks, but not where they are stored. {effect}"
-        return Finding(severity, "storage-entry-missing", message, _CHECK, keys[0])
+        return Finding(severity, "no-storage-entry", message, _CHECK, keys[0])
     file, rank = index.file_names[cause], index.file_ranks.item(cause)
     code, state = "file-missing", "is missing"
     if file in index.listing:

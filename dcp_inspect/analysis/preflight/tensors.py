@@ -99,7 +99,7 @@ def _one_dimension(
         return (
             f"{side} has {large // small:,} times as much along dimension {dim}, so one side is a "
             "rank's local shard, or is fused, or the model has another size",
-            "Check the configuration. A shard must be a DTensor, not a plain tensor, on both sides.",
+            "Check the configuration. A shard must be a DTensor on both sides.",
         )
     if _VOCABULARY.search(key) or (dim == 0 and large < 2 * small and large % 8 == 0):
         return f"a padded or extended vocabulary: {more}", f"{_BY_HAND}, as far as both reach."

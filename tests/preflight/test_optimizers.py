@@ -1,0 +1,288 @@
+import copy
+import gc
+
+import pytest
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
+
+import dcp_inspect as di
+from tests.preflight.support import (
+    assert_same_training_state,
+    codes,
+    load,
+    message,
+    network,
+    saved,
+    statuses,
+    trained,
+)
+
+
+def named(model, optimizer, **options):
+    pair = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    return dict(zip(("model", "optim"), pair, strict=True))
+
+
+class App:
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self):
+        return named(self.model, self.optimizer)
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optim"],
+        )
+
+
+def fresh(seed=1, **options):
+    model = network(seed)
+    return model, torch.optim.Adam(model.parameters(), **options)
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    model = network()
+    return saved({"model": model, "optim": trained(model)}, tmp_path)
+
+
+@pytest.fixture
+def by_name(tmp_path):
+    model = network()
+    return saved(named(model, trained(model)), tmp_path)
+
+
+def test_a_fresh_optimizer_restores_nothing(numbered):
+    model, optimizer = fresh()
+    report = numbered.preflight({"model": model, "optim": optimizer})
+    assert codes(report) == {"optimizer-state-unread"}
+    assert "0 of 18 state entries" in message(report, "optimizer-state-unread")
+    assert (report.keys.status == "unread").sum() == 18
+    assert load({"model": model, "optim": optimizer}, numbered) is None
+    assert not optimizer.state
+
+    trained(model, optimizer, steps=1)
+    assert numbered.preflight({"model": model, "optim": optimizer}).findings.empty
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_gradients_stop_torch_from_creating_the_state(tmp_path, flat):
+    model = network()
+    ckpt = saved(named(model, trained(model), flatten_optimizer_state_dict=flat), tmp_path)
+    model, optimizer = fresh()
+    model(torch.ones(3)).sum().backward()
+    target = named(model, optimizer, flatten_optimizer_state_dict=flat)
+    report = ckpt.preflight(target)
+    assert codes(report) == {"optimizer-state-unread"}
+    assert "zero_grad" in report.findings.fix[0]
+    assert load(target, ckpt) is None
+    optimizer.zero_grad()
+    assert ckpt.preflight(named(model, optimizer, flatten_optimizer_state_dict=flat)).ok
+
+
+@pytest.mark.parametrize("hollow", [{}, {"state": {}}])
+def test_an_empty_dict_is_no_destination(by_name, hollow):
+    report = by_name.preflight({"model": network(), "optim": hollow})
+    assert codes(report) == {"optimizer-state-unread"}
+
+
+def test_a_fresh_optimizer_is_noticed_behind_a_wrong_name(numbered):
+    model, optimizer = fresh()
+    report = numbered.preflight({"model": model, "optimizer": optimizer})
+    assert {"rename-needed", "optimizer-state-unread"} <= codes(report)
+
+
+def test_loading_only_the_model_is_normal(by_name):
+    report = by_name.preflight({"model": network()})
+    assert report.findings.severity.tolist() == ["info"]
+    assert "6 keys, 224 B" in repr(report)
+    assert not report.rename
+
+
+def test_an_optimizer_without_state_is_clean(tmp_path):
+    model = network()
+    optimizer = trained(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    target = {"model": model, "optim": optimizer}
+    assert saved(target, tmp_path).preflight(target).findings.empty
+
+
+def test_a_wrapper_that_creates_the_state_is_undone(tmp_path):
+    model = network()
+    ckpt = saved({"app": App(model, trained(model))}, tmp_path)
+    model, optimizer = fresh(weight_decay=0.1)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    attributes = set(vars(optimizer))
+    assert ckpt.preflight({"app": App(model, optimizer)}).ok is False  # initial_lr was not saved
+    assert optimizer.state_dict() == before[1]
+    assert set(vars(optimizer)) == attributes
+    torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+    model, optimizer = fresh()
+    assert ckpt.preflight({"app": App(model, optimizer)}).findings.empty
+    assert not optimizer.state
+
+
+def test_an_optimizer_that_the_collector_cannot_see_is_undone(by_name):
+    model, optimizer = fresh()
+    gc.freeze()
+    try:
+        assert len(by_name.preflight({"app": App(model, optimizer)}).rename) > 18
+    finally:
+        gc.unfreeze()
+    assert not optimizer.state
+
+
+def test_a_wrapper_on_the_meta_device(tmp_path):
+    model = network()
+    ckpt = saved({"app": App(model, trained(model))}, tmp_path)
+    with torch.device("meta"):
+        model, optimizer = fresh()
+    assert ckpt.preflight({"app": App(model, optimizer)}).findings.code.tolist() == ["meta-target"]
+    assert not optimizer.state and model[0].weight.is_meta
+
+
+def test_a_wrapper_that_fails_half_way_is_undone(by_name):
+    class Failing(torch.optim.Adam):
+        def step(self, closure=None):
+            raise RuntimeError("no kernel")
+
+    model = network()
+    optimizer = Failing(model.parameters(), lr=0.5)
+    report = by_name.preflight({"app": App(model, optimizer)})
+    assert "no kernel" in message(report, "target-invalid")
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_parameter_that_never_had_a_gradient(tmp_path):
+    model = network()
+    model[1].bias.requires_grad_(False)
+    ckpt = saved(named(model, trained(model)), tmp_path)
+    target = named(*fresh())
+    report = ckpt.preflight(target)
+    assert report.findings.code.tolist() == ["parameter-state-missing"]
+    assert "'1.bias'" in message(report, "parameter-state-missing")
+    assert "Missing key" in load(target, ckpt)
+    assert ckpt.preflight(target, planner=DefaultLoadPlanner(allow_partial_load=True)).ok
+
+
+def test_a_parameter_that_is_now_frozen(by_name):
+    model, optimizer = fresh()
+    model[1].bias.requires_grad_(False)
+    target = named(model, optimizer)
+    report = by_name.preflight(target)
+    assert report.findings.code.tolist() == ["parameter-state-unread"]
+    assert report.ok and "'1.bias'" in message(report, "parameter-state-unread")
+    assert load(target, by_name) is None
+
+
+def test_a_trainable_parameter_without_state_is_an_error(numbered):
+    model, optimizer = fresh()
+    trained(model, optimizer)
+    del optimizer.state[model[1].bias]
+    report = numbered.preflight({"model": model, "optim": optimizer})
+    assert codes(report) == {"parameter-state-unread"}
+    assert "parameter 3 ('1.bias')" in message(report, "parameter-state-unread")
+
+
+def test_partly_missing_state_is_told_apart(by_name):
+    report = by_name.preflight(named(*fresh(amsgrad=True)))
+    assert report.findings.code.tolist() == ["parameter-state-partial"] * 6
+    assert "lacks 'max_exp_avg_sq'" in report.findings.message[0]
+
+
+def test_a_group_of_another_size(numbered):
+    model = network()
+    target = {"optim": trained(model, torch.optim.Adam(model[:2].parameters()))}
+    assert codes(numbered.preflight(target)) == {"parameter-group-mismatch"}
+    assert "doesn't match the size" in load(target, numbered)
+
+
+def test_parameters_in_another_order(tmp_path):
+    model = network()
+    parameters = list(model[1:].named_parameters())
+    ckpt = saved({"optim": trained(model, torch.optim.Adam(parameters))}, tmp_path)
+    swapped = trained(model, torch.optim.Adam(parameters[2:] + parameters[:2]))
+    assert "another order" in message(
+        ckpt.preflight({"optim": swapped}), "parameter-group-mismatch"
+    )
+
+
+def test_names_inside_optimizer_keys_and_groups_are_renamed(tmp_path):
+    def grouped(model, rates):
+        halves = (model[:1], model[1:])
+        return torch.optim.Adam(
+            [{"params": h.parameters(), "lr": lr} for h, lr in zip(halves, rates, strict=True)]
+        )
+
+    old = network()
+    old[0].bias.requires_grad_(False)
+    old_optimizer = trained(old, grouped(old, (0.5, 0.25)))
+    outer = torch.nn.ModuleDict({"backbone": old})
+    state = named(outer, old_optimizer)
+    ckpt = saved({"model": state["model"], "optimizer": state["optim"]}, tmp_path)
+
+    model = network(1)
+    model[0].bias.requires_grad_(False)
+    optimizer = grouped(model, (1e-3, 1e-3))
+    target = {"app": App(model, optimizer)}
+    report = ckpt.preflight(target)
+    assert ckpt.preflight(target, rename=report.rename).findings.empty
+    assert load(target, ckpt, planner=di.RenamingPlanner(report.rename)) is None
+    assert_same_training_state(optimizer, old_optimizer)
+    torch.testing.assert_close(model.state_dict(), old.state_dict(), rtol=0, atol=0)
+
+
+def test_saved_names_reach_a_live_optimizer_in_any_order(tmp_path):
+    old = network()
+    old_optimizer = trained(old)
+    ckpt = saved(named(old, old_optimizer), tmp_path)
+    model = network(1)
+    optimizer = trained(model, torch.optim.Adam([*model.parameters()][::-1]))
+    target = {"model": model, "optim": optimizer}
+    rename = ckpt.preflight(target).rename
+    assert rename["optim.state.0.weight.step"] == "optim.state.5.step"
+    assert rename.rules == ("number the parameters",)
+    assert load(target, ckpt, planner=di.RenamingPlanner(rename)) is None
+    for before, now in zip(old.parameters(), model.parameters(), strict=True):
+        assert torch.equal(old_optimizer.state[before]["exp_avg"], optimizer.state[now]["exp_avg"])
+
+
+def test_numbers_become_names_only_where_that_is_proven(numbered, tmp_path):
+    report = numbered.preflight(named(*fresh()))
+    # Only the first weight has a shape of its own.
+    assert {key.split(".")[2] for key in report.rename} == {"0"}
+    assert "optimizer-numbering" in codes(report)
+    assert statuses(report)["optim.state.1.weight.step"] == "missing"
+
+    old = network()
+    old_optimizer = trained(old, torch.optim.Adam(old.named_parameters(), lr=0.25))
+    ckpt = saved(
+        {"app": {"model": old.state_dict(), "optim": old_optimizer.state_dict()}}, tmp_path / "n"
+    )
+    model, optimizer = fresh()
+    target = {"app": App(model, optimizer)}
+    rename = ckpt.preflight(target).rename
+    assert len(rename) == 18
+    assert load(target, ckpt, planner=di.RenamingPlanner(rename)) is None
+    assert_same_training_state(optimizer, old_optimizer)
+
+
+def test_a_bare_module_or_optimizer(tmp_path):
+    model = network()
+    assert saved(model.state_dict(), tmp_path / "m").preflight(network(1)).ok
+    ckpt = saved(trained(model).state_dict(), tmp_path / "o")
+    report = ckpt.preflight(fresh()[1])
+    assert codes(report) == {"optimizer-state-unread"}
+    assert codes(report, "info") == {"bare-target"}
