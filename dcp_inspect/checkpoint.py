@@ -259,13 +259,15 @@ class Checkpoint:
         mesh: MeshSpec | None = None,
         placements: PlacementsSpec | None = None,
         weights_only: bool = True,
+        sync: bool = False,
         executor: Executor | None = None,
     ) -> ExportReport:
         """Write a copy as "safetensors", "torch" or "dcp". It appears whole or not at all.
 
         Damage is an error unless `salvage` asks for what is intact. `mesh` and `placements`
         pre-shard a "dcp" export, `max_shard_size` bounds the files of a safetensors folder, and
-        `weights_only` keeps a "torch" export to what `torch.load` opens by default.
+        `weights_only` keeps a "torch" export to what `torch.load` opens by default. `sync` waits
+        for the disk, so that the result also survives a power cut.
         """
         from dcp_inspect.results.export import export
 
@@ -284,6 +286,7 @@ class Checkpoint:
             mesh=mesh,
             placements=placements,
             weights_only=weights_only,
+            sync=sync,
             executor=executor,
         )
 

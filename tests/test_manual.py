@@ -1,0 +1,50 @@
+"""The README's code runs, and the manual and notebooks hold together."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import dcp_inspect as di
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def test_the_readme_code_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert isinstance(names["ckpt"], di.Checkpoint)
+
+
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    for target, anchor in links:
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [p.name for p in PAGES[1:] if f"docs/{p.name}" not in README.read_text("utf-8")] == []
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    assert all(getattr(di, name).__doc__ for name in di.__all__)
+    assert [name for name in di.__all__ if name not in manual] == []
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+def test_a_notebook_has_outputs_and_no_local_path(notebook):
+    text = notebook.read_text("utf-8")
+    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    assert all(cell["execution_count"] for cell in cells)
+    assert any(cell["outputs"] for cell in cells)
+    assert not re.findall(r"(?<![\w.+/])/(?:tmp|home|root|work|usr)/\w+", text)
