@@ -20,11 +20,12 @@ from dcp_inspect.views.page import Note, Page, Paged, Table
 from dcp_inspect.wording import byte_size, counted, some
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _TRAFFIC = {"saving_rank": RANK, "loading_rank": RANK, "bytes_read": "int64"}
 _MAX_TRAFFIC_PAIRS = 2**25
-_MAX_PLOTTED_RANKS = 256
+_MAX_PLOTTED_RANKS = 128
 _SHOWN_ROWS = 8
 
 
@@ -62,11 +63,11 @@ class LoadPlan(pd.DataFrame):
         columns = (np.where(saving == savers, UNKNOWN, saving), loading, matrix[saving, loading])
         return make_frame(_TRAFFIC, dict(zip(_TRAFFIC, columns, strict=True)))
 
-    def plot_traffic(self) -> Figure:
+    def plot_traffic(self, *, ax: Axes | None = None) -> Figure:
         """Draw the bytes that go from each saving rank's files to each loading rank."""
         from dcp_inspect.views.load_plan import traffic_figure
 
-        return traffic_figure(self._plan.traffic(_MAX_PLOTTED_RANKS))
+        return traffic_figure(self._plan.traffic(_MAX_PLOTTED_RANKS), ax)
 
     def plot_layout(self, key: str) -> Figure:
         """Draw one tensor's saved chunks over the boxes that the loading ranks want."""

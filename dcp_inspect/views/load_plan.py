@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from dcp_inspect.analysis.load_plan import Resharding, Traffic
+from dcp_inspect.analysis.scene import Slab, default_dims
 from dcp_inspect.geometry.boxes import Boxes, Ints, clip
 from dcp_inspect.geometry.placements import format_placements
 from dcp_inspect.views.colors import rank_color, text_color, tint
@@ -33,100 +32,85 @@ from dcp_inspect.views.plots.drawing import (
     paragraph,
     stacked,
 )
-from dcp_inspect.views.plots.figure import Plot, new_figure, render
+from dcp_inspect.views.plots.figure import Plot, render, room_in
+from dcp_inspect.views.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
 from dcp_inspect.views.plots.text import text_width
 from dcp_inspect.wording import byte_size, counted, number_runs, shape_text
 
-_PICTURE = Room(270.0, 240.0)
-_STRIP_HEIGHT = 60.0
+_LAYOUT_ROOM = Room(320.0, 280.0)
+_TRAFFIC_ROOM = Room(440.0, 340.0)
+_LARGEST_CELL = Room(64.0, 36.0)
+_SCALE_WIDTH = 70.0
+_SHADES = 64
 _MOST_LABELS = 128
-_MOST_LABELLED_RANKS = 8
 _OLD_EDGE = Style(INK, 1.0)
-
-
-class _Plane(NamedTuple):
-    """The one or two dimensions that are drawn, at index 0 of the others."""
-
-    shape: tuple[int, ...]
-    dims: tuple[int, ...]
-    area: Rect
-
-    def cut(self, boxes: Boxes) -> tuple[Ints, Boxes]:
-        sizes = [n if dim in self.dims else 1 for dim, n in enumerate(self.shape)]
-        return clip(boxes, [0] * len(sizes), sizes)
-
-    def rects(self, boxes: Boxes) -> Floats:
-        rects = np.tile(np.array(self.area, np.float64), (len(boxes), 1))
-        for side, dim in enumerate(reversed(self.dims)):
-            scale = self.area[2 + side] / self.shape[dim]
-            rects[:, side] += scale * boxes.offsets[:, dim]
-            rects[:, 2 + side] = scale * boxes.sizes[:, dim]
-        return rects
 
 
 def layout_figure(move: Resharding) -> Figure:
     tensor, plan = move.plan.tensor, move.plan
-    plane = _plane(tensor.shape, tensor.chunks, move.wanted)
-    old = _panel(plane, tensor.chunks, move.writers)
-    new = _panel(plane, move.wanted, move.mesh.ranks.ravel(), outlined=tensor.chunks)
+    old, new = tensor.chunks, move.wanted
+    both = Boxes(np.vstack([old.offsets, new.offsets]), np.vstack([old.sizes, new.sizes]))
+    dims = default_dims(tensor.shape, both)
+    view = project(Slab("", (0,) * old.ndim, tensor.shape), dims, both, _LAYOUT_ROOM)
+    drawings = {
+        "Saved, by writer": _panel(view, old, move.writers),
+        "Loaded, under the saved chunks": _panel(view, new, move.mesh.ranks.ravel(), outlined=old),
+    }
     panels = [
         stacked([paragraph(heading, 300, BODY, FAINT_INK, bold=True), drawing], 4)
-        for heading, drawing in (("Saved, by writer", old), ("Loaded, under the saved chunks", new))
+        for heading, drawing in drawings.items()
     ]
     needed, read = byte_size(plan.bytes_needed.sum()), byte_size(plan.bytes_read.sum())
     facts = [
-        f"{shape_text(tensor.shape)} · from {counted(len(tensor.chunks), 'chunk')} to "
+        f"{shape_text(tensor.shape)} · from {counted(len(old), 'chunk')} to "
         f"[{', '.join(format_placements(plan.placements))}] on a mesh of {move.mesh}",
-        f"{counted(int(plan.reads.counts.sum()), 'read')} take {read} for the {needed} needed",
+        f"{read} in {counted(int(plan.reads.counts.sum()), 'read')}, for the {needed} needed",
     ]
     swatches = [Swatch("a saved chunk", PAPER, _OLD_EDGE)]
     warnings = ["These placements scatter a rank's elements; torch would load wrong data."]
-    notes = list(_notes(plane, move))
+    notes = list(_layout_notes(move, dims))
     return render(Plot(tensor.key, facts, panels, swatches, warnings * plan.is_scattered, notes))
 
 
-def _plane(shape: tuple[int, ...], old: Boxes, new: Boxes) -> _Plane:
-    """The dimensions that are cut the most, and among equals the last."""
-    starts = np.vstack([old.offsets, new.offsets])
-    by_cuts = sorted(range(len(shape)), key=lambda dim: len(np.unique(starts[:, dim])))
-    dims = tuple(sorted(by_cuts[-2:]))
-    left = SMALL_LINE + 8 + text_width(str(max(shape, default=0)), SMALL)
-    height = _PICTURE.height if len(dims) == 2 else _STRIP_HEIGHT
-    return _Plane(shape, dims, Rect(left, 2 * SMALL_LINE + 4, _PICTURE.width, height))
+def _in_view(view: Projection, boxes: Boxes) -> tuple[Ints, Boxes]:
+    """At index 0 of the dimensions that are not drawn."""
+    sizes = [n if dim in (view.down, view.across) else 1 for dim, n in enumerate(view.shape)]
+    return clip(boxes, [0] * len(sizes), sizes)
 
 
-def _panel(plane: _Plane, boxes: Boxes, ranks: Ints, outlined: Boxes | None = None) -> Drawing:
+def _panel(view: Projection, boxes: Boxes, ranks: Ints, outlined: Boxes | None = None) -> Drawing:
     drawing = Drawing()
-    drawing.boxes(plane.area, PAPER, HOLLOW)
-    if 0 in plane.shape:
-        drawing.label_box(plane.area, [["no elements"]], FAINT_INK)
+    if 0 in view.shape:
+        drawing.boxes(box := Rect(0, 0, *ROOMY_BOX), PAPER, HOLLOW)
+        drawing.label_box(box, [["no elements"]], FAINT_INK)
         return drawing
-    rows, parts = plane.cut(boxes)
+    drawing.boxes(view.area, PAPER, HOLLOW)
+    rows, parts = _in_view(view, boxes)
     holders: dict[object, list[int]] = {}
     for part, rank in zip(parts, ranks[rows].tolist(), strict=True):
         holders.setdefault(part, []).append(rank)
     parts = parts[parts.distinct()]
-    rects, fills = plane.rects(parts), [rank_color(min(held)) for held in holders.values()]
+    rects, fills = view.rects(parts), [rank_color(min(held)) for held in holders.values()]
     if outlined is not None:
         fills = [tint(fill, 0.6) for fill in fills]  # so that outlines show on the dark colours
-    drawing.boxes(rects, fills, Style(PAPER if _thinnest(rects) > 4 else "none", 1.0))
+    drawing.boxes(rects, fills, Style(PAPER if _thickness(rects) > 4 else "none", 1.0))
     if outlined is not None:
-        _outline(drawing, plane.rects(plane.cut(outlined)[1]))
-    _mark_edges(drawing, plane, parts)
+        _outline(drawing, view.rects(_in_view(view, outlined)[1]))
+    mark_offsets(drawing, view, parts)
     if len(rects) <= _MOST_LABELS:
         for rect, held, fill in zip(rects, holders.values(), fills, strict=True):
             drawing.label_box(Rect(*rect), _wordings(held), text_color(fill), fill)
     return drawing
 
 
-def _thinnest(rects: Floats) -> float:
+def _thickness(rects: Floats) -> float:
     return float(np.median(rects[:, 2:].min(axis=1))) if len(rects) else 0.0
 
 
 def _outline(drawing: Drawing, rects: Floats) -> None:
     """Lines thin out as the chunks do, or a thousand of them would black the picture out."""
-    thinnest = _thinnest(rects)
-    drawing.boxes(rects, "none", _OLD_EDGE if thinnest > 8 else Style(INK, thinnest / 10))
+    thickness = _thickness(rects)
+    drawing.boxes(rects, "none", _OLD_EDGE if thickness > 8 else Style(INK, thickness / 10))
 
 
 def _wordings(ranks: Sequence[int]) -> list[list[str]]:
@@ -137,60 +121,59 @@ def _wordings(ranks: Sequence[int]) -> list[list[str]]:
     return [[f"ranks {number_runs(ranks, 4)}"], [number_runs(ranks, 3)], [f"{min(ranks)}…"]]
 
 
-def _mark_edges(drawing: Drawing, plane: _Plane, boxes: Boxes) -> None:
-    area = plane.area
-    for side, dim in enumerate(reversed(plane.dims)):
-        edges = np.unique([0, *boxes.offsets[:, dim], plane.shape[dim]]).tolist()
-        ticks = [(area[side] + area[2 + side] * e / plane.shape[dim], str(e)) for e in edges]
-        if side == 0:
-            drawing.ticks_across(area.y, ticks)
-            drawing.text(area.x + area.width / 2, 0, f"dim {dim}", align=0.5)
-        else:
-            drawing.ticks_down(area.x, ticks)
-            drawing.side_text(0, area.y + area.height / 2, f"dim {dim}")
-
-
-def _notes(plane: _Plane, move: Resharding) -> Iterator[str]:
-    counts = move.plan.reads.counts
+def _layout_notes(move: Resharding, dims: tuple[int, ...]) -> Iterator[str]:
+    counts, ndim = move.plan.reads.counts, move.wanted.ndim
     fewest, most = int(counts.min()), int(counts.max())
     span = counted(most, "chunk") if fewest == most else f"{fewest:,} to {counted(most, 'chunk')}"
     yield f"A rank reads from every saved chunk that its box touches: here {span}."
-    if len(plane.shape) > len(plane.dims):
-        shown = (":" if dim in plane.dims else "0" for dim in range(len(plane.shape)))
-        yield f"The picture shows [{', '.join(shown)}]."
+    if ndim > len(dims):
+        yield f"The picture shows [{', '.join(':' if d in dims else '0' for d in range(ndim))}]."
 
 
-def traffic_figure(traffic: Traffic) -> Figure:
-    unknown = bool(traffic.matrix[-1].any())
-    matrix = traffic.matrix if unknown or len(traffic.matrix) == 1 else traffic.matrix[:-1]
-    figure = new_figure((6.6, 5.0), "constrained")
-    ax = figure.add_subplot()
-    # A pair that exchanges nothing stays white, apart from one that exchanges little.
-    scale = Normalize(0, max(int(matrix.max()), 1))
-    colors = colormaps["viridis_r"].with_extremes(bad=PAPER)
-    image = ax.imshow(
-        np.ma.masked_equal(matrix, 0), colors, scale, aspect="auto", interpolation="nearest"
-    )
-    bar = figure.colorbar(image, format=FuncFormatter(lambda count, _: byte_size(count)))
-    bar.set_label("bytes read" if traffic.steps == (1, 1) else "bytes read, summed over a cell")
-    _name_ranks(ax, traffic, len(matrix) - 1 if unknown else None)
-    total = byte_size(matrix.sum())
-    ax.set_title(f"{total} go from the saving ranks' files to the loading ranks", fontsize=11)
-    if max(matrix.shape) <= _MOST_LABELLED_RANKS:
-        for (row, column), count in np.ndenumerate(matrix):
-            ink = PAPER if scale(count) > 0.5 else INK
-            label = byte_size(count) if count else ""
-            ax.text(column, row, label, ha="center", va="center", color=ink, fontsize=SMALL)
-    return figure
+def traffic_figure(traffic: Traffic, ax: Axes | None = None) -> Figure:
+    matrix, (saving_step, loading_step) = traffic
+    savers = [*(str(row * saving_step) for row in range(len(matrix) - 1)), "unknown"]
+    if len(matrix) > 1 and not matrix[-1].any():
+        matrix, savers = matrix[:-1], savers[:-1]
+    loaders = [str(column * loading_step) for column in range(matrix.shape[1])]
+    drawing = _heat_map(matrix, savers, loaders, room_in(ax, _TRAFFIC_ROOM))
+    facts = [f"{byte_size(matrix.sum())} are read. A white cell is a pair that exchanges nothing."]
+    if traffic.steps != (1, 1):
+        facts.append(f"A cell sums {saving_step} saving by {loading_step} loading ranks.")
+    return render(Plot("Traffic from saving to loading ranks", facts, [drawing]), ax)
 
 
-def _name_ranks(ax: Axes, traffic: Traffic, unknown_row: int | None) -> None:
-    axes = ((ax.yaxis, "saving", unknown_row), (ax.xaxis, "loading", None))
-    for (axis, role, unknown), step in zip(axes, traffic.steps, strict=True):
+def _heat_map(matrix: Ints, savers: list[str], loaders: list[str], room: Room) -> Drawing:
+    left = SMALL_LINE + 8 + max(text_width(name, SMALL) for name in savers[-2:])
+    top = 2 * SMALL_LINE + 4
+    width = min((room.width - left - _SCALE_WIDTH) / len(loaders), _LARGEST_CELL.width)
+    height = min((room.height - top) / len(savers), _LARGEST_CELL.height)
+    area, drawing = Rect(left, top, width * len(loaders), height * len(savers)), Drawing()
+    rows, columns = np.nonzero(matrix)
+    corners = (left + columns * width, top + rows * height)
+    rects = np.column_stack(np.broadcast_arrays(*corners, width, height))
+    shades = [to_hex(color) for color in colormaps["viridis_r"](np.linspace(0, 1, _SHADES))]
+    counts, most = matrix[rows, columns].tolist(), int(matrix.max())
+    fills = [shades[count * (_SHADES - 1) // most] for count in counts]
+    drawing.boxes(rects, fills)
+    drawing.boxes(area, "none", HOLLOW)
+    if len(rects) <= _MOST_LABELS:
+        for rect, count, fill in zip(rects, counts, fills, strict=True):
+            drawing.label_box(Rect(*rect), [[byte_size(count)]], text_color(fill))
+    drawing.ticks_across(top, [(left + (n + 0.5) * width, s) for n, s in enumerate(loaders)])
+    drawing.ticks_down(left, [(top + (n + 0.5) * height, s) for n, s in enumerate(savers)])
+    drawing.text(left + area.width / 2, 0, "loading rank", align=0.5)
+    drawing.side_text(0, top + area.height / 2, "saving rank")
+    drawing.add(_color_scale(shades, most, min(area.height, 140)), left + area.width + 14, top)
+    return drawing
 
-        def name(place: float, _: object, step: int = step, unknown: int | None = unknown) -> str:
-            return "unknown" if place == unknown else str(int(place) * step)
 
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
-        axis.set_major_formatter(FuncFormatter(name))
-        axis.set_label_text(f"{role} rank{f' ({step} to a cell)' if step > 1 else ''}")
+def _color_scale(shades: list[str], most: int, height: float) -> Drawing:
+    drawing, step = Drawing(), height / len(shades)
+    # Each band runs on under the next, which leaves no seams.
+    bands = [[0, n * step, 10, height - n * step] for n in range(len(shades))]
+    drawing.boxes(bands, shades[::-1])
+    drawing.text(14, 0, byte_size(most))
+    if height > 2 * SMALL_LINE:
+        drawing.text(14, height - SMALL_LINE, "0")
+    return drawing

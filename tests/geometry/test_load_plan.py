@@ -19,8 +19,10 @@ from benchmarks.plan_load import fake_rank, torch_plan
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.reads import transfers
 from dcp_inspect.results.load_plan import plan_load
+from dcp_inspect.views.plots.figure import new_figure
 from tests import corpus
 from tests.geometry.oracle import index_of, row_major, saved, torch_boxes, torch_placement
+from tests.plots.scenery import label_faults
 
 R, S0, S1 = "Replicate()", "Shard(0)", "Shard(1)"
 
@@ -178,7 +180,7 @@ def test_a_plan_past_the_limit_is_refused():
 
 
 def texts(figure):
-    assert figure._repr_png_().startswith(b"\x89PNG")
+    assert label_faults(figure) == []
     return [text.get_text() for ax in figure.axes for text in ax.texts]
 
 
@@ -199,14 +201,19 @@ def test_the_layout_plot_takes_every_shape_and_refuses_other_keys():
         plan_load(index, 4, S0, keys="conv").plot_layout("vector")
 
 
-@pytest.mark.parametrize(("loading", "columns"), [(3, 3), (600, 200)])
-def test_the_traffic_plot_shows_every_byte(loading, columns):
-    plan = plan_load(saved({"w": ((1200, 2), row_major(4), (S0,))}, 4), loading, S0)
-    figure = plan.plot_traffic()
-    cells = figure.axes[0].images[0].get_array()
-    assert (cells.shape, cells.sum()) == ((4, columns), plan.bytes_read.sum())
-    assert cells.mask[0, -1]
-    assert bool(texts(figure)) == (loading == 3)
+def test_the_traffic_plot_labels_its_cells_and_fits_given_axes():
+    plan = plan_load(saved({"w": ((1200, 2), row_major(4), (S0,))}, 4), 3, S0)
+    figure = new_figure((6, 5))
+    assert plan.plot_traffic(ax=figure.add_subplot()) is figure
+    for drawn in (figure, plan.plot_traffic()):
+        assert texts(drawn).count("3.4 kB") == len(plan.traffic()) + 1  # and once on the scale
+
+
+def test_the_traffic_plot_sums_the_ranks_of_a_large_job():
+    plan = plan_load(saved({"w": ((1200, 2), row_major(4), (S0,))}, 4), 600, S0)
+    shown = " ".join(texts(plan.plot_traffic()))
+    assert "2.04 MB are read" in shown
+    assert "1 saving by 5 loading ranks" in shown
 
 
 def test_transfers_fill_each_loading_box_from_its_writers():
