@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -109,24 +110,24 @@ def _recorded_candidate(
 
 
 def whole_recorded_job(candidates: Iterable[Candidate], world_size: int) -> JobMesh | None:
-    """The recorded mesh that spans the job, or equal sub-meshes that do so together."""
-    families: dict[object, dict[bytes, Mesh]] = {}
-    keys_on: dict[object, set[bytes]] = {}
+    """A recorded mesh that spans the job or, failing that, equal sub-meshes that do so together."""
+    families: dict[object, list[list[Mesh]]] = {}
     for job in dict.fromkeys(candidate.job for candidate in candidates):
         names = job.mesh.names and job.mesh.names[1:]
-        family = families.setdefault((job.shape[1:], names), {})
-        family.update({ranks.tobytes(): Mesh(ranks, names) for ranks in job.mesh.ranks})
-        keys_on.setdefault((job.shape[1:], names), set()).add(job.mesh.ranks.tobytes())
-    spanning = [_spanning(families[kind], len(keys_on[kind]) > 1, world_size) for kind in families]
-    return max(filter(None, spanning), key=lambda job: len(job.shape), default=None)
+        copies = [Mesh(ranks, names) for ranks in job.mesh.ranks]
+        families.setdefault((job.shape[1:], names), []).append(copies)
+    firsts = (family[0][0] for family in families.values())
+    whole = [JobMesh.of(m, named_stage_axes(m)) for m in firsts if m.size >= world_size]
+    stitched = (_stitched(family, world_size) for family in families.values())
+    return max(whole or filter(None, stitched), key=lambda job: len(job.shape), default=None)
 
 
-def _spanning(family: Mapping[bytes, Mesh], staged: bool, world_size: int) -> JobMesh | None:
-    meshes = sorted(family.values(), key=lambda mesh: int(mesh.ranks.min()))
-    if meshes[0].size >= world_size:
-        return JobMesh.of(meshes[0], named_stage_axes(meshes[0]))
+def _stitched(family: list[list[Mesh]], world_size: int) -> JobMesh | None:
+    """`family` has the sub-meshes that hold each group of keys. Stages hold different keys."""
+    meshes = sorted(set(chain(*family)), key=lambda mesh: int(mesh.ranks.min()))
     ranks = np.stack([mesh.ranks for mesh in meshes])
     if not ranks.size == len(np.unique(ranks)) >= world_size:
         return None
-    names = meshes[0].names and ("stage" if staged else "replica", *meshes[0].names)
+    names = meshes[0].names and ("sub-mesh", *meshes[0].names)
+    staged = len(set(map(tuple, family))) > 1
     return JobMesh.of(Mesh(ranks, names), (0,) if staged else ())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -226,11 +227,22 @@ class Layouts(Mapping[str, TensorLayout]):
             f"{why_not_on(seen, job)}. Correct the mesh, or leave mesh= out to infer it{offer}."
         )
 
+    @property
+    def _is_stitched(self) -> bool:
+        """Whether the job's first dimension is our own, added to line up the known sub-meshes."""
+        if job := self._recorded_job:
+            return all(prod(one.pair[0]) < job.mesh.size for one in self._recorded.values())
+        return self._declared is not None and self._declared.stacked
+
     def _headline(self) -> str:
         if self.evidence == "unsharded":
             return "none can be told: every tensor is stored whole"
         if self._job is None:
             return "none: no row-major mesh explains most of the sharded tensors"
+        if self._is_stitched:
+            mesh = self._job.mesh
+            part = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:])
+            return f"{part} ({self.evidence}), on each of {mesh.shape[0]} groups of ranks"
         if self.evidence != "ambiguous":
             return f"{self._job.mesh} ({self.evidence})"
         other = next(islice(self._survey.best_meshes(), 1, None))
@@ -238,7 +250,7 @@ class Layouts(Mapping[str, TensorLayout]):
 
     def _caveats(self) -> Iterator[str]:
         job = self._job
-        if job and job.stage_axes and not job.mesh.names:
+        if job and job.stage_axes and not job.mesh.names and not self._is_stitched:
             yield f"key names suggest {job.shape[0]} pipeline stages"
         if self._index.world_size is None and self._survey.sharded:
             yield "the writing ranks are unknown"

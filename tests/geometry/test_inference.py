@@ -284,10 +284,20 @@ def test_a_record_counts_only_where_it_reproduces_the_chunks():
         assert_reproduces(index, key, layouts[key])
 
 
+def test_a_mesh_recorded_whole_beats_one_stitched_from_sub_meshes():
+    ranks, names = row_major(2, 2), ("dp", "tp")
+    tensors = {"embed": ((4,), ranks, (S0, R)), "w": ((4, 4), ranks, (S0, S1))}
+    text = record(embed=(ranks.T, names[:1], (S0,)), w=([ranks], names, (S0, S1)))
+    assert infer_layouts(saved(tensors, 4, recorded=text)).describe() == "dp=2 × tp=2 (recorded)"
+
+
 def test_recorded_stages_add_up_to_the_jobs_mesh():
     tensors = {"a": ((4,), [0, 1], (S0,)), "b": ((4,), [2, 3], (S0,))}
     text = record(a=([[0, 1]], ("dp",), (S0,)), b=([[2, 3]], ("dp",), (S0,)))
-    assert infer_layouts(saved(tensors, 4, recorded=text)).describe() == "stage=2 × dp=2 (recorded)"
+    assert (
+        infer_layouts(saved(tensors, 4, recorded=text)).describe()
+        == "dp=2 (recorded), on each of 2 groups of ranks"
+    )
 
 
 @pytest.mark.parametrize("text", ["", "{]", '{"version": 99}', '{"version": 1, "meshes": 3}'])
