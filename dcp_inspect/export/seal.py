@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 from dcp_inspect.errors import StorageError, UsageError
 from dcp_inspect.format.seal import NAME, Seal, encode
 from dcp_inspect.format.store import Store
-from dcp_inspect.wording import printable
 
 if TYPE_CHECKING:
     from dcp_inspect.format.remote_store import RemoteStore
@@ -33,15 +32,20 @@ def require_writable(store: Store) -> None:
 
 def write_seal(store: Store, seal: Seal) -> None:
     data = encode(seal)
+    if store.is_remote:
+        _put(cast("RemoteStore", store), data)
+        return
     try:
-        if store.is_remote:
-            remote = cast("RemoteStore", store)
-            remote.filesystem.pipe_file(remote.child(NAME).root, data)  # one PUT, which is atomic
-        else:
-            _replace(Path(store.location) / NAME, data)
-    except Exception as error:  # each filesystem has its own exceptions
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise _refused(store, printable(cause, 300)) from None
+        _replace(Path(store.location) / NAME, data)
+    except OSError as error:
+        raise _refused(store, str(error.strerror)) from None
+
+
+def _put(store: RemoteStore, data: bytes) -> None:
+    try:
+        store.filesystem.pipe_file(store.child(NAME).root, data)
+    except Exception as error:  # each filesystem has its own, whose text may hold credentials
+        raise _refused(store, f"the storage answered with {type(error).__name__}") from None
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.analysis.check import Casualty, Diagnosis, examine, examine_to_seal, failed_open
+from dcp_inspect.analysis.check.messages import NAMED_CASUALTIES
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.export.seal import require_writable, write_seal
 from dcp_inspect.findings import Outcome
@@ -16,7 +18,9 @@ from dcp_inspect.format.index import Index
 from dcp_inspect.format.seal import NAME
 from dcp_inspect.format.store import Store
 from dcp_inspect.results.report import Report
-from dcp_inspect.wording import counted
+from dcp_inspect.views.findings import outcome_page
+from dcp_inspect.views.page import MAX_ROWS, Page, Table
+from dcp_inspect.wording import counted, region
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +58,17 @@ class CheckReport(Report):
     def to_dict(self) -> dict[str, Any]:
         casualties = [casualty._asdict() for casualty in self._casualties()]
         return {**super().to_dict(), "casualties": casualties}
+
+    def _page(self) -> Page:
+        count = self._diagnosis.casualty_count() if self._diagnosis else 0
+        if count <= NAMED_CASUALTIES:  # the messages name them all
+            return super()._page()
+        rows = [
+            (key, region(offsets, sizes) if offsets and sizes else "all", file)
+            for key, offsets, sizes, _, file, _ in islice(self._casualties(), MAX_ROWS)
+        ]
+        table = Table("Casualties", ("key", "region", "file"), rows, count - len(rows), folded=True)
+        return outcome_page(self._outcome, [table])
 
     def _casualties(self) -> Iterable[Casualty]:
         return self._diagnosis.casualties() if self._diagnosis else ()

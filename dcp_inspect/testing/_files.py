@@ -50,7 +50,7 @@ def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = N
         data = (p.name for p in folder.iterdir() if names.is_data(p.name) and p.stat().st_size)
         for name in [files] if isinstance(files, str) else list(data if files is None else files):
             with edited(folder, name) as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
                 pointer = f"oid sha256:{digest}\nsize {stream.tell()}\n"
                 stream.seek(0)
                 stream.write(b"version https://git-lfs.github.com/spec/v1\n" + pointer.encode())

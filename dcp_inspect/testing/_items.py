@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from dcp_inspect.analysis.check.template import crc_places
 from dcp_inspect.api.opening import as_checkpoint
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.archive import DIRECTORY_ENTRY, Archive
+from dcp_inspect.format.archive import Archive
 from dcp_inspect.format.chunk import Chunk, open_chunk
 from dcp_inspect.format.index import Item
 from dcp_inspect.format.item_bytes import ItemBytes
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     import torch
 
 Part = Literal["values", "header", "directory"]
-_CRC_IN_ENTRY, _CRC_IN_DESCRIPTOR = 16, 4
 
 
 def flip_bit(
@@ -157,8 +157,9 @@ def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any
         values
     )
     crc = zlib.crc32(storage).to_bytes(4, "little")
+    patches = {chunk.start: bytes(storage)} | dict.fromkeys(_crc_places(chunk), crc)
     with edited(folder, item.file) as stream:
-        for position, data in ((chunk.start, storage), *((at, crc) for at in _crc_places(chunk))):
+        for position, data in patches.items():
             stream.seek(chunk.source.item.file_offset + position)
             stream.write(data)
 
@@ -166,10 +167,7 @@ def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any
 def _crc_places(chunk: Chunk) -> tuple[int, ...]:
     if chunk.crc is None or chunk.archive is None or chunk.record is None:
         return ()
-    start = chunk.archive.directory_start
-    directory = bytes(chunk.source.read(start, chunk.source.length - start))
-    entry = start + directory.index(chunk.record.name) - DIRECTORY_ENTRY.size
-    return chunk.start + chunk.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY
+    return crc_places(chunk.archive, chunk.record)
 
 
 def _is_compressed(item: Item) -> bool:

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 import dcp_inspect as di
 from dcp_inspect import testing
 from dcp_inspect.analysis.check import crc, examine
-from dcp_inspect.analysis.check.items import Flawed, Sound, inspect_item
+from dcp_inspect.analysis.check.items import Flawed, Inspector, Sound
 from dcp_inspect.format.index import Item
 from dcp_inspect.format.item_bytes import ItemBytes
 from tests import corpus
@@ -57,13 +57,17 @@ def test_no_byte_of_an_item_can_change_unseen(case, key):
     checkpoint = di.open(corpus.path(case))
     store, item = checkpoint._store, checkpoint._index.items(key)[0]
     data = store.read(item.file, item.file_offset, item.file_length)
-    assert isinstance(inspect_item(ItemBytes(store, item, data), {}), Sound)
+    inspector = Inspector()  # from its second item on, it tries a template first
+    in_full = inspector.inspect(ItemBytes(store, item, data))
+    assert in_full.crc == zlib.crc32(data)
+    assert inspector.inspect(ItemBytes(store, item, data)) == in_full
+    assert any(inspector.templates.values()) == (key == "model.position")
     bits = random.Random(0)
     for position in range(len(data)):
         for bit in bits.sample(range(8), 2):
             flipped = bytearray(data)
             flipped[position] ^= 1 << bit
-            answer = inspect_item(ItemBytes(store, item, bytes(flipped)), {})
+            answer = inspector.inspect(ItemBytes(store, item, bytes(flipped)))
             assert isinstance(answer, Flawed), (position, bit)
             assert answer.code, (position, bit)
 
@@ -76,7 +80,7 @@ def test_a_zip_of_another_writer_is_accepted(step10):
             dest.writestr(name, source.read(name))
     data = repacked.getvalue()
     stored = ItemBytes(di.open(step10)._store, Item("x", FILE, 1, 0, len(data)), data)
-    assert isinstance(inspect_item(stored, {}), Sound)
+    assert isinstance(Inspector().inspect(stored), Sound)
 
 
 def test_a_zeroed_block_names_every_item_under_it(step10, new):
@@ -109,14 +113,6 @@ def test_large_items_are_summed_in_pieces_on_any_executor(new, monkeypatch):
     assert lost(report) == {("w", (1, 0), (1, 400_000)), ("blob", None, None)}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         assert checkpoint.check(deep=True, executor=pool).to_dict() == report.to_dict()
-
-
-def test_joined_crcs_agree_with_zlib():
-    dice = random.Random(0)
-    for length in (0, 1, 2, 255, 4096, 1_000_003):
-        first, second = dice.randbytes(dice.randrange(50)), dice.randbytes(length)
-        together = crc.joined(zlib.crc32(first), zlib.crc32(second), length)
-        assert together == zlib.crc32(first + second)
 
 
 def test_a_chunk_of_another_shape_or_dtype(step10, new):

@@ -50,6 +50,7 @@ def test_a_lost_file_is_one_finding_with_its_casualties(step10, new):
         assert f"'{KEY}' [16:32, 0:32]" in finding["message"]
         assert lost(report) == stored_in(step10, FILE)
         assert f"{len(report.intact_keys)} of 23 keys are still whole" in finding["message"]
+    assert all(key in repr(report) for key in report.casualties.key)
     assert str(report.casualties["rank"].dtype) == "Int64"
     assert checkpoint.state_dict(report.intact_keys, flat=True).keys() == {*report.intact_keys}
     for key in set(checkpoint.keys()) - {*report.intact_keys}:
@@ -125,6 +126,13 @@ def test_swapped_files_of_different_layout(step10, new):
         ["item-mismatch", 2],
     ]
     assert lost(report) == stored_in(step10, "__0_0.distcp") | stored_in(step10, "__2_0.distcp")
+
+
+def test_swapped_files_of_which_one_begins_as_the_other(new):
+    source = testing.healthy(new(), {"w": torch.arange(4.0), "n": torch.tensor(1)}, ranks=2)
+    report = check(testing.swap_files(source, new(), "__0_0.distcp", FILE))
+    assert codes(report) == ["item-mismatch"] * 2
+    assert report.intact_keys == []
 
 
 def test_a_file_from_a_step_whose_objects_grew_or_shrank(new):

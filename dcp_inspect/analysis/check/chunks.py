@@ -34,8 +34,9 @@ def check_chunks(ledger: Ledger) -> None:
         signature = (tensor.shape, len(chunks), chunks.offsets.tobytes(), chunks.sizes.tobytes())
         if signature not in known:
             known[signature] = _tiling(tensor, replicas=index.dialect != "dcp")
-        if any(map(len, known[signature])):
-            _report_tiling(ledger, tensor, known[signature])
+        tiling = known[signature]
+        if len(tiling.outside) or len(tiling.gaps) or len(tiling.overlaps):
+            _report_tiling(ledger, tensor, tiling)
     _check_storage_entries(ledger)
     _check_byte_ranges(ledger)
     ledger.checked.append("that chunks fill every tensor exactly once")

@@ -19,8 +19,8 @@ _PAUSE_RATIO = 4
 _SLOW_COPY_BYTES_PER_SECOND = 10e6
 
 _MIXED_FIX = (
-    "If so, resume from another checkpoint. From now on save each step into a new folder, and "
-    "seal() it, which makes such a mix provable."
+    "Rather than risk a mix, resume from another checkpoint. From now on save each step into a "
+    "new folder and seal() it, which makes a mix provable."
 )
 _RANK_STATE = re.compile(
     r"(?:^|[./])(?:[^./]{0,60}_)?(?:p?rngs?|random_?states?|generator_states?|data_?loaders?|loader"

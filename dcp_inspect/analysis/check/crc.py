@@ -5,10 +5,10 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from functools import lru_cache
 from typing import NamedTuple
 
 from dcp_inspect.errors import StorageError
+from dcp_inspect.format.crc import joined_crc
 from dcp_inspect.format.item_bytes import BLOCK_BYTES
 from dcp_inspect.format.store import Store
 from dcp_inspect.tasks import batched_by_weight, run_tasks
@@ -16,38 +16,12 @@ from dcp_inspect.tasks import batched_by_weight, run_tasks
 PIECE_BYTES = 64 * 2**20
 # A local block should still be in the processor's cache when it is summed.
 _LOCAL_BLOCK_BYTES = 2**20
-# Polynomials over GF(2), in zlib's bit order: the highest bit is the constant term.
-_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
 
 
 class Span(NamedTuple):
     file: str
     start: int
     length: int
-
-
-def joined(first: int, second: int, second_length: int) -> int:
-    """The CRC of two byte strings end to end, from the CRC of each."""
-    return (_times(first, _shift(second_length)) if first else 0) ^ second
-
-
-@lru_cache(maxsize=4096)
-def _shift(length: int) -> int:
-    """x to the power of the number of bits in `length` bytes."""
-    if length == 0:
-        return _ONE
-    half = _shift(length // 2)
-    square = _times(half, half)
-    return _times(square, _X_TO_THE_8) if length % 2 else square
-
-
-def _times(left: int, right: int) -> int:
-    product = 0
-    for bit in f"{left:032b}":
-        if bit == "1":
-            product ^= right
-        right = (right >> 1) ^ _MODULUS if right & 1 else right >> 1
-    return product
 
 
 def span_crcs(
@@ -59,7 +33,7 @@ def span_crcs(
     crcs = [0] * len(spans)
     for answers in run_tasks(_sum_pieces, tasks, _task_bytes, executor, advance):
         for number, crc, length in answers:
-            crcs[number] = joined(crcs[number], crc, length)
+            crcs[number] = joined_crc(crcs[number], crc, length)
     return crcs
 
 

@@ -16,8 +16,8 @@ from dcp_inspect.analysis.check.items import (
     WHOLE_ITEM_BYTES,
     WRONG_CRC,
     Flawed,
+    Inspector,
     Sound,
-    inspect_item,
     inspect_items,
 )
 from dcp_inspect.analysis.check.ledger import Fault, Ledger
@@ -34,6 +34,7 @@ from dcp_inspect.wording import counted, quoted, rank_list, some
 FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
 """Where Megatron and Lightning keep the rest of a checkpoint."""
 
+_MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
 _SEPARATE_ITEMS = 8
 _ITEMS_IN_A_TASK = 256
 
@@ -91,7 +92,7 @@ def check_items(ledger: Ledger, executor: Executor | None) -> Ints:
     suspect_mixed_steps(
         ledger, {row: n for row, n in found.steps.items() if not ledger.damaged[row]}
     )
-    unverified = sound[found.content[sound] == UNKNOWN]
+    unverified: Ints = sound[found.content[sound] == UNKNOWN]
     read = len(rows) - len(found.unreadable)
     ledger.checked.append(f"the structure of {counted(read, 'item')}")
     if read > len(unverified):
@@ -160,7 +161,8 @@ def _report_flaws(found: _Pass) -> None:
             )
             key = item.key if len(group) == 1 else None
             what = f"{what}: {found.reasons[group[0]]}."
-            ledger.add(Fault(code, what, RESTORE, key=key, file=name, rows=np.array(group)))
+            fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
+            ledger.add(Fault(code, what, fix, key=key, file=name, rows=np.array(group)))
 
 
 def _report_unreadable(found: _Pass) -> None:
@@ -201,7 +203,7 @@ def check_side_files(ledger: Ledger, executor: Executor | None) -> None:
     store = ledger.store
     for name in (name for name in FRAMEWORK_ARCHIVES if name in ledger.listing):
         size = ledger.listing[name].size
-        answer = inspect_item(ItemBytes(store, Item(name, name, None, 0, size)), {})
+        answer = Inspector().inspect(ItemBytes(store, Item(name, name, None, 0, size)))
         if isinstance(answer, Sound) and answer.promised != UNKNOWN:
             (crc,) = span_crcs(store, [Span(name, 0, size)], executor, lambda _: None)
             answer = answer if crc == answer.promised else Flawed("checksum-mismatch", WRONG_CRC)

@@ -22,6 +22,8 @@ from dcp_inspect.tasks import run_tasks
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
+# With these, a sound file may hold items that the metadata does not know.
+_FORGETFUL = ("chunk-gap", "no-storage-entry")
 _GATHER = (
     "If each node wrote to its own disk, gather all nodes' files into one folder. Otherwise copy "
     "the checkpoint again, or resume from another one."
@@ -52,8 +54,10 @@ def check_files(ledger: Ledger, deep: bool) -> None:
         elif suspect := _suspect(ledger, name, ledger.sound(rows), read_blobs):
             suspects.append(suspect)
     _report_missing(ledger, missing)
-    for suspect, code in zip(suspects, run_tasks(_look_into, suspects, lambda _: 0), strict=True):
-        _report_size(ledger, suspect, code)
+    codes = list(run_tasks(_look_into, suspects, lambda _: 0))
+    strays = _strays(ledger, suspects, codes)
+    for suspect, code in zip(suspects, codes, strict=True):
+        _report_size(ledger, suspect, "item-mismatch" if suspect.name in strays else code)
     ledger.checked.append(f"the presence and size of {counted(len(ledger.file_rows), 'data file')}")
     if not read_blobs and ledger.in_blob.any():
         ledger.not_checked.append("the last bytes of files that end in a safetensors blob")
@@ -96,9 +100,11 @@ def _blob_end(ledger: Ledger, name: str, rows: Ints, may_read: bool) -> int:
             return size
         ledger.start[rows] = size + 1
         return max(least, size + 1)
-    for row in rows.tolist():
-        if stored := header.get(ledger.key(row)):
-            ledger.start[row] = stored.start
+    if not header.keys() >= {*map(ledger.key, rows.tolist())}:
+        what = f"The safetensors blob in {file_name(name)} lacks keys that the metadata puts there."
+        ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=ledger.file_rows[name]))
+        return size
+    ledger.start[rows] = [header[ledger.key(row)].start for row in rows.tolist()]
     return max((stored.start + stored.length for stored in header.values()), default=least)
 
 
@@ -116,6 +122,25 @@ def _look_into(suspect: _Suspect) -> str:
     if may_be_foreign and store.read(name, size - END.size, 4) == b"PK\x05\x06":
         return "item-mismatch"
     return "file-truncated"
+
+
+def _strays(ledger: Ledger, suspects: list[_Suspect], codes: list[str]) -> set[str]:
+    """Where one rank's items begin as another's do, only the sizes tell that files were swapped."""
+    index = ledger.index
+    forgets_items = index.conflicts or any(fault.code in _FORGETFUL for fault in ledger.faults)
+    if not suspects or forgets_items or index.dialect == "safetensors":
+        return set()
+    needed = {
+        name: ledger.listing[name].size for name in ledger.file_rows if name in ledger.listing
+    }
+    needed |= {suspect.name: suspect.needed for suspect in suspects}
+    sizes = set(needed.values())
+    coded = list(zip(suspects, codes, strict=True))
+    strays = [s for s, code in coded if code == "file-too-long" and s.size in sizes]
+    displaced = {s.needed for s, code in coded if code == "item-mismatch"}
+    displaced |= {stray.needed for stray in strays}
+    strays += [s for s, code in coded if code == "file-truncated" and s.size in displaced]
+    return {stray.name for stray in strays}
 
 
 def _report_size(ledger: Ledger, suspect: _Suspect, code: str) -> None:

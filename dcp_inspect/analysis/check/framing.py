@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from dcp_inspect.analysis.check.crc import joined
 from dcp_inspect.format.archive import (
     DIRECTORY_ENTRY,
     END,
@@ -21,6 +20,7 @@ from dcp_inspect.format.archive import (
     Archive,
     Record,
 )
+from dcp_inspect.format.crc import joined_crc
 
 _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08
@@ -45,7 +45,7 @@ def promised_crc(archive: Archive) -> int:
         headers.append(before[record.header - position :])
         crc = zlib.crc32(before, crc)
         if record.length > _SMALL_RECORD_BYTES:
-            crc = joined(crc, record.crc, record.length)
+            crc = joined_crc(crc, record.crc, record.length)
         else:
             data = source.read_near_edge(start, record.length)
             archive.verify(record, zlib.crc32(data))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import zlib
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from dcp_inspect.analysis.check.framing import promised_crc
+from dcp_inspect.analysis.check.template import Template, template_of
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.format.archive import END, Archive
 from dcp_inspect.format.chunk import Chunk, Headers, open_chunk
@@ -25,7 +27,6 @@ WHOLE_ITEM_BYTES = 2**20
 
 WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was written"
 
-_OPTIMIZER_STEP = re.compile(r"(^|\.)state\..+\.step$")
 _STEP_DTYPES = ("float32", "float64", "int32", "int64")
 _PICKLE_START = re.compile(b"\x80[\x02-\x05]")
 _ZSTD_START = b"\x28\xb5\x2f\xfd"
@@ -50,22 +51,41 @@ class Flawed(NamedTuple):
     is_opaque: bool = False
 
 
+@dataclass
+class Inspector:
+    """Keep one for a batch of items: it remembers safetensors headers and sound archives."""
+
+    headers: Headers = field(default_factory=dict)
+    templates: dict[tuple[object, ...], Template | None] = field(default_factory=dict)
+
+    def inspect(self, stored: ItemBytes) -> Sound | Flawed:
+        try:
+            return self._inspect_chunk(stored) if stored.item.dtype else _inspect_object(stored)
+        except (DamageError, UnsupportedError) as error:
+            reason = (error.reason or str(error)).removesuffix(".")
+            return Flawed(error.code if isinstance(error, DamageError) else None, reason)
+
+    def _inspect_chunk(self, stored: ItemBytes) -> Sound:
+        item, held = stored.item, stored.held
+        is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
+        form = (item.dtype, item.sizes, item.file_length, item.transforms)
+        template = None if is_step else self.templates.get(form)
+        if template and held is not None and (crcs := template.match(held)):
+            return Sound(item.file_offset, crcs[1], UNKNOWN, crcs[0])
+        chunk = open_chunk(stored, self.headers)
+        if chunk.archive is None:
+            sound = _unverifiable(chunk.source)
+        else:
+            sound = _inspect_archive(stored, chunk.archive, chunk.crc or 0)
+        if form not in self.templates and not item.transforms:
+            self.templates[form] = template_of(chunk)
+        return sound._replace(step=_only_value(chunk)) if is_step else sound
+
+
 def inspect_items(task: tuple[Store, list[Item]]) -> list[Sound | Flawed]:
     store, items = task
-    fetched = Prefetch(store, items)
-    headers: Headers = {}
-    return [inspect_item(fetched.bytes_of(item), headers) for item in items]
-
-
-def inspect_item(stored: ItemBytes, headers: Headers) -> Sound | Flawed:
-    try:
-        if stored.item.dtype is None:
-            return _inspect_object(stored)
-        return _inspect_chunk(stored, open_chunk(stored, headers))
-    except (DamageError, UnsupportedError) as error:
-        reason = str(error).removeprefix(f"Cannot read {stored.describe()}: ")
-        reason = reason.partition(". Restore the file")[0].removesuffix(".")
-        return Flawed(error.code if isinstance(error, DamageError) else None, reason)
+    fetched, inspector = Prefetch(store, items), Inspector()
+    return [inspector.inspect(fetched.bytes_of(item)) for item in items]
 
 
 def is_misplaced(store: Store, item: Item) -> bool:
@@ -86,17 +106,14 @@ def is_misplaced(store: Store, item: Item) -> bool:
     return False
 
 
-def _inspect_chunk(stored: ItemBytes, chunk: Chunk) -> Sound:
-    item = stored.item
-    if chunk.archive is None:
-        sound = _unverifiable(chunk.source)
-    else:
-        sound = _inspect_archive(stored, chunk.archive)
-    if item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _OPTIMIZER_STEP.search(item.key):
-        value = np.empty(item.sizes, raw_dtype(item.dtype))
-        chunk.read_into(value)
-        return sound._replace(step=float(value.view(item.dtype).item()))
-    return sound
+def _is_step(key: str) -> bool:
+    return key.endswith(".step") and ".state." in f".{key}"
+
+
+def _only_value(chunk: Chunk) -> float:
+    value = np.empty(chunk.spec.shape, raw_dtype(chunk.spec.dtype))
+    chunk.read_into(value)
+    return float(value.view(chunk.spec.dtype).item())
 
 
 def _inspect_object(stored: ItemBytes) -> Sound | Flawed:
@@ -109,8 +126,10 @@ def _inspect_object(stored: ItemBytes) -> Sound | Flawed:
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
     small = archive.record(b"data.pkl").length < 32
-    sound = _inspect_archive(stored, archive)
-    if small and _OPTIMIZER_STEP.search(stored.item.key):
+    # Some releases add a random id, so only the pickle and its tensors tell copies apart.
+    crcs = [record.crc for name, record in archive.records.items() if name.startswith(b"data")]
+    sound = _inspect_archive(stored, archive, zlib.crc32(repr(crcs).encode()))
+    if small and _is_step(stored.item.key):
         try:
             value = loads(archive.read(b"data.pkl"))
         except BadPickle as error:
@@ -129,15 +148,11 @@ def _unverifiable(stored: ItemBytes) -> Sound:
     return Sound(stored.item.file_offset, crc, UNKNOWN, UNKNOWN)
 
 
-def _inspect_archive(stored: ItemBytes, archive: Archive) -> Sound:
+def _inspect_archive(stored: ItemBytes, archive: Archive, content: int) -> Sound:
     promised = promised_crc(archive)
     if not archive.has_crcs:
         return _unverifiable(stored)
     source, start = archive.source, stored.item.file_offset
-    # A chunk's description names its device, and some releases add a random id.
-    telling = b"data/" if stored.item.dtype else b"data"
-    crcs = [record.crc for name, record in archive.records.items() if name.startswith(telling)]
-    content = zlib.crc32(repr(crcs).encode())
     compressed = source.item.transforms != ()
     if source.held is None and not compressed:
         return Sound(start, UNKNOWN, promised, content)

@@ -17,7 +17,7 @@ from dcp_inspect.wording import counted, quoted, rank_list, region, some
 SEPARATE_FINDINGS = 16
 """More faults of one code than this become one finding."""
 
-_NAMED_CASUALTIES = 8
+NAMED_CASUALTIES = 8
 T = TypeVar("T")
 
 
@@ -70,8 +70,8 @@ def _merged(faults: list[Fault]) -> Fault:
 def _finding(ledger: Ledger, fault: Fault, lost: Mask, remains: str) -> Finding:
     rows = np.sort(fault.rows[lost[fault.rows]])
     count = len(rows) + len(fault.regions)
-    casualties = chain(map(ledger.casualty, rows[:_NAMED_CASUALTIES].tolist()), fault.regions)
-    named = list(islice(casualties, _NAMED_CASUALTIES))
+    casualties = chain(map(ledger.casualty, rows[:NAMED_CASUALTIES].tolist()), fault.regions)
+    named = list(islice(casualties, NAMED_CASUALTIES))
     sentences = [fault.what]
     if count and not (count == 1 and place(*named[0][:3]) in fault.what):
         sentences.append(_losses(named, count))
@@ -90,5 +90,9 @@ def _finding(ledger: Ledger, fault: Fault, lost: Mask, remains: str) -> Finding:
 
 def _losses(named: list[Casualty], count: int) -> str:
     listed = ", ".join(place(*casualty[:3]) for casualty in named)
-    more = f" and {count - len(named):,} more, all in `.casualties`" if count > len(named) else ""
+    more = (
+        f" and {count - len(named):,} more, listed in the report's `casualties`"
+        if count > len(named)
+        else ""
+    )
     return f"Lost: {listed}{more}."

@@ -9,6 +9,7 @@ import numpy as np
 from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger
 from dcp_inspect.analysis.check.messages import only
 from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.findings import Severity
 from dcp_inspect.format import dcp_metadata, names
 from dcp_inspect.format.index import FileInfo, Index
 from dcp_inspect.wording import counted, quoted, rank_list, some
@@ -76,7 +77,7 @@ def _report_conflicts(ledger: Ledger) -> None:
     for key, files in ledger.index.conflicts.items():
         what = f"{some(files)} and an earlier file give {quoted(key)} different shapes or dtypes."
         regions = () if rank_local else (Casualty(key, None, None, "key-conflict"),)
-        severity = "warning" if rank_local else "error"
+        severity: Severity = "warning" if rank_local else "error"
         ledger.add(Fault("key-conflict", what, fix, severity, key, only(files), regions=regions))
 
 

@@ -40,6 +40,10 @@ class Diagnosis:
         """Damaged items that have no sound copy, then gaps, overlaps and keys that have no row."""
         return self._ledger.casualties()
 
+    def casualty_count(self) -> int:
+        ledger = self._ledger
+        return int(ledger.lost().sum()) + sum(len(fault.regions) for fault in ledger.faults)
+
     def intact_keys(self) -> tuple[str, ...]:
         """The keys with no casualty, in saved order."""
         return self._ledger.intact_keys()
@@ -70,13 +74,8 @@ def examine_to_seal(
 
 def failed_open(error: DamageError, label: str) -> Outcome:
     """The outcome for a checkpoint that `open` refused with this error. `label` is its path."""
-    file = (
-        names.METADATA
-        if f"{names.METADATA}'" in str(error) or "`.metadata`" in str(error)
-        else None
-    )
-    fault = fault_of(error, file)
-    finding = Finding("error", fault.code, fault.what, fault.fix, file=file)
+    fault = fault_of(error, error.file)
+    finding = Finding("error", fault.code, fault.what, fault.fix, file=fault.file)
     unseen = "anything else, since the metadata says what the files should hold"
     return Outcome(f"check of {label}", (finding,), not_checked=(unseen,))
 
@@ -134,7 +133,7 @@ def _begin(store: Store, index: Index) -> Ledger:
         current = read_index(store, listing, chosen)
     except DamageError as error:
         ledger = Ledger(store, index, listing)
-        ledger.add(fault_of(error, sources[0] if len(sources) == 1 else None))
+        ledger.add(fault_of(error, error.file))
         return ledger
     ledger = Ledger(store, current, current.listing)
     same_rows = _same_rows(index, current)
