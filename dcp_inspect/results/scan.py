@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, ClassVar
 
@@ -174,16 +174,14 @@ def _facts(
     checked = ["the metadata and the file listing of each checkpoint"]
     checked += ["the structure and CRC of every item"] * deep
     checked += ["the followed tensors for NaN and Inf"] * followed
-    not_checked = [phrase for visit in visits if visit.ok for phrase in visit.not_checked]
-    not_checked += [] if followed else ["values, for NaN and Inf (pass keys= or stats=)"]
-    places = [visit.place for visit in visits]
-    unnumbered = [place.name for place in places if place.step is None]
-    if len(unnumbered) < len(places) and unnumbered:
-        not_checked.append(f"whether {some(unnumbered, 3)}, with no step in the name, is newer")
-    elif len(saves(places)) > 1 and unnumbered:
-        not_checked.append("the order of steps: no name holds one, so file times stand in")
-    if len(runs := {place.save[:-1] for place in places if place.step is not None}) > 1:
-        not_checked.append(f"whether the steps in {counted(len(runs), 'folder')} are of one run")
+    # What `check` says of values is told below, with the arguments that `scan` has for it.
+    phrases = (phrase for visit in visits if visit.ok for phrase in visit.not_checked)
+    not_checked = [phrase for phrase in phrases if "stats()" not in phrase]
+    if not followed:
+        not_checked.append("whether the values hold NaN or Inf (keys= or stats= follows them)")
+    elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
+        not_checked.append("the values of the tensors that were not followed")
+    not_checked += _doubts_about_order([visit.place for visit in visits])
     return ScanFacts(
         label=root.label,
         newest_path=_folder(root, newest),
@@ -197,3 +195,13 @@ def _facts(
         findings=rows_frame(_WHERE | _FINDINGS, findings),
         stats=rows_frame(_WHERE | BY_TENSOR, stats),
     )
+
+
+def _doubts_about_order(places: list[Place]) -> Iterator[str]:
+    unnumbered = [place.name for place in places if place.step is None]
+    if len(unnumbered) < len(places) and unnumbered:
+        yield f"whether {some(unnumbered, 3)}, with no step in the name, is newer"
+    elif len(saves(places)) > 1 and unnumbered:
+        yield "the order of steps: no name holds one, so file times stand in"
+    if len(runs := {place.save[:-1] for place in places if place.step is not None}) > 1:
+        yield f"whether the steps in {counted(len(runs), 'folder')} are of one run"

@@ -56,7 +56,7 @@ def _verdict(facts: ScanFacts) -> tuple[str, Tone]:
     step = "" if facts.newest_step is None else f" (step {facts.newest_step})"
     depth = "a deep check" if facts.deep else "its metadata and file listing"
     text = f"Newest sound: {some(facts.newest_names)}{step}, going by {depth}"
-    text += " and the followed values" if len(facts.stats) else ""
+    text += ", and by the followed values" if len(facts.stats) else ""
     text += f", with {counted(int(own.sum()), 'warning')}" if own.any() else ""
     return text, "warning" if facts.faulty or own.any() else "good"
 

@@ -82,6 +82,15 @@ def test_a_tiling_that_is_no_grid(tmp_path, tiny_blocks):
     assert result.keys["layout_changed"].item()
 
 
+def test_many_rows_against_many_columns(tmp_path):
+    a = {"same": noise(16, 16), "other": noise(16, 16)}
+    b = {key: tensor.clone() for key, tensor in a.items()}
+    b["other"][5, 14] = 0
+    result = di.diff(tiled(tmp_path / "a", a, (8,)), tiled(tmp_path / "b", b, (1, 4)))
+    assert statuses(result) == {"same": "equal", "other": "different"}
+    assert result.shards[["rank_a", "rank_b", "offsets"]].values.tolist() == [[2, 3, (4, 12)]]
+
+
 def test_each_compressed_item_is_decompressed_once(tmp_path, tiny_blocks):
     rows = tiled(tmp_path / "a", {"w": noise(24, 24)}, (2,), zstd=True)
     columns = tiled(tmp_path / "b", {"w": noise(24, 24)}, (1, 3), zstd=True)

@@ -49,6 +49,7 @@ def sound(tmp_path_factory):
         "ep0-ba{}",
         "{}_steps",
         "gpt2_{}",
+        "tuned_from_step5000/checkpoint-{}",
         "checkpoint_{}/pytorch_model_fsdp_0",
     ],
 )
@@ -148,6 +149,12 @@ def test_one_checkpoint_and_names_without_steps(tmp_path, sound):
     assert run["step"].tolist() == [7, pd.NA] and run.newest_sound == one.newest_sound
     assert any("'final'" in phrase for phrase in run.not_checked)
     assert len(di.scan(corpus.path("hf_consolidated"))) == 1
+
+
+def test_a_job_number_is_no_step(tmp_path, sound):
+    for name in ("4711/step-9", "4711/final"):
+        testing.copy(sound, tmp_path / name)
+    assert di.scan(tmp_path)["step"].tolist() == [9, pd.NA]
 
 
 def test_a_url(sound):

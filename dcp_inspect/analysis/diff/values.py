@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from dcp_inspect.geometry.selection import slices
 Stores = tuple[Store, Store]
 _PIECE = numbers.PIECE // 2  # two tensors share the cache
 _GLANCE_BYTES = 2**16
+_MANY_PARTS = 3
 
 
 class Job(NamedTuple):
@@ -77,19 +77,26 @@ def _compare_cell(sources: _Sources, cell: Cell, tolerance: Tolerance) -> Compar
     totals = []
     mismatches: dict[tuple[Item, Item], Mismatch] = {}
     for a, b in cell.rounds():
-        by_pair: dict[tuple[Item, Item], Delta] = {}
+        total = NO_DELTA
+        found: dict[tuple[Item, Item], Mismatch] = {}
         try:
             for pair, delta in _deltas(sources, cell.box, a, b, tolerance):
-                by_pair[pair] = by_pair.get(pair, NO_DELTA).plus(delta)
+                total = total.plus(delta)
+                if delta.differing or delta.max_abs:
+                    found[pair] = _mismatch(*pair, delta, found.get(pair))
         except (DamageError, UnsupportedError) as error:
             return Compared(cell.key, Trouble.of(error), [])
-        totals.append(reduce(Delta.plus, by_pair.values()))
-        mismatches |= {pair: _mismatch(*pair, d) for pair, d in by_pair.items() if d.differing}
+        totals.append(total)
+        mismatches |= {pair: one for pair, one in found.items() if one.differing}
     worst = max(totals, key=lambda total: (total.differing, total.max_abs))
     return Compared(cell.key, worst, list(mismatches.values()))
 
 
-def _mismatch(a: Item, b: Item, delta: Delta) -> Mismatch:
+def _mismatch(a: Item, b: Item, delta: Delta, so_far: Mismatch | None) -> Mismatch:
+    if so_far:
+        first = numbers.earliest(so_far.first, delta.first)
+        max_abs = max(so_far.max_abs, delta.max_abs)
+        return Mismatch(a, b, so_far.box, so_far.differing + delta.differing, max_abs, first)
     box = overlap((a.offsets, a.sizes), (b.offsets, b.sizes))
     assert box is not None
     return Mismatch(a, b, box, delta.differing, delta.max_abs, delta.first)
@@ -114,10 +121,25 @@ def _deltas(
         numel = slab_bytes // max(widths)
         for slab in slabs(*cell, numel):
             parts = left.read(slab, numel * widths[0]), right.read(slab, numel * widths[1])
-            for one, other, shared in _overlaps(*parts):
+            for one, other, shared in _overlaps(*_joined_if_same(*parts, slab)):
                 for box in slabs(*shared, _PIECE):
-                    raws = _flat(one, box), _flat(other, box)
+                    raws = _within(one, box).ravel(), _within(other, box).ravel()
                     yield (one.item, other.item), compare_piece(raws, dtypes, box, tolerance)
+
+
+def _joined_if_same(
+    left: list[Part], right: list[Part], slab: Box
+) -> tuple[list[Part], list[Part]]:
+    """Many rows against many columns make a great many pairs, which matter only if they differ."""
+    if min(len(left), len(right)) < _MANY_PARTS or left[0].item.dtype != right[0].item.dtype:
+        return left, right
+    a, b = (
+        Part(side[0].item, slab, np.empty(slab[1], side[0].values.dtype)) for side in (left, right)
+    )
+    for whole, side in ((a, left), (b, right)):
+        for part in side:
+            _within(whole, part.box)[...] = part.values
+    return ([a], [b]) if np.array_equal(a.values, b.values) else (left, right)
 
 
 def _overlaps(left: list[Part], right: list[Part]) -> Iterator[tuple[Part, Part, Box]]:
@@ -131,9 +153,9 @@ def _overlaps(left: list[Part], right: list[Part]) -> Iterator[tuple[Part, Part,
     return ((left[row], right[column], box) for row, column, box in found)
 
 
-def _flat(part: Part, box: Box) -> Raw:
+def _within(part: Part, box: Box) -> Raw:
     inner = tuple(at - origin for at, origin in zip(box[0], part.box[0], strict=True))
-    return np.ravel(part.values[slices((inner, box[1]))])
+    return np.asarray(part.values[slices((inner, box[1]))])
 
 
 def unchanged_keys(job: Job) -> list[str]:

@@ -46,7 +46,7 @@ def discover(root: Store) -> list[Place]:
     listing = root.list()
     if listing is None:
         raise _no_folder(root)
-    places = [_place(root, store) for store, _ in checkpoints_below(root, listing)]
+    places = _without_false_steps([_place(root, s) for s, _ in checkpoints_below(root, listing)])
     if names.is_checkpoint(listing.files):
         # A final model may lie beside the steps' folders, but `sharded/` is no further checkpoint.
         places = [place for place in places if place.save and place.step is not None]
@@ -86,6 +86,17 @@ def _place(root: Store, store: Store) -> Place:
         return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
     depth = max((at + 1 for at, name in enumerate(folders) if not steps.is_part(name)), default=0)
     return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
+
+
+def _without_false_steps(places: list[Place]) -> list[Place]:
+    """A folder that holds steps is no step, so beside `4711/step-9`, `4711/final` has none."""
+    runs = {place.save[:-1] for place in places if place.step is not None}
+    return [
+        Place(place.store, (*place.save, *place.part), (), None)
+        if place.save and place.save in runs
+        else place
+        for place in places
+    ]
 
 
 def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:

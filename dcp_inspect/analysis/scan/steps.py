@@ -13,7 +13,7 @@ _TELLING = [
     for pattern in (
         rf"(?:steps?|iter(?:ation)?s?|updates?)[-_= ]?{_NUMBER}",
         rf"(?<![0-9]){_NUMBER}[-_ ]?(?:steps?|iters?)(?![a-z])",
-        rf"{_WORD_START}(?:ba|it|batch)[-_=]?{_NUMBER}",
+        rf"{_WORD_START}ba{_NUMBER}(?![a-z])",
         rf"(?:checkpoint|ckpt|chkpt|snapshot)s?[-_=. ]?{_NUMBER}",
         rf"^{_NUMBER}(?:\.[a-z]+)?$",
         rf"{_WORD_START}(?:epoch|ep)[-_=]?{_NUMBER}",
@@ -29,10 +29,9 @@ _PART = re.compile(
 def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
     """The position of the folder that names a step, and that step. The innermost one wins."""
     named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
-    for pattern in _TELLING:
-        for at, name in named:
-            if found := pattern.search(name):
-                return at, int(found[1])
+    for at, name in named:
+        if (step := _told_step(name)) is not None:
+            return at, step
     for at, name in named[:1]:
         if found := _LAST_NUMBER.search(name):
             return at, int(found[1])
@@ -41,7 +40,10 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
 
 def own_step(folders: Sequence[str]) -> int | None:
     """Of a folder that was given by itself, whose other ancestors may be called anything."""
-    name = next((name for name in reversed(folders) if not is_part(name)), "")
+    return _told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
+
+
+def _told_step(name: str) -> int | None:
     return next((int(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
 
 
