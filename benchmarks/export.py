@@ -24,12 +24,13 @@ def _speed(work: Path, scale: float) -> list[Result]:
     for _ in range(2):  # in turns, so that a busy spell does not fall on one side
         theirs.append(_measured(_convert, source, work / "theirs.pt"))
         ours.append(_measured(_export, source, work / "out.safetensors", "safetensors", None))
+    synced = _measured(_export, source, work / "out.safetensors", "safetensors", None, True)
     shutil.rmtree(source)
     fast, slow = (min(costs, key=lambda cost: cost.seconds) for costs in (ours, theirs))
     detail = (
-        f"{size}, half sharded by rows and half by columns: {fast.seconds:.1f} s with checksums "
-        f"and a flush to disk, against {slow.seconds:.1f} s and {slow.mb_above_imports:,.0f} MB "
-        "with neither"
+        f"{size}, half sharded by rows and half by columns: {fast.seconds:.1f} s against "
+        f"{slow.seconds:.1f} s, in which torch took {slow.mb_above_imports:,.0f} MB. Neither waits "
+        f"for the disk; with sync=True the export takes {synced.seconds:.1f} s"
     )
     name = "safetensors export against dcp_to_torch_save"
     return [Result(name, slow.seconds / fast.seconds, "x", detail, at_least=2)]
@@ -89,10 +90,10 @@ def _save_on_rank(folder: str, tensors: dict) -> None:
     dcp.save(state, checkpoint_id=folder)
 
 
-def _export(source: Path, dest: Path, format: str, dtype: str | None) -> None:
+def _export(source: Path, dest: Path, format: str, dtype: str | None, sync: bool = False) -> None:
     import dcp_inspect as di
 
-    di.open(source).export(dest, format, dtype=dtype)
+    di.open(source).export(dest, format, dtype=dtype, sync=sync)
 
 
 def _convert(source: Path, dest: Path) -> None:

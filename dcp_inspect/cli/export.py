@@ -56,6 +56,7 @@ def register(commands: Commands) -> None:
         action="store_false",
         help="in the torch format, keep objects that need torch.load(weights_only=False)",
     )
+    add("--sync", action="store_true", help="wait for the disk, so that a power cut loses nothing")
 
 
 def _export(args: argparse.Namespace) -> int:
@@ -75,6 +76,7 @@ def _export(args: argparse.Namespace) -> int:
             mesh=args.target_mesh,
             placements=dict(map(_placement_rule, args.placements)) if args.placements else None,
             weights_only=args.weights_only,
+            sync=args.sync,
         )
     if args.json:
         print_json(report.to_dict())

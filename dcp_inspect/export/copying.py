@@ -30,7 +30,6 @@ UNREADABLE = (DamageError, UnsupportedError, UsageError)
 """What is wrong with one key, as opposed to the storage or the executor."""
 
 _OPEN_FILES = 16
-_WRITEBACK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,6 @@ class OutputFiles:
         done = 0
         while done < len(data):
             done += os.pwrite(self._open[file], memoryview(data)[done:], start + done)
-        if done >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk's work now, which leaves little for the flush at the end.
-            os.posix_fadvise(self._open[file], start, done, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         while self._open:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import lru_cache
 from math import prod
@@ -27,9 +28,9 @@ _STORAGE = "data/0"
 class _DataFiles:
     """Hands out the next free bytes of each rank's file."""
 
-    def __init__(self, world_size: int) -> None:
-        self.names = [f"__{rank}_0.distcp" for rank in range(world_size)]
-        self._ends = [0] * world_size
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.names = {rank: f"__{rank}_0.distcp" for rank in ranks}
+        self._ends = dict.fromkeys(ranks, 0)
 
     def reserve(
         self, tensor: Tensor | None, boxes: Boxes, ranks: list[int], lengths: list[int]
@@ -43,8 +44,8 @@ class _DataFiles:
 
 
 def write(job: Job, sharding: Sharding) -> None:
-    files = _DataFiles(sharding.world_size)
-    for name in files.names:
+    files = _DataFiles(sharding.ranks)
+    for name in files.names.values():
         job.create(name)
     with closing(OutputFiles(job.folder)) as output:
         stored = _add_objects(job, files, output) | _add_tensors(job, sharding, files, output)
@@ -61,7 +62,7 @@ def write(job: Job, sharding: Sharding) -> None:
 def _add_objects(job: Job, files: _DataFiles, output: OutputFiles) -> dict[str, Stored]:
     stored = {}
     for entry, source in job.sound_objects():
-        rank = (source.item.rank or 0) % len(files.names) if job.options.mesh is None else 0
+        rank = (source.item.rank or 0) if job.options.mesh is None else next(iter(files.names))
         place = stored[entry.name] = files.reserve(None, Boxes.whole(()), [rank], [source.length])
         at = place.offsets.item(0)
         for block in blocks(source, 0, source.length):
@@ -79,7 +80,7 @@ def _add_tensors(
         layouts = [_item(tensor.dtype, sizes) for _, sizes in boxes]
         lengths = [length for _, length in layouts]
         place = stored[tensor.name] = files.reserve(tensor, boxes, writers.tolist(), lengths)
-        starts = place.offsets + [layout.starts[_STORAGE] for layout, _ in layouts]
+        starts = place.offsets + np.array([layout.starts[_STORAGE] for layout, _ in layouts])
         targets[tensor.key] = Targets(boxes, place.files, starts)
     crcs = job.copy_tensors(targets, needs_crcs=True)
     for tensor in job.tensors:

@@ -94,19 +94,18 @@ def require_space(folder: Path, nbytes: int) -> None:
         raise OSError(errno.ENOSPC, reason)
 
 
-def publish(finished: Path, path: Path, label: str) -> None:
-    """Flush a file or a flat folder to the disk, and give it its name."""
-    for file in finished.iterdir() if finished.is_dir() else [finished]:
+def publish(finished: Path, path: Path, label: str, sync: bool) -> None:
+    """Give a file or a flat folder its name. With `sync`, its bytes reach the disk first."""
+    for file in (finished.iterdir() if finished.is_dir() else [finished]) if sync else ():
         _flush(file)
-    with suppress(OSError):  # not every file system can flush a folder
-        _flush(finished)
     try:
         _rename_if_absent(finished, path)
     except OSError:
         _require_absent(path, label)
         raise
-    with suppress(OSError):
-        _flush(path.parent)
+    for folder in (path, path.parent) if sync else ():
+        with suppress(OSError):  # not every file system can flush a folder
+            _flush(folder)
 
 
 def _rename_if_absent(old: Path, new: Path) -> None:

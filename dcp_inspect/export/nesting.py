@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import takewhile
 
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.format.index import KeyPath
@@ -32,25 +31,25 @@ def new_paths(names: Mapping[str, str], paths: Mapping[str, KeyPath]) -> dict[st
 
 
 def _moved(path: KeyPath, name: str) -> KeyPath:
-    """Keep the outer and inner levels that the new name still has. What changed is one level."""
-    words = name.split(".")
-    outer = _leading([str(part).split(".") for part in path[:-1]], words[:-1])
-    words = words[sum(str(part).count(".") + 1 for part in path[:outer]) :]
-    inner = _leading([str(part).split(".")[::-1] for part in path[outer:][::-1]], words[::-1])
-    if outer + inner == len(path) and _joined(path) != name:
-        inner -= 1  # an insertion, such as "module.", joins the level that follows it
-    tail = path[len(path) - inner :]
-    middle = words[: len(words) - sum(str(part).count(".") + 1 for part in tail)]
-    first, *rest = [*path[:outer], *([".".join(middle)] if middle else []), *tail]
+    first, *rest = _levels(path, name)
     return (str(first), *rest)
 
 
-def _leading(levels: list[list[str]], words: list[str]) -> int:
-    """How many of the levels `words` starts with."""
-    remaining = iter(words)
-    matches = ([next(remaining, None) for _ in level] == list(level) for level in levels)
-    return sum(takewhile(bool, matches))
-
-
-def _joined(path: KeyPath) -> str:
-    return ".".join(map(str, path))
+def _levels(path: KeyPath, name: str) -> KeyPath:
+    """Keep the levels that the new name still has. Each stretch that changed becomes one level."""
+    first, last = str(path[0]), str(path[-1])
+    if len(path) == 1:
+        return path if name == first else (name,)
+    # A stripped prefix comes first: in ("model", "model.norm"), the outer "model" is what went.
+    if "".join(f".{part}" for part in path[1:]).endswith(f".{name}"):
+        return _levels(path[1:], name)
+    if name.startswith(f"{first}."):
+        return (path[0], *_levels(path[1:], name.removeprefix(f"{first}.")))
+    if name.endswith(f".{last}"):
+        return (*_levels(path[:-1], name.removesuffix(f".{last}")), path[-1])
+    for at in range(1, len(path) - 1):
+        before, found, after = f".{name}".partition(f".{path[at]}.")
+        if found:
+            outer = _levels(path[:at], before[1:]) if before else ()
+            return (*outer, path[at], *_levels(path[at + 1 :], after))
+    return (name,)

@@ -63,7 +63,7 @@ def _losses(done: Exported) -> Iterator[Finding]:
     errors = done.contents.losses.errors
     for key in done.contents.names:
         if key in errors:
-            message = f"{quoted(key)} was left out. {errors[key]}"
+            message = f"Left out of the export. {errors[key]}"
             fix = "Take this key from another checkpoint, or initialise it afresh."
             yield Finding("warning", "key-left-out", message, fix, key=key)
     for name, error in done.contents.survey.blind_spots.items():

@@ -33,6 +33,7 @@ class Options:
     mesh: MeshSpec | None = None
     placements: PlacementsSpec | None = None
     weights_only: bool = True
+    sync: bool = False
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:

@@ -53,7 +53,8 @@ def run_export(
         job = _write_what_reads(write, attempt)
         _require_survivors(contents)
         files = {file.name: file.stat().st_size for file in sorted(job.folder.iterdir())}
-        destination.publish(job.folder / single_file if single_file else job.folder, path, label)
+        finished = job.folder / single_file if single_file else job.folder
+        destination.publish(finished, path, label, options.sync)
     files = {path.name: files[single_file]} if single_file else files
     return Exported(path, label, contents, job, files, leftovers)
 

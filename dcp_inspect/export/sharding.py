@@ -13,6 +13,7 @@ from dcp_inspect.export.options import Options
 from dcp_inspect.format import recorded
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.index import Index
+from dcp_inspect.format.names import writing_rank
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import (
@@ -29,7 +30,7 @@ from dcp_inspect.wording import quoted
 class Sharding:
     chunks: Mapping[str, tuple[Boxes, Ints]]  # by key: the boxes and their writers
     layouts: Mapping[str, Sequence[recorded.RecordedLayout]]  # by key
-    world_size: int
+    ranks: Sequence[int]  # that get a file, which may stay empty
 
 
 def sharding(index: Index, tensors: Sequence[Tensor], options: Options) -> Sharding:
@@ -45,11 +46,14 @@ def sharding(index: Index, tensors: Sequence[Tensor], options: Options) -> Shard
         chunks[tensor.key] = _deduplicated(tensor, boxes, mesh.ranks.ravel(), load)
         spelled = format_placements(chosen)
         layouts[tensor.key] = [recorded.RecordedLayout(mesh.ranks, mesh.names, spelled)]
-    return Sharding(chunks, layouts, len(load))
+    return Sharding(chunks, layouts, sorted(mesh.ranks.ravel().tolist()))
 
 
 def _as_stored(index: Index, tensors: Sequence[Tensor]) -> Sharding:
-    load = np.zeros(max(index.world_size or 1, int(index.file_ranks.max(initial=0)) + 1), np.int64)
+    present = (writing_rank(name) or 0 for name in index.listing)
+    ranks = {0, *np.maximum(index.file_ranks, 0).tolist()}
+    ranks |= {rank for rank in present if rank < (index.world_size or 0)}
+    load = np.zeros(max(ranks) + 1, np.int64)
     chunks = {}
     for tensor in tensors:
         stored = tensor.index.tensors[tensor.key]
@@ -65,7 +69,7 @@ def _as_stored(index: Index, tensors: Sequence[Tensor]) -> Sharding:
         layouts = recorded.decode(index.recorded) if index.recorded else {}
     except CheckpointError:
         layouts = {}  # they only describe the chunks, and `check` reports them
-    return Sharding(chunks, layouts, len(load))
+    return Sharding(chunks, layouts, sorted(ranks))
 
 
 def _placed(tensor: Tensor, mesh: Mesh, placements: Placements) -> Boxes:

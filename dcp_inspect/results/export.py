@@ -100,6 +100,7 @@ def export(
     mesh: MeshSpec | None = None,
     placements: PlacementsSpec | None = None,
     weights_only: bool = True,
+    sync: bool = False,
     executor: Executor | None = None,
 ) -> ExportReport:
     options = Options(
@@ -114,6 +115,7 @@ def export(
         mesh=mesh,
         placements=placements,
         weights_only=weights_only,
+        sync=sync,
     )
     reader = Reader(store, index)
     done = run_export(reader, dest, options, partial(survey, reader, options, executor), executor)

@@ -35,7 +35,7 @@ def test_dcp_keeps_objects_nesting_and_chunks(case, tmp_path):
     path = export(source, tmp_path, "dcp").path
     copy = di.open(path)
     assert copy.check(deep=True).ok
-    assert copy.keys() == source.keys()
+    assert copy.keys() == source.keys() and copy.world_size == (source.world_size or 1)
     for key in source.objects.key:
         assert copy.read(key, raw=True) == source.read(key, raw=True)
     assert dict(leaves(copy.state_dict())).keys() == dict(leaves(source.state_dict())).keys()

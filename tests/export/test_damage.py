@@ -114,6 +114,7 @@ def test_a_seal_keeps_a_swapped_file_out(tmp_path):
     assert_same(stock_tensors(report.path, "file"), {"b": torch.arange(100, 108)})
 
 
+@pytest.mark.filterwarnings("ignore:Detected an existing")
 def test_a_checkpoint_overwritten_since_it_was_opened_is_refused(tmp_path):
     ckpt = di.open(corpus.save({"a": torch.ones(4), "b": torch.zeros(4)}, tmp_path / "ckpt"))
     corpus.save({"other": torch.zeros(4), "b": torch.ones(4)}, tmp_path / "ckpt")

@@ -1,0 +1,80 @@
+"""dcp-inspect export."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dcp_inspect as di
+from dcp_inspect.cli import main
+from tests import corpus
+from tests.export.reading import stock_tensors
+
+SOURCE = str(corpus.path("fsdp2_adamw"))
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_weights_for_inference(capsys):
+    options = ["--keys", "model.*", "--strip-prefix", "model", "--dtype", "bf16", "--json"]
+    assert main(["export", SOURCE, "w.safetensors", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    weights = stock_tensors(report["path"], "file")
+    assert {row["new_key"] for row in report["keys"]} == set(weights)
+    expected = corpus.expected("fsdp2_adamw")["model.embed.weight"].bfloat16()
+    assert torch.equal(weights["embed.weight"], expected)
+    assert report["files"] == {"w.safetensors": os.path.getsize("w.safetensors")}
+
+
+def test_renames_and_presharding(tmp_path, capsys):
+    (tmp_path / "names.json").write_text('{"model.position": "model.place"}', "utf-8-sig")
+    options = ["--format", "dcp", "--exclude", "optim.*", "--rename-file", "names.json"]
+    options += ["--rename", "model.=net.", "--rename", "rng_rank0=rng", "--mesh", "dp=2,tp=2"]
+    options += ["--placements", "Shard(dim=0),Replicate()", "--placements", "*embed*=S(0),S(1)"]
+    assert main(["export", SOURCE, "out", *options]) == 0
+    assert capsys.readouterr().out.startswith("OK: exported")
+    shards = di.open("out").tensors.set_index("key").shards
+    assert (shards["net.embed.weight"], shards["net.place"], shards["rng"]) == (4, 2, 2)
+    assert not any(key.startswith(("optim", "model")) for key in di.open("out"))
+
+
+def test_exit_statuses_for_damage(tmp_path, capsys):
+    folder = corpus.copy("fsdp2_adamw", tmp_path)
+    os.truncate(folder / "__1_0.distcp", (folder / "__1_0.distcp").stat().st_size - 100)
+    assert main(["export", str(folder), "out"]) == 2
+    assert "--salvage" in capsys.readouterr().err and not os.path.exists("out")
+    assert main(["export", str(folder), "out", "--salvage"]) == 1
+    assert "key-left-out" in capsys.readouterr().out and di.open("out").check().ok
+    assert main(["export", SOURCE, "sound", "--salvage"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--rename", "model"], "OLD=NEW"),
+        (["--rename", "nowhere=x"], "changes no key"),
+        (["--strip-prefix", "module."], "changes no key"),
+        (["--rename-file", os.devnull], "is not JSON"),
+        (["--rename-file", "absent.json"], "absent.json"),
+    ],
+)
+def test_bad_renames(options, words, capsys):
+    assert main(["export", SOURCE, "out", *options]) == 2
+    assert words in capsys.readouterr().err and not os.listdir()
+
+
+def test_an_export_without_a_cast_imports_neither_torch_nor_pandas():
+    script = """
+import sys
+from dcp_inspect.cli import main
+for format in ("safetensors", "torch", "dcp"):
+    assert main(["export", sys.argv[1], format, "--format", format]) == 0
+assert not {"torch", "pandas"} & {*sys.modules}
+"""
+    subprocess.run([sys.executable, "-c", script, SOURCE], check=True, capture_output=True)
