@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dcp_inspect.wording import printable
+from dcp_inspect.views.colors import DAMAGE_COLOR
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FAILED = "#c8372d"
 _CELL_INCHES = 0.62
 _MAX_GRID_INCHES = 14.0
 
@@ -43,7 +42,7 @@ def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
     figure = new_figure(size, "constrained")
     axes = figure.subplots()
     top = float(np.nanmax(values, initial=0.0)) or 1.0
-    colours = colormaps["Blues"].with_extremes(bad=_FAILED)
+    colours = colormaps["Blues"].with_extremes(bad=DAMAGE_COLOR)
     image = axes.imshow(
         values, cmap=colours, vmin=0, vmax=top if legend else 4 * top, aspect="auto"
     )
@@ -54,7 +53,11 @@ def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
         axes.text(
             *where, text, ha="center", va="center", color=colour, fontsize=8 if cell.ok else 12
         )
-    style: dict[str, Any] = {"fontsize": min(8.0, 45 * inches), "parse_math": False}
+    style: dict[str, Any] = {
+        "fontsize": min(8.0, 45 * inches),
+        "parse_math": False,
+        "usetex": False,
+    }
     axes.set_xticks(
         range(len(loads)),
         map(_label, loads),
@@ -74,4 +77,6 @@ def heat_map(cells: Sequence[Cell], title: str, legend: str | None) -> Figure:
 
 
 def _label(name: str) -> str:
-    return printable(name, 70)
+    from dcp_inspect.views.plots.text import drawable
+
+    return drawable(name, 70)

@@ -74,15 +74,17 @@ class Launched:
 
     def run(self, tasks: Sequence[Task]) -> list[Results]:
         options, results = self._options, dict[int, Results]()
+        sizes = sorted({task.side.world_size for task in tasks})
         with progress("Round trips", len(tasks), "task") as advance:
-            for size in sorted({task.side.world_size for task in tasks}):
+            for size in sizes:
                 batch = {n: task for n, task in enumerate(tasks) if task.side.world_size == size}
                 arguments = (list(batch.values()), options)
                 per_rank, _ = run(
                     _on_launched_rank, size, arguments, options.timeout, options.device
                 )
                 results.update(zip(batch, _by_task(per_rank), strict=True))
-                advance(len(batch))
+                if size != sizes[-1]:  # a bar that appeared only at the end would just flicker
+                    advance(len(batch))
         return [results[number] for number in range(len(tasks))]
 
     def remove(self, folder: Path) -> None:
