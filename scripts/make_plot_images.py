@@ -15,7 +15,9 @@ def save(figure: Figure, name: str) -> None:
     """With a palette, which takes a third of the bytes."""
     picture = BytesIO()
     figure.savefig(picture, format="png", dpi=110)
-    Image.open(picture).convert("RGB").quantize(128).save(IMAGES / name, optimize=True)
+    Image.open(picture).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
+        IMAGES / name, optimize=True
+    )
 
 
 def main() -> None:

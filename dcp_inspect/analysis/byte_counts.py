@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from dcp_inspect.analysis.inventory import Inventory
-from dcp_inspect.analysis.modules import Pattern, folded_name, module_names, split_numbers
+from dcp_inspect.analysis.key_folds import fold_keys
+from dcp_inspect.analysis.modules import module_names
 from dcp_inspect.analysis.roles import ROLES
 from dcp_inspect.analysis.scene import Bools, lost_rows
 from dcp_inspect.errors import UsageError
@@ -65,17 +66,15 @@ def rank_bytes(inventory: Inventory) -> RankBytes:
     return RankBytes(ranks, columns["nbytes"], columns["file_length"], by_content, damaged)
 
 
-def module_bytes(inventory: Inventory, keys: Iterable[str], depth: int | None) -> list[ModuleBytes]:
+def module_bytes(inventory: Inventory, keys: Sequence[str], depth: int | None) -> list[ModuleBytes]:
     """Largest first, with repeated layers folded. Each tensor counts once, at its full size."""
     modules = module_names(inventory.roles)
-    sums: dict[Pattern, list[int]] = {}
-    members: dict[Pattern, set[tuple[int, ...]]] = {}
-    for key in keys:
-        pattern, numbers = split_numbers(".".join(modules[key].split(".")[:depth]))
-        members.setdefault(pattern, set()).add(numbers)
-        by_role = sums.setdefault(pattern, [0] * len(ROLES))
-        by_role[ROLES.index(inventory.roles[key])] += inventory.index.tensors[key].nbytes
-    found = (ModuleBytes(folded_name(p, members[p]), tuple(sums[p])) for p in sums)
+    found = []
+    for fold in fold_keys(".".join(modules[key].split(".")[:depth]) for key in keys):
+        by_role = dict.fromkeys(ROLES, 0)
+        for key in (keys[member] for member in fold.members):
+            by_role[inventory.roles[key]] += inventory.index.tensors[key].nbytes
+        found.append(ModuleBytes(fold.label, tuple(by_role.values())))
     return sorted(found, key=lambda module: -sum(module.by_role))
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from dcp_inspect.analysis.modules import Pattern, folded_name, split_numbers
+from dcp_inspect.analysis.key_folds import Fold, fold_keys
+from dcp_inspect.analysis.stats.survey import FAULTS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,33 +26,22 @@ class Series(NamedTuple):
     faulty: list[str]  # the keys
 
 
-class _Member(NamedTuple):
-    key: str
-    numbers: tuple[int, ...]
-    value: float
-    faulty: bool
-
-
 def layer_series(frame: pd.DataFrame, stat: str) -> list[Series]:
-    values = frame[stat].to_numpy(float, na_value=math.nan).tolist()
-    faults = frame["status"].isin(("damaged", "nan", "inf")).tolist()
-    groups: dict[Pattern, list[_Member]] = {}
-    for key, value, faulty in zip(frame["key"], values, faults, strict=True):
-        pattern, numbers = split_numbers(key)
-        groups.setdefault(pattern, []).append(_Member(key, numbers, value, faulty))
-    return [_series(pattern, members) for pattern, members in groups.items()]
+    keys, values = frame["key"].tolist(), frame[stat].to_numpy(float, na_value=math.nan).tolist()
+    points = list(map(LayerValue, values, frame["status"].isin(FAULTS).tolist()))
+    return [_series(fold, keys, points) for fold in fold_keys(keys)]
 
 
-def _series(pattern: Pattern, members: list[_Member]) -> Series:
-    layers: dict[int | None, list[_Member]] = {}
-    for member in members:
-        layers.setdefault(member.numbers[0] if member.numbers else None, []).append(member)
+def _series(fold: Fold, keys: list[str], points: list[LayerValue]) -> Series:
+    layers: dict[int | None, list[LayerValue]] = {}
+    for member, numbers in zip(fold.members, fold.numbers, strict=True):
+        layers.setdefault(numbers[0] if numbers else None, []).append(points[member])
     by_layer = {
         layer: LayerValue(
-            max((m.value for m in found if math.isfinite(m.value)), key=abs, default=math.nan),
-            any(m.faulty for m in found),
+            max((p.value for p in found if math.isfinite(p.value)), key=abs, default=math.nan),
+            any(p.faulty for p in found),
         )
         for layer, found in layers.items()
     }
-    name = folded_name(pattern, [member.numbers for member in members])
-    return Series(name, by_layer, len(layers) < len(members), [m.key for m in members if m.faulty])
+    faulty = [keys[member] for member in fold.members if points[member].faulty]
+    return Series(fold.label, by_layer, len(layers) < len(fold.members), faulty)

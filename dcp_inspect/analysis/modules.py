@@ -1,34 +1,10 @@
-"""Which module and layer a key belongs to. DCP stores no such thing, so this reads names."""
+"""Which module a tensor belongs to. DCP stores no such thing, so this reads names."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
-from dcp_inspect.wording import number_runs
-
-Pattern = tuple[str | None, ...]
-"""The dotted parts of a key, with None for each number."""
-
-_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 _MOST_WRAPPERS = 5
-
-
-def split_numbers(key: str) -> tuple[Pattern, tuple[int, ...]]:
-    parts = key.split(".")
-    pattern = tuple(None if _NUMBER.fullmatch(part) else part for part in parts)
-    return pattern, tuple(int(p) for p, kept in zip(parts, pattern, strict=True) if kept is None)
-
-
-def folded_name(pattern: Pattern, numbers: Collection[tuple[int, ...]]) -> str:
-    """'layers.{0..31}.attn.wq'"""
-    places = iter(zip(*numbers, strict=True))
-    return ".".join(_number_set(next(places)) if part is None else part for part in pattern)
-
-
-def _number_set(numbers: Iterable[int]) -> str:
-    spelled = number_runs(numbers, 4).replace("-", "..").replace(" ", "")
-    return spelled if spelled.isdigit() else f"{{{spelled}}}"
 
 
 def module_names(roles: Mapping[str, str]) -> dict[str, str]:

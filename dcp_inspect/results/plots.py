@@ -52,8 +52,8 @@ def plot(
     stat: str | None = None,
     stats: pd.DataFrame | None = None,
 ) -> Figure:
-    given = {"key": key, "candidate": candidate, "dims": dims, "depth": depth, "file": file}
-    given |= {"stat": stat, "stats": stats}
+    given: dict[str, object] = {"key": key, "candidate": candidate, "dims": dims, "depth": depth}
+    given |= {"file": file, "stat": stat, "stats": stats}
     kind = _checked_kind(kind, [name for name, value in given.items() if value is not None])
     if kind == "ranks":
         return ranks_figure(rank_bytes(inventory), ax)

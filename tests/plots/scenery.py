@@ -76,9 +76,15 @@ def words(figure):
     return " ".join(text.get_text() for text in labels(figure))
 
 
+def rendered(figure):
+    if figure.stale:
+        figure.canvas.draw()
+    return np.asarray(figure.canvas.buffer_rgba())
+
+
 def label_faults(figure):
     """Labels that cover one another or leave their axes or the figure, once it has been drawn."""
-    figure.canvas.draw()
+    rendered(figure)
     texts = labels(figure)
     renderer = figure.canvas.get_renderer()
     extents = np.array([text.get_window_extent(renderer).extents for text in texts])
@@ -95,17 +101,17 @@ def label_faults(figure):
 
 def colors_behind(figure, label):
     """The rendered colour just left of each text that reads `label`, from left to right."""
-    figure.canvas.draw()
-    pixels = np.asarray(figure.canvas.buffer_rgba())
-    boxes = [text.get_window_extent() for text in labels(figure) if text.get_text() == label]
+    pixels, renderer = rendered(figure), figure.canvas.get_renderer()
+    boxes = [
+        text.get_window_extent(renderer) for text in labels(figure) if text.get_text() == label
+    ]
     spots = sorted((int(box.x0) - 3, len(pixels) - int(box.y0 + box.height / 2)) for box in boxes)
     return [to_hex(pixels[y, x] / 255) for x, y in spots]
 
 
 def pixel_count(ax, color):
     """How many rendered pixels of the axes are close to a colour."""
-    ax.figure.canvas.draw()
-    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3].astype(int)
+    pixels = rendered(ax.figure)[::-1, :, :3].astype(int)
     x0, y0, x1, y1 = ax.bbox.extents.astype(int)
     distance = np.abs(pixels[y0:y1, x0:x1] - list(bytes.fromhex(color[1:]))).sum(axis=2)
     return int((distance < 30).sum())

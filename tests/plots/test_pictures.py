@@ -2,13 +2,17 @@
 
 import os
 import pickle
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import dcp_inspect as di
 from dcp_inspect.analysis.byte_counts import file_map, module_bytes, rank_bytes
 from dcp_inspect.analysis.layer_stats import layer_series
+from dcp_inspect.checkpoint import Checkpoint
+from dcp_inspect.format.index import UNKNOWN
 from dcp_inspect.views.colors import DAMAGE_COLOR, ROLE_COLORS, rank_color, tint
 from dcp_inspect.wording import byte_size, region
 from tests import corpus
@@ -203,3 +207,15 @@ def test_a_figure_survives_pickling():
 def test_wrong_arguments_are_explained(options, message):
     with pytest.raises(di.CheckpointError, match=message):
         di.sample().plot(**options)
+
+
+def test_a_chunk_that_the_metadata_places_in_no_file():
+    checkpoint = one_tensor((4, 4), {"dp": 4}, ["S(0)"])
+    index = replace(checkpoint._index, file=np.array([0, 1, UNKNOWN, 3]))
+    checkpoint = Checkpoint(None, index)
+    shown = words(checkpoint.plot("w"))
+    assert "rank 2?" in shown and "loses [2:3, 0:4]" in shown
+    for kind in ("mesh", "ranks"):
+        figure = checkpoint.plot(kind=kind)
+        assert "16 B more from ranks that are unknown" in words(figure)
+        assert label_faults(figure) == []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from io import BytesIO
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -38,6 +38,11 @@ _MARGIN, _PANEL_GAP, _BLEED = 10.0, 22.0, 2.0
 _NARROWEST_PAGE = 400.0
 _SMALLEST_ROOM = Room(240.0, 130.0)
 _CAPTIONS_HEIGHT = 80.0
+_ALIGNMENTS: dict[float, Literal["left", "center", "right"]] = {
+    0: "left",
+    0.5: "center",
+    1: "right",
+}
 
 
 class Plot(NamedTuple):
@@ -73,7 +78,7 @@ def room_in(ax: Axes | None, default: Room) -> Room:
     if not isinstance(ax, Axes):
         raise UsageError(f"`ax` takes one matplotlib Axes, not {type(ax).__name__}.")
     pixels = ax.get_position(original=True).transformed(ax.figure.transSubfigure).size
-    width, height = pixels * _POINTS_PER_INCH / ax.figure.dpi
+    width, height = np.array(pixels) * _POINTS_PER_INCH / ax.figure.dpi
     least = _SMALLEST_ROOM
     return Room(max(width - 2 * _BLEED, least.width), max(height - _CAPTIONS_HEIGHT, least.height))
 
@@ -87,7 +92,7 @@ def render(plot: Plot, ax: Axes | None = None) -> Figure:
     header, footer = _header(plot, width), _footer(plot, width)
     if ax is not None:
         _paint(ax, stacked([header, panels, footer], 8))
-        return cast(Figure, ax.figure.figure)
+        return ax.figure.figure
     top = _MARGIN + header.height + 10
     bottom = top + panels.height + 10
     page = np.array([width + 2 * _MARGIN, bottom + footer.height + _MARGIN])
@@ -161,7 +166,7 @@ class _ScaledText(Text):
             label.text,
             color=label.color,
             fontproperties=font(label.size, label.bold),
-            horizontalalignment={0: "left", 0.5: "center", 1: "right"}[label.align],
+            horizontalalignment=_ALIGNMENTS[label.align],
             verticalalignment="baseline" if label.upright else "center",
             rotation=0 if label.upright else 90,
             usetex=False,
@@ -181,7 +186,7 @@ class _ScaledText(Text):
 
     def _fit(self, renderer: Any) -> None:
         axes = cast(Axes, self.axes)
-        pixels_per_unit = float(np.abs(axes.bbox.size / axes.viewLim.size).min())
+        pixels_per_unit = float(np.abs(np.divide(axes.bbox.size, axes.viewLim.size)).min())
         state = (pixels_per_unit, axes.figure.dpi, type(renderer))
         if state == self._fitted_to:
             return

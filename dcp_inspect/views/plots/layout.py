@@ -56,7 +56,8 @@ def tensor_figure(
 ) -> Figure:
     crowded = max(len(scene.boxes), scene.mesh.cells.size) > 32 or scene.slab_count > 4
     room = room_in(ax, _LARGE_ROOM if crowded else _ROOM)
-    panels, swatches = [], []
+    panels: list[Drawing] = []
+    swatches: list[Swatch] = []
     if shards:
         panels.append(_headed("Stored shards", shards_panel(scene, room)))
     if mesh and scene.mesh.cells.size:
