@@ -39,6 +39,7 @@ def job(root):
 
     sharded = distribute_tensor(whole, mesh, [Shard(0)])
     state = {"w": sharded, "config": {"a": 1}, "loader": {f"rank_{rank}": 1}}
+    state |= {f"cursor_{rank}": 1, f"stage.layers.{rank}.weight": whole}
     dcp.save(state, checkpoint_id=f"{root}/good")
     if rank == 0:
         dcp.save({"w": sharded}, checkpoint_id=f"{root}/half", no_dist=True)
@@ -62,6 +63,7 @@ def job(root):
         "partial": attempt("good", {"w": DTensor.from_local(whole.clone(), mesh, [Partial()])}),
         "strided": (di.open(f"{root}/good").preflight({"w": strided}), None),
         "meta": (di.open(f"{root}/good").preflight({"w": ghost}), ghost.to_local().is_meta),
+        "folder": (f"{root}/good", None),
         "grown": attempt("of_1", own),
         "shrunk": attempt("of_3", own),
     }
@@ -129,9 +131,19 @@ def test_rank_numbers_without_a_process_group(tmp_path, pattern):
 
     ckpt = saved(state(range(4)), tmp_path)
     assert ckpt.preflight(state(range(4))).findings.empty
-    assert not codes(ckpt.preflight(state([2])), "warning") & {"world-size-changed"}
+    assert not codes(ckpt.preflight(state([2])), "warning")
     for count, ok in ((2, True), (8, False)):
         report = ckpt.preflight(state(range(count)))
         assert report.ok == ok and not report.rename
         assert f"was 4 and is now {count}" in message(report, "world-size-changed")
     assert "at least 7" in message(ckpt.preflight(state([6])), "world-size-changed")
+
+
+def test_a_bare_number_is_a_rank_if_that_rank_wrote_it(outcomes, tmp_path):
+    ckpt = di.open(outcomes["folder"][0][0])
+    cursors = {f"cursor_{rank}": 0 for rank in range(3)}
+    assert "was 2 and is now 3" in message(ckpt.preflight(cursors), "world-size-changed")
+    layer = {"stage.layers.2.weight": torch.ones(5, 4)}
+    assert "world-size-changed" not in codes(ckpt.preflight(layer))
+    alone = saved({"cursor_0": 1, "cursor_1": 1}, tmp_path)
+    assert codes(alone.preflight(cursors)) == {"key-missing"}

@@ -76,6 +76,7 @@ def test_model_against_ema_is_never_guessed(count):
         ),
         (["m.layers.5.norm.w", "m.layers.5.a.w:2", "m.layers.5.b.w:2"], ["m.norm.w"]),
         (["m.head.w:3", "m.other.w:2"], ["head.w:2"]),
+        (["m.norm.w", "m.a.w:2", "m.b.w:3"], ["m.ln.w", "m.c.w:4", "m.d.w:5"]),
     ],
 )
 def test_coincidences_are_no_rename(old, new):

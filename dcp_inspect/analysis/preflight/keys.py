@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dcp_inspect.analysis.preflight.dialects import EXPORT
 from dcp_inspect.analysis.preflight.edits import Rule, roots
 from dcp_inspect.analysis.preflight.matching import Matches
+from dcp_inspect.analysis.preflight.ranks import names_a_rank
 from dcp_inspect.analysis.preflight.records import Load
 from dcp_inspect.analysis.preflight.tensors import shape_reason
 from dcp_inspect.analysis.roles import tensor_roles
@@ -147,6 +148,8 @@ def review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
         role = roles.get(load.source[key])
         if not hollow.isdisjoint(ancestors(key)):
             groups["hollow"].append(key)
+        elif names_a_rank(key):
+            groups["apart"].append(key)
         elif (role == "model" and loads_model) or (role and key.rpartition(".")[0] in parents):
             groups["beside"].append(key)
         else:
@@ -168,5 +171,6 @@ def _unread(load: Load, group: str, keys: list[str]) -> Finding:
             "beside tensors that are loaded",
             "Check that the target is meant to lack them.",
         )
-    message = f"Nothing will read {amount} {cause}: {some(keys)}."
+    subject = "This rank will not" if (load.target.world_size or 1) > 1 else "Nothing will"
+    message = f"{subject} read {amount} {cause}: {some(keys)}."
     return Finding("warning", "keys-unread", message, fix, keys[0])

@@ -216,7 +216,10 @@ class _Tree:
         self._all = set(self._below[()])
 
     def mostly_explained(self, root: Parts) -> bool:
-        return 2 * self._explained[root] > len(self._below[root])
+        """A lone weight and bias match by chance, so their neighbours must be explained too."""
+        lone = len(root) > 1 and len(self._below[root]) <= 2
+        parts = (root, root[:-1]) if lone else (root,)
+        return all(2 * self._explained[part] > len(self._below[part]) for part in parts)
 
     def has_twins(self, first: Parts, second: Parts) -> bool:
         """Whether both prefixes lead to the same keys, as `model` and `ema` do."""

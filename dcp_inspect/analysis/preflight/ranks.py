@@ -13,10 +13,9 @@ from dcp_inspect.format.index import Index
 from dcp_inspect.wording import quoted, rank_list
 
 _RANK = re.compile(r"(?<![a-z])(?P<group>[a-z]{1,2}p_?|local_?)?rank(?:s|_id)?[_.-]?(?P<n>\d{1,7})")
-# These are per rank only if there is one for each rank that saved.
-_LIKELY_RANK = re.compile(
-    r"(?P<group>)(?:rng|random|loader|sampler|worker|process)[a-z_]{0,12}[_./-]?(?P<n>\d{1,7})"
-)
+# Any other number is a rank's only if each rank wrote the keys with its own, and is no layer's.
+_NUMBER = re.compile(r"(?<!\d)(?P<n>\d{1,7})(?!\d)")
+_TRAINED = re.compile(r"weight|bias|param_groups|(?:^|\.)(?:model|layers|experts|optim\w*)\.")
 _FIX = (
     "Resume on the old number of ranks, or leave these keys out of the target and rebuild that "
     "state: read(key) gives each old rank's."
@@ -37,7 +36,7 @@ def review_ranks(load: Load, everything: Index) -> Iterator[Explained]:
         named = _RANK.search(f"{stem.lower()}0")
         one_each = len(old) == everything.world_size
         # Ranks count from 0, which the rank of a low-rank adapter does not.
-        if 0 not in old or not (named or (one_each and len(old) > 1)):
+        if 0 not in old or not (named or (one_each and _is_per_rank(load, everything, own, old))):
             continue
         keys = [key for side in (own, old) for numbered in side.values() for key in numbered]
         keys = [key for key in keys if (key in load.wanted) != (key in load.source)]
@@ -46,15 +45,30 @@ def review_ranks(load: Load, everything: Index) -> Iterator[Explained]:
             yield Explained(finding, keys)
 
 
+def names_a_rank(key: str) -> bool:
+    return _RANK.search(key.lower()) is not None
+
+
 def _families(keys: Iterable[str]) -> _Families:
     families: _Families = defaultdict(lambda: defaultdict(list))
     for key in keys:
         lowered = key.lower()
-        if len(lowered) == len(key) and (
-            found := _RANK.search(lowered) or _LIKELY_RANK.search(lowered)
-        ):
+        found = _RANK.search(lowered) or (not _TRAINED.search(lowered) and _NUMBER.search(lowered))
+        if found and len(lowered) == len(key):
             families[key[: found.start("n")]][int(found["n"])].append(key)
     return families
+
+
+def _is_per_rank(
+    load: Load, everything: Index, own: dict[int, list[str]], old: dict[int, list[str]]
+) -> bool:
+    if len(old) == 1 or (load.target.world_size and own.keys() != {load.target.rank}):
+        return False
+    return all(
+        item.rank == number
+        for number, keys in old.items()
+        for item in everything.items(load.source.get(keys[0], keys[0]))
+    )
 
 
 def _changed(
