@@ -79,20 +79,21 @@ class Playground(SettingsWidget):
         """Launch real ranks, save and load with torch, and compare every element."""
         from dcp_inspect.api.ranks import roundtrip_matrix
 
-        save, load = self._sides.values()
+        (save, load), shape = self._sides.values(), self.shape
         if max(_rank_count(save.mesh), _rank_count(load.mesh)) > _MOST_RUN_RANKS:
             raise UsageError(
                 f"The playground launches at most {_MOST_RUN_RANKS} ranks. Choose smaller meshes, "
                 "or call roundtrip_matrix(), which has no limit."
             )
-        if prod(self.shape) > _MOST_RUN_ELEMENTS:
+        if prod(shape) > _MOST_RUN_ELEMENTS:
             raise UsageError(
                 f"The playground runs tensors of at most {_MOST_RUN_ELEMENTS:,} elements, since "
                 "each rank builds all of it. Choose a smaller shape."
             )
-        report = roundtrip_matrix([save], [load], shape=self.shape).reports[0]
-        self._outcome = wire.outcome(report._outcome)
-        self.set_trait("report", report)
+        report = roundtrip_matrix([save], [load], shape=shape).reports[0]
+        if [save, load, shape] == [*self._sides.values(), self.shape]:  # unchanged meanwhile
+            self.set_trait("report", report)
+            self._outcome = wire.outcome(report._outcome)
         return report
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,6 +103,9 @@ def _document(source: Source, key: str | None, values: bool) -> str:
     measures = {name: source.measures(name, tensors) if tensors else {} for name in wanted}
     catalog = source.catalog(wanted, lambda data: len(as_json(data)) <= CATALOG_BUDGET)
     listed = source.keys[: len(catalog["kind"])]
+    for name, measure in measures.get("nan", {}).items():
+        if measure.is_alarming:
+            catalog["marks"].setdefault(source.numbers[name], "warning")
     packer = _Packer(source, measures, values)
     first = [] if shown.settings.key is None else [shown.settings.key]
     packer.add_all([*first, *sorted(listed, key=lambda key: key not in source.health.marks)])
@@ -178,7 +181,8 @@ class _Packer:
         texts = [
             keys and f"{counted(keys, 'key')} cannot be shown in the viewer.",
             self._placeless and f"{counted(self._placeless, 'shard')} have no file and byte range.",
-            self._has_more_candidates and f"Candidates past each tensor's first {_MOST_CANDIDATES}.",
+            self._has_more_candidates
+            and f"Candidates past each tensor's first {_MOST_CANDIDATES}.",
         ]
         kernel = "Typing a mesh and reading a shard's values need explore() in a notebook."
         notes = [Note("Left out to keep it small:", text, "info") for text in texts if text]

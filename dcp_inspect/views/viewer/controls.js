@@ -2,7 +2,7 @@
 
 import { button, choice, div, entry, field, html, span } from "./dom.js";
 import { PANELS_AT_ONCE } from "./tensor.js";
-import { ascending, grouped, range, sum } from "./words.js";
+import { ascending, grouped, largest, range, sum } from "./words.js";
 
 /** The key, with a drop-down for each number in which its folded siblings differ. */
 function keyName(key, select) {
@@ -73,9 +73,13 @@ function meshControl({ mesh }, select) {
   return field("your mesh", entry("Your mesh", mesh ?? "", (to) => select({ mesh: to }), attributes));
 }
 
-function rankControl({ rank }, select) {
-  const choose = (text) => select({ rank: text === "" ? null : Number(text), shard: null });
-  return field("rank", entry("Rank", rank ?? "", choose, { type: "number", min: 0 }));
+function rankControl(scene, { rank }, select) {
+  const choose = (text) => {
+    if (box.reportValidity()) select({ rank: text === "" ? null : Number(text), shard: null });
+  };
+  const limits = { type: "number", min: 0, max: largest(scene.layout.mesh.cells) };
+  const box = entry("Rank", rank ?? "", choose, limits);
+  return field("rank", box);
 }
 
 export function controlBar(scene, selection, dims, host) {
@@ -84,7 +88,7 @@ export function controlBar(scene, selection, dims, host) {
     "controls",
     colorControl(scene, selection, host.catalog, select),
     dimsControl(scene, dims, select),
-    scene.layout.mesh.cells.length > 64 && rankControl(selection, select),
+    scene.layout.mesh.cells.length > 64 && rankControl(scene, selection, select),
     candidateControl(scene, selection, select),
     host.hasKernel && meshControl(selection, select),
   );

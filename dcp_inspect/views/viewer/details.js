@@ -72,7 +72,7 @@ function placeFacts(places, id) {
   if (!places) return [["file", span("faint", "left out, to keep this page small")]];
   const file = places.names[places.file[id]];
   if (file === undefined) return [["file", "none: the metadata has no entry for it"]];
-  return [["file", file], ["at", `byte ${grouped(places.offset[id])}, ${grouped(places.length[id])} long`]];
+  return [["file", file], ["stored as", `${counted(places.length[id], "byte")} at offset ${grouped(places.offset[id])}`]];
 }
 
 export function shardCard(scene, shard, onRead) {

@@ -53,8 +53,13 @@ export function choice(label, options, current, onChoose) {
 
 /** A text box that reports when Enter is pressed or it is left. */
 export function entry(label, value, onEnter, attributes = {}) {
-  const onchange = (event) => onEnter(event.target.value);
-  return html("input", { "aria-label": label, value, spellcheck: "false", onchange, ...attributes });
+  let reported = String(value);
+  const report = (event) => onEnter((reported = event.target.value));
+  const onchange = (event) => event.target.value !== reported && report(event);
+  // Within a cell, JupyterLab cancels the change event that Enter would bring.
+  const onkeydown = (event) => event.key === "Enter" && report(event);
+  const common = { "aria-label": label, value, spellcheck: "false", onchange, onkeydown };
+  return html("input", { ...common, ...attributes });
 }
 
 export function field(name, ...controls) {

@@ -11,10 +11,12 @@ function wrappedLength(length, room) {
   return length <= room ? length : 2 ** Math.floor(Math.log2(Math.max(room, 1)));
 }
 
-function tiling({ grid: [facets, rows, columns], rowAxis }, size, width, height) {
+function tiling({ grid: [facets, rows, columns], rowAxis, cells }, size, width, height) {
   const marked = size >= 8 || facets * Math.ceil(rows / 32) <= 8;
   const indexed = marked && rowAxis !== null;
-  const left = indexed ? textWidth(String(rows - 1)) + 6 : 0;
+  // Where one long row was wrapped and its cells have no room for numbers, rows name their first.
+  const numbered = rowAxis === null && size < 22;
+  const left = indexed || numbered ? textWidth(String(indexed ? rows : cells.length)) + 6 : 0;
   const top = (marked && facets > 1 ? 14 : 0) + (indexed ? 14 : 0);
   const gap = marked ? 12 : 3;
   const across = wrappedLength(columns, (width - left) / size);
@@ -28,7 +30,7 @@ function tiling({ grid: [facets, rows, columns], rowAxis }, size, width, height)
   const extent = { width: perRow * stepX - gap, height: Math.ceil(count / perRow) * stepY - gap };
   const fits = extent.height <= height && (size <= 22 || bands * strips === 1);
   const steps = { left, top, stepX, stepY, perRow, count, bands, strips };
-  return { size, wide, marked, indexed, across, down, fits, ...steps, ...extent };
+  return { size, wide, marked, indexed, numbered, across, down, fits, ...steps, ...extent };
 }
 
 function rankCell(scene, paint, rank) {
@@ -58,12 +60,14 @@ function tileMarks(mesh, plan, { x, y, facet, rows, columns }) {
     const caption = fitted(mesh.facets[facet], plan.stepX - 4);
     marks.push(tick(x - plan.left, y - plan.top + 6, caption, "start"));
   }
-  if (!plan.indexed) return marks;
+  if (!plan.indexed && !plan.numbered) return marks;
   const every = (room, cell) => 2 ** Math.max(0, Math.ceil(Math.log2(room / cell)));
   const [rowStep, columnStep] = [every(14, size), every(textWidth(`${columns.at(-1)}`) + 6, wide)];
   rows.forEach((row, at) => {
-    if (at % rowStep === 0) marks.push(tick(x - 4, y + (at + 0.5) * size, String(row), "end"));
+    const name = plan.indexed ? row : mesh.cells[row * mesh.grid[2] + columns[0]];
+    if (at % rowStep === 0 && name >= 0) marks.push(tick(x - 4, y + (at + 0.5) * size, `${name}`, "end"));
   });
+  if (!plan.indexed) return marks;
   columns.forEach((column, at) => {
     if (at % columnStep === 0) marks.push(tick(x + (at + 0.5) * wide, y - 7, String(column)));
   });

@@ -135,9 +135,9 @@ export function legendOf(scene, paint, rankLooks) {
   return div(
     "legend",
     paint.legend,
-    rankLooks.has("solid") && swatch("solid", "wrote its shard"),
+    rankLooks.has("replica") && swatch("solid", "wrote its shard"),
     rankLooks.has("replica") && swatch("replica", "presumably holds a replica"),
-    rankLooks.has("absent") && swatch("absent", "holds nothing of it"),
+    rankLooks.has("absent") && swatch("absent", "no sign that it holds any"),
     damaged && swatch("damaged", "damaged"),
     scene.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),
     scene.overlaps.length > 0 && swatch("overlap", "claimed by several shards"),

@@ -8,7 +8,7 @@ import { kernelLink, packedTrait } from "./kernel.js";
 import { meshDrawing, meshGuide } from "./mesh.js";
 import { painter } from "./paint.js";
 import { holdingsOf, linkedScene, litBy } from "./scene.js";
-import { cutPoints, tensorDrawing } from "./tensor.js";
+import { PANELS_AT_ONCE, cutPoints, panelCount, tensorDrawing } from "./tensor.js";
 import { byteSize, range, rankList, regionText, sum } from "./words.js";
 
 const SIDES = { save: { title: "Save", role: "saver" }, load: { title: "Load", role: "loader" } };
@@ -45,7 +45,7 @@ function tripPane(trip, width, change) {
   const scenes = { save: linkedScene(trip.save), load: linkedScene(trip.load) };
   const flows = trip.flows.map(([saver, loader, needed, read]) => ({ saver, loader, needed, read }));
   const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
-  const sideWidth = Math.max(200, 0.36 * width);
+  const sideWidth = Math.max(200, 0.33 * width);
   const traffic = flowFigure(flows, trip.palette, Math.max(120, width - 2 * sideWidth - 40), 330);
   const drawings = {};
   let chosen = null;
@@ -59,7 +59,9 @@ function tripPane(trip, width, change) {
     if (!focus) {
       Object.keys(SIDES).forEach((side) => lightSide(side, null));
       traffic.light(null);
-      return fill(caption, span("faint", "Hover or click a rank, to see what it writes or reads."));
+      const copied = scenes.save.shards.some((shard) => shard.holders.length > 1);
+      const assumed = copied && " The lowest replica is drawn as the writer; torch may pick another.";
+      return fill(caption, span("faint", "Hover or click a rank, to see what it writes or reads.", assumed));
     }
     const { side, rank } = focus;
     const other = side === "save" ? "load" : "save";
@@ -93,7 +95,10 @@ function tripPane(trip, width, change) {
       (id) => scene.shards[id].writer, (rank) => holdingsOf(scene, rank)[0]?.shard.id);
     drawings[side] = { mesh, tensor };
     const controls = sideControls(side, scene, trip.meshes[side], change);
-    return div("column", div("guides", div("overline", title), controls, meshGuide(scene)), mesh.node, tensor.node);
+    const panels = panelCount(view.cuts, view.dims);
+    const cutOff = panels > PANELS_AT_ONCE && div("faint", `The first ${PANELS_AT_ONCE} of ${panels} panels.`);
+    const guides = div("guides", div("overline", title), controls, meshGuide(scene));
+    return div("column", guides, mesh.node, div("plate", tensor.node, cutOff));
   }
 
   const middle = div("traffic", div("guides", div("overline", "Traffic"), trip.summary), traffic.node);

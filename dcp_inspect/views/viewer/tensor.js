@@ -145,7 +145,7 @@ export function tensorDrawing(scene, paint, { cuts, dims, firstPanel = 0 }, widt
     const panel = { x, y, w: plan.w, h: plan.h };
     decor.push(rulers(scene.shape, cuts, axes, panel));
     if (total > 1) {
-      const caption = `[${spans.map((s) => (s.whole ? ":" : `${s.low}:${s.high}`)).join(",")}]`;
+      const caption = `[${spans.map((s) => (s.whole ? ":" : `${s.low}:${s.high}`)).join(", ")}]`;
       decor.push(tick(x, y - plan.top + 7, fitted(caption, plan.w + 8), "start"));
     }
     for (const [boxes, lookOf] of layers) {

@@ -121,7 +121,7 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
     },
     span("twist", row.leaf ? "" : row.open ? "▾" : "▸"),
     name,
-    mark && html("span", { class: `dv-mark dv-${mark}`, title: `has a finding: ${mark}` }, "!"),
+    mark && html("span", { class: `dv-mark dv-${mark}`, title: mark }, "!"),
     span("row-detail", rowDetail(row)));
     node.style.paddingLeft = `${4 + Math.min(row.depth, 8) * 10}px`;
     return node;

@@ -7,6 +7,7 @@ import zlib
 from base64 import b64encode
 from collections.abc import Mapping
 from io import BytesIO
+from threading import RLock
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import anywidget
@@ -40,6 +41,7 @@ class SettingsWidget(anywidget.AnyWidget):
         super().__init__(**{name: traits[name] for name in traits.keys() - self._SETTINGS})
         for name in self._SETTINGS:
             self.set_trait(name, traits[name])
+        self._changing = RLock()  # JupyterLab can deliver clicks on a thread beside a running cell
         self.on_msg(self._on_request)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -52,9 +54,8 @@ class SettingsWidget(anywidget.AnyWidget):
         """Change several settings at once. If one is refused, none changes."""
         if unknown := [name for name in changes if name not in self._SETTINGS]:
             raise UsageError(f"There is no setting {some(unknown)}: use {some(self._SETTINGS, 9)}.")
-        traits = self._changed(changes)
-        with self.hold_sync(), self.hold_trait_notifications():
-            for name, value in traits.items():
+        with self._changing, self.hold_sync(), self.hold_trait_notifications():
+            for name, value in self._changed(changes).items():
                 self.set_trait(name, value)
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,51 @@
+"""Checkpoints that the viewer's tests share."""
+
+import json
+import re
+import zlib
+
+import dcp_inspect as di
+from tests import corpus
+
+KEY = "model.layers.0.attn.wo.weight"
+"""In the sample: 16×16, cut 4×2, with rank n's shard as shard n."""
+
+MARKUP = '</script><img src=x onerror="window.ran=1"><!--<script>'
+HOSTILE_KEYS = [MARKUP, "__proto__", "constructor", "$x^2$ and $y$", "line\u2028break\0", "\ud800"]
+HOSTILE_FILE = "<img src=x onerror=window.ran=1>.distcp"
+
+
+def case(name):
+    return di.open(corpus.roots(name)[0])
+
+
+def hostile(folder):
+    """Markup in its keys, in an object's value and in a file's name."""
+    import pickle
+
+    import torch
+
+    state = {key: torch.ones(2, 2) for key in HOSTILE_KEYS} | {"note": MARKUP}
+    corpus.save(state, folder)
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    for place in metadata.storage_data.values():
+        place.relative_path = HOSTILE_FILE
+    (folder / "__0_0.distcp").rename(folder / HOSTILE_FILE)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    return folder
+
+
+def holed(folder):
+    """The sample without rank 3's file, and with shard 6 of KEY gone from the metadata."""
+    short = di.testing.delete_file(di.sample().path, folder / "short", "__3_0.distcp")
+    return di.testing.drop_chunk(short, folder / "holed", KEY, shard=6)
+
+
+def sent(widget, trait="_scene"):
+    """What the browser gets in a packed trait."""
+    return json.loads(zlib.decompress(widget.get_state()[trait]))
+
+
+def page_data(path):
+    found = re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text("utf-8"))
+    return json.loads(found[1])

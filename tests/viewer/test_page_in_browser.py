@@ -1,0 +1,214 @@
+"""The exported page, opened from a file in Chromium."""
+
+import math
+
+import pytest
+import torch
+from playwright.sync_api import expect
+
+import dcp_inspect as di
+from dcp_inspect.views.colors import rank_color
+from dcp_inspect.wording import printable
+from tests.viewer.browser import new_page, point_at
+from tests.viewer.cases import HOSTILE_FILE, HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile
+
+pytestmark = pytest.mark.browser
+
+_COLLISIONS = """() => [...document.querySelectorAll("svg")].flatMap((figure) => {
+  const frame = figure.getBoundingClientRect();
+  const texts = [...figure.querySelectorAll("text:not(.dv-overlay text)")];
+  const boxes = texts.map((text) => text.getBoundingClientRect());
+  const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2;
+  const sticksOut = (box) => box.left < frame.left - 3 || box.right > frame.right + 3;
+  return texts
+    .filter((_, at) => sticksOut(boxes[at]) || boxes.slice(0, at).some((b) => meet(b, boxes[at])))
+    .map((text) => text.textContent);
+})"""
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def opened(checkpoint, **options):
+        page.goto(checkpoint.to_html(tmp_path / "page.html", **options).as_uri())
+        page.wait_for_selector(".dv-title")
+        return page
+
+    return opened
+
+
+def lit(page, figure):
+    labels = page.get_by_label(figure, exact=True).locator("[data-lit]")
+    return sorted(int(label.get_attribute("data-lit")) for label in labels.all())
+
+
+def choose(page, key):
+    page.get_by_label("Search keys").fill(key)
+    page.keyboard.press("Enter")
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", key)
+
+
+def test_search_select_and_click_with_no_network(show):
+    page = show(di.sample())
+    expect(page.get_by_role("treeitem", name="layers.{0,1}").first).to_be_visible()
+    page.get_by_label("Search keys").fill("MODEL *attn.wo")
+    expect(page.locator(".dv-tally")).to_have_text("2 of 73 keys")
+    page.get_by_label("Number 1 in the key").select_option("1")
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", KEY.replace("0", "1"))
+
+    point_at(page.locator('[data-rank="5"]'))
+    expect(page.locator(".dv-caption")).to_have_text("Rank 5 wrote [8:12, 8:16].")
+    assert lit(page, "Shards") == [5]
+    fill = page.get_by_label("Shards").locator(".dv-overlay .dv-solid").get_attribute("fill")
+    assert fill == rank_color(5)
+
+    point_at(page.locator('[data-shard="2"]'))
+    shards = di.sample().shards
+    row = shards[shards["key"] == KEY.replace("0", "1")].iloc[2]
+    for fact in ("(4, 0)", "4×8, 128 B", row["file"], f"offset {row['file_offset']:,}"):
+        expect(page.locator(".dv-card")).to_contain_text(fact)
+    assert len(page.requests) == 1
+
+
+def test_a_replica_is_told_from_a_writer(show):
+    page = show(di.sample(), key="model.norm.weight")
+    point_at(page.locator('[data-rank="2"]'), click=False)
+    expect(page.locator(".dv-caption")).to_contain_text("replica of [4:8], which rank 3 wrote")
+    assert lit(page, "Device mesh") == [2, 3]
+    expect(page.get_by_label("Shards").locator(".dv-ring-replica")).to_have_count(1)
+    point_at(page.locator('[data-rank="3"]'), click=False)
+    expect(page.get_by_label("Shards").locator(".dv-ring-strong")).to_have_count(1)
+
+
+def test_ambiguity_is_said_and_candidates_switch(show):
+    page = show(di.sample(), key=KEY)
+    expect(page.locator(".dv-evidence")).to_contain_text("ambiguous")
+    page.get_by_label("Candidate layout").select_option(index=1)
+    mesh, _ = di.sample().layout(KEY).candidates[1]
+    expect(page.locator(".dv-guides").first.locator(".dv-size")).to_have_text(list(map(str, mesh)))
+
+
+def test_hidden_dimensions_become_panels(show):
+    page = show(case("megatron_0_16"), key="decoder.layers.mlp.linear_fc1.weight")
+    expect(page.locator(".dv-frame")).to_have_count(1)
+    page.get_by_label("Dimension down").select_option("dim 2")
+    expect(page.locator(".dv-frame")).to_have_count(4)
+    expect(page.get_by_label("Shards")).to_contain_text("[3:4, :, :]")
+
+
+def test_a_chosen_rank_brings_its_panel_into_view(show, tmp_path):
+    folder = di.testing.healthy(tmp_path / "stack", {"w": torch.zeros(30, 2, 3)}, ranks=30)
+    page = show(di.open(folder))
+    page.get_by_label("Dimension down").select_option("dim 1")
+    expect(page.get_by_text("panels 1–12 of 30")).to_be_visible()
+    point_at(page.locator('[data-rank="29"]'))
+    expect(page.get_by_text("panels 25–30 of 30")).to_be_visible()
+    assert lit(page, "Shards") == [29]
+
+
+def test_damage_shows_as_holes(show, tmp_path):
+    page = show(di.open(holed(tmp_path)), key=KEY)
+    point_at(page.get_by_label("Shards").get_by_text("hole"), click=False)
+    expect(page.locator(".dv-caption")).to_have_text("No shard covers [12:16, 0:8].")
+    point_at(page.locator('[data-shard="3"]'))
+    expect(page.locator(".dv-card")).to_contain_text("file-missing")
+    expect(page.get_by_role("treeitem", selected=True).get_by_title("error")).to_be_visible()
+    page.get_by_role("button", name="2 errors").click()
+    expect(page.locator(".dv-report")).to_contain_text("chunk-gap")
+
+
+def test_each_colouring_singles_out_its_shards(show, tmp_path):
+    spoilt = di.testing.set_values(di.sample().path, tmp_path / "nan", KEY, math.nan, (5, 3))
+    page = show(di.open(spoilt, mesh="dp=4,tp=2"), key=KEY, values=True, against=di.sample())
+    groups = {"difference": [1, 7], "NaN and ∞": [1, 7], "tp": [4, 4], "dp": [2] * 4, "bytes": [8]}
+    for name, sizes in (groups | {"findings": [8], "rank": [1] * 8}).items():
+        page.get_by_label("Colour by").select_option(label=name)
+        paths = page.get_by_label("Shards").locator(".dv-solid").all()
+        assert sorted(path.get_attribute("d").count("M") for path in paths) == sizes, name
+
+
+def test_the_keyboard_reaches_keys_ranks_and_shards(show):
+    page = show(di.sample(), key=KEY)
+    page.get_by_label("Search keys").fill("model.layers.0")
+    for key in ("ArrowDown", "End", "ArrowUp", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", "model.layers.0.up.weight")
+    page.get_by_label("Device mesh").focus()
+    for key in ("ArrowDown", "ArrowDown", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator(".dv-card-title")).to_have_text("Rank 3")
+    for key in ("Tab", "ArrowDown", "ArrowDown"):
+        page.keyboard.press(key)
+    expect(page.locator(".dv-card-title")).to_contain_text("Shard 1")
+    page.keyboard.press("Escape")
+    expect(page.locator(".dv-card")).to_have_count(0)
+
+
+def test_a_checkpoints_text_stays_text(show, tmp_path):
+    page = show(di.open(hostile(tmp_path / "<b onclick=x>")), values=True)
+    for key in HOSTILE_KEYS:
+        choose(page, printable(key))
+        point_at(page.locator('[data-shard="0"]'))
+        expect(page.locator(".dv-card")).to_contain_text(HOSTILE_FILE)
+    choose(page, "note")
+    expect(page.locator(".dv-value")).to_have_text(MARKUP)
+    assert page.locator("img, [onclick]").count() == 0
+    assert (page.locator("script").count(), page.evaluate("window.ran")) == (2, None)
+
+
+def test_the_pages_policy_stops_other_scripts_and_requests(show):
+    page = show(di.sample())
+    blocked = page.evaluate(
+        """async () => {
+          const script = document.createElement("script");
+          script.textContent = "window.ran = 1";
+          document.body.append(script);
+          return fetch("data:,reachable").then(() => false, () => true);
+        }"""
+    )
+    assert (blocked, page.evaluate("window.ran")) == (True, None)
+
+
+def test_summary_and_findings_need_no_script(browser, tmp_path):
+    page = new_page(browser, java_script_enabled=False)
+    page.goto(di.open(holed(tmp_path)).to_html(tmp_path / "page.html").as_uri())
+    text = page.inner_text("body")
+    page.close()
+    assert all(words in text for words in ("60 tensors", "file-missing", "needs JavaScript"))
+
+
+def test_the_page_follows_the_dark_theme(show):
+    page = show(di.sample())
+    for scheme, paper in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(23, 25, 28)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator(".dv")).to_have_css("background-color", paper)
+
+
+@pytest.mark.parametrize("name", ["mesh_3d", "uneven_and_empty", "single_process_zoo", "torchrec"])
+def test_odd_tensors_are_drawn_with_no_label_on_another(show, name):
+    checkpoint = case(name)
+    page = show(checkpoint)
+    for key in checkpoint.tensors.drop_duplicates(["shape", "placements"])["key"]:
+        choose(page, printable(key))
+        assert page.evaluate(_COLLISIONS) == [], key
+
+
+@pytest.mark.parametrize("mesh", [None, "pp=4,dp=128,tp=8"])
+def test_thousands_of_ranks_fit_and_can_be_found(show, tmp_path, mesh):
+    from benchmarks.large_metadata import write
+
+    page = show(di.open(write(tmp_path / "large", tensors=1, ranks=4096), mesh))
+    assert page.evaluate(_COLLISIONS) == []
+    assert page.get_by_label("Device mesh").bounding_box()["height"] < 320
+    page.get_by_label("Rank", exact=True).fill("4000")
+    page.keyboard.press("Enter")
+    expect(page.locator(".dv-caption")).to_have_text("Rank 4000 wrote [16000:16004, 0:4096].")
+
+
+def test_a_long_list_of_keys_is_drawn_only_where_it_is_seen(show, tmp_path):
+    names = [f"w{number:x}x" for number in range(300)]
+    page = show(di.open(di.testing.healthy(tmp_path / "many", dict.fromkeys(names, 1), ranks=1)))
+    page.get_by_role("tree").press("End")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("treeitem", name=names[-1], selected=True)).to_be_in_viewport()
+    assert page.get_by_role("treeitem").count() < 100
