@@ -40,7 +40,7 @@ class MeshScene:
 
     @property
     def ranks(self) -> Ints:
-        return self.cells[self.cells != NO_RANK]
+        return np.asarray(self.cells[self.cells != NO_RANK])
 
 
 class Holders(NamedTuple):

@@ -69,5 +69,5 @@ def _series(values: Any, dtype: str) -> pd.Series[Any]:
     if dtype in (TEXT, "object"):
         column = values if isinstance(values, np.ndarray) else objects(values)
         return pd.Series(column, dtype=object, copy=False)
-    column = values if isinstance(values, np.ndarray) else list(values)
-    return pd.Series(column, dtype=pd.api.types.pandas_dtype(dtype), copy=False)
+    numbers = values if isinstance(values, np.ndarray) else list(values)
+    return pd.Series(numbers, dtype=pd.api.types.pandas_dtype(dtype), copy=False)

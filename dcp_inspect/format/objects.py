@@ -28,7 +28,7 @@ _TEXT_SUFFIXES = (".txt", ".yaml", ".yml", ".toml", ".md", ".log")
 
 
 def read_objects(store: Store, copies: Mapping[str, Sequence[Item]]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for keys in batched_by_weight(copies, lambda key: copies[key][0].file_length, BLOCK_BYTES):
         fetched = Prefetch(store, (copies[key][0] for key in keys))
         values |= {key: read_object(fetched, copies[key]) for key in keys}

@@ -18,7 +18,7 @@ def field_of(record: Any, name: str, position: int | None = None) -> Any:
         return None
     if fields := record.fields:
         return fields.get(name)
-    values = record.saved_state or record.call_args
+    values: Any = record.saved_state or record.call_args
     if position is not None and type(values) in (tuple, list) and position < len(values):
         return values[position]
     return None

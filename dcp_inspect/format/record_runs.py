@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, repeat
@@ -189,7 +189,8 @@ class RunMachine(Machine):
         for _ in range(period):
             if not (opening := head.match(self.data, position)):
                 return ()
-            position, names = opening.end(), []
+            position = opening.end()
+            names: list[bytes] = []
             while len(names) < 6 and (found := field.match(self.data, position)):
                 position = found.end()
                 names.append(found[1])
@@ -206,7 +207,7 @@ class RunMachine(Machine):
             rows.pop()
         raw = map(cells.__getitem__, chain.from_iterable(rows))
         codes = np.fromiter(raw, np.int32, len(rows) * len(rows[0])).reshape(len(rows), -1)
-        columns = iter(codes.T)
+        columns: Iterator[Any] = iter(codes.T)
         sides = []
         for cls, names in templates:
             owner, *fields = (cells.value(cells[reference]) for reference in (cls, *names))

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BufferedReader, FileIO
+from io import BufferedIOBase, BufferedReader, FileIO
 from typing import ClassVar, NamedTuple
 
 from dcp_inspect.errors import DamageError, MissingFileError, StorageError
@@ -133,7 +133,7 @@ class LocalStore(Store):
             return file.readinto(buffer)
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[tuple[BufferedReader, int]]:
+    def _opened(self, name: str) -> Iterator[tuple[BufferedIOBase, int]]:
         self._require_inside(name)
         path = os.path.join(self.root, name)
         try:

@@ -82,11 +82,8 @@ def _positions(part: Any, size: int, dim: int) -> range:
             if part.step is not None and operator.index(part.step) <= 0:
                 raise SliceError("a slice's step must be positive")
             return range(size)[part]
-        if (
-            isinstance(part, bool)
-            or getattr(part, "ndim", 0)
-            or "bool" in str(getattr(part, "dtype", ""))
-        ):
+        is_mask = isinstance(part, bool) or "bool" in str(getattr(part, "dtype", ""))
+        if is_mask or getattr(part, "ndim", 0) > 0:
             raise TypeError
         position = operator.index(part)
     except TypeError:

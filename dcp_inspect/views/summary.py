@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dcp_inspect.analysis.summary import Overview
-from dcp_inspect.views.page import Note, Page, Table
+from dcp_inspect.views.page import Note, Page, Table, Tone
 from dcp_inspect.wording import byte_size, counted, shape_text, some
 
 _TENSOR_COLUMNS = ("key", "shape", "dtype", "size", "shards", "mesh", "placements", "evidence")
@@ -38,7 +38,7 @@ def summary_page(overview: Overview, tables: Sequence[Table] = ()) -> Page:
         ("health", "not checked: only the metadata was read"),
     ]
     notes = [Note("Caution", caution, "warning") for caution in o.cautions]
-    tone = "warning" if notes else "plain"
+    tone: Tone = "warning" if notes else "plain"
     return Page(f"Checkpoint {o.path}", tone, [f for f in facts if f[1]], [*notes, *tables])
 
 

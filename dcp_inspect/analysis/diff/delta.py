@@ -141,10 +141,10 @@ def _widened(values: Numbers, other: Numbers) -> Numbers:
 def _exact_gap(a: Numbers, b: Numbers, x: Numbers, y: Numbers) -> Numbers:
     """x - y, but with the low bits of 64-bit integers, which x and y may have lost."""
     if not numbers.is_long(a) and not numbers.is_long(b):
-        return x - y  # type: ignore[no-any-return]
+        return x - y
     high_a, low_a = numbers.split_long(a) if numbers.is_long(a) else (x, 0.0)
     high_b, low_b = numbers.split_long(b) if numbers.is_long(b) else (y, 0.0)
-    return (high_a - high_b) + (low_a - low_b)
+    return np.asarray((high_a - high_b) + (low_a - low_b))
 
 
 def _finite_only(values: Numbers) -> Numbers:
