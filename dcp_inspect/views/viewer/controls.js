@@ -69,7 +69,7 @@ function candidateControl(scene, { candidate }, select) {
 }
 
 function meshControl({ mesh }, select) {
-  const attributes = { placeholder: "dp=4,tp=2", size: 14, title: "Type your mesh and press Enter" };
+  const attributes = { placeholder: "e.g. dp=4,tp=2", size: 14, title: "Type your mesh and press Enter" };
   return field("your mesh", entry("Your mesh", mesh ?? "", (to) => select({ mesh: to }), attributes));
 }
 

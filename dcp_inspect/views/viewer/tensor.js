@@ -3,7 +3,7 @@
 import { svg } from "./dom.js";
 import { fitted, textWidth, tick } from "./figure.js";
 import { guideLine } from "./mesh.js";
-import { ascending, product, range, regionText, shapeText } from "./words.js";
+import { ascending, grouped, product, range, rankList, regionText, shapeText } from "./words.js";
 
 export const PANELS_AT_ONCE = 12;
 
@@ -108,15 +108,21 @@ function projected(box, spans, [down, across], panel) {
   return { x: panel.x + left * panel.w, y: panel.y + top * panel.h, w: w * panel.w, h: h * panel.h };
 }
 
+/** The other ranks that hold a shard, spelled long and short. */
+function copies({ holders, writer }) {
+  const others = holders.map(({ rank }) => rank).filter((rank) => rank !== writer);
+  if (!others.length) return [];
+  const count = others.length === 1 ? "1 copy" : `${grouped(others.length)} copies`;
+  return [`also on ${rankList(others)}`, `+ ${count}`];
+}
+
 function shardLook(shard, paint) {
   const { color, label } = paint.ofShard(shard);
-  const others = shard.holders.length - 1;
   const name = shard.writer < 0 ? `shard ${shard.id}` : `rank ${shard.writer}`;
-  const names = [others > 0 && `${name} +${others}`, name, name.split(" ")[1]].filter(Boolean);
   const damaged = shard.damage?.severity === "error";
   const detail = label ?? (damaged ? shard.damage.code : shapeText(shard.sizes));
   const look = damaged ? { look: "broken", hatch: "damage" } : { look: "solid" };
-  return { id: shard.id, color, lines: [names, [detail]], ...look };
+  return { id: shard.id, color, lines: [[name, name.split(" ")[1]], [detail], copies(shard)], ...look };
 }
 
 function faultLook(hatch, name, words) {

@@ -94,7 +94,11 @@ class SettingsWidget(anywidget.AnyWidget):
 
 
 def _picture(figure: Figure) -> str:
-    png = BytesIO()
-    figure.savefig(png, format="png", dpi=96, metadata={"Software": None})
+    """With a palette, which takes a third of the bytes: every saved notebook carries it."""
+    from PIL import Image
+
+    drawn, png = BytesIO(), BytesIO()
+    figure.savefig(drawn, format="png", dpi=96, pil_kwargs={"compress_level": 0})
+    Image.open(drawn).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(png, "png")
     source = f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"
     return f'<img alt="The shards and the device mesh" style="max-width: 100%" src="{source}">'
