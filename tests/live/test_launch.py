@@ -1,6 +1,7 @@
 """Functions are nested in the tests, so that they travel by value, as a cell's do."""
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import signal
@@ -17,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
-from dcp_inspect.live.launcher.devices import choose
+from dcp_inspect.live.launcher.devices import backend_config, choose
 from dcp_inspect.live.launcher.relay import Relay
 from tests.live.processes import eventually, noted_pids, running
 
@@ -51,6 +52,24 @@ def test_a_local_class_comes_back_as_itself_and_unharmed():
     method = Point.twice
     assert di.launch(lambda: Point(dist.get_rank()), 2) == [Point(0), Point(1)]
     assert Point.twice is method
+
+
+def test_a_cached_function_travels_too():
+    @functools.cache
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    assert di.launch(lambda: (factorial(4), factorial.cache_info().currsize), 1) == [(24, 5)]
+
+
+def test_tensors_that_plain_pickle_loses_go_and_come_back():
+    sent = [torch.arange(3.0).to(dtype) for dtype in (torch.float8_e4m3fn, torch.uint16)]
+    (back,) = di.launch(lambda tensors: tensors, 1, args=(sent,))
+    assert [(t.dtype, t.tolist()) for t in back] == [(t.dtype, [0, 1, 2]) for t in sent]
+
+
+def test_a_function_that_expects_its_rank_is_told_where_to_get_it():
+    assert "get_rank()" in str(failure(lambda rank, world_size: rank, 1))
 
 
 def test_functions_may_mention_torch_ops_and_cudnn():
@@ -292,6 +311,17 @@ def test_bad_arguments_are_named(arguments, words):
 )
 def test_the_choice_of_device(requested, gpus, expected):
     assert choose(requested, 4, gpus, has_nccl=True) == expected
+
+
+def test_the_backend_for_shared_gpus_is_gloo_throughout_but_not_plain_gloo():
+    config = backend_config(choose("cuda", 2, 1, has_nccl=True))
+
+    def fn():
+        group, total = dist.new_group(backend=config), torch.ones(1)
+        dist.all_reduce(total, group=group)
+        return total.item(), dist.get_backend(group)
+
+    assert di.launch(fn, 2, device="cpu") == [(2, "cpu:gloo,cuda:gloo")] * 2
 
 
 def test_cuda_without_a_gpu_is_an_error(monkeypatch):

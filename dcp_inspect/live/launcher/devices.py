@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dcp_inspect.errors import UsageError
 from dcp_inspect.live.launcher.protocol import Devices, Job
 
 _TORCH_TIMEOUT_SECONDS = 1800
@@ -16,9 +17,15 @@ def choose(requested: str, world_size: int, gpus: int, has_nccl: bool) -> Device
     if requested == "cpu" or (requested == "auto" and gpus < world_size):
         return Devices("cpu", "gloo")
     if gpus == 0:
-        raise RuntimeError('device="cuda" needs a GPU, and torch sees none. Use device="auto".')
+        raise UsageError('device="cuda" needs a GPU, and torch sees none. Use device="auto".')
     # NCCL refuses two ranks on one GPU.
     return Devices("cuda", "nccl" if has_nccl and gpus >= world_size else "gloo")
+
+
+def backend_config(devices: Devices) -> str:
+    """async_save needs gloo for the CPU. Over plain "gloo", some releases' DeviceMesh would make
+    an NCCL group of its own for the shared GPUs."""
+    return "gloo" if devices.device == "cpu" else f"cpu:gloo,cuda:{devices.backend}"
 
 
 def join_group(job: Job, rank: int) -> Devices:
@@ -33,7 +40,7 @@ def join_group(job: Job, rank: int) -> Devices:
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so `torch.cuda.is_available()` tells the function
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if devices.backend == "nccl" else "gloo",  # async_save needs gloo
+        backend_config(devices),
         store=dist.FileStore(str(job.folder / "store"), -1),  # a TCPStore listens on every address
         rank=rank,
         world_size=job.world_size,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import linecache
 import marshal
 import os
 import pickle
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -18,6 +21,9 @@ import cloudpickle
 
 Definitions = dict[int, Any]
 """The caller's classes and functions, by their `id` in the caller."""
+_CACHED_FUNCTION = type(lru_cache(print))
+# Tensors of these dtypes survive torch.save, but not plain pickle.
+_UNPICKLED_BADLY = re.compile(r"float[48]_|uint(16|32|64)|complex32|bits")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,7 +38,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return pkgutil.resolve_name, (obj.__name__,)  # torch.ops, torch.backends.cudnn
+        torch = sys.modules.get("torch")
+        if torch and type(obj) is torch.Tensor and _UNPICKLED_BADLY.search(str(obj.dtype)):
+            torch.save(obj, saved := io.BytesIO())
+            saved.seek(0)
+            return partial(torch.load, weights_only=False), (saved,)
         return super().reducer_override(obj)
+
+
+def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 class _CallPickler(_Pickler):
@@ -44,11 +59,16 @@ class _CallPickler(_Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | FunctionType):
-            if self._goes_by_value(obj.__module__) or "<locals>" in obj.__qualname__:
+            if self._is_local(obj):
                 self.definitions[id(obj)] = obj
         elif type(obj) is ModuleType:
             self._goes_by_value(obj.__name__)
+        elif type(obj) is _CACHED_FUNCTION and self._is_local(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())  # it would go by name
         return super().reducer_override(obj)
+
+    def _is_local(self, obj: Any) -> bool:
+        return self._goes_by_value(obj.__module__) or "<locals>" in obj.__qualname__
 
     def _goes_by_value(self, name: str) -> bool:
         """A module that was loaded from a path, as pytest can do, cannot be imported by a rank."""

@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from dcp_inspect.live.launcher import devices, pickling
+from dcp_inspect.errors import UsageError
+from dcp_inspect.live.launcher import devices, pickling, stacks
 from dcp_inspect.live.launcher.protocol import (
     LINGER_SECONDS,
     STACK_SIGNAL,
@@ -33,6 +34,7 @@ _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|[Ss]ocket closed)|remote process exited"
 )
 _PR_SET_PDEATHSIG = 1
+_CALL_HINT = "launch calls fn(*args) and passes no rank: ask torch.distributed.get_rank()."
 
 
 def run_rank(job: Job, rank: int, channel: Connection[Any, Any]) -> None:
@@ -111,9 +113,16 @@ def _flush() -> None:
 
 def _describe(error: BaseException, failing: str, rank: int) -> Raised:
     now, below_us = time.monotonic(), error.__traceback__ and error.__traceback__.tb_next
-    stack = traceback.extract_tb(below_us)
+    users = below_us
+    while users and stacks.is_installed(users.tb_frame.f_code.co_filename):
+        users = users.tb_next  # such as the frames of a round trip, above `build`
+    stack = traceback.extract_tb(users or below_us)
     frames = [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in stack]
-    lines = traceback.format_exception(type(error), error, below_us)
+    if isinstance(error, UsageError) and not users:
+        return Raised(now, f"{failing} UsageError: {error}", "", frames, False)
+    lines = traceback.format_exception(type(error), error, users or below_us)
+    if isinstance(error, TypeError) and not below_us:
+        lines = [_CALL_HINT]
     cause, echo = error, _lost_a_peer(error)
     if isinstance(error, CheckpointException):
         # DCP raises on every rank, wrapping the errors of those that really failed.

@@ -55,7 +55,7 @@ def place(stack: list[Frame]) -> Place | None:
     """None if the stack is not inside the launched function."""
     runner = [i for i, frame in enumerate(stack) if frame.name == "run_rank"]
     stack = stack[runner[0] + 1 :] if runner else stack
-    for is_foreign in (_is_installed, _is_runtime):
+    for is_foreign in (is_installed, _is_runtime):
         own = [i for i, frame in enumerate(stack) if not is_foreign(frame.file)]
         if own:
             return Place(stack[own[-1]], _call(stack[own[-1] + 1 :]))
@@ -77,7 +77,7 @@ def _site_folders() -> tuple[str, ...]:
     return (*site.getsitepackages(), site.getusersitepackages())
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     package = str(Path(_LAUNCHER).parents[1])
     return _is_runtime(file) or file.startswith((*_site_folders(), package + os.sep))
 

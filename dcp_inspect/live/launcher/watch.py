@@ -101,8 +101,8 @@ class Watch:
                 f"returned. Every rank must make the same collective calls: {self.whereabouts()}",
                 rank,
             )
-        trace = stacks.name_cells(failure.traceback).rstrip()
-        return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}", rank)
+        trace = stacks.name_cells(failure.traceback)
+        return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}".rstrip(), rank)
 
     def _all_settled(self) -> bool:
         return len(self._returned | self._failures.keys()) == self._job.world_size
