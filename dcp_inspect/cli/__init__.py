@@ -6,6 +6,7 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from dcp_inspect import __version__
@@ -44,4 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COULD_NOT_RUN
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python's own status, 1, would tell a job script that faults were found
+        traceback.print_exc()
+        return COULD_NOT_RUN
     return status

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
 
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
@@ -17,6 +16,7 @@ from dcp_inspect.cli.common import (
     opened,
     print_json,
 )
+from dcp_inspect.cli.renaming import add_renaming, renaming
 
 
 def register(commands: Commands) -> None:
@@ -31,13 +31,7 @@ def register(commands: Commands) -> None:
     add_keys(diff)
     diff.add_argument("--rtol", type=float, default=0.0, help="tolerance relative to b's value")
     diff.add_argument("--atol", type=float, default=0.0, help="absolute tolerance")
-    diff.add_argument(
-        "--rename",
-        action="append",
-        type=_replacement,
-        metavar="OLD=NEW",
-        help="replace this text in a's keys; NEW may be empty",
-    )
+    add_renaming(diff)
     diff.add_argument("--metadata-only", action="store_true", help="compare no values")
     diff.add_argument("--ignore-dtype", action="store_true", help="compare only the values")
 
@@ -74,13 +68,14 @@ def _stats(args: argparse.Namespace) -> int:
 def _diff(args: argparse.Namespace) -> int:
     from dcp_inspect.api.comparing import diff
 
+    first = opened(args, args.a)
     result = diff(
-        opened(args, args.a),
+        first,
         opened(args, args.b),
         args.rtol,
         args.atol,
         keys=args.keys,
-        rename=_replacing(args.rename or []),
+        rename=renaming(args, first.keys()),
         metadata_only=args.metadata_only,
         check_dtype=not args.ignore_dtype,
     )
@@ -131,19 +126,3 @@ def _newest(args: argparse.Namespace) -> int:
     else:
         print(path)
     return FAULTS_FOUND if path is None else FINE
-
-
-def _replacement(text: str) -> tuple[str, str]:
-    old, separator, new = text.partition("=")
-    if not old or not separator:
-        raise argparse.ArgumentTypeError("write it as OLD=NEW, such as _orig_mod.=")
-    return old, new
-
-
-def _replacing(replacements: list[tuple[str, str]]) -> Callable[[str], str]:
-    def rename(key: str) -> str:
-        for old, new in replacements:
-            key = key.replace(old, new)
-        return key
-
-    return rename

@@ -55,6 +55,13 @@ def test_diff(run, tmp_path):
     tiled(tmp_path / "cast", {"w": noise(8, 4).half()})
     assert run("diff step-1 cast --rename model.= --rtol 1e-3")[0] == 1
     assert run("diff step-1 cast --rename model.= --rtol 1e-3 --ignore-dtype")[0] == 0
+    assert run("diff step-1 cast --strip-prefix model --rtol 1e-3 --ignore-dtype")[0] == 0
+    assert run("diff step-1 cast --rename modle.=")[0] == 2
+
+
+def test_a_crash_is_not_taken_for_a_difference(run, monkeypatch):
+    monkeypatch.setattr("dcp_inspect.api.comparing.diff", lambda *args, **options: 1 / 0)
+    assert run("diff step-1 step-1")[0] == 2
 
 
 def test_scan(run, tmp_path):
