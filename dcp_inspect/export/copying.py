@@ -21,9 +21,10 @@ from dcp_inspect.errors import (
 from dcp_inspect.export.bands import Band
 from dcp_inspect.export.casting import cast
 from dcp_inspect.export.sources import Sources
-from dcp_inspect.export.streaming import as_bytes, band_slabs, inside
+from dcp_inspect.export.streaming import as_bytes, band_slabs
 from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.boxes import Boxes, clip
+from dcp_inspect.geometry.selection import slices_from
 from dcp_inspect.wording import quoted
 
 UNREADABLE = (DamageError, UnsupportedError, UsageError)
@@ -108,7 +109,7 @@ def _copy_band(band: Band, task: Task, sources: Sources, output: OutputFiles) ->
             overflows += count
         rows, parts = clip(boxes, *slab)
         for row, part in zip(rows.tolist(), parts, strict=True):
-            stretch, data = band.stretches[row], as_bytes(values[inside(part, slab)])
+            stretch, data = band.stretches[row], as_bytes(values[slices_from(slab[0], part)])
             output.write(stretch.file, stretch.start + lengths[row], data)
             crcs[row] = zlib.crc32(data, crcs[row]) if task.needs_crcs else 0
             lengths[row] += len(data)

@@ -16,9 +16,9 @@ from dcp_inspect.export.sources import Sources
 from dcp_inspect.format.chunk import Chunk
 from dcp_inspect.format.dtypes import item_size
 from dcp_inspect.format.item_bytes import BLOCK_BYTES
-from dcp_inspect.format.tensor_spec import Raw, raw_dtype, resolve, row_major_strides
+from dcp_inspect.format.tensor_spec import Raw, raw_dtype, resolve
 from dcp_inspect.geometry.boxes import Box, Boxes, clip, slabs
-from dcp_inspect.geometry.selection import slices
+from dcp_inspect.geometry.selection import slices_from
 
 _CACHE_SIZED_BYTES = 2 * 2**20
 _REMOTE_COLUMNS = 4
@@ -33,7 +33,7 @@ def band_slabs(band: Band, sources: Sources, scratch: str) -> Iterator[tuple[Box
     if band.weight <= SMALL_BAND_BYTES:
         values = np.empty(band.box[1], dtype)
         for piece in band.pieces:
-            sources.chunk(piece.copies).read_into(values[inside(piece.part, band.box)])
+            sources.chunk(piece.copies).read_into(values[slices_from(band.box[0], piece.part)])
         yield band.box, values
         return
     with ExitStack() as stack:
@@ -46,13 +46,8 @@ def band_slabs(band: Band, sources: Sources, scratch: str) -> Iterator[tuple[Box
             values = buffer[: prod(slab[1])].reshape(slab[1])
             rows, parts = clip(boxes, *slab)
             for row, part in zip(rows.tolist(), parts, strict=True):
-                _fill_view(values[inside(part, slab)], fills[row], spare)
+                _fill_view(values[slices_from(slab[0], part)], fills[row], spare)
             yield slab, values
-
-
-def inside(part: Box, outer: Box) -> tuple[slice, ...]:
-    """The index of `part` in an array that holds `outer`."""
-    return slices((tuple(a - b for a, b in zip(part[0], outer[0], strict=True)), part[1]))
 
 
 def as_bytes(values: Raw) -> memoryview:
@@ -82,7 +77,7 @@ def _row_major_runs(
     for piece in band.pieces:
         chunk = sources.chunk(piece.copies, whole=False)
         unpacked = chunk.source.length != chunk.source.item.file_length and len(band.pieces) > 1
-        if _is_row_major(chunk) and not crowded and not unpacked:
+        if chunk.is_row_major() and not crowded and not unpacked:
             runs.append((piece.part, _from_chunk(chunk)))
             continue
         spill = spill or stack.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
@@ -91,13 +86,6 @@ def _row_major_runs(
             runs.append(((origin, sizes), _from_file(spill, spill.tell())))
             spill.write(as_bytes(values))
     return Boxes.of([box for box, _ in runs], len(band.box[1])), [fill for _, fill in runs]
-
-
-def _is_row_major(chunk: Chunk) -> bool:
-    spec = chunk.spec
-    columns = zip(spec.shape, spec.strides, row_major_strides(spec.shape), strict=True)
-    in_order = all(size == 1 or stride == usual for size, stride, usual in columns)
-    return in_order and chunk.length == prod(spec.shape) * item_size(spec.dtype)
 
 
 def _from_chunk(chunk: Chunk) -> _Fill:

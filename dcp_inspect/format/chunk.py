@@ -62,7 +62,7 @@ class Chunk:
             if self.source.held is not None:
                 self.verify()
             self._read_part(output, selection)
-        elif output.flags.c_contiguous and self._is_row_major():
+        elif output.flags.c_contiguous and self.is_row_major():
             buffer = output.reshape(-1).view(np.uint8).data
             crc = 0
             for at in range(0, self.length, BLOCK_BYTES):
@@ -77,7 +77,7 @@ class Chunk:
     def is_held_plainly(self) -> bool:
         """Whether this is a checksummed archive in memory whose storage is just its values."""
         flags = (self.spec.conjugate, self.spec.negative, self.big_endian)
-        return bool(self.source.held and self.crc and self._is_row_major() and not any(flags))
+        return bool(self.source.held and self.crc and self.is_row_major() and not any(flags))
 
     def read_twin(self, other: ItemBytes, output: Raw) -> bool:
         """Read an item that begins just as this plain one does, without parsing its archive.
@@ -162,7 +162,8 @@ class Chunk:
             self.spec.dtype
         )
 
-    def _is_row_major(self) -> bool:
+    def is_row_major(self) -> bool:
+        """Whether the storage is exactly the values, in row-major order."""
         return self._fills_storage(zip(self.spec.strides[::-1], self.spec.shape[::-1], strict=True))
 
     def _is_dense(self) -> bool:

@@ -146,10 +146,13 @@ class Index:
             tensor.key, *self._place(tensor.first_row + chunk), tensor.dtype, offsets, sizes
         )
 
+    def object_item(self, key: str, row: int) -> Item:
+        return Item(key, *self._place(row))
+
     def items(self, key: str) -> list[Item]:
         """Every stored item of a tensor or an object."""
         if key in self.objects:
-            return [Item(key, *self._place(row)) for row in self.objects[key]]
+            return [self.object_item(key, row) for row in self.objects[key]]
         tensor = self.tensor(key)
         return [self.chunk_item(tensor, chunk) for chunk in range(len(tensor.chunks))]
 

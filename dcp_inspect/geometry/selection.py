@@ -101,6 +101,11 @@ def slices(box: Box) -> tuple[Any, ...]:
     return (*(slice(o, o + n) for o, n in zip(*box, strict=True)), ...)
 
 
+def slices_from(origin: Sequence[int], box: Box) -> tuple[Any, ...]:
+    """The index of `box` in an array whose first element is at `origin`."""
+    return slices((tuple(at - start for at, start in zip(box[0], origin, strict=True)), box[1]))
+
+
 def span(counts: Sequence[int], strides: Sequence[int]) -> int:
     """How many stored elements lie from the first selected one to the last."""
     return 1 + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))

@@ -12,7 +12,7 @@ from dcp_inspect.views.page import Page, Paged
 if TYPE_CHECKING:
     import pandas as pd
 
-_FINDINGS = {
+FINDINGS = {
     "severity": TEXT,
     "code": TEXT,
     "key": TEXT,
@@ -41,7 +41,7 @@ class Report(Paged):
     @property
     def findings(self) -> pd.DataFrame:
         """One row for each finding, worst first: severity, code, key, file, rank, message, fix."""
-        return rows_frame(_FINDINGS, ([*row.values()] for row in self._finding_rows()))
+        return rows_frame(FINDINGS, ([*row.values()] for row in self._finding_rows()))
 
     @property
     def checked(self) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ class Report(Paged):
 
     def _finding_rows(self) -> list[dict[str, Any]]:
         findings = self._outcome.worst_first()
-        return [{name: getattr(finding, name) for name in _FINDINGS} for finding in findings]
+        return [{name: getattr(finding, name) for name in FINDINGS} for finding in findings]
 
     def _page(self) -> Page:
         return outcome_page(self._outcome)

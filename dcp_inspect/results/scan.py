@@ -12,11 +12,12 @@ from dcp_inspect.analysis.scan.discover import Place, below, discover
 from dcp_inspect.analysis.scan.visit import Followed, Visit, Visitor, saves
 from dcp_inspect.analysis.stats.frames import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.frames import RANK, TEXT, rows_frame
+from dcp_inspect.format.frames import TEXT, rows_frame
 from dcp_inspect.format.keys import Keys
 from dcp_inspect.format.store import Store
 from dcp_inspect.progress import progress
 from dcp_inspect.results.check import check
+from dcp_inspect.results.report import FINDINGS
 from dcp_inspect.views.page import Page
 from dcp_inspect.views.scan import ScanFacts, scan_page
 from dcp_inspect.wording import counted, some
@@ -31,11 +32,6 @@ _HEALTH = {
     **dict.fromkeys(("weights", "unchanged"), "Int64"),
 }
 _REST = {"modified": "datetime64[ns, UTC]", "codes": "object", "detail": TEXT}
-_FINDINGS = {
-    **dict.fromkeys(("severity", "code", "key", "file"), TEXT),
-    "rank": RANK,
-    **dict.fromkeys(("message", "fix"), TEXT),
-}
 _USUAL_STATS = ("norm", "nan", "inf")
 
 
@@ -166,7 +162,7 @@ def _facts(
     root: Store, visits: list[Visit], newest: Sequence[Place], deep: bool, followed: bool
 ) -> ScanFacts:
     findings = [
-        (*_where(visit), *(getattr(finding, name) for name in _FINDINGS))
+        (*_where(visit), *(getattr(finding, name) for name in FINDINGS))
         for visit in visits
         for finding in visit.findings
     ]
@@ -192,7 +188,7 @@ def _facts(
         deep=deep,
         checked=tuple(checked),
         not_checked=tuple(dict.fromkeys(not_checked)),
-        findings=rows_frame(_WHERE | _FINDINGS, findings),
+        findings=rows_frame(_WHERE | FINDINGS, findings),
         stats=rows_frame(_WHERE | BY_TENSOR, stats),
     )
 

@@ -84,15 +84,7 @@ class Ledger:
         key = self.key(row)
         if tensor := self.index.tensors.get(key):
             return self.index.chunk_item(tensor, row - tensor.first_row)
-        file, rank = self.index.file.item(row), self.index.rank.item(row)
-        return Item(
-            key,
-            None if file == UNKNOWN else self.index.file_names[file],
-            None if rank == UNKNOWN else rank,
-            self.index.file_offset.item(row),
-            self.index.file_length.item(row),
-            self.index.transform_sets[self.index.transform.item(row)],
-        )
+        return self.index.object_item(key, row)
 
     def casualty(self, row: int) -> Casualty:
         item = self.item(row)

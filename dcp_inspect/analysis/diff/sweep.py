@@ -15,11 +15,11 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from dcp_inspect.format.chunk import Chunk, Headers, open_chunk
+from dcp_inspect.format.chunk import Headers, open_chunk
 from dcp_inspect.format.index import IN_SAFETENSORS, RAW, Item
 from dcp_inspect.format.item_bytes import BLOCK_BYTES
 from dcp_inspect.format.prefetch import Prefetch
-from dcp_inspect.format.tensor_spec import Raw, row_major_strides
+from dcp_inspect.format.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
 
 _SMALLEST_READ = 4096
@@ -83,7 +83,7 @@ class Sweep(ExitStack):
         # Each open compressed item keeps a buffer and a file of its own.
         compressed = item.transforms not in ((), (RAW,), (IN_SAFETENSORS,))
         read_bytes = max(_SMALLEST_READ, slab_bytes // self.abreast)
-        if _in_row_order(chunk) and not (compressed and self.abreast > 1):
+        if chunk.is_row_major() and not (compressed and self.abreast > 1):
             blocks = (values for _, values in chunk.blocks(read_bytes))
             return [_Run((item.offsets, item.sizes), blocks)]
         read_bytes = max(_SMALLEST_READ, read_bytes // (1 + chunk.length // BLOCK_BYTES))
@@ -107,12 +107,6 @@ def _read_back(
     for at in range(0, length, step):
         file.seek(start + at)
         yield np.frombuffer(file.read(min(step, length - at)), dtype)
-
-
-def _in_row_order(chunk: Chunk) -> bool:
-    shape = chunk.spec.shape
-    dimensions = zip(shape, chunk.spec.strides, row_major_strides(shape), strict=True)
-    return all(size == 1 or stride == wanted for size, stride, wanted in dimensions)
 
 
 def _most_abreast(boxes: Boxes) -> int:

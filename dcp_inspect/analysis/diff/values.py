@@ -21,7 +21,7 @@ from dcp_inspect.format.prefetch import Prefetch
 from dcp_inspect.format.store import Store
 from dcp_inspect.format.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes, intersect, slabs
-from dcp_inspect.geometry.selection import slices
+from dcp_inspect.geometry.selection import slices_from
 
 Stores = tuple[Store, Store]
 _PIECE = numbers.PIECE // 2  # two tensors share the cache
@@ -154,8 +154,7 @@ def _overlaps(left: list[Part], right: list[Part]) -> Iterator[tuple[Part, Part,
 
 
 def _within(part: Part, box: Box) -> Raw:
-    inner = tuple(at - origin for at, origin in zip(box[0], part.box[0], strict=True))
-    return np.asarray(part.values[slices((inner, box[1]))])
+    return np.asarray(part.values[slices_from(part.box[0], box)])
 
 
 def unchanged_keys(job: Job) -> list[str]:

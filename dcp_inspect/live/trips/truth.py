@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
+from dcp_inspect.geometry.selection import slices_from
 from dcp_inspect.live.state.digests import on_cpu, raw_bytes
 from dcp_inspect.live.state.leaves import leaves
 from dcp_inspect.live.state.pieces import local_part
@@ -87,7 +88,7 @@ class Truth:
         for row, part in zip(rows, shared, strict=True):
             (start, extent), name = pieces[row]
             source = self._stored(name, (*extent, expected.element_size()))
-            target[_slices(part, offsets)] = source[_slices(part, start)]
+            target[slices_from(offsets, part)] = source[slices_from(start, part)]
         return expected
 
     def _stored(self, name: _Name, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -100,7 +101,3 @@ def _dtype(holding: Holding) -> torch.dtype:
     name = holding.dtype or ""
     dtype: torch.dtype = torch.float32 if name.startswith("q") else getattr(torch, name)
     return dtype
-
-
-def _slices(part: Box, origin: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(o - at, o - at + n) for o, n, at in zip(*part, origin, strict=True))
