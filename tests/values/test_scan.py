@@ -157,6 +157,14 @@ def test_a_job_number_is_no_step(tmp_path, sound):
     assert di.scan(tmp_path)["step"].tolist() == [9, pd.NA]
 
 
+def test_a_step_that_cannot_be_opened_as_one_checkpoint_is_a_row(tmp_path, sound):
+    shutil.copytree(sound, tmp_path / "step-1")
+    (tmp_path / "step-2").mkdir()
+    for name in ("model", "ema"):
+        (tmp_path / f"step-2/{name}.safetensors.index.json").write_text('{"weight_map": {}}')
+    assert di.scan(tmp_path).status.tolist() == ["ok", "unsupported"]
+
+
 def test_a_url(sound):
     memory = fsspec.filesystem("memory")
     for step in (2, 10):

@@ -12,7 +12,7 @@ from dcp_inspect.analysis.scan.discover import Folders, Place
 from dcp_inspect.analysis.stats.frames import tensor_row
 from dcp_inspect.analysis.stats.survey import Surveyed, survey, tensor_keys
 from dcp_inspect.analysis.stats.tally import Tally
-from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError
+from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
 from dcp_inspect.findings import Finding, Outcome, Severity
 from dcp_inspect.format.index import FileInfo, Index
 from dcp_inspect.format.keys import Keys
@@ -102,7 +102,7 @@ class Visitor:
         try:
             index = read_index(place.store, listing.files)
             outcome = self.check(place.store, index)
-        except (DamageError, UnsupportedError) as error:
+        except (DamageError, UnsupportedError, UsageError) as error:
             code = error.code if isinstance(error, DamageError) else "unsupported"
             visit.findings.append(Finding("error", code, str(error), ""))
             return visit
