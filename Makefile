@@ -20,7 +20,7 @@ lab: $(READY)
 	$(BIN)/dcp-inspect lab notebooks
 
 test: $(READY)
-	$(BIN)/pytest tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests
 	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks
 
 lint: $(READY)

@@ -92,7 +92,7 @@ def use_pickle(data: bytes) -> None:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         archive.writestr("a/data.pkl", data)
-        archive.writestr("a/data/0", bytes(64))
+        archive.writestr("a/data/0", bytes(4096))
     item = Item("key", "f", 0, 0, stream.tell(), (), "float32", (0, 0), (3, 4))
     with suppress(di.CheckpointError):
         list(open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item)).blocks())

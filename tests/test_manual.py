@@ -23,7 +23,11 @@ def test_the_readme_code_runs():
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    text = page.read_text("utf-8")
+    if page in NOTEBOOKS:
+        cells = json.loads(text)["cells"]
+        text = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] != "code")
+    links = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#([\w-]+))?\)", text)
     for target, anchor in links:
         assert (page.parent / target).exists(), target
         if anchor:

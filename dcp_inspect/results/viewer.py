@@ -80,7 +80,7 @@ class Viewer(SettingsWidget):
         settings, _, scene = self._shown
         if scene is None or settings.shard is None:
             return None
-        return slices(scene.boxes.box(settings.shard))
+        return slices(scene.boxes.box(settings.shard))[:-1]
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         return self._show(changed(self._shown, changes, bool(self._source.against)))

@@ -79,7 +79,8 @@ def outcomes(tmp_path_factory):
 def test_clean_loads(outcomes, case):
     for report, outcome in outcomes[case]:
         assert outcome == "filled"
-        assert report.ok and not codes(report, "warning")
+        assert report.ok and codes(report, "warning") == {"keys-unread"}
+        assert "2 saved keys" in message(report, "keys-unread")  # the stages' weights
 
 
 @pytest.mark.parametrize(
