@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.geometry.boxes import Boxes, Ints, intersect
+from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.grid import Arrangement, Grid, Shape
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import REPLICATE, Placement, Placements, shard_boxes
@@ -187,15 +187,12 @@ class Candidate:
 def _stored_chunks(seen: Observation, boxes: Boxes) -> Ints:
     """For each box, the first stored chunk that equals it, wherever empty ones start."""
 
-    def corners(some: Boxes) -> Boxes:
+    def corners(some: Boxes) -> Iterator[Shape]:
         starts = np.where(some.sizes == 0, np.array(seen.shape, np.int64), some.offsets)
-        return Boxes(starts, np.ones_like(starts))
+        return map(tuple, starts.tolist())
 
-    distinct = seen.chunks.distinct()
-    rows, matches, _ = intersect(corners(boxes), corners(seen.chunks[distinct]))
-    found = np.full(len(boxes), -1, np.int64)
-    found[rows] = distinct[matches]
-    return found
+    first = {corner: row for row, corner in reversed(list(enumerate(corners(seen.chunks))))}
+    return np.array([first.get(corner, -1) for corner in corners(boxes)], np.int64)
 
 
 def writer_holdings(seen: Observation) -> Holdings:

@@ -212,3 +212,13 @@ def test_a_long_list_of_keys_is_drawn_only_where_it_is_seen(show, tmp_path):
     page.keyboard.press("Enter")
     expect(page.get_by_role("treeitem", name=names[-1], selected=True)).to_be_in_viewport()
     assert page.get_by_role("treeitem").count() < 100
+
+
+def test_a_long_menu_of_layers_fills_when_it_is_used(show, tmp_path):
+    state = {f"layers.{n}.w": torch.zeros(2) for n in range(200)}
+    page = show(di.open(di.testing.healthy(tmp_path / "deep", state, ranks=1)), key="layers.7.w")
+    menu = page.get_by_label("Number 1 in the key")
+    expect(menu).to_have_value("7")
+    menu.focus()
+    menu.select_option("150")
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", "layers.150.w")

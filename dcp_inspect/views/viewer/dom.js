@@ -1,6 +1,7 @@
 // Elements are only ever built here, from nodes and strings, so no text can become markup.
 
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
+const LONG_MENU = 128;
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -45,10 +46,14 @@ export function button(label, onclick, attributes = {}) {
 /** A drop-down of [value, text, disabled] options. */
 export function choice(label, options, current, onChoose) {
   const onchange = (event) => onChoose(options[event.target.selectedIndex][0]);
-  const nodes = options.map(([value, text, disabled]) =>
-    html("option", { selected: value === current, disabled: Boolean(disabled) }, text),
-  );
-  return html("select", { "aria-label": label, onchange }, nodes);
+  const option = ([value, text, disabled]) =>
+    html("option", { selected: value === current, disabled: Boolean(disabled) }, text);
+  const menu = html("select", { "aria-label": label, onchange });
+  const complete = () => menu.length < options.length && fill(menu, options.map(option));
+  // Laying out a long menu takes longer than drawing a tensor, so it waits until it is wanted.
+  const first = options.length > LONG_MENU ? options.filter(([value]) => value === current) : options;
+  for (const event of ["pointerdown", "focus"]) menu.addEventListener(event, complete);
+  return fill(menu, first.map(option));
 }
 
 /** A text box that reports when Enter is pressed or it is left. */

@@ -77,7 +77,7 @@ def layout(scene: TensorScene) -> Data:
 def candidates(
     pairs: Sequence[tuple[Sequence[int], Sequence[str]]], offered: Sequence[int]
 ) -> Data:
-    labels = [(n, f"{shape_text(pairs[n][0])} [{', '.join(pairs[n][1])}]") for n in offered]
+    labels = [(n, f"[{', '.join(pairs[n][1])}] on {shape_text(pairs[n][0])}") for n in offered]
     return {"count": len(pairs), "labels": labels}
 
 
