@@ -10,6 +10,8 @@ from benchmarks.harness import Result, measure
 
 IMPORTS = ("dcp_inspect.api.opening", "dcp_inspect.results.check")
 TOTAL_BYTES = 2.2e9
+# The baseline takes the quickest of these, since a buffer beyond the processor's cache slows it.
+BUFFER_BYTES = (2**18, 2**20, 2**24)
 # name: (ranks, bytes of a shard)
 SHAPES = {"16 MB shards": (4, 16e6), "2 MB shards": (8, 2e6), "one shard": (1, None)}
 
@@ -23,7 +25,8 @@ def _deep(work: Path, scale: float, name: str) -> list[Result]:
     folder = work / "deep"
     measure(_save, folder, TOTAL_BYTES * scale, *SHAPES[name])
     os.sync()
-    plain = measure(_read, folder, runs=3)
+    reads = (measure(_read, folder, size, runs=2) for size in BUFFER_BYTES)
+    plain = min(reads, key=lambda cost: cost.seconds)
     ours = measure(_check_deeply, folder, imports=IMPORTS, runs=3)
     shutil.rmtree(folder)
     detail = (
@@ -47,9 +50,9 @@ def _save(folder: Path, total: float, ranks: int, shard: float | None) -> None:
     testing.healthy(folder, {f"layers.{n}": tensor for n in range(count)}, ranks=ranks)
 
 
-def _read(folder: Path) -> int:
+def _read(folder: Path, buffer_bytes: int) -> int:
     """One thread, into one buffer."""
-    buffer, total = bytearray(16 * 2**20), 0
+    buffer, total = bytearray(buffer_bytes), 0
     for path in folder.iterdir():
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(buffer):

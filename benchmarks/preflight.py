@@ -1,6 +1,7 @@
 """Preflight with a rename search: how it grows, and what it costs beside torch's own planning."""
 
 import time
+import warnings
 from pathlib import Path
 
 from benchmarks.harness import Result, measure
@@ -36,6 +37,7 @@ TARGETS = {
 def _save(folder: Path, keys: int) -> None:
     import torch.distributed.checkpoint as dcp
 
+    warnings.filterwarnings("ignore", "torch.distributed is")
     writer = dcp.FileSystemWriter(folder, sync_files=False)
     dcp.save(training_state(keys, SAVED, "cpu"), storage_writer=writer, no_dist=True)
 

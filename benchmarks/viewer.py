@@ -27,9 +27,13 @@ _TIMED = """async ([kind, turn]) => {
     rows[turn % rows.length].click();
   } else {
     const mesh = document.querySelector('[aria-label="Device mesh"]');
-    mesh.dispatchEvent(new KeyboardEvent("keydown", { key: "ArrowDown" }));
+    const key = turn && turn % 2 === 0 ? "ArrowLeft" : "ArrowRight";  // a small mesh soon ends
+    mesh.dispatchEvent(new KeyboardEvent("keydown", { key }));
   }
-  while (shown() === before) await new Promise((resolve) => setTimeout(resolve));
+  while (shown() === before) {
+    if (performance.now() - started > 60000) throw new Error(`Choosing a ${kind} changed nothing`);
+    await new Promise((resolve) => setTimeout(resolve));
+  }
   await frame();
   return performance.now() - started;
 }"""
