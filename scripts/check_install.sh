@@ -14,7 +14,7 @@ case "${1:-}" in
     env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
     env/bin/pip install --quiet --no-compile "$(ls dist/*.whl)[lab]"
     ;;
-  git) env/bin/pip install --quiet --no-compile "dcp-inspect[lab] @ git+file://$checkout" ;;
+  git) env/bin/pip install --quiet --no-compile "git+file://$checkout" jupyterlab ;;
   *) echo "Say wheel or git." >&2; exit 2 ;;
 esac
 cp "$checkout/scripts/use_installed.py" .
