@@ -90,6 +90,7 @@ class SettingsWidget(anywidget.AnyWidget):
         if bundle:
             pictures = "".join(map(_picture, self._figures()))
             bundle[0]["text/html"] = f"<div>{pictures}{self._page().html()}</div>"
+            bundle[0]["text/plain"] = repr(self)  # older widget releases cut it to 110 characters
         return bundle
 
 
