@@ -27,9 +27,30 @@ def roots(case):
 
 def expected(case):
     """Every full tensor by flat key, as it was in memory before the save."""
+    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    return load_file(CORPUS / case / "expected.safetensors")
+    file = CORPUS / case / "expected.safetensors"
+    try:
+        return load_file(file)
+    except SafetensorError:  # an old release refuses a whole file for one dtype that it lacks
+        return _read_by_hand(file.read_bytes(), truth(case)["tensors"])
+
+
+def _read_by_hand(data, tensors):
+    import torch
+
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, found = json.loads(data[8:start]), {}
+    header.pop("__metadata__", None)
+    for key, entry in header.items():
+        first, last = (start + offset for offset in entry["data_offsets"])
+        dtype = getattr(torch, tensors[key]["dtype"].removeprefix("torch."))
+        found[key] = torch.empty(entry["shape"], dtype=dtype)
+        if last > first:
+            raw = torch.frombuffer(bytearray(data[first:last]), dtype=dtype)
+            found[key].copy_(raw.reshape(entry["shape"]))
+    return found
 
 
 def copy(case, folder):
@@ -55,5 +76,5 @@ def save(state, folder, **options):
 
     if "storage_writer" not in options:
         options["storage_writer"] = dcp.FileSystemWriter(folder, sync_files=False)
-    dcp.save(state, no_dist=True, **options)
+    dcp.save(state, **options)
     return Path(folder)

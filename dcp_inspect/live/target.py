@@ -58,6 +58,7 @@ def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
         rank=dist.get_rank() if running else 0,
         world_size=dist.get_world_size() if running else None,
         partial=planner.allow_partial_load,
+        reads_zstd=torch.__version__ >= "2.7",
     )
 
 
@@ -77,7 +78,9 @@ def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]
         keys = sorted(top)
     except TypeError:
         keys = sorted(top, key=str)
-        findings.append(invalid("torch cannot sort the target's keys.", "Make them all strings."))
+        if torch.__version__ >= "2.7" or dist.is_initialized():  # 2.6 sorts only in a group
+            message = "torch cannot sort the target's keys."
+            findings.append(invalid(message, "Make them all strings."))
     if not isinstance(top, MutableMapping) and not all(map(_is_stateful, top.values())):
         findings.append(invalid("torch assigns to the target, which is read-only.", "Use a dict."))
     state = {}

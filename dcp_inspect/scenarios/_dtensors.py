@@ -10,6 +10,7 @@ from math import prod
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from dcp_inspect.live.trips.phases import rank_local_obstacle
 from dcp_inspect.live.trips.tensors import counting, distributed
 from dcp_inspect.scenarios._report import Case, Scenario, case
 from dcp_inspect.wording import shape_text
@@ -65,4 +66,5 @@ def rank_local() -> Scenario:
             local("other placement", rows, 4, load_build=columns, expected="not-restored"),
             local("fewer ranks", rows, 4, 2, expected="not-restored"),
         ],
+        lambda device: rank_local_obstacle(),
     )

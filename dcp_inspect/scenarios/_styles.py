@@ -16,6 +16,8 @@ from dcp_inspect.api.ranks import check_resume
 from dcp_inspect.scenarios._report import Case, Scenario, case
 from dcp_inspect.scenarios._training import BLOCKS, Trainer, model
 
+_MOST_RANKS = 4
+
 
 def _ddp(mesh: DeviceMesh) -> dict[str, Any]:
     module = nn.parallel.DistributedDataParallel(model(mesh.device_type))
@@ -59,6 +61,13 @@ def _step(state: dict[str, Any], mesh: DeviceMesh, number: int) -> torch.Tensor:
     return trainer.step(number)
 
 
+def _obstacle(device: str) -> str | None:
+    on_gpus = device == "cuda" or (device == "auto" and torch.cuda.device_count() >= _MOST_RANKS)
+    if on_gpus or hasattr(torch.cpu.Stream, "record_event"):
+        return None
+    return f"FSDP2 on the CPU needs a newer torch than {torch.__version__}"
+
+
 def parallel_styles() -> Scenario:
     hybrid, stages = {"replicate": 2, "shard": 2}, {"pp": 2, "dp": 2}
     return Scenario(
@@ -81,4 +90,5 @@ def parallel_styles() -> Scenario:
                 partial(check_resume, _untrained, _step, 2, hybrid, in_group=False),
             ),
         ],
+        _obstacle,
     )

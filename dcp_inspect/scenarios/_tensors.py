@@ -132,6 +132,17 @@ def _dealt(mesh: DeviceMesh) -> dict[str, Any]:
     return {"table": _DealtRows.of(_table(mesh))}
 
 
+def _wrapper_obstacle(device: str) -> str | None:
+    """Early releases of the wrapper take neither no shards, nor the view that DTensor makes."""
+    try:
+        torch_private.LocalShardsWrapper([], [])
+        both = torch_private.LocalShardsWrapper([torch.zeros(2, 1)] * 2, [(0, 0), (0, 1)])
+        both.view_as(both)
+    except (AssertionError, IndexError, RuntimeError):
+        return f"several shards or none on a rank need a newer torch than {torch.__version__}"
+    return None
+
+
 def custom_shards() -> Scenario:
     several, idle = partial(_column_blocks, (0, 1, 0, 1)), partial(_column_blocks, (0, 2, 2))
     to_whole = partial(case, load_build=_whole, verify=_whole_is_in_order)
@@ -143,4 +154,5 @@ def custom_shards() -> Scenario:
             case("Checkpointable on more ranks", _dealt, 2, 3),
             to_whole("Checkpointable to a whole tensor", _dealt, 3, 1),
         ],
+        _wrapper_obstacle,
     )

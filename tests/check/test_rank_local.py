@@ -1,6 +1,5 @@
 """Saves in which each rank describes only its own part, and accidents among real ranks."""
 
-import inspect
 import os
 import shutil
 
@@ -9,7 +8,7 @@ import torch
 
 import dcp_inspect as di
 from dcp_inspect import testing
-from tests import corpus
+from tests import corpus, versions
 from tests.check.reports import check, codes, lost, the, where
 
 SOURCE = corpus.path("rank_local")
@@ -89,8 +88,8 @@ def accidents(folder):
     torch.manual_seed(rank)
     dcp.save({"w": sharded, "rng": torch.get_rng_state()}, checkpoint_id=folder / "rng")
     if rank == 0:
-        dcp.save({"w": sharded}, checkpoint_id=folder / "no_dist", no_dist=True)
-    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        versions.save_alone({"w": sharded}, folder / "no_dist")
+    if versions.RANK_LOCAL:
         own = {"w": sharded, "cursor": torch.tensor(rank), "buffer": torch.ones(rank + 1)}
         dcp.save(own, checkpoint_id=folder / "local", use_collectives=False)
 
@@ -112,9 +111,9 @@ def test_a_real_dtensor_saved_with_no_dist(saved):
     assert "no_dist=True" in the(report, "chunk-gap")["fix"]
 
 
+@versions.needs_rank_local
 def test_real_ranks_whose_copies_differ(saved, new):
-    if not (path := saved / "local").exists():
-        pytest.skip("use_collectives=False needs a newer torch")
+    path = saved / "local"
     report = check(path, deep=True)
     assert report.ok
     assert sorted(codes(report)) == ["copies-differ", "key-conflict", "rank-local-save"]

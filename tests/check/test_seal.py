@@ -30,7 +30,7 @@ def test_a_seal_only_adds_a_file_that_torch_ignores(step10, sealed):
     assert after.pop(SEAL)
     assert after == contents(step10)
     state = {"step": 0}
-    dcp.load(state, checkpoint_id=sealed, no_dist=True)
+    dcp.load(state, checkpoint_id=sealed)
     assert state == {"step": 10}
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def load(path, **target):
-    dcp.load(target, checkpoint_id=path, no_dist=True)
+    dcp.load(target, checkpoint_id=path)
     return target
 
 

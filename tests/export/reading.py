@@ -4,9 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
+import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 
 from tests import corpus
 
@@ -31,6 +32,16 @@ def leaves(value, path=()):
             yield from leaves(part, (*path, key))
 
 
+def load_file(path):
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError:
+        release = tuple(map(int, safetensors.__version__.split(".")[:2]))
+        if release < (0, 7) and b'"C64"' in Path(path).read_bytes():
+            pytest.skip(f"safetensors {safetensors.__version__} cannot read complex64")
+        raise
+
+
 def stock_tensors(path, kind):
     if kind == "file":
         return load_file(path)
@@ -46,7 +57,7 @@ def stock_tensors(path, kind):
         for key, entry in entries.items()
         if hasattr(entry, "size")
     }
-    dcp.load(state, checkpoint_id=path, no_dist=True)
+    dcp.load(state, checkpoint_id=path)
     return state
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
-from tests import corpus
+from tests import corpus, versions
 from tests.export.reading import DESTINATIONS, assert_same, digests, export, leaves, stock_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -55,6 +55,8 @@ def test_dcp_keeps_objects_nesting_and_chunks(case, tmp_path):
 def test_torch_format_equals_what_torch_converts(case, tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+    if case in ("unflattened", "zstd"):
+        versions.skip_on_torch_2_6(f"cannot convert the {case} checkpoint")
     dcp_to_torch_save(corpus.path(case), tmp_path / "theirs.pt")
     path = export(di.open(corpus.path(case)), tmp_path, "torch", weights_only=False).path
     assert zipfile.ZipFile(path).testzip() is None

@@ -4,6 +4,7 @@ import itertools
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 from torch.distributed.checkpoint._dedup_save_plans import dedup_save_plans
 from torch.distributed.checkpoint.metadata import (
@@ -12,8 +13,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+from torch.distributed.tensor import Replicate, Shard, _utils
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from dcp_inspect.format.index import UNKNOWN, FileInfo, Index, TensorEntry
@@ -35,9 +35,12 @@ def torch_boxes(shape, mesh_shape, placements):
 
 @cache
 def _torch_boxes(shape, mesh_shape, placements):
+    compute = getattr(_utils, "_compute_local_shape_and_global_offset", None)
+    if compute is None:
+        pytest.skip("this torch gives shard offsets only inside a process group")
     objects = [torch_placement(placement) for placement in placements]
     return [
-        _compute_local_shape_and_global_offset(shape, mesh_shape, list(coordinate), objects)[::-1]
+        compute(shape, mesh_shape, list(coordinate), objects)[::-1]
         for coordinate in itertools.product(*map(range, mesh_shape))
     ]
 

@@ -20,7 +20,7 @@ from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.reads import transfers
 from dcp_inspect.results.load_plan import plan_load
 from dcp_inspect.views.plots.figure import new_figure
-from tests import corpus
+from tests import corpus, versions
 from tests.geometry.oracle import index_of, row_major, saved, torch_boxes, torch_placement
 from tests.plots.scenery import label_faults
 
@@ -40,6 +40,8 @@ R, S0, S1 = "Replicate()", "Shard(0)", "Shard(1)"
     ],
 )
 def test_the_plan_equals_torchs_on_the_fake_process_group(case, ranks, placements):
+    if "Strided" in placements[0]:
+        versions.skip_on_torch_2_6("cannot cut uneven strided shards")
     ckpt = di.open(corpus.path(case))
     keys = [key for key, shape in ckpt.tensors[["key", "shape"]].to_numpy() if len(shape) > 1]
     objects = [torch_placement(placement) for placement in placements]
@@ -118,7 +120,7 @@ def test_a_real_load_decodes_a_whole_chunk_for_each_read(monkeypatch):
         return load(stream, **options)
 
     monkeypatch.setattr(torch, "load", counting_load)
-    dcp.load(corpus.expected("dtensor_2x3"), checkpoint_id=folder, no_dist=True)
+    dcp.load(corpus.expected("dtensor_2x3"), checkpoint_id=folder)
     summary = di.open(folder).plan_load(1, R).summary()
     assert (summary.reads, summary.bytes_read) == (len(decoded), sum(decoded))
 

@@ -19,6 +19,7 @@ from dcp_inspect.geometry.placements import (
     resolve_placements,
     shard_boxes,
 )
+from tests import versions
 from tests.geometry.oracle import torch_boxes, torch_placement
 
 
@@ -43,6 +44,7 @@ def test_boxes_equal_torchs_own(layout):
 
 @given(layouts())
 def test_scattered_means_that_torch_hands_some_rank_a_broken_run(layout):
+    versions.skip_on_torch_2_6("cannot cut uneven strided shards")
     (length, *_), mesh_shape, placements = layout
     placements = [re.sub(r"\(\d", "(0", placement) for placement in placements]
     pieces = [torch.arange(length)]

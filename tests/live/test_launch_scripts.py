@@ -8,6 +8,7 @@ import multiprocessing.forkserver, sys
 import dcp_inspect as di
 
 print("top level")
+multiprocessing.set_forkserver_preload([])  # or newer Pythons run this script in that server
 multiprocessing.forkserver.ensure_running()  # as another library may have done
 
 def rank():

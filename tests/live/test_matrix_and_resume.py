@@ -8,6 +8,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_inspect as di
 from dcp_inspect.live.trips import crews
+from tests import versions
 from tests.live.processes import errors
 
 LAYOUTS = [(2, "Shard(0)"), (2, [Shard(1)]), ({"dp": 1, "tp": 2}, "R, S(0)"), (3, "Replicate()")]
@@ -24,6 +25,7 @@ def test_sixteen_pairs_take_two_launches_for_each_world_size(monkeypatch):
     assert matrix.reports[4].checkpoint.shards.sizes.tolist() == [(50, 15)] * 2
 
 
+@versions.needs_rank_local
 def test_the_frame_and_the_heat_map_show_which_pairs_fail():
     matrix = di.roundtrip_matrix(LAYOUTS[:2], LAYOUTS[:3], use_collectives=False)
     assert not matrix.ok

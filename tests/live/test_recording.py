@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from dcp_inspect.format import recorded
 from dcp_inspect.format.recorded import RecordedLayout
 from dcp_inspect.live import recording
 from dcp_inspect.live.trips.tensors import counting, distributed
+from tests import versions
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "formats" / "recorded_v1"
 
@@ -65,9 +67,11 @@ def save_in_every_way(folder):
     save("plain")
     save("async", how=dcp.async_save).result()
     save("unflattened", flatten_state_dict=False)
-    save("rank-local", how=lambda *args, **kwargs: dcp.save(*args, **kwargs, use_collectives=False))
-    save("cache filled", state(("old", "names")), enable_plan_caching=True)
-    save("cached", enable_plan_caching=True)
+    if versions.RANK_LOCAL:
+        save("rank-local", how=partial(dcp.save, use_collectives=False))
+    if not versions.TORCH_2_6:
+        save("cache filled", state(("old", "names")), enable_plan_caching=True)
+        save("cached", enable_plan_caching=True)
     recording._ALL_REPORT_UP_TO = 0
     save("large mesh")
     recording._WRITER_DROPS_ATTRIBUTES = True
@@ -94,12 +98,16 @@ def assert_recorded(path):
 
 @pytest.mark.parametrize("name", ["plain", "async", "unflattened", "cached", "large mesh"])
 def test_every_mesh_and_placement_is_stored(saves, name):
+    if name == "cached":
+        versions.skip_on_torch_2_6("does not cache plans")
     text = getattr(pickle.loads((saves / name / ".metadata").read_bytes()), recorded.ATTRIBUTE)
     assert {key: set(held) for key, held in recorded.decode(text).items()} == EXPECTED
     assert len(json.loads(text)["meshes"]) == 3
 
 
-@pytest.mark.parametrize("name", ["plain", "rank-local", "copied"])
+@pytest.mark.parametrize(
+    "name", ["plain", pytest.param("rank-local", marks=versions.needs_rank_local), "copied"]
+)
 def test_open_reports_recorded(saves, name):
     assert_recorded(saves / name)
 

@@ -14,6 +14,7 @@ import dcp_inspect as di
 from dcp_inspect.format.torch_private import StridedShard
 from dcp_inspect.live.state.pieces import local_part
 from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
+from tests import versions
 from tests.live.processes import errors
 
 WHOLE = torch.arange(35.0).reshape(7, 5)
@@ -179,7 +180,11 @@ def test_values_that_differ_between_ranks_survive_only_a_rank_local_save():
         (code, key) for code in ("values-differ", "wrong-values") for key in ("cursor", "noise")
     }
     assert errors(di.roundtrip(build, 2)) == faults
-    assert di.roundtrip(build, 2, use_collectives=False).ok
+    if versions.RANK_LOCAL:
+        assert di.roundtrip(build, 2, use_collectives=False).ok
+    else:
+        with pytest.raises(di.LaunchError, match=r"needs torch 2\.9"):
+            di.roundtrip(build, 2, use_collectives=False)
 
 
 def test_a_destination_that_does_not_fit_is_explained_key_by_key():
@@ -239,6 +244,11 @@ def test_async_save_with_another_writer_into_a_kept_folder(tmp_path):
 
 
 def test_meshes_may_permute_ranks_and_leave_some_out():
+    if versions.TORCH_2_6:
+        with pytest.raises(di.LaunchError, match="leaves out rank 0"):
+            di.roundtrip(rows, 2, range(1, 3))
+        assert di.roundtrip(rows, [[3, 1], [0, 2]], 2).ok
+        return
     report = di.roundtrip(rows, [[3, 1], [0, 2]], range(1, 3))
     assert report.ok, report
     assert report.ranks.query("phase == 'load'")["rank"].tolist() == [1, 2]
@@ -291,6 +301,8 @@ def test_bad_arguments_are_named(options, words):
 
 
 def test_our_idea_of_a_ranks_part_is_torchs():
+    versions.skip_on_torch_2_6("cannot cut uneven strided shards")
+
     def fn():
         mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2))
         for spec in ("S(0),S(0)", "S(1),S(0)", "R,S(1)", "StridedShard(0,2),S(0)"):

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import dcp_inspect as di
 from dcp_inspect.scenarios import _fsdp1, _report
@@ -12,6 +13,8 @@ NEEDS_GPU = "fsdp1-cpu-offload"
 )
 def test_each_case_goes_as_the_scenario_says(name):
     report = di.scenarios.run(name)
+    if report.skipped and torch.__version__ < (2, 13):
+        pytest.skip(report.skipped)
     assert report.skipped is None and len(report.cases) >= 3
     for case, expected in zip(report.cases.case, report.cases.expected, strict=True):
         trip = report.reports[case]

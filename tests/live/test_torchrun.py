@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import versions
 from tests.live.processes import errors
 
 
@@ -29,7 +30,8 @@ def test_the_checks_run_inside_the_group_of_two_agents(tmp_path):
     assert errors(found["state"]) == {("values-differ", "cursor")}
     assert found["right"]["ok"] and len(found["right"]["ranks"]) == 7 and found["shards"] == 4
     assert not (tmp_path / "right" / ".truth").exists()
-    assert errors(found["wrong"]) == {("not-restored", "weight")}
+    if versions.RANK_LOCAL:
+        assert errors(found["wrong"]) == {("not-restored", "weight")}
     assert [pair["ok"] for pair in found["matrix"]["pairs"]] == [True] * 4
     assert found["resume"]["ok"] and len(found["resume"]["losses"]) == 3
     assert "needs 8 ranks" in found["too many"] and "is not empty" in found["occupied"]

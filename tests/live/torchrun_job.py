@@ -5,16 +5,19 @@ import os
 import socket
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 import dcp_inspect as di
+from dcp_inspect.live.trips.phases import rank_local_obstacle
 from dcp_inspect.live.trips.tensors import counting, distributed
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 address = "127.0.0.1", int(os.environ["MASTER_PORT"])
 # The store that env:// would make, except that it listens on loopback only.
 listener = socket.create_server(address).detach() if rank == 0 else None
-store = dist.TCPStore(*address, size, rank == 0, master_listen_fd=listener)
+libuv = torch.__version__ >= "2.13"  # in torch 2.6 that backend takes no listener
+store = dist.TCPStore(*address, size, rank == 0, master_listen_fd=listener, use_libuv=libuv)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
@@ -36,10 +39,11 @@ def refusal(*args, **options):
 reports = {
     "state": di.check_state({"cursor": rank // 2}),
     "right": di.roundtrip(build, (2, 2), 3, path="right"),
-    "wrong": di.roundtrip(build, 4, 2, use_collectives=False),
     "matrix": di.roundtrip_matrix([(4, "Shard(0)"), (2, "Shard(1)")], path="matrix"),
     "resume": di.check_resume(build, step, 4, 2, path="resume"),
 }
+if not rank_local_obstacle():
+    reports["wrong"] = di.roundtrip(build, 4, 2, use_collectives=False)
 found = {name: report.to_dict() for name, report in reports.items()}
 found["shards"] = len(reports["right"].checkpoint.shards)
 found["too many"], found["occupied"] = refusal(8), refusal(4, path="right")

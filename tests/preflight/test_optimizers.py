@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import dcp_inspect as di
+from tests import versions
 from tests.preflight.support import (
     assert_same_training_state,
     codes,
@@ -144,6 +145,7 @@ def test_an_optimizer_that_the_collector_cannot_see_is_undone(by_name):
 
 
 def test_a_wrapper_on_the_meta_device(tmp_path):
+    versions.skip_on_torch_2_6("raises in get_state_dict for a model on the meta device")
     model = network()
     ckpt = saved({"app": App(model, trained(model))}, tmp_path)
     with torch.device("meta"):

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import dcp_inspect as di
+from tests import versions
 from tests.preflight.support import codes, message, saved
 
 
@@ -42,10 +43,10 @@ def job(root):
     state |= {f"cursor_{rank}": 1, f"stage.layers.{rank}.weight": whole}
     dcp.save(state, checkpoint_id=f"{root}/good")
     if rank == 0:
-        dcp.save({"w": sharded}, checkpoint_id=f"{root}/half", no_dist=True)
+        versions.save_alone({"w": sharded}, f"{root}/half")
         for count in (1, 3):
             numbered = {"loader": {f"rank_{n}": 1 for n in range(count)}}
-            dcp.save(numbered, checkpoint_id=f"{root}/of_{count}", no_dist=True)
+            versions.save_alone(numbered, f"{root}/of_{count}")
     dist.barrier()
     own = {"loader": {f"rank_{rank}": 0}}
     ghost = DTensor.from_local(

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 
 import dcp_inspect as di
+from tests import versions
 from tests.preflight.support import codes, load, message, network, saved, statuses, trained
 
 SHAPES = {
@@ -129,6 +130,9 @@ def test_a_scheduler_with_numbered_milestones_is_fine(tmp_path):
 )
 def test_targets_that_torch_refuses(tmp_path, target):
     ckpt = saved({"a": {"w": torch.ones(2), "n": 1}, "3": torch.ones(2)}, tmp_path)
+    if versions.TORCH_2_6 and 3 in target:  # it sorts the keys only inside a process group
+        assert ckpt.preflight(target).ok and load(target, ckpt) is None
+        return
     assert "target-invalid" in codes(ckpt.preflight(target))
     assert load(target, ckpt)
 

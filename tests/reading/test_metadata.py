@@ -130,7 +130,8 @@ def random_metadata(rng):
             index = md.MetadataIndex(rng.choice([key, key[:1] + key[1:]]), chunk.offsets)
             transforms = rng.choice([None] * 20 + [["stream.zstd/1"], ["a", "b"]])
             place = rng.choice(files), rng.randrange(2 ** rng.choice([8, 31, 40])), 999
-            storage[index] = _StorageInfo(*place, transforms)
+            storage[index] = _StorageInfo(*place)
+            storage[index].transform_descriptors = transforms  # not a field in torch 2.6
     # A later tensor that refers back to records inside earlier runs.
     shared = [chunk for chunk in everything if len(chunk.offsets) == 1]
     entries["again"] = md.TensorStorageMetadata(md.TensorProperties(), torch.Size([9]), shared)

@@ -45,6 +45,7 @@ class Target:
     rank: int = 0
     world_size: int | None = None  # None outside a process group
     partial: bool = False
+    reads_zstd: bool = True  # the reader of torch 2.6 has no extensions
 
     def flattened_for(self, saved: Collection[str]) -> Mapping[str, Wanted]:
         """torch flattens the old way if that gives a saved key which the new way does not."""

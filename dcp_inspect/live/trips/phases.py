@@ -56,6 +56,11 @@ def run_tasks(tasks: list[Task], options: Options, device: str) -> list[RankResu
 
 def _create(mesh: Mesh, device: str) -> _Where:
     whole = mesh.size == dist.get_world_size()
+    if 0 not in mesh.ranks and torch.__version__ < "2.7":
+        # Its DCP sends every plan to global rank 0, whichever group it is given.
+        raise UnsupportedError(
+            f"A mesh that leaves out rank 0 needs a newer torch than {torch.__version__}."
+        )
     group = None if whole else dist.new_group(sorted(mesh.ranks.ravel().tolist()))
     return _Where(DeviceMesh(device, mesh.ranks.tolist(), mesh_dim_names=mesh.names), group)
 
@@ -82,11 +87,17 @@ def _save(task: Task, options: Options, where: _Where) -> RankResult:
     return result
 
 
+def rank_local_obstacle() -> str | None:
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        return None
+    return f"a rank-local save needs torch 2.9, not {torch.__version__}"
+
+
 def _call_save(state: Any, arguments: dict[str, Any], options: Options) -> None:
     save: Callable[..., Any] = dcp.async_save if options.async_save else dcp.save
     if not options.use_collectives:
-        if "use_collectives" not in inspect.signature(save).parameters:
-            raise UnsupportedError(f"A rank-local save needs torch 2.9, not {torch.__version__}.")
+        if reason := rank_local_obstacle():
+            raise UnsupportedError(f"Nothing was saved: {reason}.")
         arguments["use_collectives"] = False
     pending = save(state, **arguments)
     if options.async_save:
