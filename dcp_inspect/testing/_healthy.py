@@ -116,22 +116,26 @@ def _items_by_rank(flat: dict[str, Any], ranks: int, rank_local: bool) -> list[l
 
 def _write_items(key: str, value: Any, ranks: int) -> list[Any]:
     import torch
-    from torch.distributed.checkpoint import metadata as md
+    from torch.distributed.checkpoint.metadata import (
+        ChunkStorageMetadata,
+        MetadataIndex,
+        TensorProperties,
+    )
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
     if not isinstance(value, torch.Tensor):
-        return [WriteItem(md.MetadataIndex(key), WriteItemType.BYTE_IO)]
+        return [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)]
     boxes: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((), ())]
     if value.ndim:
         rows, *rest = value.shape
         each = -(-rows // ranks)
         starts = [min(rank * each, rows) for rank in range(ranks)]
         boxes = [((at, *[0] * len(rest)), (min(each, rows - at), *rest)) for at in starts]
-    properties = md.TensorProperties(value.dtype)
-    chunks = [md.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
+    properties = TensorProperties(value.dtype)
+    chunks = [ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
     return [
         WriteItem(
-            md.MetadataIndex(key, chunk.offsets),
+            MetadataIndex(key, chunk.offsets),
             WriteItemType.SHARD,
             tensor_data=TensorWriteData(chunk, properties, value.shape),
         )
@@ -140,14 +144,18 @@ def _write_items(key: str, value: Any, ranks: int) -> list[Any]:
 
 
 def _metadata(flat: dict[str, Any], items: list[Any], paths: Any) -> Any:
-    from torch.distributed.checkpoint import metadata as md
+    from torch.distributed.checkpoint.metadata import (
+        BytesStorageMetadata,
+        Metadata,
+        TensorStorageMetadata,
+    )
 
     entries: dict[str, Any] = dict.fromkeys(flat)
     for item in items:
         key, data = item.index.fqn, item.tensor_data
         if data is None:
-            entries[key] = md.BytesStorageMetadata()
+            entries[key] = BytesStorageMetadata()
             continue
-        entries[key] = entries[key] or md.TensorStorageMetadata(data.properties, data.size, [])
+        entries[key] = entries[key] or TensorStorageMetadata(data.properties, data.size, [])
         entries[key].chunks.append(data.chunk)
-    return md.Metadata(entries, paths)
+    return Metadata(entries, paths)

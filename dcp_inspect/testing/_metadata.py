@@ -78,7 +78,15 @@ def _rewrite(
     folder: Path, index: Index, items: dict[str, list[Item]], dtypes: dict[str, str]
 ) -> None:
     import torch
-    from torch.distributed.checkpoint import metadata as md
+    from torch.distributed.checkpoint.metadata import (
+        BytesStorageMetadata,
+        ChunkStorageMetadata,
+        Metadata,
+        MetadataIndex,
+        StorageMeta,
+        TensorProperties,
+        TensorStorageMetadata,
+    )
 
     if index.dialect != "dcp":
         raise UsageError(f"A {index.dialect} checkpoint has no `.metadata` to change.")
@@ -86,16 +94,16 @@ def _rewrite(
     places = {}
     for key in index.keys:
         stored = items[key] if key in items else index.items(key)
-        entries[key] = md.BytesStorageMetadata()
+        entries[key] = BytesStorageMetadata()
         if tensor := index.tensors.get(key):
-            properties = md.TensorProperties(torch_dtype(dtypes.get(key, tensor.dtype)))
+            properties = TensorProperties(torch_dtype(dtypes.get(key, tensor.dtype)))
             boxes = [(torch.Size(item.offsets), torch.Size(item.sizes)) for item in stored]
-            chunks = [md.ChunkStorageMetadata(*box) for box in boxes]
-            entries[key] = md.TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
+            chunks = [ChunkStorageMetadata(*box) for box in boxes]
+            entries[key] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
         for item in (item for item in stored if item.file is not None):
-            places[md.MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
+            places[MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
     save: Any = index.attributes.get("save_id")
-    metadata = md.Metadata(entries, dict(index.paths) or None, places, md.StorageMeta(save_id=save))
+    metadata = Metadata(entries, dict(index.paths) or None, places, StorageMeta(save_id=save))
     with edited(folder, METADATA) as stream:
         pickle.dump(metadata, stream)
         stream.truncate()
