@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Container, Iterable
 
 from dcp_inspect.format.index import Index
+from dcp_inspect.wording import counted
 
 ROLES = ("model", "optimizer", "other")
 
@@ -37,6 +40,18 @@ def tensor_roles(index: Index) -> dict[str, str]:
         bare_model = bool(loose) and not prefixed and index.tensors[key].shape != ()
         named[key] = "model" if beside_weights or bare_model else "other"
     return {key: role or "other" for key, role in named.items()}
+
+
+def share_by_role(index: Index, keys: Iterable[str], among: Container[str]) -> str:
+    """'26 of 27 model tensors, 2 of 81 optimizer tensors'. Objects do not count."""
+    roles = tensor_roles(index)
+    counts = Counter((roles[key], key in among) for key in keys if key in roles)
+    totals = {role: counts[role, True] + counts[role, False] for role in ROLES}
+    return ", ".join(
+        f"{counts[role, True]:,} of {counted(total, f'{role} tensor')}"
+        for role, total in totals.items()
+        if total
+    )
 
 
 def _named_role(key: str, optimizer_states: tuple[str, ...]) -> str | None:

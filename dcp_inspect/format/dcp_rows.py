@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError
@@ -26,6 +27,7 @@ from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.wording import printable, quoted, some
 
 _NO_OFFSET = -1
+_EMPTY_FRAME_BYTES = 9
 _OBJECT_ROW = {"offsets": (), "sizes": ()}
 
 
@@ -73,6 +75,10 @@ def add_items(
 
     widths = np.array([item_size(kind[1]) if kind else -1 for kind in kinds.values()], np.int64)
     nbytes = builder.measured(sizes, prod) * widths[key]
+    if _is_safetensors_after_frames(file_length, nbytes, transform, widths[key] > 0):
+        tensors, last = widths[key] > 0, np.zeros(len(builder.files) + 1, np.int64)
+        np.maximum.at(last, file[tensors], file_offset[tensors])
+        file_offset[tensors], transform[tensors] = last[file[tensors]] + _EMPTY_FRAME_BYTES, 0
     bare = (file_length == nbytes) & (transform == 0) & (file != UNKNOWN)
     if bare.any():
         # Only a safetensors blob gives every tensor in a file no more bytes than its values.
@@ -82,6 +88,13 @@ def add_items(
     numbers = np.array([builder.keys[name] for name in kinds], np.int64)
     rows = (numbers[key], offsets, sizes, file, file_offset, file_length, transform)
     builder.add(rows if agreed.all() else [values[agreed[key]] for values in rows])
+
+
+def _is_safetensors_after_frames(
+    file_length: Ints, nbytes: Ints, transform: Ints, tensors: NDArray[np.bool_]
+) -> bool:
+    """With zstd and safetensors both, torch writes an empty frame for each tensor, then a blob."""
+    return bool(tensors.any() and ((file_length == nbytes) & (transform != 0))[tensors].all())
 
 
 def _chunk_records(entries: dict[Any, Any], kinds: dict[str, Any]) -> tuple[list[Any], list[int]]:

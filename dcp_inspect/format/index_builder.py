@@ -12,6 +12,7 @@ from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.format.index import UNKNOWN, FileInfo, Index, TensorEntry
 from dcp_inspect.format.names import natural_order, writing_rank
+from dcp_inspect.format.placeholder import Placeholder
 from dcp_inspect.format.world_size import world_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
 
@@ -38,10 +39,20 @@ class Pool(dict[T, int], Generic[T]):
 
 def whole_number(value: Any) -> int:
     if type(value) is not int:
-        raise Malformed("a size or an offset is not an integer")
+        return whole_number(_numpy_integer(value))
     if abs(value) > limits.NUMEL:
         raise UnsupportedError(f"a size or an offset is past the limit of {limits.NUMEL:,}")
     return value
+
+
+def _numpy_integer(value: Any) -> int:
+    """A writer that adds up its offsets with numpy pickles them as its scalars."""
+    if type(value) is Placeholder and value.class_name.endswith("core.multiarray.scalar"):
+        match value.call_args:
+            case (Placeholder(call_args=(str(code), *_), saved_state=(_, "<", *_)), bytes(data)):
+                if code in (f"i{len(data)}", f"u{len(data)}") and len(data) <= 8:
+                    return int.from_bytes(data, "little", signed=code[0] == "i")
+    raise Malformed("a size or an offset is not an integer")
 
 
 def dimensions(values: Any) -> tuple[int, ...]:

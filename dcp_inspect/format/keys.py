@@ -43,10 +43,19 @@ def _matches(names: Sequence[str], known: set[str], pattern: object) -> list[str
         return found
     if any(name.startswith(f"{text}.") for name in names):
         hint = f"For every key below it, use {quoted(f'{text}.*')}."
+    elif outer := _outer_levels(names, text):
+        hint = f"Did you mean {some([f'{prefix}{text}' for prefix in outer], 3)}?"
     else:
         near = near_names(text, names)
         hint = f"Did you mean {some(near)}?" if near else f"The keys are {some(names) or 'none'}."
     raise MissingKeyError(f"No key matches {quoted(text)}. {hint}")
+
+
+def _outer_levels(names: Sequence[str], glob: str) -> list[str]:
+    """What is to be put before a glob such as "model.*", where the keys are nested deeper."""
+    start = glob.removesuffix("*")
+    parts = (name.partition(f".{start}") for name in names if glob.endswith(".*"))
+    return list(dict.fromkeys(f"{before}." for before, found, _ in parts if found))
 
 
 def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict[str, str]:

@@ -75,8 +75,13 @@ def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None =
     raise error
 
 
-def checkpoints_below(store: Store, listing: Listing) -> Iterator[tuple[Store, Listing]]:
-    """Every checkpoint under a folder, damaged ones included, level by level in natural order."""
+def checkpoints_below(
+    store: Store, listing: Listing, nested: bool = False
+) -> Iterator[tuple[Store, Listing]]:
+    """Every checkpoint under a folder, damaged ones included, level by level in natural order.
+
+    With `nested`, also those in the folder of another.
+    """
     level = [(store, listing)]
     visited = 0
     seen: set[str] = set()
@@ -95,11 +100,20 @@ def checkpoints_below(store: Store, listing: Listing) -> Iterator[tuple[Store, L
                     continue
                 if (found := _list_if_allowed(child)) is None:
                     continue
-                if names.is_checkpoint(found.files):
-                    yield child, found
-                else:
+                if not names.is_checkpoint(found.files):
                     below.append((child, found))
+                elif not _belongs_to_parent(name, found, entries):
+                    yield child, found
+                    below += [(child, found)] if nested else []
         level = below
+
+
+def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:
+    """Some writers keep data files in subfolders, and Hugging Face's keeps its shards in one."""
+    if any(map(names.is_metadata, listing.files)) or not names.is_checkpoint(parent.files):
+        return False
+    has_distcp = any(file.endswith(".distcp") for file in listing.files)
+    return names.METADATA in parent.files if has_distcp else name == "sharded"
 
 
 def _is_alias(folder: Store, top: Store, seen: set[str]) -> bool:
@@ -199,9 +213,9 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
     cause = (
         f"A download seems to have renamed it to {quoted(renamed[0])}: give it its name back."
         if renamed
-        else "Either a copy left out hidden files (`cp dir/*` does; copy the folder itself), or "
-        "it is on rank 0's own disk, or the save failed or is still running, since it is written "
-        "last. Data files hold no keys or shapes, so without it use another checkpoint."
+        else "Either the save failed or is still running, since it is written last, or a copy left "
+        "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
+        "disk. Data files hold no keys or shapes, so without it use another checkpoint."
     )
     return MissingFileError(
         f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",

@@ -18,7 +18,7 @@ from dcp_inspect.format.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
 
 _PASSED_ON = ("overwrite-suspected", "steps-disagree", "seal-corrupt", "seal-too-new", "seal-stale")
-# Comparing every byte with a seal reads all of the checkpoint, whatever is selected.
+# A deep check, for a seal or a salvage, reads all of the checkpoint, whatever is selected.
 _CHEAP_BYTES, _WORTHWHILE_SHARE = 10**9, 0.1
 
 
@@ -27,7 +27,7 @@ def survey(
 ) -> Survey:
     index, listing = reader.index, reader.store.list()
     has_seal = listing is not None and seal.NAME in listing.files
-    deep = has_seal and _is_worth_reading_all(index, keys)
+    deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
     diagnosis = examine(reader.store, index, deep, executor)
     findings = diagnosis.outcome.findings
     errors = [finding for finding in findings if finding.severity == "error"]

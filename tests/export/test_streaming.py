@@ -206,7 +206,9 @@ def test_a_worker_without_the_destinations_disk_is_named(tmp_path):
 
     class Elsewhere(ThreadPoolExecutor):
         def submit(self, function, task):
-            return super().submit(function, replace(task, folder=str(tmp_path / "unmounted")))
+            if hasattr(task, "folder"):  # the check before it only reads
+                task = replace(task, folder=str(tmp_path / "unmounted"))
+            return super().submit(function, task)
 
     with Elsewhere(1) as executor, pytest.raises(di.CheckpointError, match="all of them mount"):
         export(di.sample(), tmp_path, "dcp", executor=executor, salvage=True)

@@ -125,9 +125,18 @@ def _check_byte_ranges(ledger: Ledger) -> None:
         # Chunks of one key and offset have one storage entry, which `chunk-overlap` reports.
         rows = rows[~ledger.is_empty[rows]]
         places = {ledger.item(row)[:-1]: row for row in rows.tolist()}
-        if len(shared := _sharing_bytes(ledger, np.array([*places.values()], np.int64))):
+        shared = _sharing_bytes(ledger, np.array([*places.values()], np.int64))
+        if len(shared) and not _stored_once_on_purpose(ledger, name):
             what = f"The metadata gives {len(shared):,} items the same bytes of {file_name(name)}."
             ledger.add(Fault("byte-range-overlap", what, _BAD_METADATA, file=name, rows=shared))
+
+
+def _stored_once_on_purpose(ledger: Ledger, name: str) -> bool:
+    """Tied weights may share an item. An entry that went astray would leave its own bytes over."""
+    items = {ledger.item(row)[1:]: row for row in ledger.file_rows[name].tolist()}
+    rows = np.array([*items.values()], np.int64)
+    size = ledger.listing[name].size if name in ledger.listing else -1
+    return ledger.index.file_length[rows].sum() == size and not len(_sharing_bytes(ledger, rows))
 
 
 def _sharing_bytes(ledger: Ledger, rows: Ints) -> Ints:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -19,23 +19,27 @@ _PAUSE_RATIO = 4
 _SLOW_COPY_BYTES_PER_SECOND = 10e6
 
 _MIXED_FIX = (
-    "Rather than risk a mix, resume from another checkpoint. From now on save each step into a "
-    "new folder and seal() it, which makes a mix provable."
+    "Rather than risk a mix, resume from another checkpoint, and from now on save each step into "
+    "a new folder. A deep check of a sealed checkpoint proves a mix."
 )
 _RANK_STATE = re.compile(
     r"(?:^|[./])(?:[^./]{0,60}_)?(?:p?rngs?|random_?states?|generator_states?|data_?loaders?|loader"
-    r"|data_?iter(?:ator)?|sampler|random(?=$|[./]))(?:_?states?(?:_dict)?|_trackers?)?"
-    r"(?:_(?:cpu|cuda|torch|numpy|python))?(?=$|[./])",
+    r"|data_?iter(?:ator)?|sampler|(?:dataset|data|dl)_states?|random(?=$|[./])|generator$)"
+    r"(?:_?states?(?:_dict)?)?(?:_trackers?)?"
+    r"(?:_(?:cpu|cuda|gpu|torch|numpy|np|python|py|all|train|val|eval))?(?=$|[./])",
     re.IGNORECASE,
 )
-_RANK_STATE_WORD = re.compile("rng|random|generator|loader|iter|sampler", re.IGNORECASE)
+_RANK_STATE_WORD = re.compile("rng|random|generator|loader|iter|sampler|_state", re.IGNORECASE)
 _NAMES_A_RANK = re.compile(r"(rank|shard|dp|process|proc|worker|gpu)[_.-]?[0-9]", re.IGNORECASE)
 _SETTINGS = re.compile(r"(^|[./])(args|cfg|configs?|hparams|hyper_parameters|param_groups)[./]")
 
 
 def suspect_killed_overwrite(ledger: Ledger) -> None:
     listing = ledger.listing
-    if ledger.index.dialect != "dcp" or names.METADATA not in listing:
+    if ledger.index.dialect != "dcp":
+        _suspect_two_saves(ledger)
+        return
+    if names.METADATA not in listing:
         return
     if (unfinished := f"{names.METADATA}.tmp") in listing:
         what = (
@@ -43,11 +47,7 @@ def suspect_killed_overwrite(ledger: Ledger) -> None:
             "killed in its last step, or is still running. The data files may be that save's."
         )
         ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=unfinished))
-    dated = {
-        name: (info.modified, info.size)
-        for name in (*ledger.file_rows, names.METADATA)
-        if (info := listing.get(name)) and info.modified is not None
-    }
+    dated = _dated(ledger, (*ledger.file_rows, names.METADATA))
     if names.METADATA in dated and (found := written_after_a_pause(dated)):
         newer, pause = found
         what = (
@@ -57,6 +57,26 @@ def suspect_killed_overwrite(ledger: Ledger) -> None:
             "over this checkpoint was probably killed, and it is now a mix of two steps."
         )
         ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=only(newer)))
+
+
+def _suspect_two_saves(ledger: Ledger) -> None:
+    """Where each rank writes for itself, no file marks the end of a save."""
+    own = (*ledger.file_rows, *ledger.index.metadata_files)
+    dated = _dated(ledger, [name for name in own if names.writing_rank(name) is not None])
+    if found := written_after_a_pause(dated):
+        newer, pause = found
+        what = (
+            f"{counted(len(newer), 'file')} ({some(newer, 3)}{_of_ranks(newer)}) changed "
+            f"{_duration(pause)} after the other {len(dated) - len(newer):,}. Unless you copied "
+            "them here later, a save over this checkpoint was probably killed, and it is now a mix "
+            "of two steps."
+        )
+        ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=only(newer)))
+
+
+def _dated(ledger: Ledger, files: Iterable[str]) -> dict[str, tuple[float, int]]:
+    infos = {name: ledger.listing[name] for name in files if name in ledger.listing}
+    return {name: (at, size) for name, (size, at) in infos.items() if at is not None}
 
 
 def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[str], float] | None:
@@ -72,12 +92,15 @@ def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[
     times, sizes = np.array([files[name] for name in order]).T
     waits = np.diff(times)
     longest = int(waits.argmax())
-    pause, at = float(waits[longest]), order.index(names.METADATA)
-    if at > longest or longest == 0:
+    pause = float(waits[longest])
+    at = order.index(names.METADATA) if names.METADATA in files else longest
+    if at > longest or order[longest] == order[0] == names.METADATA:
         return None
     pace = np.median(np.delete(waits / np.maximum(sizes[1:], 1), longest))
     size = sizes[longest + 1]
-    usual = max(np.delete(waits, longest).max(), times[longest] - times[at], pace * size)
+    usual = max(waits[:longest].max(initial=0), times[longest] - times[at], pace * size)
+    if pause < 2 * waits[longest + 1 :].max(initial=0):  # a parallel copy comes in even waves
+        return None
     if pause < max(_LEAST_PAUSE_SECONDS, _PAUSE_RATIO * usual, size / _SLOW_COPY_BYTES_PER_SECOND):
         return None
     return sorted(order[longest + 1 :], key=names.natural_order), pause

@@ -12,6 +12,7 @@ import numpy as np
 from dcp_inspect.analysis.check.clues import suspect_mixed_steps
 from dcp_inspect.analysis.check.crc import Span, span_crcs
 from dcp_inspect.analysis.check.files import RESTORE
+from dcp_inspect.analysis.check.foreign import foreign_files
 from dcp_inspect.analysis.check.items import (
     WHOLE_ITEM_BYTES,
     WRONG_CRC,
@@ -147,8 +148,22 @@ def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
 
 def _report_flaws(found: _Pass) -> None:
     ledger = found.ledger
+    names = ledger.index.file_names
+    misfits: dict[str, list[int]] = {}
     for (file, code), rows in found.flaws.items():
-        name = ledger.index.file_names[file]
+        if code in ("item-mismatch", "corrupt-item"):
+            misfits.setdefault(names[file], []).extend(rows)
+    foreign = foreign_files(ledger, misfits)
+    for name in (name for name in misfits if name in foreign):
+        what = (
+            f"The items in {file_name(name)} are not what the metadata describes, though it has "
+            "the right size: it is from another rank or another save."
+        )
+        rows_of_file = ledger.sound(ledger.file_rows[name])
+        ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows_of_file))
+    for (file, code), rows in found.flaws.items():
+        if (name := names[file]) in foreign:
+            continue
         groups: Iterable[list[int]] = [rows] if len(rows) > _SEPARATE_ITEMS else ([r] for r in rows)
         for group in groups:
             item = ledger.item(group[0])

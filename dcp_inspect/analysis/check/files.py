@@ -24,6 +24,7 @@ from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
 # With these, a sound file may hold items that the metadata does not know.
 _FORGETFUL = ("chunk-gap", "no-storage-entry")
+_EMPTY_BLOB_BYTES = 1024
 _GATHER = (
     "If each node wrote to its own disk, gather all nodes' files into one folder. Otherwise copy "
     "the checkpoint again, or resume from another one."
@@ -161,7 +162,7 @@ def _report_size(ledger: Ledger, suspect: _Suspect, code: str) -> None:
         fix = f"A copy or a save was cut off, or the disk was full. {RESTORE}"
         cut = rows[ledger.start[rows] + ledger.index.file_length[rows] > size]
         ledger.add(Fault(code, what, fix, file=name, rows=cut))
-    elif not _has_unindexed_items(ledger, name):
+    elif not _has_unindexed_items(ledger, name) and not _ends_in_empty_blob(suspect):
         what = f"{named} has {counted(size - needed, 'byte')} after its last item."
         if ledger.index.dialect == "safetensors":
             fix = f"The safetensors library refuses such a file. {RESTORE}"
@@ -172,6 +173,14 @@ def _report_size(ledger: Ledger, suspect: _Suspect, code: str) -> None:
                 "file was appended to or is from another save: compare it with a copy."
             )
             ledger.add(Fault(code, what, fix, "warning", file=name))
+
+
+def _ends_in_empty_blob(suspect: _Suspect) -> bool:
+    """SerializationFormat.SAFETENSORS appends a blob also to a file that has only objects."""
+    store, name, size, needed = suspect[:4]
+    tail = store.read(name, needed, _EMPTY_BLOB_BYTES)
+    is_all_header = size - needed == len(tail) == 8 + int.from_bytes(tail[:8], "little")
+    return is_all_header and tail[8:9] == b"{"
 
 
 def _has_unindexed_items(ledger: Ledger, name: str) -> bool:

@@ -50,13 +50,13 @@ def _report_unreadable(ledger: Ledger) -> None:
             f"{quoted(name)} does not hold what the index file says it does.", "item-mismatch"
         )
         if name in index.unreadable_files:
-            keys += _keys_of_unknown_extent(ledger, name)
+            keys += keys_of_unknown_extent(ledger, name)
         rank = names.writing_rank(name)
         regions = tuple(Casualty(key, None, None, error.code, name, rank) for key in keys)
         ledger.add(fault_of(error, name, regions))
 
 
-def _keys_of_unknown_extent(ledger: Ledger, lost: str) -> list[str]:
+def keys_of_unknown_extent(ledger: Ledger, lost: str) -> list[str]:
     """A tensor is as large as its shards reach, so a lost shard file may have held its end."""
     index, group = ledger.index, names.shard_group(lost)
     if group is None:

@@ -15,16 +15,18 @@ from dcp_inspect.analysis.check.conflicts import check_conflicting_items
 from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger, Mask
 from dcp_inspect.analysis.check.messages import findings
 from dcp_inspect.analysis.check.parts import check_parts, fault_of
+from dcp_inspect.analysis.roles import share_by_role
 from dcp_inspect.errors import DamageError, NotFoundError, StorageError
 from dcp_inspect.findings import Finding, Outcome
 from dcp_inspect.format import names
 from dcp_inspect.format.index import FileInfo, Index
 from dcp_inspect.format.locate import read_index
 from dcp_inspect.format.seal import Seal
-from dcp_inspect.format.store import Store, with_subfolders
-from dcp_inspect.wording import byte_size, counted
+from dcp_inspect.format.store import Listing, Store, with_subfolders
+from dcp_inspect.wording import byte_size, counted, some
 
 Files = Mapping[str, FileInfo]
+_ONE_SAVE = "whether all files are from one save (only a seal made right after it shows that)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,10 @@ def examine_to_seal(
     ledger = _begin(store, index)
     _run(ledger, True, executor, use_seal=not overwrite)
     seal = None if ledger.has_errors else seals.take_seal(ledger, executor)
-    if seal and _changed(ledger.listing, _listing(store, ledger.index), seal.files):
+    if seal and _ONE_SAVE in ledger.not_checked:
+        earlier = "whether the files were already a mix of saves before they were sealed"
+        ledger.not_checked[ledger.not_checked.index(_ONE_SAVE)] = earlier
+    if seal and _changed(ledger.listing, _listing(store, ledger.index).files, seal.files):
         raise StorageError(
             f"Files in {store.quoted()} changed while it was being sealed, so no seal was written. "
             "Wait for the save or the copy to end."
@@ -105,15 +110,18 @@ def _bounds(thorough: bool, sealed: bool, unverified: int) -> Iterator[str]:
             "without checksums (a seal makes later changes show)"
         )
     if not sealed:
-        yield "whether all files are from one save (only a seal made right after it shows that)"
+        yield _ONE_SAVE
     yield "whether the values make sense (stats() finds NaN, Inf and zeros)"
 
 
-def _listing(store: Store, index: Index) -> Files:
+def _listing(store: Store, index: Index) -> Listing:
+    """The checkpoint's files, and the folders that hold none of them."""
     listing = store.list()
     if listing is None:
         raise NotFoundError(f"{store.quoted()} was moved or deleted after it was opened.")
-    return with_subfolders(store, listing.files, index.file_names)
+    used = {name.partition("/")[0] for name in index.file_names}
+    others = [name for name in listing.folders if name not in used and not name.startswith(".")]
+    return Listing(with_subfolders(store, listing.files, index.file_names), sorted(others))
 
 
 def _changed(before: Files, after: Files, watched: Mapping[str, object]) -> bool:
@@ -121,8 +129,16 @@ def _changed(before: Files, after: Files, watched: Mapping[str, object]) -> bool
 
 
 def _begin(store: Store, index: Index) -> Ledger:
-    """A ledger for what is on disk now, which may no longer be what was opened."""
     listing = _listing(store, index)
+    ledger = _current_ledger(store, index, listing.files)
+    if listing.folders:
+        where = some(listing.folders, 3)
+        ledger.not_checked.append(f"any other checkpoint in {where} (scan() goes into folders)")
+    return ledger
+
+
+def _current_ledger(store: Store, index: Index, listing: Files) -> Ledger:
+    """For what is on disk now, which may no longer be what was opened."""
     sources = [*index.metadata_files, *(index.file_names if index.dialect == "safetensors" else ())]
     if index.dialect == "rank-local":
         sources += filter(names.is_rank_metadata, listing)
@@ -167,12 +183,15 @@ def _diagnosis(ledger: Ledger, opened: Index, kind: str) -> Diagnosis:
         f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')}, "
         f"{byte_size(size)} on disk"
     )
+    facts = [("Contents", contents)]
+    if ledger.has_errors and not index.tensors.keys() <= (intact := set(ledger.intact_keys())):
+        facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
     outcome = Outcome(
         f"{kind} of {ledger.store.label}",
         findings(ledger),
         tuple(ledger.checked),
         tuple(ledger.not_checked),
-        (("Contents", contents),),
+        tuple(facts),
     )
     if _same_rows(opened, index):
         return Diagnosis(outcome, ledger.damaged, ledger.codes, ledger)

@@ -12,8 +12,9 @@ from dcp_inspect import limits
 from dcp_inspect.analysis.check.crc import Span, span_crcs
 from dcp_inspect.analysis.check.deep import FRAMEWORK_ARCHIVES
 from dcp_inspect.analysis.check.files import RESTORE
-from dcp_inspect.analysis.check.ledger import Fault, Ledger, Mask
+from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger, Mask
 from dcp_inspect.analysis.check.messages import file_name
+from dcp_inspect.analysis.check.parts import keys_of_unknown_extent
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.format import names
 from dcp_inspect.format.index import UNKNOWN
@@ -22,7 +23,7 @@ from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.tasks import run_tasks
-from dcp_inspect.wording import quoted
+from dcp_inspect.wording import quoted, some
 
 _NO_ROWS = np.empty(0, np.int64)
 _RESEAL = "If you changed it on purpose, seal again with overwrite=True."
@@ -60,6 +61,8 @@ def check_seal(ledger: Ledger, deep: bool, executor: Executor | None) -> bool:
         return False
     for fault in faults:
         ledger.add(fault)
+    if not deep and (remnants := _remnants(ledger, seal.files)):
+        ledger.not_checked.append(f"whether what is left of {some(remnants, 3)} is what was sealed")
     extent = "sizes" if ledger.store.is_remote else "sizes and samples"
     ledger.checked.append(f"every {'byte' if deep else f'file (its {extent})'} against the seal")
     return True
@@ -97,11 +100,16 @@ def _compare(
     told |= {name for name, rows in ledger.file_rows.items() if ledger.damaged[rows].any()}
     changed = {name: _all_rows(ledger, name) for name in {*files} - {*fitting} - told}
     if every_byte:
-        crcs = _part_crcs(ledger, {name: files[name].ends for name in fitting}, executor)
-        for name in fitting:
-            wrong = (crcs[name] != files[name].crcs) & (crcs[name] != UNKNOWN)
+        # What is left of a truncated file may be the start of another save's.
+        cuts = {
+            name: files[name].ends[files[name].ends <= listing[name].size]
+            for name in (*fitting, *_remnants(ledger, files))
+            if name not in changed
+        }
+        for name, crcs in _part_crcs(ledger, cuts, executor).items():
+            wrong = (crcs != files[name].crcs[: len(crcs)]) & (crcs != UNKNOWN)
             if wrong.any() and (name in ledger.file_rows or name not in told):
-                changed[name] = _rows_in_parts(ledger, name, files[name].ends, wrong)
+                changed[name] = _rows_in_parts(ledger, name, cuts[name], wrong)
     elif not ledger.store.is_remote:
         samples = _samples(ledger, (name for name in fitting if name not in told))
         changed |= {n: _all_rows(ledger, n) for n in samples if samples[n] != files[n].sample}
@@ -113,6 +121,12 @@ def _compare(
     ]
     more = "" if every_byte else " A deep check tells which of its items differ."
     return [replace(fault, fix=fault.fix + more) if len(fault.rows) else fault for fault in faults]
+
+
+def _remnants(ledger: Ledger, files: Mapping[str, SealedFile]) -> list[str]:
+    """Files of another size than was sealed, in which some items still seem sound."""
+    resized = (n for n, info in ledger.listing.items() if n in files and info.size != files[n].size)
+    return [name for name in resized if len(_all_rows(ledger, name))]
 
 
 def _mismatch(
@@ -135,7 +149,13 @@ def _mismatch(
             "another save."
         )
     needed = sealed.role != "side" or name in (*FRAMEWORK_ARCHIVES, "metadata.json")
-    return Fault("seal-mismatch", what, fix, "error" if needed else "warning", file=name, rows=rows)
+    fault = Fault(
+        "seal-mismatch", what, fix, "error" if needed else "warning", file=name, rows=rows
+    )
+    cut_short = keys_of_unknown_extent(ledger, name) if sample is None else []
+    rank = names.writing_rank(name)
+    regions = tuple(Casualty(key, None, None, fault.code, name, rank) for key in cut_short)
+    return replace(fault, regions=regions)
 
 
 def _unsealed(ledger: Ledger, seal: Seal) -> list[Fault]:
