@@ -170,9 +170,11 @@ def _facts(
     checked = ["the metadata and the file listing of each checkpoint"]
     checked += ["the structure and CRC of every item"] * deep
     checked += ["the followed tensors for NaN and Inf"] * followed
-    # What `check` says of values is told below, with the arguments that `scan` has for it.
+    # What `check` says of values is told below, and the folders that it left out have been seen.
     phrases = (phrase for visit in visits if visit.ok for phrase in visit.not_checked)
-    not_checked = [phrase for phrase in phrases if "stats()" not in phrase]
+    not_checked = [
+        phrase for phrase in phrases if "stats()" not in phrase and "scan()" not in phrase
+    ]
     if not followed:
         not_checked.append("whether the values hold NaN or Inf (keys= or stats= follows them)")
     elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):

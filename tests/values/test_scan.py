@@ -193,3 +193,46 @@ def test_it_is_an_ordinary_frame(tmp_path, sound):
     run["mine"] = 1
     del run["nbytes"], run["path"]
     assert "mine" in repr(run) and "&lt;i&gt;" in run._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "steps"),
+    [
+        ("step_900", "step_1.5k", [900, 1500]),
+        ("epoch_1_step_500", "epoch_2_step_10", [500, 10]),
+        ("llama-100-loss0.93", "llama-200-loss0.41", [100, 200]),
+        ("100_bf16", "200_bf16", [100, 200]),
+        ("step-20240531", "step-20240601", [20240531, 20240601]),
+        ("2024-05-31_23-10-59", "checkpoint_2024-06-01", []),
+        ("20240531_235959", "20240601_000100", []),
+    ],
+)
+def test_other_numbers_in_a_name(tmp_path, sound, older, newer, steps):
+    for name in (older, newer):
+        shutil.copytree(sound, tmp_path / name, copy_function=shutil.copyfile)
+    run = di.scan(tmp_path)
+    assert run.step.dropna().tolist() == steps and run.name.tolist() == [older, newer]
+
+
+def test_a_checkpoint_in_the_folder_of_another_is_a_part_of_its_step(tmp_path, sound):
+    for name in ("step-1", "step-1/optimizer_0", "step-2", "step-2/optimizer_0"):
+        shutil.copytree(sound, tmp_path / name)
+    (tmp_path / "step-2/optimizer_0/__0_0.distcp").unlink()
+    assert di.scan(tmp_path).newest_sound == str(tmp_path / "step-1")
+    assert any("'optimizer_0'" in text for text in di.open(tmp_path / "step-2").check().not_checked)
+    assert len(di.scan(corpus.path("hf_consolidated"))) == 1
+
+
+def test_an_occasional_export_is_not_due_at_every_step(tmp_path, sound):
+    for name in ("step-1/dcp", "step-1/hf", "step-2/dcp"):
+        shutil.copytree(sound, tmp_path / name)
+    assert di.scan(tmp_path).newest_sound == str(tmp_path / "step-2/dcp")
+
+
+def test_a_salvage_among_the_steps_is_flagged(tmp_path):
+    testing.healthy(tmp_path / "run/step-1")
+    later = testing.healthy(tmp_path / "later", step=2)
+    damaged = di.open(testing.drop_chunk(later, tmp_path / "damaged", "model.embed.weight"))
+    report = damaged.export(tmp_path / "run/step-2", "dcp", salvage=True)
+    assert repr(report).startswith("INCOMPLETE") and "model tensors" in repr(report)
+    assert di.scan(tmp_path / "run").codes.tolist() == [(), ("keys-dropped",)]

@@ -46,19 +46,19 @@ def discover(root: Store) -> list[Place]:
     listing = root.list()
     if listing is None:
         raise _no_folder(root)
-    places = _without_false_steps([_place(root, s) for s, _ in checkpoints_below(root, listing)])
+    found = checkpoints_below(root, listing, nested=True)
+    places = _without_false_steps([_place(root, store) for store, _ in found])
     if names.is_checkpoint(listing.files):
-        # A final model may lie beside the steps' folders, but `sharded/` is no further checkpoint.
-        places = [place for place in places if place.save and place.step is not None]
-        places.append(Place(root, (), (), None if places else _own_step(root)))
+        beside_steps = any(place.save for place in places)  # as a final model is
+        places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
     if not places:
         entries = sorted([*listing.files, *listing.folders])
         raise NotFoundError(
             f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
             f"it: it holds {some(entries) or 'nothing'}. Give the folder that a run saves into."
         )
-    places.sort(key=_order)
-    return sorted([*places, *_empty_steps(root, places), *_absent_parts(root, places)], key=_order)
+    places = _in_order(places)
+    return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
 
 
 def below(root: Store, folders: Folders) -> Store:
@@ -72,8 +72,16 @@ def _no_folder(root: Store) -> Exception:
     return NotFoundError(f"{root.quoted()} does not exist, or is a broken link. Check the path.")
 
 
-def _order(place: Place) -> tuple[bool, int, list[tuple[int, str]]]:
-    return place.step is None, place.step or 0, names.natural_order(place.name)
+def _in_order(places: list[Place]) -> list[Place]:
+    """By epoch first if every step has one, since steps may then start again in each."""
+    epochs = {p.name: steps.epoch(p.save) for p in places if p.step is not None}
+    by_epoch = None not in epochs.values()
+
+    def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
+        epoch = (epochs.get(place.name) or 0) if by_epoch else 0
+        return place.step is None, epoch, place.step or 0, names.natural_order(place.name)
+
+    return sorted(places, key=order)
 
 
 def _own_step(root: Store) -> int | None:
@@ -129,12 +137,15 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
         if place.step is not None:
             runs.setdefault(place.run, {}).setdefault(place.save, []).append(place)
     for saves in runs.values():
-        *_, fullest = sorted(saves.values(), key=len)
-        for save, parts in saves.items():
-            present, due = ({place.part for place in group} for group in (parts, fullest))
-            if present < due and _order(parts[0]) > _order(fullest[0]):
-                for part in due - present:
-                    store = below(root, (*save, *part))
-                    store.list()  # raises if it is only that we may not look
-                    why = f"{store.quoted()} holds no checkpoint, unlike at step {fullest[0].step}"
-                    yield Place(store, save, part, parts[0].step, why)
+        groups = list(saves.values())
+        held = [{place.part for place in group} for group in groups]
+        fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
+        # A part of another name, such as an export, is due only if it has always been there.
+        constant = set.intersection(*held[: fullest + 1]) if fullest else set()
+        due = constant | {part for part in held[fullest] if all(map(steps.is_part, part))}
+        for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
+            for part in due - present if present < held[fullest] else ():
+                store = below(root, (*first.save, *part))
+                store.list()  # raises if it is only that we may not look
+                why = f"{store.quoted()} holds no checkpoint, unlike at step"
+                yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")

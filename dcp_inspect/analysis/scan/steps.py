@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-_NUMBER = r"([0-9]{1,18})(?![0-9])"
+_NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,3})?[km](?![a-z])|[0-9]{1,18}(?![0-9]))"
+_FACTORS = {"k": 1_000, "m": 1_000_000}
 _WORD_START = r"(?<![a-z])"
 # Most telling first, so that "epoch=1-step=100" is step 100.
 _TELLING = [
@@ -19,7 +20,17 @@ _TELLING = [
         rf"{_WORD_START}(?:epoch|ep)[-_=]?{_NUMBER}",
     )
 ]
-_LAST_NUMBER = re.compile(rf"(?<![0-9]){_NUMBER}(?:\.[a-z]+)?$")
+_EPOCH = _TELLING[-1]
+_LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?:\.[a-z]+)?$")
+# Eight bare digits may be a step, so a date needs separators or a time.
+_TIME = r"[-_ t]?(?:[-_:.]?[0-9]{2}){2,3}"
+_DATE = rf"(?<![0-9])20\d\d(?:[-_.][01]\d[-_.][0-3]\d(?:{_TIME})?|\d{{4}}(?=\D){_TIME})"
+# Numbers at the end of a name that are no step: a date and time, a metric, or a precision.
+_NO_STEP = re.compile(
+    rf"(?:{_DATE}|(?<![a-z0-9])[a-z_]{{0,20}}[-=]?[0-9]{{1,9}}\.[0-9]+|(?:fp|bf|int)(?:8|16|32))"
+    r"(?:\.[a-z]+)?$",
+    re.IGNORECASE,
+)
 # Accelerate numbers the models and optimizers of one step.
 _PART = re.compile(
     r"(pytorch_model(_fsdp)?|optimizer)(_[0-9]{1,2})?|model|optim|weights|dcp|state|sharded"
@@ -33,7 +44,7 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
         if (step := _told_step(name)) is not None:
             return at, step
     for at, name in named[:1]:
-        if found := _LAST_NUMBER.search(name):
+        if found := _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ ")):
             return at, int(found[1])
     return None
 
@@ -44,7 +55,18 @@ def own_step(folders: Sequence[str]) -> int | None:
 
 
 def _told_step(name: str) -> int | None:
-    return next((int(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
+    name = _NO_STEP.sub("", name) if re.search(_DATE + "$", name, re.IGNORECASE) else name
+    return next((_number(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
+
+
+def _number(text: str) -> int:
+    factor = _FACTORS.get(text[-1].lower())
+    return round(float(text[:-1]) * factor) if factor else int(text)
+
+
+def epoch(folders: Sequence[str]) -> int | None:
+    found = _EPOCH.search("/".join(folders))
+    return _number(found[1]) if found else None
 
 
 def is_part(name: str) -> bool:

@@ -18,7 +18,7 @@ from dcp_inspect.format.index import FileInfo, Index
 from dcp_inspect.format.keys import Keys
 from dcp_inspect.format.locate import read_index
 from dcp_inspect.format.store import Store
-from dcp_inspect.wording import counted, quoted
+from dcp_inspect.wording import counted, quoted, some
 
 # The first of these codes among a checkpoint's errors gives its status. Any other is damage.
 _STATUSES = {
@@ -142,6 +142,13 @@ class Visitor:
         self._last[place.run, place.part] = place, index
         if last is None or last[0].step == place.step:
             return
+        if gone := [key for key in last[1].tensors if key not in index.tensors]:
+            message = (
+                f"This step lacks {counted(len(gone), 'tensor')} that step {last[0].step} has: "
+                f"{some(gone, 3)}."
+            )
+            fix = "If it is an export or a salvage, it may not be enough to resume from."
+            visit.findings.append(Finding("warning", "keys-dropped", message, fix))
         stores = last[0].store, place.store
         visit.unchanged = len(unchanged_weights(stores, last[1], index, keys, self.executor))
         if visit.unchanged == len(keys):
