@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dcp_inspect.export.job import damage_code
 from dcp_inspect.export.run import Exported
 from dcp_inspect.findings import Finding, Outcome
+from dcp_inspect.format import seal
 from dcp_inspect.format.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
@@ -37,8 +38,13 @@ def left_out(reader: Reader, done: Exported) -> list[LeftOut]:
     ]
     return rows + [
         LeftOut(name, "file", "side-files-left-out", "It lies beside the checkpoint's own files.")
-        for name in reader.side_files()
+        for name in _side_files(reader)
     ]
+
+
+def _side_files(reader: Reader) -> list[str]:
+    """A seal is of the source's bytes, and so of no use beside the copy."""
+    return [name for name in reader.side_files() if name != seal.NAME]
 
 
 def outcome(reader: Reader, done: Exported) -> Outcome:
@@ -109,7 +115,7 @@ def _omissions(reader: Reader, done: Exported) -> Iterator[Finding]:
             f"safetensors holds only tensors, so these objects were left out: {some(objects, 20)}.",
             'Use format="torch" or "dcp" to keep them. `.left_out` lists them all.',
         )
-    if files := reader.side_files():
+    if files := _side_files(reader):
         yield Finding(
             "info",
             "side-files-left-out",

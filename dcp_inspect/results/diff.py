@@ -145,6 +145,7 @@ class Diff(Paged):
             counts=self._status_counts(),
             tolerance=comparison.options.tolerance,
             weights=len(self._weights()),
+            changed_weights=[pair.key for pair in self._weights() if pair.status != "equal"],
             unchanged_weights=self.unchanged_weights,
             not_checked=self.not_checked,
         )

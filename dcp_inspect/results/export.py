@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import warnings
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dcp_inspect.analysis.roles import share_by_role
 from dcp_inspect.export import notes
 from dcp_inspect.export.casting import target_dtype
 from dcp_inspect.export.options import Options
@@ -22,7 +24,7 @@ from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
 from dcp_inspect.results.export_survey import survey
 from dcp_inspect.results.report import Report
-from dcp_inspect.views.findings import outcome_page
+from dcp_inspect.views.findings import abridged_page
 from dcp_inspect.views.page import MAX_ROWS, Page, Table
 from dcp_inspect.wording import some
 
@@ -46,6 +48,7 @@ class ExportReport(Report):
             for key, name in done.contents.names.items()
             if key not in done.contents.losses.errors
         ]
+        self._kept = share_by_role(reader.index, done.contents.names, kinds)
         self._complete = not (done.contents.losses.errors or done.contents.survey.blind_spots)
 
     @property
@@ -81,7 +84,12 @@ class ExportReport(Report):
         rows = [row[:3] for row in self._left_out[:MAX_ROWS]]
         omitted = len(self._left_out) - len(rows)
         table = Table("Left out", ("key", "kind", "code"), rows, omitted, folded=self._complete)
-        return outcome_page(self._outcome, [table] if rows else [])
+        page = abridged_page(self._outcome, [table] if rows else [])
+        if self._complete:
+            return page
+        kept = [("kept", self._kept)] if self._kept else []
+        headline = f"INCOMPLETE: {self._outcome.title}"
+        return replace(page, headline=headline, facts=[*kept, *page.facts])
 
 
 def export(

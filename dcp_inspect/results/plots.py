@@ -120,10 +120,12 @@ def _stats(
     reader: Reader, inventory: Inventory, keys: Keys, frame: pd.DataFrame | None
 ) -> pd.DataFrame:
     """Unless told otherwise, only the model is read: the optimizer is usually twice its size."""
+    model = [key for key, role in inventory.roles.items() if role == "model"]
     if frame is None:
-        model = [key for key, role in inventory.roles.items() if role == "model"]
         chosen = (model or None) if keys is None else keys
         return read_stats(reader.store, inventory.index, chosen, "tensor", None)
     if not {"key", "status", *NUMBERS} <= set(getattr(frame, "columns", ())):
         raise UsageError("`stats` takes the frame that stats() returns, or some of its rows.")
+    if keys is None and set(frame["key"]) >= inventory.roles.keys() and model:
+        return frame[frame["key"].isin(model)]
     return frame[frame["key"].isin(select(frame["key"].tolist(), keys))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,8 +18,8 @@ from dcp_inspect.format.store import Store
 from dcp_inspect.live.renaming import RenamingPlanner
 from dcp_inspect.live.target import describe_target
 from dcp_inspect.results.report import Report
-from dcp_inspect.views.findings import outcome_page
-from dcp_inspect.views.page import MAX_ROWS, Note, Page, Paged, Table
+from dcp_inspect.views.findings import abridged_page
+from dcp_inspect.views.page import MAX_ROWS, Page, Paged, Table
 from dcp_inspect.wording import counted
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ _KEYS = {
     "saved_dtype": TEXT,
     "target_dtype": TEXT,
 }
-_SHOWN_PER_CODE = 3
 
 
 class KeyRename(Paged, Mapping[str, str]):
@@ -92,23 +90,12 @@ class PreflightReport(Report):
         return {**super().to_dict(), "keys": keys, "rename": dict(self._rename)}
 
     def _page(self) -> Page:
-        """A few findings of each kind, so that a thousand missing keys hide nothing else."""
         renamed = set(self._rename.values())
-        shown, hidden = [], Counter[str]()
-        seen = Counter[str]()
-        for finding in self._outcome.worst_first():
-            repaired = finding.code == "key-missing" and finding.key in renamed
-            seen[finding.code] += not repaired
-            if repaired or seen[finding.code] > _SHOWN_PER_CODE:
-                hidden[finding.code] += 1
-            else:
-                shown.append(finding)
-        more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
-        parts: list[Table | Note] = [Note("More in .findings", f"{more}.")] if hidden else []
-        page = outcome_page(
-            replace(self._outcome, findings=tuple(shown)), [*parts, *self._rename._table("Rename")]
+        return abridged_page(
+            self._outcome,
+            self._rename._table("Rename"),
+            lambda finding: finding.code == "key-missing" and finding.key in renamed,
         )
-        return replace(page, headline=outcome_page(self._outcome).headline)
 
 
 def preflight(

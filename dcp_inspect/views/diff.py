@@ -28,6 +28,7 @@ class DiffFacts:
     counts: Mapping[str, int]
     tolerance: tuple[float, float]
     weights: int
+    changed_weights: Sequence[str]
     unchanged_weights: Sequence[str]
     not_checked: Sequence[str]
 
@@ -36,12 +37,19 @@ def diff_page(facts: DiffFacts, keys: pd.DataFrame, shards: pd.DataFrame) -> Pag
     lines = [("a", facts.labels[0]), ("b", facts.labels[1])]
     if any(facts.tolerance):
         lines.append(("tolerance", "rtol {:g}, atol {:g}".format(*facts.tolerance)))
+    if facts.weights and "different" in facts.counts:
+        lines.append(
+            (
+                "model",
+                f"{len(facts.changed_weights):,} of {counted(facts.weights, 'tensor')} changed",
+            )
+        )
     if relaid := int(keys["layout_changed"].sum()):
         lines.append(("layout", f"differs for {counted(relaid, 'tensor')}"))
-    parts: list[Table | Note] = [*_notes(facts, keys), *_tables(keys)]
+    parts: list[Table | Note] = [*_notes(facts, keys), *_tables(facts, keys)]
     if len(shards):
         columns = ["key", "rank_a", "rank_b", "offsets", "sizes", "differing", "max_abs"]
-        worst_first = shards.sort_values("max_abs", ascending=False, kind="stable")
+        worst_first = _weights_first(facts, shards, "max_abs")
         parts.append(Table.of("Shards that differ", worst_first[columns], 10, folded=True))
     if facts.not_checked:
         parts.append(Note("Not checked", "; ".join(facts.not_checked) + "."))
@@ -83,12 +91,18 @@ def _notes(facts: DiffFacts, keys: pd.DataFrame) -> Iterator[Note]:
         yield Note("unchanged", f"{share} did not change: {some(unchanged, 3)}.", "info")
 
 
-def _tables(keys: pd.DataFrame) -> Iterator[Table]:
+def _weights_first(facts: DiffFacts, rows: pd.DataFrame, size: str) -> pd.DataFrame:
+    """Otherwise moments and step counters, which change the most, would fill every table."""
+    ranked = rows.assign(is_weight=rows["key"].isin(facts.changed_weights))
+    return ranked.sort_values(["is_weight", size], ascending=False, kind="stable")
+
+
+def _tables(facts: DiffFacts, keys: pd.DataFrame) -> Iterator[Table]:
     measured = keys["differing"].notna()
     for title, statuses, columns in _TABLES:
         rows = keys[keys["status"].isin(statuses) & (measured | (title != "Values"))]
         if title == "Values":
-            rows = rows.sort_values("rel_l2", ascending=False, kind="stable")
+            rows = _weights_first(facts, rows, "rel_l2")
         if len(rows):
             yield Table.of(title, rows[["key", *columns.split()]], 15)
     different = keys["status"] == "different"

@@ -1,10 +1,14 @@
 """The page of a report: the verdict, the findings, and what was not checked."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from dcp_inspect.findings import SEVERITIES, Finding, Outcome
 from dcp_inspect.views.page import MAX_ROWS, Note, Page, Table, Tone
 from dcp_inspect.wording import counted
+
+_SHOWN_PER_CODE = 3
 
 
 def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
@@ -17,6 +21,24 @@ def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
         if phrases:
             parts.append(Note(label, "; ".join(phrase.rstrip(".") for phrase in phrases) + "."))
     return Page(f"{_verdict(outcome)}: {outcome.title}", _tone(outcome), outcome.facts, parts)
+
+
+def abridged_page(
+    outcome: Outcome, tables: Sequence[Table], hide: Callable[[Finding], bool] = lambda _: False
+) -> Page:
+    """A few findings of each code, so that a thousand of one kind hide nothing else."""
+    shown: list[Finding] = []
+    seen, hidden = Counter[str](), Counter[str]()
+    for finding in outcome.worst_first():
+        seen[finding.code] += not hide(finding)
+        if hide(finding) or seen[finding.code] > _SHOWN_PER_CODE:
+            hidden[finding.code] += 1
+        else:
+            shown.append(finding)
+    more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
+    notes = [Note("More in .findings", f"{more}.")] if hidden else []
+    page = outcome_page(replace(outcome, findings=tuple(shown)), [*notes, *tables])
+    return replace(page, headline=f"{_verdict(outcome)}: {outcome.title}", tone=_tone(outcome))
 
 
 def _verdict(outcome: Outcome) -> str:

@@ -152,7 +152,7 @@ def _heat_map(matrix: Ints, savers: list[str], loaders: list[str], room: Room) -
     rows, columns = np.nonzero(matrix)
     corners = (left + columns * width, top + rows * height)
     rects = np.column_stack(np.broadcast_arrays(*corners, width, height))
-    shades = [to_hex(color) for color in colormaps["viridis_r"](np.linspace(0, 1, _SHADES))]
+    shades = [to_hex(color) for color in colormaps["Blues"](np.linspace(0.2, 1, _SHADES))]
     counts, most = matrix[rows, columns].tolist(), int(matrix.max())
     fills = [shades[count * (_SHADES - 1) // most] for count in counts]
     drawing.boxes(rects, fills)

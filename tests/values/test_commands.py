@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import dcp_inspect as di
 from dcp_inspect import testing
 from dcp_inspect.cli import main
 from tests.values.tiling import noise, rank_local, tiled
@@ -85,3 +86,13 @@ def test_no_command_imports_torch(run):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_diff_of_two_steps_shows_weights_first(tmp_path):
+    steps = [di.testing.healthy(tmp_path / f"at-{step}", step=step) for step in (1, 2)]
+    assert repr(di.diff(*steps)).split("Values\n")[1].splitlines()[1].startswith("  model.")
+
+
+def test_a_glob_that_lacks_its_outer_level_is_completed():
+    with pytest.raises(di.CheckpointError, match=r"'optimizer\.state\.\*'"):
+        di.sample().stats("state.*")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from dcp_inspect.analysis.preflight.dialects import EXPORT
-from dcp_inspect.analysis.preflight.edits import Rule, roots
+from dcp_inspect.analysis.preflight.edits import Rule, edits, roots, unwrapped
 from dcp_inspect.analysis.preflight.matching import Matches
 from dcp_inspect.analysis.preflight.ranks import names_a_rank
 from dcp_inspect.analysis.preflight.records import Load
@@ -38,6 +38,7 @@ def review_names(load: Load, matches: Matches, rules: Sequence[Rule]) -> Iterato
         rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
         message = f"The checkpoint has {counted(len(matches.rename), 'key')} under other names"
         yield Finding("error", "rename-needed", f"{message} ({changes}); {rest}.", _APPLY)
+        yield from _uncertain(load, matches.rename)
     if matches.ties:
         yield _ambiguous(matches.ties)
     if not load.matched:
@@ -45,6 +46,26 @@ def review_names(load: Load, matches: Matches, rules: Sequence[Rule]) -> Iterato
     whole = [key for key in load.missing if key not in load.target.entries]
     if whole and (split := set(whole) & {a for key in load.unread for a in ancestors(key)}):
         yield _fallback(load, sorted(split))
+
+
+def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
+    """One module with a new name looks just like a new module, such as a fresh head."""
+    modules: dict[object, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for saved, key in rename.items():
+        for edit in () if ".state." in f".{key}" else edits(unwrapped(saved), unwrapped(key)):
+            if all(edit):
+                modules[edit].setdefault(key.rpartition(".")[0], (saved, key))
+    is_everything = not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1
+    lone = (next(iter(found.values())) for found in modules.values() if len(found) == 1)
+    for saved, key in () if is_everything else dict.fromkeys(lone):
+        yield Finding(
+            "warning",
+            "rename-uncertain",
+            f"The rename takes {quoted(key)} from {quoted(saved)}, on no more evidence than that "
+            "both are left over and have the same shape. No other module follows that rule.",
+            "If they are different things, leave that module out of the rename and of the target.",
+            key,
+        )
 
 
 def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:

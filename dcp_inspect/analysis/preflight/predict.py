@@ -52,7 +52,7 @@ def predict(store: Store, everything: Index, target: Target, given: Rename) -> P
     groups = parameter_groups(objects.values)
     matches = find_rename(load, groups)
     found_rules = rules(matches.rename)
-    statuses, faults, failed = _review_matched(load, objects)
+    statuses, faults, failed = _review_matched(store, load, objects)
     findings = (
         *target.findings,
         *dialects.review_dialect(index, target.rank),
@@ -83,7 +83,7 @@ def _read_objects(store: Store, load: Load) -> stored.Objects:
 
 
 def _review_matched(
-    load: Load, objects: stored.Objects
+    store: Store, load: Load, objects: stored.Objects
 ) -> tuple[dict[str, str], list[Finding], set[str | None]]:
     """Each shared key's status, the findings about them, and the keys that will not be filled."""
     statuses, findings = {}, []
@@ -94,7 +94,7 @@ def _review_matched(
     fitting = [key for key, status in statuses.items() if status != "shape"]
     findings += stored.review_coverage(load, fitting)
     failed: set[str | None] = set()
-    for finding, lost in stored.review_files(load, fitting):
+    for finding, lost in stored.review_files(store, load, fitting):
         findings.append(finding)
         failed.update(lost)
     present = [key for key in fitting if key not in failed and load.wanted[key].shape is None]

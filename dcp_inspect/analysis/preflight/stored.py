@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dcp_inspect.analysis.check.files import check_files
+from dcp_inspect.analysis.check.ledger import Ledger
 from dcp_inspect.analysis.preflight.dialects import EXPORT
 from dcp_inspect.analysis.preflight.modules import class_names, unimportable
 from dcp_inspect.analysis.preflight.optimizer_keys import PARAMETER_LISTS
@@ -27,6 +29,10 @@ _OBJECT_BYTES = 2**16
 _LIST_BYTES = 2**24
 _BATCH_BYTES = 2**25
 _STOCK_TRANSFORMS = (RAW, "stream.zstd/")
+_REPLACED = {
+    "lfs-pointer": "is a Git LFS pointer: run `git lfs pull`",
+    "item-mismatch": "is from another rank or another save",
+}
 _CHECK = "Run check() to see what is lost, and restore it from where it was saved."
 
 
@@ -78,12 +84,19 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
     )
 
 
-def review_files(load: Load, keys: Iterable[str]) -> Iterator[tuple[Finding, list[str]]]:
+def review_files(
+    store: Store, load: Load, keys: Iterable[str]
+) -> Iterator[tuple[Finding, list[str]]]:
     """One finding for each file or encoding that fails, with the keys that fail on this rank."""
     index = load.index
     sizes = [index.listing[name].size if name in index.listing else -1 for name in index.file_names]
     lost = index.file_offset + index.file_length > np.array([*sizes, -1])[index.file]
-    foreign = [not all(t.startswith(_STOCK_TRANSFORMS) for t in ts) for ts in index.transform_sets]
+    readable = _STOCK_TRANSFORMS if load.target.reads_zstd else (RAW,)
+    ledger = Ledger(store, index, index.listing)
+    check_files(ledger, deep=False)
+    replaced = {fault.file: fault.code for fault in ledger.faults if fault.code in _REPLACED}
+    lost |= np.array([*(name in replaced for name in index.file_names), False])[index.file]
+    foreign = [not all(t.startswith(readable) for t in ts) for ts in index.transform_sets]
     failing = lost | np.array(foreign, bool)[index.transform]
     # A cause is a file, or a set of transforms counted downwards from below UNKNOWN.
     cause = np.where(lost, index.file, UNKNOWN - 1 - index.transform)
@@ -94,7 +107,8 @@ def review_files(load: Load, keys: Iterable[str]) -> Iterator[tuple[Finding, lis
             for number in np.unique(cause[rows[failing[rows]]]).tolist():
                 users[number].append(key)
     for number, affected in sorted(anywhere.items()):
-        yield _failing(index, number, here[number] or affected, bool(here[number])), here[number]
+        own = here[number]
+        yield _failing(index, number, own or affected, bool(own), replaced), own
 
 
 def _rows(load: Load, key: str) -> tuple[Ints, Ints]:
@@ -110,7 +124,9 @@ def _rows(load: Load, key: str) -> tuple[Ints, Ints]:
     return own + tensor.first_row, every + tensor.first_row
 
 
-def _failing(index: Index, cause: int, keys: list[str], here: bool) -> Finding:
+def _failing(
+    index: Index, cause: int, keys: list[str], here: bool, replaced: Mapping[str | None, str]
+) -> Finding:
     severity: Severity = "error" if here else "warning"
     effect = f"The load raises {'' if here else 'on other ranks '}for {some(keys, 3)}."
     if cause < UNKNOWN:
@@ -127,7 +143,10 @@ def _failing(index: Index, cause: int, keys: list[str], here: bool) -> Finding:
         return Finding(severity, "no-storage-entry", message, _CHECK, keys[0])
     file, rank = index.file_names[cause], index.file_ranks.item(cause)
     code, state = "file-missing", "is missing"
-    if file in index.listing:
+    if file in replaced:
+        code, state = replaced[file], _REPLACED[replaced[file]]
+        effect = effect.replace("raises", "raises or gives wrong values")
+    elif file in index.listing:
         code, state = (
             "file-truncated",
             f"ends too early, after {counted(index.listing[file].size, 'byte')}",
