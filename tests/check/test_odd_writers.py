@@ -22,7 +22,7 @@ def codes(report):
 
 
 def rewritten(folder, state, change):
-    dcp.save(state, checkpoint_id=folder, no_dist=True)
+    dcp.save(state, checkpoint_id=folder)
     metadata = dcp.FileSystemReader(folder).read_metadata()
     change(metadata.storage_data)
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
@@ -99,7 +99,7 @@ def test_objects_that_a_planner_stores_as_json(tmp_path):
             return value if torch.is_tensor(value) else io.BytesIO(json.dumps(value).encode())
 
     folder = tmp_path / "saved"
-    dcp.save({"w": torch.ones(2), "s": [1]}, checkpoint_id=folder, planner=AsJson(), no_dist=True)
+    dcp.save({"w": torch.ones(2), "s": [1]}, checkpoint_id=folder, planner=AsJson())
     ckpt = di.open(folder)
     with pytest.raises(di.CheckpointError, match="raw=True"):
         ckpt.read("s")
@@ -123,7 +123,7 @@ def test_safetensors_blobs_beside_objects_and_frames(tmp_path, single_file, comp
         _extensions=[ZStandard()] if compressed else None,
     )
     state = {"a": torch.rand(3, 2), "b": torch.arange(5), "step": 7}
-    dcp.save(state, storage_writer=writer, no_dist=True)
+    dcp.save(state, storage_writer=writer)
     ckpt = di.open(tmp_path)
     assert ckpt.check(deep=True).findings.empty
     torch.testing.assert_close(ckpt.state_dict(), state, rtol=0, atol=0)
