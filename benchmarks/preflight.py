@@ -39,7 +39,7 @@ def _save(folder: Path, keys: int) -> None:
 
     warnings.filterwarnings("ignore", "torch.distributed is")
     writer = dcp.FileSystemWriter(folder, sync_files=False)
-    dcp.save(training_state(keys, SAVED, "cpu"), storage_writer=writer, no_dist=True)
+    dcp.save(training_state(keys, SAVED, "cpu"), storage_writer=writer)
 
 
 def _preflight(folder: Path, keys: int, parameter: str) -> float:

@@ -69,7 +69,8 @@ def _lost(
             places = (key, casualty.file, None)
             cause = next(causes[code, place] for place in places if (code, place) in causes)
             what = cause.message.partition(". ")[0].removesuffix(".")
-            lost[key] = DamageError(f"Cannot read {quoted(key)}: {what}. {cause.fix}", code)
+            named = what if what.startswith(quoted(key)) else f"Cannot read {quoted(key)}: {what}"
+            lost[key] = DamageError(f"{named}. {cause.fix}", code)
     return lost
 
 

@@ -52,7 +52,8 @@ def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
     """One module with a new name looks just like a new module, such as a fresh head."""
     modules: dict[object, dict[str, tuple[str, str]]] = defaultdict(dict)
     for saved, key in rename.items():
-        for edit in () if ".state." in f".{key}" else edits(unwrapped(saved), unwrapped(key)):
+        of_optimizer = ".state." in f".{key}" or "param_groups" in key
+        for edit in () if of_optimizer else edits(unwrapped(saved), unwrapped(key)):
             if all(edit):
                 modules[edit].setdefault(key.rpartition(".")[0], (saved, key))
     is_everything = not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1
