@@ -13,7 +13,7 @@ from dcp_inspect.format.archive import Archive
 from dcp_inspect.format.chunk import Chunk, Headers, open_chunk
 from dcp_inspect.format.index import Item
 from dcp_inspect.format.item_bytes import BLOCK_BYTES, ItemBytes, untransformed
-from dcp_inspect.format.objects import is_plain_text
+from dcp_inspect.format.objects import is_json
 from dcp_inspect.format.prefetch import Prefetch
 from dcp_inspect.format.signatures import is_legacy_torch_save
 from dcp_inspect.format.store import Store
@@ -52,7 +52,7 @@ class Sources:
 
         def opened(copy: Item) -> tuple[ItemBytes, _Fingerprint, bool]:
             source = untransformed(self._fetched.bytes_of(copy))
-            if is_plain_text(source):
+            if is_json(source):
                 return source, [(b"", source.length, _crc(source, 0, source.length))], False
             return source, *(_parsed(source) if is_bare_pickle(source) else _verified(source))
 

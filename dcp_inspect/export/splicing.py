@@ -15,7 +15,7 @@ from dcp_inspect.export.sources import is_bare_pickle
 from dcp_inspect.format import dtypes
 from dcp_inspect.format.archive import Archive
 from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.objects import is_plain_text
+from dcp_inspect.format.objects import is_json
 from dcp_inspect.format.unpickle import BadPickle, Machine
 
 # What torch.load(weights_only=True) accepts in every release from 2.6 on.
@@ -52,7 +52,7 @@ class _Instruction(NamedTuple):
 
 def splice(source: ItemBytes, first_storage: int) -> Spliced | None:
     """None if the object can only be carried as bytes. Storages are numbered from the one given."""
-    if is_plain_text(source):
+    if is_json(source):
         return None
     archive = None if is_bare_pickle(source) else Archive(source)
     if archive and archive.is_big_endian():

@@ -7,7 +7,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError
@@ -75,14 +74,17 @@ def add_items(
 
     widths = np.array([item_size(kind[1]) if kind else -1 for kind in kinds.values()], np.int64)
     nbytes = builder.measured(sizes, prod) * widths[key]
-    if _is_safetensors_after_frames(file_length, nbytes, transform, widths[key] > 0):
-        tensors, last = widths[key] > 0, np.zeros(len(builder.files) + 1, np.int64)
+    tensors = widths[key] > 0
+    if transform.any() and _is_safetensors_after_frames(
+        *(values[tensors] for values in (file_offset, file_length, nbytes, transform))
+    ):
+        last = np.zeros(len(builder.files) + 1, np.int64)
         np.maximum.at(last, file[tensors], file_offset[tensors])
         file_offset[tensors], transform[tensors] = last[file[tensors]] + _EMPTY_FRAME_BYTES, 0
     bare = (file_length == nbytes) & (transform == 0) & (file != UNKNOWN)
     if bare.any():
         # Only a safetensors blob gives every tensor in a file no more bytes than its values.
-        archives = file[~bare & (widths[key] > 0)]
+        archives = file[~bare & tensors]
         transform[bare & ~np.isin(file, archives)] = builder.transforms[(IN_SAFETENSORS,)]
 
     numbers = np.array([builder.keys[name] for name in kinds], np.int64)
@@ -91,10 +93,13 @@ def add_items(
 
 
 def _is_safetensors_after_frames(
-    file_length: Ints, nbytes: Ints, transform: Ints, tensors: NDArray[np.bool_]
+    file_offset: Ints, file_length: Ints, nbytes: Ints, transform: Ints
 ) -> bool:
     """With zstd and safetensors both, torch writes an empty frame for each tensor, then a blob."""
-    return bool(tensors.any() and ((file_length == nbytes) & (transform != 0))[tensors].all())
+    if not ((file_length == nbytes) & (transform != 0)).all():
+        return False
+    # Tensors of one size could compress to just that size by chance.
+    return len(np.unique(nbytes)) > 1 or _EMPTY_FRAME_BYTES in np.diff(np.sort(file_offset))
 
 
 def _chunk_records(entries: dict[Any, Any], kinds: dict[str, Any]) -> tuple[list[Any], list[int]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,6 @@ from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.wording import byte_size
 
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
-_TEXT = re.compile(rb"[\t\n\r -~]+")
 _TEXT_SUFFIXES = (".txt", ".yaml", ".yml", ".toml", ".md", ".log")
 
 
@@ -72,11 +70,15 @@ def _identity(source: ItemBytes) -> bytes:
     return b"".join(archive.read(name) for name in archive.records if name.startswith(b"data"))
 
 
-def is_plain_text(source: ItemBytes) -> bool:
-    """Such as JSON. Damage turns no archive into this."""
+def is_json(source: ItemBytes) -> bool:
+    """Some planners store objects so. Damage turns no archive into it."""
     if not 0 < source.length <= BLOCK_BYTES or source.read_near_edge(0, 1) == b"P":
         return False
-    return bool(_TEXT.fullmatch(source.read(0, source.length)))
+    try:
+        json.loads(bytes(source.read(0, source.length)))
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def decode(source: ItemBytes) -> Any:
@@ -84,8 +86,8 @@ def decode(source: ItemBytes) -> Any:
     head = source.read_near_edge(0, min(16, source.length))
     if is_legacy_torch_save(head):
         raise source.unsupported("it is in the format of torch 1.5; use torch.load if you trust it")
-    if is_plain_text(source):
-        raise source.unsupported("a planner stored it as text; read(key, raw=True) gives that")
+    if is_json(source):
+        raise source.unsupported("a planner stored it as JSON; read(key, raw=True) gives that")
     archive = None if head.startswith(_PICKLE_STARTS) else Archive(source)
     pickled = archive.read(b"data.pkl") if archive else bytes(source.read(0, source.length))
     make_tensor = _TensorMaker(archive) if archive else None
