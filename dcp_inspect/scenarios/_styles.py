@@ -63,7 +63,8 @@ def _step(state: dict[str, Any], mesh: DeviceMesh, number: int) -> torch.Tensor:
 
 def _obstacle(device: str) -> str | None:
     on_gpus = device == "cuda" or (device == "auto" and torch.cuda.device_count() >= _MOST_RANKS)
-    if on_gpus or hasattr(torch.cpu.Stream, "record_event"):
+    # FSDP2 needs CPU stream events, which 2.6 lacks, and HSDP gloo's average, which 2.7 lacks.
+    if on_gpus or torch.__version__ >= "2.8":
         return None
     return f"FSDP2 on the CPU needs a newer torch than {torch.__version__}"
 

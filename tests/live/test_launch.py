@@ -146,7 +146,7 @@ def test_output_is_labelled_and_includes_that_of_native_code(capsys):
 def test_lines_that_arrive_in_pieces_are_not_mixed(capsys):
     relay, accent = Relay(), "é".encode()
     relay.feed(0, "stdout", b"caf" + accent[:1])
-    relay.feed(1, "stdout", b"\r50%\r")
+    relay.feed(1, "stdout", b"[Gloo] Rank 1 is connected to 3 peer ranks. Expected: 3\n\r50%\r")
     relay.feed(0, "stdout", accent[1:] + b"\n")
     assert capsys.readouterr().out == "[rank 1] 50%\r[rank 0] café\n"
 

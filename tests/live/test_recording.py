@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import pickle
 import subprocess
 import sys
 from functools import partial
@@ -100,7 +99,7 @@ def assert_recorded(path):
 def test_every_mesh_and_placement_is_stored(saves, name):
     if name == "cached":
         versions.skip_on_torch_2_6("does not cache plans")
-    text = getattr(pickle.loads((saves / name / ".metadata").read_bytes()), recorded.ATTRIBUTE)
+    text = di.open(saves / name)._index.recorded
     assert {key: set(held) for key, held in recorded.decode(text).items()} == EXPECTED
     assert len(json.loads(text)["meshes"]) == 3
 

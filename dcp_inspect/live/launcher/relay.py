@@ -6,6 +6,8 @@ import time
 from collections import defaultdict, deque
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)")
+# Some releases of gloo announce every new group, on every rank.
+_NOISE = re.compile(rb"\r|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
 _PATIENCE_SECONDS = 1.0
 
 
@@ -30,7 +32,7 @@ class Relay:
                 self._show(rank, stream, [held + b"\n"])
 
     def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
-        texts = [line.decode(errors="replace") for line in lines if line != b"\r"]
+        texts = [line.decode(errors="replace") for line in lines if not _NOISE.fullmatch(line)]
         if stream == "stderr":
             self.last_errors[rank].extend(text.rstrip() for text in texts)
         target = getattr(sys, stream)
