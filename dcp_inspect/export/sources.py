@@ -53,7 +53,7 @@ class Sources:
         def opened(copy: Item) -> tuple[ItemBytes, _Fingerprint, bool]:
             source = untransformed(self._fetched.bytes_of(copy))
             if is_json(source):
-                return source, [(b"", source.length, _crc(source, 0, source.length))], False
+                return source, *_unverified(source)
             return source, *(_parsed(source) if is_bare_pickle(source) else _verified(source))
 
         source, _, has_crcs = _agreed(copies, opened, lambda first, other: first[1] == other[1])
@@ -128,4 +128,8 @@ def _parsed(source: ItemBytes) -> tuple[_Fingerprint, bool]:
             raise source.damage(f"its pickle is corrupt: {error}") from None
         except UnsupportedError:
             pass  # past a limit of our reader, which does not stop a copy
+    return _unverified(source)
+
+
+def _unverified(source: ItemBytes) -> tuple[_Fingerprint, bool]:
     return [(b"", source.length, _crc(source, 0, source.length))], False

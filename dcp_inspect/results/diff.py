@@ -138,14 +138,14 @@ class Diff(Paged):
                 yield (pair.key, a.rank, b.rank, *box, *sizes, a.offsets, b.offsets, a.file, b.file)
 
     def _page(self) -> Page:
-        comparison = self._comparison
+        comparison, weights = self._comparison, self._weights()
         facts = DiffFacts(
             labels=(comparison.stores[0].label, comparison.stores[1].label),
             equal=self.equal,
             counts=self._status_counts(),
             tolerance=comparison.options.tolerance,
-            weights=len(self._weights()),
-            changed_weights=[pair.key for pair in self._weights() if pair.status != "equal"],
+            weights=len(weights),
+            changed_weights=[pair.key for pair in weights if pair.status != "equal"],
             unchanged_weights=self.unchanged_weights,
             not_checked=self.not_checked,
         )

@@ -48,8 +48,10 @@ class ExportReport(Report):
             for key, name in done.contents.names.items()
             if key not in done.contents.losses.errors
         ]
-        self._kept = share_by_role(reader.index, done.contents.names, kinds)
         self._complete = not (done.contents.losses.errors or done.contents.survey.blind_spots)
+        self._kept = (
+            "" if self._complete else share_by_role(reader.index, done.contents.names, kinds)
+        )
 
     @property
     def path(self) -> Path:

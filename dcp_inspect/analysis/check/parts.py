@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dcp_inspect.analysis.check.files import RESTORE
 from dcp_inspect.analysis.check.ledger import Casualty, Fault, Ledger
 from dcp_inspect.analysis.check.messages import only
 from dcp_inspect.errors import DamageError, UnsupportedError
@@ -17,11 +18,7 @@ from dcp_inspect.wording import counted, quoted, rank_list, some
 
 def fault_of(error: DamageError, file: str | None, regions: tuple[Casualty, ...] = ()) -> Fault:
     """The error's own message has the cause and the particular cure."""
-    fix = (
-        "Run `git lfs pull` in the clone."
-        if error.code == "lfs-pointer"
-        else "Restore the file from a copy of this save, or resume from another checkpoint."
-    )
+    fix = "Run `git lfs pull` in the clone." if error.code == "lfs-pointer" else RESTORE
     return Fault(error.code, str(error), fix, file=file, regions=regions)
 
 
