@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import large_metadata
 from benchmarks.harness import Result, measure
 
-IMPORTS = ("dcp_inspect.api.opening", "dcp_inspect.results.check")
+IMPORTS = ("dcp_inspect.checkpoint", "dcp_inspect.check.report")
 TOTAL_BYTES = 2.2e9
 # The baseline takes the quickest of these, since a buffer beyond the processor's cache slows it.
 BUFFER_BYTES = (2**18, 2**20, 2**24)

@@ -8,7 +8,7 @@ from benchmarks.harness import Cost, Result, measure
 
 RANKS = 4
 ROW = 4096
-IMPORTS = ("torch", "torch.distributed.checkpoint.format_utils", "dcp_inspect.results.export")
+IMPORTS = ("torch", "torch.distributed.checkpoint.format_utils", "dcp_inspect.export.report")
 FORMATS = {"safetensors": "out.safetensors", "dcp": "out", "torch": "out.pt"}
 
 

@@ -8,7 +8,7 @@ from benchmarks.harness import Result, measure
 
 KEYS = 30_000
 GROWTH = 4
-IMPORTS = ("dcp_inspect.results.preflight", "pandas")
+IMPORTS = ("dcp_inspect.preflight.report", "pandas")
 SLOTS = ("step", "exp_avg", "exp_avg_sq")
 EXPERTS = 16
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import Result, measure
 
-IMPORTS = ["torch.distributed.checkpoint", "dcp_inspect.api.opening"]
+IMPORTS = ["torch.distributed.checkpoint", "dcp_inspect.checkpoint"]
 SMALL = (16, 16)
 COLUMNS = 1024
 

@@ -12,8 +12,8 @@ ROW = 4096
 IMPORTS = (
     "torch.distributed.checkpoint",
     "pandas",
-    "dcp_inspect.api.comparing",
-    "dcp_inspect.results.stats",
+    "dcp_inspect.checkpoint",
+    "dcp_inspect.compare.stats.report",
 )
 
 

@@ -11,7 +11,7 @@ from tests.viewer.browser import CHROMIUM, Notebook, chromium, new_page, noteboo
 _OPEN = """
 import time
 import dcp_inspect as di
-from dcp_inspect.api import opening
+import dcp_inspect as di
 started = time.perf_counter()
 ckpt = di.open({path!r})
 seconds = time.perf_counter() - started

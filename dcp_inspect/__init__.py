@@ -10,24 +10,22 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from dcp_inspect.errors import CheckpointError, LaunchError
 
 if _TYPE_CHECKING:
-    from dcp_inspect.api.comparing import diff, scan
-    from dcp_inspect.api.opening import open, sample
-    from dcp_inspect.api.playground import playground
-    from dcp_inspect.api.ranks import (
+    from dcp_inspect.catalog.layout_result import Layout
+    from dcp_inspect.checkpoint import Checkpoint, diff, open, sample, scan
+    from dcp_inspect.compare.diff.report import Diff
+    from dcp_inspect.display.report import Report
+    from dcp_inspect.formats.pickle.placeholder import Placeholder
+    from dcp_inspect.live.api import (
         check_resume,
         check_state,
         launch,
         roundtrip,
         roundtrip_matrix,
     )
-    from dcp_inspect.checkpoint import Checkpoint
-    from dcp_inspect.format.placeholder import Placeholder
+    from dcp_inspect.live.playground import playground
     from dcp_inspect.live.recording import RecordingPlanner
-    from dcp_inspect.live.renaming import RenamingPlanner
-    from dcp_inspect.results.diff import Diff
-    from dcp_inspect.results.layout import Layout
-    from dcp_inspect.results.report import Report
-    from dcp_inspect.results.scan import Scan
+    from dcp_inspect.preflight.renaming import RenamingPlanner
+    from dcp_inspect.runs.scan import Scan
 
 __version__ = "0.1.0"
 
@@ -56,18 +54,16 @@ __all__ = [
 
 # Imported on first use, because some need torch, which takes seconds.
 _HOMES = {
-    "api.opening": ("open", "sample"),
-    "api.playground": ("playground",),
-    "api.ranks": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
-    "api.comparing": ("diff", "scan"),
-    "live.renaming": ("RenamingPlanner",),
-    "checkpoint": ("Checkpoint",),
-    "format.placeholder": ("Placeholder",),
+    "live.playground": ("playground",),
+    "live.api": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
+    "preflight.renaming": ("RenamingPlanner",),
+    "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
+    "formats.pickle.placeholder": ("Placeholder",),
     "live.recording": ("RecordingPlanner",),
-    "results.diff": ("Diff",),
-    "results.scan": ("Scan",),
-    "results.layout": ("Layout",),
-    "results.report": ("Report",),
+    "compare.diff.report": ("Diff",),
+    "runs.scan": ("Scan",),
+    "catalog.layout_result": ("Layout",),
+    "display.report": ("Report",),
 }
 
 if not _TYPE_CHECKING:

@@ -1,27 +1,31 @@
-"""The handle that users hold. It only delegates.
+"""The handle that users hold, and the functions that open one. Each calls one feature.
 
 Most imports are inside the methods, so that opening loads neither torch nor matplotlib.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.analysis.inventory import Inventory
-from dcp_inspect.format.index import Index
-from dcp_inspect.format.keys import Keys, Rename, nest, select
-from dcp_inspect.format.locate import PathLike, open_index
-from dcp_inspect.format.reader import Reader
-from dcp_inspect.format.store import Store
+from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.catalog.layout_result import Layout
+from dcp_inspect.catalog.summary_result import Summary
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.locate import open_index
 from dcp_inspect.geometry.mesh import MeshSpec
-from dcp_inspect.results.layout import Layout
-from dcp_inspect.results.stored_tensor import StoredTensor
-from dcp_inspect.results.summary import Summary
+from dcp_inspect.keys.selecting import Keys, Rename, nest, select
+from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import LocalStore, Store
+from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.stored_tensor import StoredTensor
+from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-    from pathlib import Path
 
     import pandas as pd
     import torch
@@ -29,12 +33,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed.checkpoint import DefaultLoadPlanner
 
+    from dcp_inspect.catalog.load_plan_result import LoadPlan
+    from dcp_inspect.check.report import CheckReport
+    from dcp_inspect.compare.diff.report import Diff
+    from dcp_inspect.export.report import ExportReport
     from dcp_inspect.geometry.placements import PlacementsSpec
-    from dcp_inspect.results.check import CheckReport
-    from dcp_inspect.results.export import ExportReport
-    from dcp_inspect.results.load_plan import LoadPlan
-    from dcp_inspect.results.preflight import PreflightReport
-    from dcp_inspect.results.viewer import Viewer
+    from dcp_inspect.preflight.report import PreflightReport
+    from dcp_inspect.runs.scan import Scan
+    from dcp_inspect.viewer.explorer import Viewer
+
+SAMPLE_FOLDER = Path(__file__).parent / "sample_checkpoint"
 
 
 class Checkpoint:
@@ -137,7 +145,7 @@ class Checkpoint:
         for a frame that `stats()` gave, without which the model's tensors are read).
         For "modules" and "stats", `key` is a glob.
         """
-        from dcp_inspect.results.plots import plot
+        from dcp_inspect.catalog.plots.choice import plot
 
         return plot(
             self._reader,
@@ -167,7 +175,7 @@ class Checkpoint:
         deep: bool = False,
     ) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
-        from dcp_inspect.results.viewer import explore
+        from dcp_inspect.viewer.explorer import explore
 
         return explore(
             self._reader,
@@ -193,7 +201,7 @@ class Checkpoint:
         against: Checkpoint | PathLike | None = None,
     ) -> Path:
         """Write one page with the summary, findings and viewer. It needs no kernel or network."""
-        from dcp_inspect.results.html_page import to_html
+        from dcp_inspect.viewer.html_page import to_html
 
         return to_html(
             self._reader,
@@ -207,13 +215,13 @@ class Checkpoint:
 
     def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
         """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
-        from dcp_inspect.results.check import check
+        from dcp_inspect.check.report import check
 
         return check(self._store, self._index, deep, executor)
 
     def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> CheckReport:
         """Record checksums in a sidecar file, so that a later swap of files is provable."""
-        from dcp_inspect.results.check import seal
+        from dcp_inspect.check.report import seal
 
         return seal(self._store, self._index, overwrite, executor)
 
@@ -221,7 +229,7 @@ class Checkpoint:
         self, keys: Keys = None, by: str = "tensor", *, executor: Executor | None = None
     ) -> pd.DataFrame:
         """Stream min, max, mean, std, norm and counts of odd values, by "tensor" or "shard"."""
-        from dcp_inspect.results.stats import stats
+        from dcp_inspect.compare.stats.report import stats
 
         return stats(self._store, self._index, keys, by, executor)
 
@@ -229,7 +237,7 @@ class Checkpoint:
         self, state_dict: Any, *, rename: Rename = None, planner: DefaultLoadPlanner | None = None
     ) -> PreflightReport:
         """Predict `dcp.load(state_dict, planner=planner)`. Reads no tensor, and changes nothing."""
-        from dcp_inspect.results.preflight import preflight
+        from dcp_inspect.preflight.report import preflight
 
         return preflight(self._store, self._index, state_dict, rename=rename, planner=planner)
 
@@ -240,7 +248,7 @@ class Checkpoint:
 
         `placements` is one list for all tensors, or maps keys, globs and regexes to lists.
         """
-        from dcp_inspect.results.load_plan import plan_load
+        from dcp_inspect.catalog.load_plan_result import plan_load
 
         return plan_load(self._index, mesh, placements, keys=keys)
 
@@ -269,7 +277,7 @@ class Checkpoint:
         `weights_only` keeps a "torch" export to what `torch.load` opens by default. `sync` waits
         for the disk, so that the result also survives a power cut.
         """
-        from dcp_inspect.results.export import export
+        from dcp_inspect.export.report import export
 
         return export(
             self._store,
@@ -315,3 +323,79 @@ def _reader_of(other: Checkpoint | PathLike | None) -> Reader | None:
     if other is None:
         return None
     return other._reader if isinstance(other, Checkpoint) else Reader(*open_index(other))
+
+
+def open(
+    path: PathLike, mesh: MeshSpec | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Read a checkpoint's metadata. Nothing in it is executed, and nothing is written.
+
+    `path` is its folder, a file in it, a folder with just one checkpoint below, or an fsspec URL.
+    `mesh` is the mesh that saved it, if you know it: `{"dp": 2, "tp": 4}`, or explicit ranks such
+    as `[[3, 1], [0, 2]]`. `storage_options` go to fsspec.
+    """
+    return Checkpoint(*open_index(path, storage_options), mesh)
+
+
+def sample(*, mesh: MeshSpec | None = None) -> Checkpoint:
+    """A small transformer with AdamW state, saved by 8 ranks: FSDP2 (4) × tensor parallel (2)."""
+    _, index = open_index(SAMPLE_FOLDER)
+    return Checkpoint(LocalStore(str(SAMPLE_FOLDER), "sample"), index, mesh)
+
+
+def as_checkpoint(
+    source: Checkpoint | PathLike, storage_options: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    return source if isinstance(source, Checkpoint) else open(source, None, storage_options)
+
+
+def diff(
+    a: Checkpoint | PathLike,
+    b: Checkpoint | PathLike,
+    rtol: float = 0,
+    atol: float = 0,
+    *,
+    keys: Keys = None,
+    rename: Rename = None,
+    metadata_only: bool = False,
+    check_dtype: bool = True,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Diff:
+    """Compare two checkpoints of any layouts and dialects, without assembling a whole tensor.
+
+    Values match if `|a - b| <= atol + rtol * |b|`, or if both are NaN. `rename` turns a's keys
+    into b's. `metadata_only` reads no values. With `check_dtype=False`, matching values of another
+    dtype are `equal`.
+    """
+    from dcp_inspect.compare.diff.compare import Comparison, Options
+    from dcp_inspect.compare.diff.delta import Tolerance
+    from dcp_inspect.compare.diff.report import Diff
+
+    for name, bound in (("rtol", rtol), ("atol", atol)):
+        if not isinstance(bound, Real) or not 0 <= bound < float("inf"):
+            raise UsageError(f"`{name}` is a finite number from 0 up, not {quoted(bound)}.")
+    first, second = as_checkpoint(a, storage_options), as_checkpoint(b, storage_options)
+    options = Options(Tolerance(float(rtol), float(atol)), metadata_only, check_dtype)
+    stores = first._store, second._store
+    comparison = Comparison(stores, first._index, second._index, options, executor)
+    return Diff(comparison, comparison.run(keys, rename))
+
+
+def scan(
+    run_dir: PathLike,
+    *,
+    deep: bool = False,
+    keys: Keys = None,
+    stats: str | Iterable[str] | None = None,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Scan:
+    """A DataFrame of the checkpoints below a folder in step order, with `.newest_sound`.
+
+    Each is judged by `check(deep)`. `keys` and `stats` (such as `["norm", "max"]`) follow the
+    values of tensors across the steps, and a NaN or Inf among them makes a step unsound.
+    """
+    from dcp_inspect.runs.scan import scan
+
+    return scan(store_at(run_dir, storage_options), deep, keys, stats, executor)

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import dcp_inspect as di
-from dcp_inspect.analysis.layouts import infer_layouts
-from dcp_inspect.format import recorded, seal
-from dcp_inspect.format.chunk import open_chunk
-from dcp_inspect.format.index import FileInfo, Item
-from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.locate import read_index
-from dcp_inspect.format.objects import decode
-from dcp_inspect.format.store import Listing, Range, Store
+from dcp_inspect.catalog.layouts import infer_layouts
+from dcp_inspect.check import seal_file as seal
+from dcp_inspect.formats import recorded
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.locate import read_index
+from dcp_inspect.storage.store import FileInfo, Listing, Range, Store
+from dcp_inspect.values.chunk import open_chunk
+from dcp_inspect.values.objects import decode
 
 DATA = Path(__file__).parents[1] / "tests" / "data"
 # Larger tensors are legal, but reading them would only measure the allocator.

@@ -61,8 +61,8 @@ def _summary(args: argparse.Namespace) -> int:
 
 
 def _ls(args: argparse.Namespace) -> int:
-    from dcp_inspect.views.page import Page, Table
-    from dcp_inspect.views.summary import tensor_table
+    from dcp_inspect.catalog.summary_page import tensor_table
+    from dcp_inspect.display.page import Page, Table
 
     checkpoint = opened(args)
     patterns = [*args.patterns, *(args.keys or ())] or None

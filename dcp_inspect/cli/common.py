@@ -45,12 +45,12 @@ def add_keys(parser: argparse.ArgumentParser) -> None:
 
 
 def opened(args: argparse.Namespace, path: str | None = None) -> Checkpoint:
-    from dcp_inspect.api import opening
+    from dcp_inspect import checkpoint
 
     path = args.path if path is None else path
     if path == "sample" and not os.path.lexists(path):
-        return opening.sample(mesh=args.mesh)
-    return opening.open(path, args.mesh, args.storage_options)
+        return checkpoint.sample(mesh=args.mesh)
+    return checkpoint.open(path, args.mesh, args.storage_options)
 
 
 def print_json(value: Any) -> None:

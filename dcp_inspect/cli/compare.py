@@ -54,7 +54,7 @@ def register(commands: Commands) -> None:
 
 
 def _stats(args: argparse.Namespace) -> int:
-    from dcp_inspect.results.stats import review
+    from dcp_inspect.compare.stats.report import review
 
     checkpoint = opened(args)
     found = review(checkpoint._store, checkpoint._index, args.keys, args.by)
@@ -66,7 +66,7 @@ def _stats(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from dcp_inspect.api.comparing import diff
+    from dcp_inspect.checkpoint import diff
 
     first = opened(args, args.a)
     result = diff(
@@ -89,8 +89,8 @@ def _diff(args: argparse.Namespace) -> int:
 
 
 def _scan(args: argparse.Namespace) -> int:
-    from dcp_inspect.api.comparing import scan
-    from dcp_inspect.views.scan import scan_page
+    from dcp_inspect.checkpoint import scan
+    from dcp_inspect.runs.page import scan_page
 
     if args.newest:
         return _newest(args)
@@ -114,8 +114,8 @@ def _scan(args: argparse.Namespace) -> int:
 
 
 def _newest(args: argparse.Namespace) -> int:
-    from dcp_inspect.format.locate import store_at
-    from dcp_inspect.results.scan import newest_sound
+    from dcp_inspect.runs.scan import newest_sound
+    from dcp_inspect.storage.paths import store_at
 
     root = store_at(args.path, args.storage_options)
     path = newest_sound(root, args.deep, args.keys, args.stats)

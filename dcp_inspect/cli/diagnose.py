@@ -19,7 +19,7 @@ from dcp_inspect.errors import DamageError
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
-    from dcp_inspect.results.report import Report
+    from dcp_inspect.display.report import Report
 
 
 def register(commands: Commands) -> None:
@@ -41,14 +41,14 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _seal(args: argparse.Namespace) -> int:
-    from dcp_inspect.results.check import seal_if_sound
+    from dcp_inspect.check.report import seal_if_sound
 
     return _report(args, lambda c: seal_if_sound(c._store, c._index, args.overwrite, None))
 
 
 def _report(args: argparse.Namespace, job: Callable[[Checkpoint], Report]) -> int:
-    from dcp_inspect.format.locate import store_at
-    from dcp_inspect.results.check import unopened
+    from dcp_inspect.check.report import unopened
+    from dcp_inspect.storage.paths import store_at
 
     report: Report
     try:

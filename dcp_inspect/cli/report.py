@@ -31,9 +31,9 @@ def register(commands: Commands) -> None:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from dcp_inspect.results.html_page import write_page
-    from dcp_inspect.results.report import Report
-    from dcp_inspect.results.viewer_source import Source
+    from dcp_inspect.display.report import Report
+    from dcp_inspect.viewer.html_page import write_page
+    from dcp_inspect.viewer.source import Source
 
     if args.page is not None and args.output is not None:
         raise UsageError("Name the page once: after the checkpoint, or with --output.")

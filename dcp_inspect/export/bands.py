@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.format.dtypes import item_size
-from dcp_inspect.format.tensors import Assembly, Piece
+from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, intersect
 from dcp_inspect.tasks import batched_by_weight
+from dcp_inspect.values.tensors import Assembly, Piece
 
 SMALL_BAND_BYTES = 8 * 2**20
 

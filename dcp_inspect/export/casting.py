@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.tensor_spec import Raw, raw_dtype
-from dcp_inspect.format.torch_values import as_tensor, torch_dtype
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
+from dcp_inspect.values.torch_values import as_tensor, torch_dtype
 from dcp_inspect.wording import quoted
 
 _TARGETS = (

@@ -22,9 +22,9 @@ from dcp_inspect.export.bands import Band
 from dcp_inspect.export.casting import cast
 from dcp_inspect.export.sources import Sources
 from dcp_inspect.export.streaming import as_bytes, band_slabs
-from dcp_inspect.format.store import Store
 from dcp_inspect.geometry.boxes import Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
+from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import quoted
 
 UNREADABLE = (DamageError, UnsupportedError, UsageError)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dcp_inspect.export.job import Tensor
 from dcp_inspect.export.pickles import START, STOP, Pickled, call, dump, instance, named
-from dcp_inspect.format.index import KeyPath
+from dcp_inspect.formats.index import KeyPath
 from dcp_inspect.geometry.boxes import Boxes, Ints
 
 _MODULE = "torch.distributed.checkpoint.metadata"

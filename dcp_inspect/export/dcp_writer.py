@@ -18,8 +18,8 @@ from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.sharding import Sharding
 from dcp_inspect.export.sources import blocks
 from dcp_inspect.export.zips import TORCH_RECORDS, ZipLayout
-from dcp_inspect.format import names, recorded
-from dcp_inspect.format.dtypes import item_size
+from dcp_inspect.formats import names, recorded
+from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Boxes
 
 _STORAGE = "data/0"

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dcp_inspect.errors import CheckpointError, StorageError, UsageError
-from dcp_inspect.format.locate import PathLike, store_at
-from dcp_inspect.format.store import LocalStore, Store
+from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import LocalStore, Store
 from dcp_inspect.wording import byte_size, quoted
 
 _URL = re.compile(r"""[\s'"]*(?!file:)([A-Za-z][\w+.-]+):[:/]|.*(?<!file)://""")

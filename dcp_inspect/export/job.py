@@ -19,15 +19,15 @@ from dcp_inspect.export.copying import UNREADABLE, Task, copy_bands
 from dcp_inspect.export.options import Options
 from dcp_inspect.export.sources import Sources
 from dcp_inspect.findings import Finding
-from dcp_inspect.format.crc import joined_crc
-from dcp_inspect.format.dtypes import item_size
-from dcp_inspect.format.index import Index, Item, KeyPath
-from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.store import Store
-from dcp_inspect.format.tensors import plan_read
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Index, Item, KeyPath
+from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
+from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import THREADS, batched_by_weight, run_tasks
+from dcp_inspect.values.tensors import plan_read
 
 _TASKS_IN_FLIGHT = 256
 

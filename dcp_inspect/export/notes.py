@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dcp_inspect.check import seal_file as seal
 from dcp_inspect.export.job import damage_code
 from dcp_inspect.export.run import Exported
 from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.format import seal
-from dcp_inspect.format.reader import Reader
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _SUFFIX_FORMATS = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}

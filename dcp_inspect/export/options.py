@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from numbers import Real
 
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.keys import Keys, Rename
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
+from dcp_inspect.keys.selecting import Keys, Rename
 from dcp_inspect.wording import quoted, some
 
 FORMATS = ("safetensors", "torch", "dcp")

@@ -10,8 +10,8 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from dcp_inspect.format import dtypes
-from dcp_inspect.format.tensor_spec import row_major_strides
+from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.torchzip.tensor_spec import row_major_strides
 
 START, STOP = pickle.PROTO + b"\x02", pickle.STOP
 _STORAGE_CLASSES = {dtype: name for name, dtype in dtypes.BY_STORAGE_CLASS.items()}

@@ -15,10 +15,10 @@ from dcp_inspect.export.contents import Contents, Surveyor, choose
 from dcp_inspect.export.job import Job, LayoutOutdated, damage_code
 from dcp_inspect.export.options import Options
 from dcp_inspect.export.sharding import sharding
-from dcp_inspect.format.locate import PathLike
-from dcp_inspect.format.reader import Reader
-from dcp_inspect.format.torch_values import torch_dtype
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.tasks import THREADS
+from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.torch_values import torch_dtype
 
 _Writer = Callable[[Job], None]
 

@@ -13,7 +13,7 @@ from dcp_inspect.export.bands import Targets
 from dcp_inspect.export.copying import OutputFiles
 from dcp_inspect.export.job import Job, Tensor
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.format import dtypes, names
+from dcp_inspect.formats import dtypes, names
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.wording import byte_size, quoted, some
 

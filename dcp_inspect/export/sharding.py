@@ -10,10 +10,10 @@ import numpy as np
 from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.export.job import Tensor
 from dcp_inspect.export.options import Options
-from dcp_inspect.format import recorded
-from dcp_inspect.format.dtypes import item_size
-from dcp_inspect.format.index import Index
-from dcp_inspect.format.names import writing_rank
+from dcp_inspect.formats import recorded
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import (

@@ -9,17 +9,17 @@ from typing import TypeVar
 import numpy as np
 
 from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.format.archive import Archive
-from dcp_inspect.format.chunk import Chunk, Headers, open_chunk
-from dcp_inspect.format.index import Item
-from dcp_inspect.format.item_bytes import BLOCK_BYTES, ItemBytes, untransformed
-from dcp_inspect.format.objects import is_json
-from dcp_inspect.format.prefetch import Prefetch
-from dcp_inspect.format.signatures import is_legacy_torch_save
-from dcp_inspect.format.store import Store
-from dcp_inspect.format.tensors import copies_differ
-from dcp_inspect.format.unpickle import BadPickle, Machine
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
+from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
+from dcp_inspect.formats.signatures import is_legacy_torch_save
+from dcp_inspect.formats.torchzip.archive import Archive
 from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.storage.store import BLOCK_BYTES, Store
+from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
+from dcp_inspect.values.objects import is_json
+from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.tensors import copies_differ
 
 T = TypeVar("T")
 _Fingerprint = list[tuple[bytes, int, int]]

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.export.pickles import Pickled, dump
 from dcp_inspect.export.sources import is_bare_pickle
-from dcp_inspect.format import dtypes
-from dcp_inspect.format.archive import Archive
-from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.objects import is_json
-from dcp_inspect.format.unpickle import BadPickle, Machine
+from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
+from dcp_inspect.formats.torchzip.archive import Archive
+from dcp_inspect.values.objects import is_json
 
 # What torch.load(weights_only=True) accepts in every release from 2.6 on.
 _PLAIN_NAMES = frozenset(

@@ -13,12 +13,12 @@ import numpy as np
 
 from dcp_inspect.export.bands import SMALL_BAND_BYTES, Band
 from dcp_inspect.export.sources import Sources
-from dcp_inspect.format.chunk import Chunk
-from dcp_inspect.format.dtypes import item_size
-from dcp_inspect.format.item_bytes import BLOCK_BYTES
-from dcp_inspect.format.tensor_spec import Raw, raw_dtype, resolve
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype, resolve
 from dcp_inspect.geometry.boxes import Box, Boxes, clip, slabs
 from dcp_inspect.geometry.selection import slices_from
+from dcp_inspect.storage.store import BLOCK_BYTES
+from dcp_inspect.values.chunk import Chunk
 
 _CACHE_SIZED_BYTES = 2 * 2**20
 _REMOTE_COLUMNS = 4

@@ -16,8 +16,8 @@ from dcp_inspect.export.sources import blocks
 from dcp_inspect.export.splicing import Spliced, splice
 from dcp_inspect.export.zips import TORCH_RECORDS, ZipLayout
 from dcp_inspect.findings import Finding
-from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.keys import nest
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.keys.selecting import nest
 from dcp_inspect.wording import byte_size, quoted, some
 
 FILE = "state.pt"

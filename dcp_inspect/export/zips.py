@@ -10,7 +10,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dcp_inspect.format.archive import DIRECTORY_ENTRY, END, END64, END64_LOCATOR, LOCAL_HEADER
+from dcp_inspect.formats.torchzip.archive import (
+    DIRECTORY_ENTRY,
+    END,
+    END64,
+    END64_LOCATOR,
+    LOCAL_HEADER,
+)
 
 _ALIGNMENT = 64
 _LARGEST_32 = 0xFFFFFFFF

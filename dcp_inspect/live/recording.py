@@ -10,9 +10,9 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan
 from torch.distributed.tensor import DTensor
 
-from dcp_inspect.format import recorded
-from dcp_inspect.format.torch_private import local_tensor, spell_placement
+from dcp_inspect.formats import recorded
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.values.torch_private import local_tensor, spell_placement
 
 # Of a larger mesh only the first rank reports, or the coordinator would get ranks² numbers.
 _ALL_REPORT_UP_TO = 64

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from dcp_inspect.api.ranks import check_resume
+from dcp_inspect.live.api import check_resume
 from dcp_inspect.scenarios._report import Case, Scenario, case
 from dcp_inspect.scenarios._training import BLOCKS, Trainer, model
 

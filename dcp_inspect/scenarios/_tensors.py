@@ -14,10 +14,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from dcp_inspect.format import torch_private
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.live.trips.tensors import counting, distributed
 from dcp_inspect.scenarios._report import Scenario, case
+from dcp_inspect.values import torch_private
 
 _SHAPE = (10, 12)
 

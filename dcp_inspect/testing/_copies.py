@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import NotFoundError, UsageError
-from dcp_inspect.format.index import Index, Item
-from dcp_inspect.format.locate import PathLike, store_at
-from dcp_inspect.format.names import stays_inside
+from dcp_inspect.formats.index import Index, Item
+from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import stays_inside
 from dcp_inspect.wording import counted, quoted, some
 
 Source = Checkpoint | PathLike

@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from dcp_inspect.check.seal_file import NAME as SEAL
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format import names
-from dcp_inspect.format.locate import PathLike
-from dcp_inspect.format.seal import NAME as SEAL
+from dcp_inspect.formats import names
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.testing._copies import Source, copied, edited, file_in, folder_of, set_time
 from dcp_inspect.wording import quoted
 

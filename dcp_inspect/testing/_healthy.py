@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.locate import PathLike
-from dcp_inspect.format.names import METADATA
+from dcp_inspect.formats.names import METADATA
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.testing._copies import new_folder
 
 _SHAPES = {
@@ -35,7 +35,7 @@ def healthy(
     With no `state_dict`, it is a small model and its Adam state, whose values depend only on
     `step`. `rank_local` gives what `use_collectives=False` does.
     """
-    from dcp_inspect.format.torch_private import flatten_state_dict
+    from dcp_inspect.values.torch_private import flatten_state_dict
 
     if ranks < 1:
         raise UsageError(f"`ranks` must be 1 or more, not {ranks}.")

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dcp_inspect.analysis.check.template import crc_places
-from dcp_inspect.api.opening import as_checkpoint
-from dcp_inspect.checkpoint import Checkpoint
+from dcp_inspect.checkpoint import Checkpoint, as_checkpoint
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.archive import Archive
-from dcp_inspect.format.chunk import Chunk, open_chunk
-from dcp_inspect.format.index import Item
-from dcp_inspect.format.item_bytes import ItemBytes
-from dcp_inspect.format.keys import Keys
-from dcp_inspect.format.locate import PathLike
-from dcp_inspect.format.store import Store
-from dcp_inspect.format.tensor_spec import raw_dtype, resolve
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.torchzip.archive import Archive
+from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype, resolve
 from dcp_inspect.geometry.selection import slices
+from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.storage.paths import PathLike
+from dcp_inspect.storage.store import Store
 from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.values.chunk import Chunk, open_chunk
+from dcp_inspect.values.template import crc_places
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dcp_inspect.api.opening import as_checkpoint
+from dcp_inspect.checkpoint import as_checkpoint
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.index import IN_SAFETENSORS, Index, Item
-from dcp_inspect.format.locate import PathLike
-from dcp_inspect.format.names import METADATA
-from dcp_inspect.format.torch_values import torch_dtype
+from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Item
+from dcp_inspect.formats.names import METADATA
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.values.torch_values import torch_dtype
 from dcp_inspect.wording import quoted
 
 
@@ -88,8 +88,8 @@ def _rewrite(
         TensorStorageMetadata,
     )
 
-    if index.dialect != "dcp":
-        raise UsageError(f"A {index.dialect} checkpoint has no `.metadata` to change.")
+    if index.metadata_files != (".metadata",):
+        raise UsageError(f"A {index.dialect.title} checkpoint has no `.metadata` to change.")
     entries: dict[str, Any] = {}
     places = {}
     for key in index.keys:
@@ -110,7 +110,7 @@ def _rewrite(
 
 
 def _storage_info(item: Item) -> Any:
-    from dcp_inspect.format.torch_private import StorageInfo
+    from dcp_inspect.values.torch_private import StorageInfo
 
     info = StorageInfo(str(item.file), item.file_offset, item.file_length)
     if item.transforms not in ((), (IN_SAFETENSORS,)):

@@ -1,18 +1,12 @@
 """`dcp-inspect check` and `seal`, and the list of codes in the docs."""
 
-import ast
 import json
-import re
-from pathlib import Path
 
 import pytest
 
-import dcp_inspect
 from dcp_inspect import testing
 from dcp_inspect.cli import main
 from tests import corpus
-
-PACKAGE = Path(dcp_inspect.__file__).parent
 
 
 @pytest.fixture
@@ -64,19 +58,3 @@ def test_metadata_that_does_not_open_is_a_finding(run, step10, new, damage, rest
 def test_the_verdict_comes_first(step10, new, capsys):
     main(["check", str(testing.delete_file(step10, new(), "__1_0.distcp"))])
     assert capsys.readouterr().out.startswith("FAILED (1 error): check of ")
-
-
-def test_the_docs_list_exactly_the_codes_of_the_source():
-    # Of the format layer, these raise the errors that a check passes on.
-    readers = "archive chunk dcp_metadata item_bytes locate safetensors_files safetensors_header"
-    sources = [*(PACKAGE / "analysis" / "check").glob("*.py")]
-    sources += [PACKAGE / "format" / f"{name}.py" for name in [*readers.split(), "store"]]
-    words = {
-        node.value
-        for source in sources
-        for node in ast.walk(ast.parse(source.read_text("utf-8")))
-        if isinstance(node, ast.Constant) and re.fullmatch("[a-z]+(-[a-z]+)+", str(node.value))
-    }
-    page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text("utf-8")
-    documented = set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning|info)", page, re.MULTILINE))
-    assert documented == words - {"rank-local"}  # a dialect

@@ -14,10 +14,11 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
 from dcp_inspect import testing
-from dcp_inspect.analysis.check import crc, examine
-from dcp_inspect.analysis.check.items import Flawed, Inspector, Sound
-from dcp_inspect.format.index import Item
-from dcp_inspect.format.item_bytes import ItemBytes
+from dcp_inspect.check import examine
+from dcp_inspect.check.items import Flawed, Inspector, Sound
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.storage import checksums as crc
 from tests import corpus
 from tests.check.reports import check, codes, edit_storage, lost, the, where
 

@@ -19,9 +19,9 @@ from torch.distributed.checkpoint import metadata as md
 import dcp_inspect as di
 from dcp_inspect.export import bands, job, streaming
 from dcp_inspect.export.zips import ZipLayout
-from dcp_inspect.format.crc import joined_crc
-from dcp_inspect.format.store import LocalStore
-from dcp_inspect.format.torch_private import StorageInfo
+from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.values.torch_private import StorageInfo
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, digests, export, stock_tensors
 

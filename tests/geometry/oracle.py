@@ -16,8 +16,9 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.tensor import Replicate, Shard, _utils
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from dcp_inspect.format.index import UNKNOWN, FileInfo, Index, TensorEntry
+from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes
+from dcp_inspect.storage.store import FileInfo
 
 
 def torch_placement(text):

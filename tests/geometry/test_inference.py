@@ -9,11 +9,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dcp_inspect.analysis.layouts import infer_layouts
+from dcp_inspect.catalog.layout_result import Layout
+from dcp_inspect.catalog.layouts import infer_layouts
 from dcp_inspect.errors import UsageError
-from dcp_inspect.format.recorded import RecordedLayout, encode
+from dcp_inspect.formats.recorded import RecordedLayout, encode
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
-from dcp_inspect.results.layout import Layout
 from tests.geometry.oracle import assert_reproduces, index_of, row_major, saved
 
 R, S0, S1 = "Replicate()", "Shard(0)", "Shard(1)"

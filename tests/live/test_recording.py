@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import dcp_inspect as di
 from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.format import recorded
-from dcp_inspect.format.recorded import RecordedLayout
+from dcp_inspect.formats import recorded
+from dcp_inspect.formats.recorded import RecordedLayout
 from dcp_inspect.live import recording
 from dcp_inspect.live.trips.tensors import counting, distributed
 from tests import versions

@@ -8,9 +8,10 @@ from matplotlib.text import Text
 
 import dcp_inspect as di
 from dcp_inspect.checkpoint import Checkpoint
-from dcp_inspect.format.index import FileInfo, Index, TensorEntry
+from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.storage.store import FileInfo
 from tests import corpus
 
 

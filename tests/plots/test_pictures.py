@@ -9,11 +9,11 @@ import pytest
 from matplotlib.figure import Figure
 
 import dcp_inspect as di
-from dcp_inspect.analysis.byte_counts import file_map, module_bytes, rank_bytes
-from dcp_inspect.analysis.layer_stats import layer_series
+from dcp_inspect.catalog.byte_counts import file_map, module_bytes, rank_bytes
+from dcp_inspect.catalog.layer_stats import layer_series
 from dcp_inspect.checkpoint import Checkpoint
-from dcp_inspect.format.index import UNKNOWN
-from dcp_inspect.views.colors import DAMAGE_COLOR, ROLE_COLORS, rank_color, tint
+from dcp_inspect.display.colors import DAMAGE_COLOR, ROLE_COLORS, rank_color, tint
+from dcp_inspect.formats.index import UNKNOWN
 from dcp_inspect.wording import byte_size, region
 from tests import corpus
 from tests.plots.scenery import (

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import dcp_inspect as di
-from dcp_inspect.analysis.scene import NO_RANK, job_scene, mesh_scene, tensor_scene
+from dcp_inspect.catalog.scene import NO_RANK, job_scene, mesh_scene, tensor_scene
+from dcp_inspect.display.colors import RANK_COLORS, UNKNOWN_COLOR, rank_color, text_color
 from dcp_inspect.geometry.boxes import clip
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.views.colors import RANK_COLORS, UNKNOWN_COLOR, rank_color, text_color
 from tests import corpus
 from tests.plots.scenery import imagined, opened, pieces
 

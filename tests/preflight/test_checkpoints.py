@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
-from dcp_inspect.format.store import LocalStore
+from dcp_inspect.storage.store import LocalStore
 from tests import corpus
 from tests.preflight.support import codes, load, message, network, saved, trained
 

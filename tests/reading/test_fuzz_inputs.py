@@ -2,7 +2,7 @@
 
 import pytest
 
-from dcp_inspect.format import dcp_metadata
+from dcp_inspect.formats.dialects import dcp_metadata
 from fuzz.targets import DATA, TARGETS
 
 FAILURES = sorted((DATA / "fuzz").glob("*/*"))

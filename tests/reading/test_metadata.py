@@ -15,7 +15,8 @@ from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import dcp_inspect as di
-from dcp_inspect.format import dcp_metadata, record_runs
+from dcp_inspect.formats.dialects import dcp_metadata
+from dcp_inspect.formats.pickle import record_runs
 from tests import corpus
 from tests.reading.crafting import edited_metadata
 

@@ -17,9 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dcp_inspect as di
-from dcp_inspect.format import chunk, dtypes, tensors
-from dcp_inspect.format.store import LocalStore
-from dcp_inspect.format.unpickle import loads
+from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.pickle.unpickle import loads
+from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.values import chunk, tensors
 from tests import corpus
 from tests.reading.crafting import archive, edited_metadata, with_item
 

@@ -61,7 +61,7 @@ def test_diff(run, tmp_path):
 
 
 def test_a_crash_is_not_taken_for_a_difference(run, monkeypatch):
-    monkeypatch.setattr("dcp_inspect.api.comparing.diff", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("dcp_inspect.checkpoint.diff", lambda *args, **options: 1 / 0)
     assert run("diff step-1 step-1")[0] == 2
 
 

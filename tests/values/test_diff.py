@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dcp_inspect as di
 from dcp_inspect import testing
-from dcp_inspect.format import item_bytes
+from dcp_inspect.formats import item_bytes
 from tests import corpus
 from tests.values.tiling import cut, grid, noise, rank_local, tiled
 

@@ -10,7 +10,7 @@ import torch
 import dcp_inspect as di
 from dcp_inspect import testing
 from dcp_inspect.errors import StorageError
-from dcp_inspect.format.store import LocalStore
+from dcp_inspect.storage.store import LocalStore
 from tests import corpus
 from tests.values.tiling import noise, tiled
 

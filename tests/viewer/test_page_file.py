@@ -8,7 +8,7 @@ import torch
 
 import dcp_inspect as di
 from dcp_inspect.cli import main
-from dcp_inspect.results import html_page
+from dcp_inspect.viewer import html_page
 from tests import corpus
 from tests.viewer.cases import KEY, holed, page_data, sent
 

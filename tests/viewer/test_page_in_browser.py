@@ -7,7 +7,7 @@ import torch
 from playwright.sync_api import expect
 
 import dcp_inspect as di
-from dcp_inspect.views.colors import rank_color
+from dcp_inspect.display.colors import rank_color
 from dcp_inspect.wording import printable
 from tests.viewer.browser import new_page, point_at
 from tests.viewer.cases import HOSTILE_FILE, HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.analysis.heat import MOST_CELLS, shard_heat
-from dcp_inspect.analysis.key_folds import fold_keys
-from dcp_inspect.results import viewer as viewer_module
-from dcp_inspect.views.viewer import wire
+from dcp_inspect.keys.key_folds import fold_keys
+from dcp_inspect.viewer import explorer as viewer_module
+from dcp_inspect.viewer import wire
+from dcp_inspect.viewer.heat import MOST_CELLS, shard_heat
 from tests import corpus
 from tests.viewer.cases import HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile, sent
 

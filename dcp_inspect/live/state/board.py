@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from dcp_inspect.format.torch_private import default_store
+from dcp_inspect.values.torch_private import default_store
 
 _Mine = TypeVar("_Mine")
 _Answer = TypeVar("_Answer")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.geometry.boxes import Box, Boxes, coverage
-from dcp_inspect.live.state.records import Holding, Inventory
+from dcp_inspect.values.in_memory.records import Holding, Inventory
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
 
 _T = TypeVar("_T")

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
-from dcp_inspect.format.torch_private import TorchDispatchMode, collective_group
 from dcp_inspect.live.state.board import Board, group_name
-from dcp_inspect.live.state.pieces import describe_error
-from dcp_inspect.live.state.records import Inventory, Stop
+from dcp_inspect.values.in_memory.pieces import describe_error
+from dcp_inspect.values.in_memory.records import Inventory, Stop
+from dcp_inspect.values.torch_private import TorchDispatchMode, collective_group
 
 _TO_ONE_PEER = ("send", "recv")
 

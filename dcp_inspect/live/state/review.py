@@ -14,10 +14,10 @@ from dcp_inspect.findings import Finding, Outcome
 from dcp_inspect.live.state import faults
 from dcp_inspect.live.state.board import AbsentError, Board
 from dcp_inspect.live.state.gate import resolve
-from dcp_inspect.live.state.leaves import leaves
-from dcp_inspect.live.state.pieces import holding
-from dcp_inspect.live.state.quiet import without_routine_notices
-from dcp_inspect.live.state.records import Defect, Holding, Inventory
+from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.pieces import holding
+from dcp_inspect.values.in_memory.quiet import without_routine_notices
+from dcp_inspect.values.in_memory.records import Defect, Holding, Inventory
 from dcp_inspect.wording import counted, rank_list
 
 Purpose = Literal["save", "rank-local save", "load"]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dcp_inspect.live.state.digests import object_digest, on_cpu, raw_bytes
-from dcp_inspect.live.state.leaves import Leaf, leaves
-from dcp_inspect.live.state.pieces import Piece, holding, local_part
 from dcp_inspect.live.trips.records import Difference
 from dcp_inspect.live.trips.truth import Truth
+from dcp_inspect.values.in_memory.digests import object_digest, on_cpu, raw_bytes
+from dcp_inspect.values.in_memory.leaves import Leaf, leaves
+from dcp_inspect.values.in_memory.pieces import Piece, holding, local_part
 
 
 def scrambled(expected: torch.Tensor) -> torch.Tensor:

@@ -20,14 +20,14 @@ from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.live.state.board import Board
-from dcp_inspect.live.state.leaves import leaves
-from dcp_inspect.live.state.pieces import describe_error, holding
-from dcp_inspect.live.state.quiet import without_routine_notices
 from dcp_inspect.live.state.review import review
 from dcp_inspect.live.trips import truth
 from dcp_inspect.live.trips.compare import differences
 from dcp_inspect.live.trips.records import Options, RankResult, Task
 from dcp_inspect.live.trips.scramble import scramble
+from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.pieces import describe_error, holding
+from dcp_inspect.values.in_memory.quiet import without_routine_notices
 from dcp_inspect.wording import quoted, rank_list
 
 _PATIENCE_SECONDS = 1800.0

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.live.state.records import Holding
+from dcp_inspect.values.in_memory.records import Holding
 
 Build = Callable[[Any], Any]
 """DeviceMesh -> state dict"""

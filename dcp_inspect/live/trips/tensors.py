@@ -10,8 +10,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from dcp_inspect.format.torch_private import StridedShard
 from dcp_inspect.geometry.placements import parse_placements
+from dcp_inspect.values.torch_private import StridedShard
 
 
 def counting(shape: Sequence[int], start: int = 0) -> torch.Tensor:

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
-from dcp_inspect.live.state.digests import on_cpu, raw_bytes
-from dcp_inspect.live.state.leaves import leaves
-from dcp_inspect.live.state.pieces import local_part
-from dcp_inspect.live.state.records import Holding
 from dcp_inspect.live.state.review import Review
+from dcp_inspect.values.in_memory.digests import on_cpu, raw_bytes
+from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.pieces import local_part
+from dcp_inspect.values.in_memory.records import Holding
 
 _Name = str | tuple[int, str, Box]
 """A piece's digest, so that equal copies are stored once, or else (rank, key, box)."""

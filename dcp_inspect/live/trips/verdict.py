@@ -8,10 +8,10 @@ from math import prod
 from typing import NamedTuple
 
 from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.format.dtypes import item_size
+from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.live.state.faults import by_key
-from dcp_inspect.live.state.records import Holding
 from dcp_inspect.live.trips.records import Difference, Results, Trip
+from dcp_inspect.values.in_memory.records import Holding
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
 

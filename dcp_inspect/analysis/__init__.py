@@ -1,1 +1,0 @@
-"""Internal: index in, frames and findings out."""

@@ -1,6 +1,0 @@
-"""Is a checkpoint intact and, if not, what exactly is lost?"""
-
-from dcp_inspect.analysis.check.ledger import Casualty
-from dcp_inspect.analysis.check.run import Diagnosis, examine, examine_to_seal, failed_open
-
-__all__ = ["Casualty", "Diagnosis", "examine", "examine_to_seal", "failed_open"]

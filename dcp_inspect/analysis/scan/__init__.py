@@ -1,1 +1,0 @@
-"""Find the checkpoints of a run, and judge each."""

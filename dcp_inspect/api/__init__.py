@@ -1,1 +1,0 @@
-"""Internal: the top-level functions. They only delegate."""

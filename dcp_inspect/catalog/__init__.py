@@ -1,0 +1,1 @@
+"""Frames, the summary, layouts and load plans."""

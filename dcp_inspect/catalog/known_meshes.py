@@ -1,0 +1,133 @@
+"""Meshes that need no guessing: the one a user declares, and those RecordingPlanner stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import chain
+
+import numpy as np
+
+from dcp_inspect.errors import CheckpointError, UsageError
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.recorded import RecordedLayout, decode
+from dcp_inspect.geometry.candidates import Candidate, JobMesh, Observation
+from dcp_inspect.geometry.inference import Survey, named_stage_axes
+from dcp_inspect.geometry.mesh import MAX_MESH_DIMS, MAX_RANKS, Mesh
+from dcp_inspect.geometry.placements import REPLICATE, parse_placements
+from dcp_inspect.wording import counted, rank_list
+
+
+def declared_job(mesh: Mesh, index: Index, survey: Survey) -> JobMesh:
+    """The user's mesh, unless its ranks cannot be those that saved."""
+    world = survey.world_size
+    if index.world_size is None:
+        return JobMesh.of(mesh, named_stage_axes(mesh))
+    if survey.stages > 1 and mesh.size * survey.stages == world and mesh.is_row_major:
+        names = ("stage", *mesh.names) if mesh.names else None
+        return JobMesh.of(Mesh.row_major((survey.stages, *mesh.shape), names), (0,), stacked=True)
+    if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
+        raise UsageError(
+            f"The mesh {mesh} has {counted(mesh.size, 'rank')}, but the files show that "
+            f"{counted(world, 'rank')} saved this checkpoint. Declare the mesh of the whole saving "
+            "job, with its pipeline and replica dimensions, or leave mesh= out. To try another "
+            "mesh for loading, use plan_load()."
+        )
+    if absent := set(range(world)) - set(mesh.ranks.ravel().tolist()):
+        raise UsageError(
+            f"The mesh {mesh} lacks {rank_list(absent)} of the {world:,} that saved this "
+            "checkpoint. Give global ranks, counted from 0."
+        )
+    looks_staged = not mesh.names and mesh.shape[0] == survey.stages > 1 and mesh.is_row_major
+    return JobMesh.of(mesh, (0,) if looks_staged else named_stage_axes(mesh))
+
+
+def _may_hide_ranks(index: Index) -> bool:
+    """Whether the highest ranks could have written nothing, and left no empty file either."""
+    if not index.dialect.idle_ranks_leave_files:
+        return True
+    if any(info.size == 0 for info in index.listing.values()):
+        return False
+    whole = [t.first_row for t in index.tensors.values() if len(t.chunks) == 1]
+    writers = index.rank[[*whole, *range(index.chunk_count, len(index.rank))]]
+    # Only deduplication to the lowest rank leaves ranks idle while one writes several replicas.
+    return len(writers) > 1 and not writers.any()
+
+
+def confirmed_records(
+    index: Index, observations: Mapping[str, Observation]
+) -> tuple[dict[str, Candidate], str | None]:
+    """The recorded layouts that reproduce their tensors' chunks, and a phrase about the rest."""
+    try:
+        records = {} if index.recorded is None else decode(index.recorded)
+    except CheckpointError:
+        return {}, "the recorded layouts could not be read"
+    # Keys share their tuple of layouts, whose identity is far cheaper to hash than its ranks.
+    shared = {id(layouts): layouts for layouts in records.values()}
+    jobs = {number: _recorded_job(layouts) for number, layouts in shared.items()}
+
+    @cache
+    def confirm(seen: Observation, number: int) -> Candidate | None:
+        return _recorded_candidate(seen, jobs[number], shared[number][0].placements)
+
+    tried = {k: confirm(seen, id(records[k])) for k, seen in observations.items() if k in records}
+    confirmed = {key: candidate for key, candidate in tried.items() if candidate}
+    refuted = len(tried) - len(confirmed)
+    problem = f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
+    return confirmed, problem if refuted else None
+
+
+def _recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
+    """The sub-meshes that hold one key, stacked. None unless they are alike."""
+    first = layouts[0]
+    if len({(one.ranks.shape, one.placements) for one in layouts}) > 1:
+        return None
+    ranks = np.stack(sorted((one.ranks for one in layouts), key=lambda ranks: int(ranks.min())))
+    if ranks.max() >= MAX_RANKS or first.ranks.ndim > MAX_MESH_DIMS:
+        return None
+    names = ("stage", *first.dim_names) if first.dim_names else None
+    return JobMesh.of(Mesh(ranks, names), stacked=True)
+
+
+def _recorded_candidate(
+    seen: Observation, job: JobMesh | None, spelled: tuple[str, ...]
+) -> Candidate | None:
+    """What was recorded, provided that it reproduces the chunks and their writers."""
+    if job is None or seen.grid is None or not seen.could_be_dtensor:
+        return None
+    try:
+        placements = (REPLICATE, *parse_placements(spelled))
+    except UsageError:
+        return None
+    ndim = len(seen.shape)
+    if any(p.dim is not None and not -ndim <= p.dim < ndim for p in placements):
+        return None
+    placements = tuple(p if p.dim is None else p._replace(dim=p.dim % ndim) for p in placements)
+    arrangement = seen.grid.arrange(job.shape, placements)
+    if arrangement is None or not seen.agrees(job, arrangement):
+        return None
+    return Candidate(seen, job, tuple(range(1, len(placements))), placements, on_every_slice=True)
+
+
+def whole_recorded_job(candidates: Iterable[Candidate], world_size: int) -> JobMesh | None:
+    """A recorded mesh that spans the job or, failing that, equal sub-meshes that do so together."""
+    families: dict[object, list[list[Mesh]]] = {}
+    for job in dict.fromkeys(candidate.job for candidate in candidates):
+        names = job.mesh.names and job.mesh.names[1:]
+        copies = [Mesh(ranks, names) for ranks in job.mesh.ranks]
+        families.setdefault((job.shape[1:], names), []).append(copies)
+    firsts = (family[0][0] for family in families.values())
+    whole = [JobMesh.of(m, named_stage_axes(m)) for m in firsts if m.size >= world_size]
+    stitched = (_stitched(family, world_size) for family in families.values())
+    return max(whole or filter(None, stitched), key=lambda job: len(job.shape), default=None)
+
+
+def _stitched(family: list[list[Mesh]], world_size: int) -> JobMesh | None:
+    """`family` has the sub-meshes that hold each group of keys. Stages hold different keys."""
+    meshes = sorted(set(chain(*family)), key=lambda mesh: int(mesh.ranks.min()))
+    ranks = np.stack([mesh.ranks for mesh in meshes])
+    if not ranks.size == len(np.unique(ranks)) >= world_size:
+        return None
+    names = meshes[0].names and ("sub-mesh", *meshes[0].names)
+    staged = len(set(map(tuple, family))) > 1
+    return JobMesh.of(Mesh(ranks, names), (0,) if staged else ())

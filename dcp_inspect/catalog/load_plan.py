@@ -1,0 +1,270 @@
+"""What each rank would read if the checkpoint were loaded onto another mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.display.frames import RANK, TEXT, make_frame, objects
+from dcp_inspect.errors import MissingKeyError, UnsupportedError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Index, TensorEntry
+from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.mesh import Mesh, MeshSpec
+from dcp_inspect.geometry.placements import (
+    Placements,
+    PlacementsSpec,
+    is_scattered,
+    resolve_placements,
+    shard_boxes,
+)
+from dcp_inspect.geometry.reads import ReadFinder, Reads, transfers
+from dcp_inspect.keys.selecting import Keys, select
+from dcp_inspect.progress import progress
+from dcp_inspect.wording import counted, quoted, some
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_ROWS = 100_000_000
+COLUMNS = {
+    "rank": RANK,
+    "key": TEXT,
+    "bytes_needed": "int64",
+    "bytes_read": "int64",
+    "reads": "int64",
+    "chunk_bytes": "int64",
+    "files": "object",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TensorPlan:
+    """Each array has one entry for each place in the loading mesh, in row-major order."""
+
+    tensor: TensorEntry
+    placements: Placements
+    reads: Reads
+    bytes_needed: Ints
+    bytes_read: Ints
+    chunk_bytes: Ints
+    is_scattered: bool
+
+
+class Resharding(NamedTuple):
+    """One tensor's old layout and its new one."""
+
+    plan: TensorPlan
+    writers: Ints
+    wanted: Boxes
+    mesh: Mesh
+
+
+class Traffic(NamedTuple):
+    """Bytes read, by saving rank and loading rank. The last row is for unknown writers."""
+
+    matrix: Ints
+    steps: tuple[int, int]  # how many ranks a row and a column stand for
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    index: Index
+    mesh: Mesh
+    tensors: Mapping[str, TensorPlan]
+
+    def frame(self) -> pd.DataFrame:
+        """A row for each rank and key, sorted by rank."""
+        plans, ranks = self.tensors.values(), self.mesh.ranks.ravel()
+        order = np.argsort(ranks)
+
+        def column(parts: Iterator[NDArray[np.generic]], dtype: type = np.int64) -> object:
+            table: NDArray[np.generic] = np.empty((len(ranks), len(plans)), dtype)
+            for number, part in enumerate(parts):
+                table[:, number] = part[order]
+            return table.ravel()
+
+        files = _FileLists(self.index)
+        columns = {
+            "rank": ranks[order].repeat(len(plans)),
+            "key": np.tile(objects(self.tensors), len(ranks)),
+            "bytes_needed": column(plan.bytes_needed for plan in plans),
+            "bytes_read": column(plan.bytes_read for plan in plans),
+            "reads": column(plan.reads.counts for plan in plans),
+            "chunk_bytes": column(plan.chunk_bytes for plan in plans),
+            "files": column(map(files.of, plans), object),
+        }
+        return make_frame(COLUMNS, columns)
+
+    @cached_property
+    def read_by_rank(self) -> Ints:
+        zeros = np.zeros(self.mesh.size, np.int64)
+        return sum((plan.bytes_read for plan in self.tensors.values()), zeros)
+
+    @property
+    def rank_counts(self) -> tuple[int, int]:
+        """Of the saving job, as far as it wrote anything, and of the loading job."""
+        return int(self.index.file_ranks.max(initial=UNKNOWN)) + 1, int(self.mesh.ranks.max()) + 1
+
+    def traffic(self, max_side: int | None = None) -> Traffic:
+        """With `max_side`, runs of ranks are summed so that neither side is longer."""
+        savers, loaders = self.rank_counts
+        steps = [max(1, -(-count // max_side)) if max_side else 1 for count in (savers, loaders)]
+        matrix = np.zeros((-(-savers // steps[0]) + 1, -(-loaders // steps[1])), np.int64)
+        traffic = Traffic(matrix, (steps[0], steps[1]))
+        (_add_parts if _reads_parts(self.index) else _add_items)(traffic, self)
+        return traffic
+
+    def resharding(self, key: str) -> Resharding:
+        tensor = self.index.tensor(key)
+        if key not in self.tensors:
+            raise MissingKeyError(
+                f"{quoted(key)} is not in this plan, which has {some(self.tensors)}. "
+                "Plan again with other keys=."
+            )
+        wanted = shard_boxes(tensor.shape, self.mesh.shape, self.tensors[key].placements)
+        return Resharding(self.tensors[key], self.index.rank[tensor.rows], wanted, self.mesh)
+
+    def warnings(self) -> Iterator[str]:
+        """Reasons why the real load would not go as the figures suggest."""
+        index, plans = self.index, self.tensors
+        if scattered := [key for key, plan in plans.items() if plan.is_scattered]:
+            yield (
+                f"The placements of {some(scattered, 3)} give some ranks elements that are not "
+                "contiguous. torch reads one box for each all the same, and silently loads wrong "
+                "data. A StridedShard needs later Shards of the same dimension, whose mesh sizes "
+                "multiply to its split factor, and a length that they divide nearly evenly."
+            )
+        if holed := [key for key, plan in plans.items() if plan.reads.has_gaps]:
+            yield f"No chunk covers parts of {some(holed, 3)}; torch leaves those unfilled."
+        absent = np.array([*(name not in index.listing for name in index.file_names), True])
+        if lost := [k for k, plan in plans.items() if absent[index.file[plan.tensor.rows]].any()]:
+            yield f"Data for {some(lost, 3)} is missing, so the load would fail. Run check()."
+        if index.dialect.metadata_per_rank:
+            yield (
+                "torch loads a rank-local checkpoint only onto the layout that saved it. These "
+                "figures take the ranks' metadata as merged; export(format='dcp') can reshard it."
+            )
+        if any(IN_SAFETENSORS in transforms for transforms in index.transform_sets):
+            yield (
+                "torch's FileSystemReader cannot read tensors that were saved with "
+                "SerializationFormat.SAFETENSORS. Convert them with export(format='dcp')."
+            )
+
+
+def make_plan(index: Index, mesh: MeshSpec, placements: PlacementsSpec, keys: Keys = None) -> Plan:
+    parsed = Mesh.parse(mesh)
+    chosen = select(list(index.tensors), keys)
+    if len(chosen) * parsed.size > MAX_ROWS:
+        raise UnsupportedError(
+            f"A plan for {counted(len(chosen), 'tensor')} on {counted(parsed.size, 'rank')} is "
+            f"past the limit of {MAX_ROWS:,} rows. Plan a part of the checkpoint, with keys=."
+        )
+    shapes = {key: tensor.shape for key, tensor in index.tensors.items()}
+    resolved = resolve_placements(placements, shapes, parsed)
+    planner, tensors = _Planner(index, parsed), {}
+    with progress("Planning", len(chosen), "tensor") as advance:
+        for key in chosen:
+            tensors[key] = planner.plan(index.tensors[key], resolved[key])
+            advance(1)
+    return Plan(index, parsed, tensors)
+
+
+def _reads_parts(index: Index) -> bool:
+    """Hugging Face files are mapped into memory and sliced. Everything else is read by the item."""
+    return index.dialect.loads_by_slices
+
+
+def _stored_lengths(index: Index, tensor: TensorEntry) -> Ints:
+    return np.where(index.file[tensor.rows] == UNKNOWN, 0, index.file_length[tensor.rows])
+
+
+def _add_parts(traffic: Traffic, plan: Plan) -> None:
+    for one in plan.tensors.values():
+        tensor, writers = one.tensor, plan.index.rank[one.tensor.rows]
+        moved = transfers(tensor.shape, tensor.chunks, writers, plan.mesh, one.placements)
+        cells = (moved.saving_ranks // traffic.steps[0], moved.loading_ranks // traffic.steps[1])
+        np.add.at(traffic.matrix, cells, moved.parts.numel * item_size(tensor.dtype))
+
+
+def _add_items(traffic: Traffic, plan: Plan) -> None:
+    """Tensors with the same reads and writers are summed before any pair is looked at."""
+    sources: dict[Reads, dict[bytes, tuple[Ints, Ints]]] = {}
+    for one in plan.tensors.values():
+        writers = plan.index.rank[one.tensor.rows] // traffic.steps[0]
+        by_writers = sources.setdefault(one.reads, {})
+        _, lengths = by_writers.setdefault(writers.tobytes(), (writers, np.zeros_like(writers)))
+        lengths += _stored_lengths(plan.index, one.tensor)
+    loaders = plan.mesh.ranks.ravel() // traffic.steps[1]
+    for reads, by_writers in sources.items():
+        by_group = np.zeros((len(reads.bounds) - 1, len(traffic.matrix)), np.int64)
+        for writers, lengths in by_writers.values():
+            np.add.at(by_group, (reads.groups, writers[reads.chunks]), lengths[reads.chunks])
+        np.add.at(traffic.matrix.T, loaders, by_group[reads.group_of_box])
+
+
+class _Planner:
+    """Does the work once for tensors that are alike, as the layers of a model are."""
+
+    def __init__(self, index: Index, mesh: Mesh) -> None:
+        self._index, self._mesh = index, mesh
+        self._finder = ReadFinder()
+        self._shapes: dict[tuple[object, ...], tuple[Reads, Ints, Ints, bool]] = {}
+        self._totals: dict[tuple[Reads, bytes], Ints] = {}
+
+    def plan(self, tensor: TensorEntry, placements: Placements) -> TensorPlan:
+        chunks, width = tensor.chunks, item_size(tensor.dtype)
+        signature = (
+            tensor.shape,
+            width,
+            placements,
+            chunks.offsets.tobytes(),
+            chunks.sizes.tobytes(),
+        )
+        if signature not in self._shapes:
+            wanted = shard_boxes(tensor.shape, self._mesh.shape, placements)
+            reads = self._finder.find(tensor.shape, chunks, wanted)
+            scattered = is_scattered(tensor.shape, self._mesh.shape, placements)
+            whole = reads.total(chunks.numel * width)
+            self._shapes[signature] = (reads, wanted.numel * width, whole, scattered)
+        reads, needed, whole, scattered = self._shapes[signature]
+        read = needed if _reads_parts(self._index) else self._stored_bytes(tensor, reads)
+        return TensorPlan(tensor, placements, reads, needed, read, whole, scattered)
+
+    def _stored_bytes(self, tensor: TensorEntry, reads: Reads) -> Ints:
+        lengths = _stored_lengths(self._index, tensor)
+        signature = (reads, lengths.tobytes())
+        if signature not in self._totals:
+            self._totals[signature] = reads.total(lengths)
+        return self._totals[signature]
+
+
+class _FileLists:
+    """The names of the files that each rank touches, as tuples that rows share."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._columns: dict[tuple[Reads, bytes], NDArray[np.object_]] = {}
+        self._tuples: dict[bytes, tuple[str, ...]] = {}
+
+    def of(self, plan: TensorPlan) -> NDArray[np.object_]:
+        reads, files = plan.reads, self._index.file[plan.tensor.rows]
+        signature = (reads, files.tobytes())
+        if signature not in self._columns:
+            touched, bounds = files[reads.chunks], reads.bounds.tolist()
+            by_group = objects(self._named(touched[a:b]) for a, b in pairwise(bounds))
+            self._columns[signature] = by_group[reads.group_of_box]
+        return self._columns[signature]
+
+    def _named(self, files: Ints) -> tuple[str, ...]:
+        signature = files.tobytes()
+        if signature not in self._tuples:
+            numbers = sorted(set(files.tolist()) - {UNKNOWN})
+            self._tuples[signature] = tuple(self._index.file_names[number] for number in numbers)
+        return self._tuples[signature]

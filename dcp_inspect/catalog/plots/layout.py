@@ -1,0 +1,191 @@
+"""A tensor's shards beside the device mesh, in matching colours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dcp_inspect.catalog.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
+from dcp_inspect.catalog.plots.shards import owners, rank_fill, shards_panel
+from dcp_inspect.catalog.scene import Bools, TensorScene
+from dcp_inspect.display.colors import rank_color, text_color, tint
+from dcp_inspect.display.drawing import (
+    BODY,
+    CLASH,
+    FAINT_INK,
+    HOLLOW,
+    INK,
+    LOST,
+    PAPER,
+    PLAIN,
+    PRESUMED,
+    Drawing,
+    Room,
+    Style,
+    Swatch,
+    paragraph,
+    stacked,
+)
+from dcp_inspect.display.figure import Plot, render, room_in
+from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.placements import parse_placement
+from dcp_inspect.wording import byte_size, counted, region, shape_text
+
+_ROOM = Room(360.0, 300.0)
+_LARGE_ROOM = Room(440.0, 440.0)
+_LARGEST_CELL = Room(92.0, 50.0)
+_EXAMPLE = rank_color(0)
+
+
+class _Part(Enum):
+    """What a rank has to do with a tensor, and how the legend shows it."""
+
+    WRITER = Swatch("wrote the shard of this colour", _EXAMPLE)
+    COPIER = Swatch("wrote its own copy of that shard", tint(_EXAMPLE), Style(rank_color(1), 2))
+    REPLICA = Swatch("presumably held a copy of that shard", tint(_EXAMPLE), PRESUMED)
+    EMPTY = Swatch("its shard is empty", PAPER, PRESUMED)
+    IDLE = Swatch("no sign that it held any", "#f4f4f4", HOLLOW)
+
+
+def tensor_figure(
+    scene: TensorScene, ax: Axes | None = None, *, shards: bool = True, mesh: bool = True
+) -> Figure:
+    crowded = max(len(scene.boxes), scene.mesh.cells.size) > 32 or scene.slab_count > 4
+    room = room_in(ax, _LARGE_ROOM if crowded else _ROOM)
+    panels: list[Drawing] = []
+    swatches: list[Swatch] = []
+    if shards:
+        panels.append(_headed("Stored shards", shards_panel(scene, room)))
+    if mesh and scene.mesh.cells.size:
+        drawing, swatches = holders_panel(scene, room)
+        panels.append(_headed("Device mesh" if scene.mesh.mesh else "Ranks", drawing))
+    if len(scene.gaps) or scene.lost.any():
+        swatches.append(Swatch("missing", PAPER, LOST))
+    if len(scene.overlaps):
+        swatches.append(Swatch("stored more than once", PAPER, CLASH))
+    notes = [scene.note] if ax is None else []
+    return render(Plot(scene.key, _facts(scene), panels, swatches, [*_faults(scene)], notes), ax)
+
+
+def holders_panel(scene: TensorScene, room: Room) -> tuple[Drawing, list[Swatch]]:
+    """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
+    cells = mesh_cells(scene.mesh, room, _LARGEST_CELL)
+    drawing, held = cells.drawing, _held_boxes(scene, cells.ranks)
+    parts = [_part(scene, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
+    lost = np.isin(cells.ranks, scene.writers[scene.lost])
+    fills = _paint_cells(scene, cells, parts, held, lost)
+    for at, rank in enumerate(cells.ranks) if len(parts) <= MOST_LABELLED_CELLS else ():
+        name, holding = f"rank {rank}", _holding(scene, held[at])
+        wordings = [[name, holding], [name, *holding.split()]] if holding else []
+        ink = FAINT_INK if parts[at] is _Part.IDLE else text_color(fills[at])
+        backing = fills[at] if lost[at] else None
+        drawing.label_box(cells.rect(at), [*wordings, [name], [str(rank)]], ink, backing)
+    width = max(drawing.width, 230)
+    captions = [paragraph(line, width, color=INK) for line in _axis_meanings(scene)]
+    below = stacked([*captions, paragraph(cells.hint, width)], 1)
+    return stacked([drawing, below], 6), [part.value for part in _Part if part in parts]
+
+
+def _paint_cells(
+    scene: TensorScene, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
+) -> list[str]:
+    owner_of, outlined = owners(scene), min(cells.size) > 8
+    fills: list[str] = []
+    looks: dict[Style, list[int]] = {}
+    for at, (rank, part) in enumerate(zip(cells.ranks.tolist(), parts, strict=True)):
+        _, fill, style = part.value
+        if part is _Part.WRITER:
+            fill = rank_fill(rank, not lost[at])
+        elif part in (_Part.REPLICA, _Part.COPIER):
+            fill = rank_fill(owner_of[scene.holders.boxes[held[at][0]]], False)
+        if part is _Part.COPIER:
+            style = style._replace(edge=rank_color(rank))
+        fills.append(fill)
+        looks.setdefault(style if outlined else PLAIN, []).append(at)
+    for style, chosen in looks.items():
+        cells.drawing.boxes(cells.rects[chosen], [fills[at] for at in chosen], style)
+    cells.drawing.boxes(cells.rects[lost], "none", LOST)
+    return fills
+
+
+def _headed(heading: str, drawing: Drawing) -> Drawing:
+    return stacked([paragraph(heading, 200, BODY, FAINT_INK, bold=True), drawing], 4)
+
+
+def _held_boxes(scene: TensorScene, ranks: Ints) -> list[range]:
+    """Each rank's rows of `scene.holders`."""
+    starts, ends = (np.searchsorted(scene.holders.ranks, ranks + step) for step in (0, 1))
+    return list(map(range, starts.tolist(), ends.tolist()))
+
+
+def _part(scene: TensorScene, rank: int, rows: range) -> _Part:
+    held = scene.holders
+    solid = [r for r in rows if held.boxes[r] >= 0 and scene.boxes.sizes[held.boxes[r]].all()]
+    if not solid:
+        return _Part.EMPTY if rows else _Part.IDLE
+    if any(scene.writers[held.boxes[row]] == rank for row in solid):
+        return _Part.WRITER
+    return _Part.COPIER if held.wrote[solid[0]] else _Part.REPLICA
+
+
+def _holding(scene: TensorScene, rows: range) -> str:
+    if len(rows) != 1:
+        return counted(len(rows), "shard") if rows else ""
+    number = scene.holders.boxes[rows[0]]
+    if number < 0 or not scene.boxes.sizes[number].all():
+        return "empty"
+    return region(*scene.boxes.box(number)) if scene.shape else ""
+
+
+def _axis_meanings(scene: TensorScene) -> Iterator[str]:
+    mesh = scene.mesh
+    if mesh.mesh is None:
+        yield "No mesh explains this tensor, so the ranks are in order."
+        return
+    for axis, (name, spelled) in enumerate(zip(mesh.axis_names, scene.placements, strict=True)):
+        size = mesh.mesh.shape[axis]
+        way = {mesh.row_axis: ", down", mesh.column_axis: ", across"}.get(axis, ", by block")
+        if spelled is None:
+            meaning = "not part of this tensor's mesh"
+        elif (dim := parse_placement(spelled).dim) is None:
+            meaning = f"{spelled} copies"
+        else:
+            meaning = f"{spelled} cuts dim {dim}"
+        yield f"{name} ({size}{way if size > 1 else ''}): {meaning}"
+
+
+def _facts(scene: TensorScene) -> list[str]:
+    stored = f"{byte_size(scene.nbytes.sum())} in {counted(len(scene.boxes), 'shard')}"
+    evidence = f"Layout: {scene.evidence}"
+    lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(scene.evidence, "")
+    lead = f"candidate {scene.candidate}: " if scene.candidate else lead
+    if scene.mesh.mesh is not None:
+        sizes = zip(scene.mesh.mesh.shape, scene.placements, strict=True)
+        if used := [(size, placement) for size, placement in sizes if placement]:
+            shape, placements = zip(*used, strict=True)
+            evidence += f" · {lead}[{', '.join(placements)}] on a mesh of {shape_text(shape)}"
+    return [f"{shape_text(scene.shape)} · {scene.dtype} · {stored}", evidence]
+
+
+def _faults(scene: TensorScene) -> Iterator[str]:
+    boxes = scene.boxes
+    beyond = ((boxes.offsets < 0) | (boxes.ends > np.array(scene.shape, np.int64))).any(axis=1)
+    for what, found in (
+        ("No shard covers", scene.gaps),
+        ("Several shards cover", scene.overlaps),
+        ("A missing or short file loses", boxes[scene.lost]),
+        ("The tensor's shape does not contain", boxes[beyond & (boxes.numel > 0)]),
+    ):
+        if len(found):
+            yield f"{what} {_regions(found)}."
+
+
+def _regions(boxes: Boxes, most: int = 3) -> str:
+    if not boxes.ndim:
+        return "the value"
+    more = f" and {len(boxes) - most:,} more" if len(boxes) > most else ""
+    return ", ".join(region(*box) for box in boxes[:most]) + more

@@ -1,0 +1,246 @@
+"""The plain records that the plots, the widget and the page all draw: a mesh, and a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+from math import ceil, log2, prod
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.catalog.layouts import Evidence, TensorLayout
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Index, TensorEntry
+from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
+from dcp_inspect.geometry.candidates import Holdings, writer_holdings
+from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh
+from dcp_inspect.wording import counted, printable, quoted
+
+Bools = NDArray[np.bool_]
+NO_RANK = -1
+_LONGEST_ROW = 8
+
+
+@dataclass(frozen=True, eq=False)
+class MeshScene:
+    """Ranks in cells. The last two mesh dimensions are rows and columns; the rest make facets."""
+
+    mesh: Mesh | None  # None: no mesh is known, and the ranks are simply in order
+    cells: Ints  # (facets, rows, columns); NO_RANK pads a wrapped last row
+    axis_names: tuple[str, ...]  # printable, one for each mesh dimension
+    facet_labels: tuple[str, ...]  # such as "pp=1"; a single facet has ""
+    row_axis: int | None  # None: one long row was wrapped, so rows mean nothing
+    column_axis: int | None
+
+    @property
+    def ranks(self) -> Ints:
+        return np.asarray(self.cells[self.cells != NO_RANK])
+
+
+class Holders(NamedTuple):
+    """One row for each box that a rank holds, sorted by rank."""
+
+    ranks: Ints  # negative for a writer that is unknown
+    boxes: Ints  # position in `TensorScene.boxes`; -1 for an empty box that was not stored
+    wrote: Bools  # True is a fact. False is a replica that the candidate implies
+
+
+class Slab(NamedTuple):
+    """A part of a tensor within which no box begins or ends in the dimensions not displayed."""
+
+    label: str  # such as "[0:2, :, :]"; a single slab has ""
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorScene:
+    """A tensor's stored boxes, and who holds them under one candidate."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    evidence: Evidence
+    note: str
+    candidate: int
+    mesh: MeshScene  # with the whole job where that is known, so that idle ranks show too
+    placements: tuple[str | None, ...]  # by dimension of `mesh`; None where it only stacks slices
+    dims: tuple[int, ...]  # the displayed dimensions, at most two: down, then across
+
+    boxes: Boxes  # each different stored box once, empty ones included
+    rows: Ints  # for each box, the index row of its first readable copy, or else its first copy
+    writers: Ints  # the rank of that row; negative if unknown
+    lost: Bools  # by the file listing alone, every copy's file is absent or too short
+    holders: Holders
+    gaps: Boxes
+    overlaps: Boxes
+
+    @property
+    def nbytes(self) -> Ints:
+        return self.boxes.numel * item_size(self.dtype)
+
+    @property
+    def slab_count(self) -> int:
+        return prod(len(spans) for spans in self._spans())
+
+    def slabs(self) -> Iterator[Slab]:
+        """The panels that show every box. Clip boxes to one with `geometry.boxes.clip`."""
+        spans = self._spans()
+        for choice in product(*spans):
+            parts = [
+                ":" if len(options) == 1 else f"{low}:{high}"
+                for (low, high), options in zip(choice, spans, strict=True)
+            ]
+            label = "" if set(parts) <= {":"} else f"[{', '.join(parts)}]"
+            yield Slab(label, tuple(lo for lo, _ in choice), tuple(hi - lo for lo, hi in choice))
+
+    def _spans(self) -> list[list[tuple[int, int]]]:
+        return [
+            [(0, length)]
+            if dim in self.dims or not length
+            else list(pairwise(cut_points(self.boxes, dim, length).tolist()))
+            for dim, length in enumerate(self.shape)
+        ]
+
+
+def mesh_scene(mesh: Mesh | None, world_size: int = 0) -> MeshScene:
+    """With no mesh, `world_size` ranks in order."""
+    if mesh is None:
+        return MeshScene(None, _wrapped(np.arange(world_size)), (), ("",), None, None)
+    shape = mesh.shape
+    names = tuple(printable(name, 24) for name in mesh.names or ())
+    names = names or tuple(f"mesh dim {axis}" for axis in range(len(shape)))
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
+    if len(long_axes) == 1:
+        return MeshScene(mesh, _wrapped(mesh.ranks.ravel()), names, ("",), None, long_axes[0])
+    *outer, row_axis, column_axis = long_axes
+    joint = "=" if mesh.names else ": "
+    labels = tuple(
+        ", ".join(f"{names[axis]}{joint}{at}" for axis, at in zip(outer, place, strict=True))
+        for place in np.ndindex(*(shape[axis] for axis in outer))
+    )
+    cells = mesh.ranks.reshape(-1, shape[row_axis], shape[column_axis])
+    return MeshScene(mesh, cells, names, labels, row_axis, column_axis)
+
+
+def job_scene(inventory: Inventory) -> MeshScene:
+    """The likeliest mesh of the whole job. It has no cells if the files name no ranks."""
+    layouts = inventory.layouts
+    mesh = None if layouts.evidence == "unsharded" else layouts.mesh
+    return mesh_scene(mesh, _world_size(inventory.index))
+
+
+def tensor_scene(
+    inventory: Inventory, key: str, candidate: int = 0, dims: Sequence[int] | int | None = None
+) -> TensorScene:
+    index = inventory.index
+    tensor, layout = index.tensor(key), inventory.layouts[key]
+    if not isinstance(candidate, Integral):
+        raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
+    mesh, placements, held = _explanation(index, layout, candidate)
+    lost = lost_rows(index, tensor.rows)
+    first, box_of_chunk = _distinct_boxes(tensor.chunks, lost)
+    boxes = tensor.chunks[first]
+    # Other dialects store replicas repeatedly. In plain DCP, a repeat is an overlap.
+    covering = tensor.chunks if not index.dialect.repeats_replicas else boxes
+    gaps, overlaps = coverage(covering, [0] * len(tensor.shape), tensor.shape)
+    return TensorScene(
+        key=key,
+        shape=tensor.shape,
+        dtype=tensor.dtype,
+        evidence=layout.evidence,
+        note=layout.note,
+        candidate=int(candidate),
+        mesh=mesh,
+        placements=placements,
+        dims=default_dims(tensor.shape, boxes) if dims is None else _checked_dims(tensor, dims),
+        boxes=boxes,
+        rows=tensor.first_row + first,
+        writers=index.rank[tensor.first_row + first],
+        lost=lost[first],
+        holders=Holders(held.ranks, np.append(box_of_chunk, -1)[held.chunks], held.wrote),
+        gaps=gaps,
+        overlaps=overlaps,
+    )
+
+
+def default_dims(shape: Sequence[int], boxes: Boxes) -> tuple[int, ...]:
+    """The two dimensions with the most cuts or, failing that, the longest."""
+    merit = [(len(cut_points(boxes, dim, n)), n) for dim, n in enumerate(shape)]
+    return tuple(sorted(sorted(range(len(shape)), key=merit.__getitem__, reverse=True)[:2]))
+
+
+def cut_points(boxes: Boxes, dim: int, length: int) -> Ints:
+    """Where boxes with elements begin or end along one dimension, with 0 and `length`."""
+    solid = boxes[(boxes.sizes > 0).all(axis=1)]
+    edges = np.concatenate([solid.offsets[:, dim], solid.ends[:, dim], [0, length]])
+    return np.unique(edges.clip(0, length))
+
+
+def lost_rows(index: Index, rows: slice | Ints = slice(None)) -> Bools:
+    """Which rows have no file, or end beyond it, going by the listing. No data is read."""
+    files, inverse = np.unique(index.file[rows], return_inverse=True)
+    infos = (index.listing.get(index.file_names[f]) if f >= 0 else None for f in files.tolist())
+    sizes = np.array([info.size if info else -1 for info in infos], np.int64)[inverse]
+    return (sizes < 0) | (index.file_length[rows] > sizes - index.file_offset[rows])
+
+
+def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:
+    """One chunk for each different box, a readable one if there is any, and each chunk's box."""
+    table = np.hstack([chunks.offsets, chunks.sizes])
+    order = np.lexsort([lost, *table.T[::-1]])
+    starts = np.ones(len(order), bool)
+    starts[1:] = (table[order[1:]] != table[order[:-1]]).any(axis=1)
+    box_of_chunk = np.empty(len(order), np.int64)
+    box_of_chunk[order] = starts.cumsum() - 1
+    return order[starts], box_of_chunk
+
+
+def _explanation(
+    index: Index, layout: TensorLayout, number: int
+) -> tuple[MeshScene, tuple[str | None, ...], Holdings]:
+    chosen, no_mesh = layout._candidate(number), mesh_scene(None, _world_size(index))
+    if chosen is None:
+        return no_mesh, (), layout.holdings()
+    if index.world_size is None and layout.evidence == "unsharded":
+        # With neither cuts nor writers to go by, any mesh would be invented.
+        return no_mesh, (), writer_holdings(chosen.seen)
+    mesh = chosen.job.mesh
+    placements = tuple(
+        str(placement) if axis in chosen.axes else None
+        for axis, placement in enumerate(chosen.job_placements)
+    )
+    if chosen.job.stacked and mesh.shape[0] == 1:
+        mesh, placements = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:]), placements[1:]
+    return mesh_scene(mesh), placements, chosen.holdings()
+
+
+def _world_size(index: Index) -> int:
+    return index.world_size if index.world_size and index.world_size <= MAX_RANKS else 0
+
+
+def _wrapped(ranks: Ints) -> Ints:
+    """Rows as long as a power of two, so that a host's ranks stay together."""
+    count = len(ranks)
+    width = count if count <= _LONGEST_ROW else max(_LONGEST_ROW, 2 ** ceil(log2(count) / 2))
+    cells = np.full(-(-count // max(width, 1)) * width, NO_RANK, np.int64)
+    cells[:count] = ranks
+    return cells.reshape(1, len(cells) // max(width, 1), width)
+
+
+def _checked_dims(tensor: TensorEntry, dims: Sequence[int] | int) -> tuple[int, ...]:
+    ndim = len(tensor.shape)
+    given = list(dims) if isinstance(dims, Sequence) else [dims]
+    chosen = tuple(int(d) % ndim for d in given if isinstance(d, Integral) and -ndim <= d < ndim)
+    if len(set(chosen)) != len(given) or not min(ndim, 1) <= len(given) <= 2:
+        raise UsageError(
+            f"Cannot display dims={printable(dims, 60)} of {quoted(tensor.key)}, which has "
+            f"{counted(ndim, 'dimension')}. Give one or two different dimensions, counted from 0."
+        )
+    return chosen

@@ -1,0 +1,234 @@
+"""Verify the structure and the CRCs of every item that the listing leaves standing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from itertools import chain
+
+import numpy as np
+
+from dcp_inspect.check.clues import suspect_mixed_steps
+from dcp_inspect.check.files import RESTORE
+from dcp_inspect.check.foreign import foreign_files
+from dcp_inspect.check.items import (
+    WHOLE_ITEM_BYTES,
+    WRONG_CRC,
+    Flawed,
+    Inspector,
+    Sound,
+    inspect_items,
+)
+from dcp_inspect.check.ledger import Fault, Ledger
+from dcp_inspect.check.messages import file_name, only, place
+from dcp_inspect.formats.index import UNKNOWN, Item
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
+from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.progress import progress
+from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.storage.store import BLOCK_BYTES, Store
+from dcp_inspect.tasks import batched_by_weight, run_tasks
+from dcp_inspect.wording import counted, quoted, rank_list, some
+
+FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
+"""Where Megatron and Lightning keep the rest of a checkpoint."""
+
+_MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
+_SEPARATE_ITEMS = 8
+_ITEMS_IN_A_TASK = 256
+
+
+class _Pass:
+    """What the items said, by row."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.promised = np.full(len(ledger.crc), UNKNOWN)
+        self.content = np.full(len(ledger.crc), UNKNOWN)
+        self.steps: dict[int, float] = {}
+        self.flaws: dict[tuple[int, str], list[int]] = {}
+        self.reasons: dict[int, str] = {}
+        self.unreadable: list[int] = []
+        self.opaque: dict[int, Flawed] = {}
+
+    def note(self, row: int, answer: Sound | Flawed) -> None:
+        if isinstance(answer, Sound):
+            self.ledger.start[row], self.ledger.crc[row] = answer.start, answer.crc
+            self.promised[row], self.content[row] = answer.promised, answer.content
+            if answer.step is not None:
+                self.steps[row] = answer.step
+        elif answer.is_opaque:
+            self.opaque[row] = answer
+        else:
+            self.note_flaw(row, answer)
+
+    def note_flaw(self, row: int, answer: Flawed) -> None:
+        file = self.ledger.index.file.item(row)
+        alike = self.flaws.setdefault((file, answer.code), []) if answer.code else self.unreadable
+        alike.append(row)
+        if len(alike) <= _SEPARATE_ITEMS:
+            self.reasons[row] = answer.reason
+
+
+def check_items(ledger: Ledger, executor: Executor | None) -> Ints:
+    """Returns the rows that seem sound, but have no CRC to show it."""
+    rows = _rows_to_read(ledger)
+    found = _Pass(ledger)
+    with progress("Checking", int(ledger.index.file_length[rows].sum())) as advance:
+        batches = batched_by_weight(
+            map(ledger.item, map(int, rows)), _read_at_once, BLOCK_BYTES, _ITEMS_IN_A_TASK
+        )
+        tasks = ((ledger.store, batch) for batch in batches)
+        answers = run_tasks(inspect_items, tasks, _task_bytes, executor, advance)
+        for row, answer in zip(map(int, rows), chain.from_iterable(answers), strict=True):
+            found.note(row, answer)
+        _sum_large_items(found, rows, executor, advance)
+    _judge_opaque_objects(found, rows)
+    _report_flaws(found)
+    _report_unreadable(found)
+    sound = np.setdiff1d(ledger.sound(rows), np.array(found.unreadable, np.int64))
+    _compare_copies(found, sound)
+    suspect_mixed_steps(
+        ledger, {row: n for row, n in found.steps.items() if not ledger.damaged[row]}
+    )
+    unverified: Ints = sound[found.content[sound] == UNKNOWN]
+    read = len(rows) - len(found.unreadable)
+    ledger.checked.append(f"the structure of {counted(read, 'item')}")
+    if read > len(unverified):
+        ledger.checked.append(f"the CRCs of {counted(read - len(unverified), 'item')}")
+    return unverified
+
+
+def _rows_to_read(ledger: Ledger) -> Ints:
+    rows = ledger.sound(np.concatenate([np.empty(0, np.int64), *ledger.file_rows.values()]))
+    index = ledger.index
+    # An empty chunk at another chunk's offset has that chunk's storage entry, and none of its own.
+    same = (np.diff(index.file[rows]) == 0) & (np.diff(index.file_offset[rows]) == 0)
+    borrowed = np.isin(rows, np.concatenate([rows[1:][same], rows[:-1][same]]))
+    negative = (index.file_offset[rows] < 0) | (index.file_length[rows] < 0)
+    return rows[~(ledger.is_empty[rows] & (borrowed | negative))]
+
+
+def _read_at_once(item: Item) -> int:
+    compressed = any(name.startswith("stream.") for name in item.transforms)
+    return item.file_length if compressed or item.file_length <= WHOLE_ITEM_BYTES else 0
+
+
+def _task_bytes(task: tuple[Store, list[Item]]) -> int:
+    return sum(map(_read_at_once, task[1]))
+
+
+def _sum_large_items(
+    found: _Pass, rows: Ints, executor: Executor | None, advance: Callable[[int], None]
+) -> None:
+    ledger, index = found.ledger, found.ledger.index
+    # With no CRC to compare it with, an item is worth reading only to compare it with its copies.
+    repeated = np.bincount(ledger.original)[ledger.original] > 1
+    uncompared = repeated & (found.content == UNKNOWN) & (ledger.crc == UNKNOWN)
+    large = rows[((found.promised != UNKNOWN) | uncompared)[rows]].tolist()
+    spans = [
+        Span(index.file_names[index.file[row]], ledger.start.item(row), index.file_length.item(row))
+        for row in large
+    ]
+    for row, crc in zip(large, span_crcs(ledger.store, spans, executor, advance), strict=True):
+        ledger.crc[row] = crc
+        if found.promised[row] not in (UNKNOWN, crc):
+            found.note(row, Flawed("checksum-mismatch", WRONG_CRC))
+
+
+def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
+    """A planner writes all objects its own way. Damage hits some, and their neighbours too."""
+    objects = int((rows >= found.ledger.index.chunk_count).sum())
+    on_purpose = len(found.opaque) == objects and not found.flaws
+    for row, answer in found.opaque.items():
+        found.note_flaw(row, answer._replace(code=None) if on_purpose else answer)
+
+
+def _report_flaws(found: _Pass) -> None:
+    ledger = found.ledger
+    names = ledger.index.file_names
+    misfits: dict[str, list[int]] = {}
+    for (file, code), rows in found.flaws.items():
+        if code in ("item-mismatch", "corrupt-item"):
+            misfits.setdefault(names[file], []).extend(rows)
+    foreign = foreign_files(ledger, misfits)
+    for name in (name for name in misfits if name in foreign):
+        what = (
+            f"The items in {file_name(name)} are not what the metadata describes, though it has "
+            "the right size: it is from another rank or another save."
+        )
+        rows_of_file = ledger.sound(ledger.file_rows[name])
+        ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows_of_file))
+    for (file, code), rows in found.flaws.items():
+        if (name := names[file]) in foreign:
+            continue
+        groups: Iterable[list[int]] = [rows] if len(rows) > _SEPARATE_ITEMS else ([r] for r in rows)
+        for group in groups:
+            item = ledger.item(group[0])
+            named = place(item.key, item.offsets, item.sizes)
+            state = "not what the metadata describes" if code == "item-mismatch" else "damaged"
+            what = (
+                f"{named} in {file_name(name)} is {state}"
+                if len(group) == 1
+                else f"{len(group):,} items in {file_name(name)} are {state}. The first is {named}"
+            )
+            key = item.key if len(group) == 1 else None
+            what = f"{what}: {found.reasons[group[0]]}."
+            fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
+            ledger.add(Fault(code, what, fix, key=key, file=name, rows=np.array(group)))
+
+
+def _report_unreadable(found: _Pass) -> None:
+    if rows := found.unreadable:
+        keys = Counter(map(found.ledger.key, rows))
+        found.ledger.not_checked.append(
+            f"{counted(len(rows), 'item')} of {some(keys, 3)}, in a form that cannot be read "
+            f"(the first because {found.reasons[rows[0]]})"
+        )
+
+
+def _compare_copies(found: _Pass, rows: Ints) -> None:
+    ledger = found.ledger
+    sums = np.where(found.content == UNKNOWN, ledger.crc, found.content)[rows]
+    unlike = (np.diff(ledger.original[rows]) == 0) & (np.diff(sums) != 0)
+    for original in np.unique(ledger.original[rows[1:][unlike]]).tolist():
+        first = np.searchsorted(rows, original)
+        last = np.searchsorted(rows, np.searchsorted(ledger.original, original, "right"))
+        item = ledger.item(original)
+        odd = [
+            ledger.item(row) for row in rows[first:last][sums[first:last] != sums[first]].tolist()
+        ]
+        ranks = {copy.rank for copy in odd if copy.rank is not None}
+        holders = rank_list(ranks) if ranks else some([copy.file for copy in odd])
+        what = (
+            f"{place(item.key, item.offsets, item.sizes)} is stored {last - first:,} times, and "
+            f"what {holders} stored differs from the first copy."
+        )
+        fix = (
+            "That is as it should be for a rank's own state, such as its RNG. For weights or "
+            "optimizer state, the replicas had diverged or the files are from different steps."
+        )
+        file = only({copy.file for copy in odd})
+        ledger.add(Fault("copies-differ", what, fix, "warning", item.key, file))
+
+
+def check_side_files(ledger: Ledger, executor: Executor | None) -> None:
+    store = ledger.store
+    for name in (name for name in FRAMEWORK_ARCHIVES if name in ledger.listing):
+        size = ledger.listing[name].size
+        answer = Inspector().inspect(ItemBytes(store, Item(name, name, None, 0, size)))
+        if isinstance(answer, Sound) and answer.promised != UNKNOWN:
+            (crc,) = span_crcs(store, [Span(name, 0, size)], executor, lambda _: None)
+            answer = answer if crc == answer.promised else Flawed("checksum-mismatch", WRONG_CRC)
+        if isinstance(answer, Sound) or answer.code is None:
+            ledger.checked.append(f"the side file {quoted(name)}")
+        elif is_lfs_pointer(store.read(name, 0, POINTER_BYTES)):
+            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
+            ledger.add(Fault("lfs-pointer", what, "Run `git lfs pull` in the clone.", file=name))
+        else:
+            cut = answer.code == "item-mismatch"
+            reason = "it is no whole torch.save archive" if cut else answer.reason
+            what = f"The side file {quoted(name)} is damaged: {reason}."
+            ledger.add(Fault("side-file-damaged", what, RESTORE, file=name))

@@ -1,0 +1,97 @@
+"""The sidecar that `seal()` writes. docs/seals.md describes version 1."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.formats.safetensors_header import BAD_JSON
+from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.storage.store import Store, stays_inside
+from dcp_inspect.wording import printable
+
+NAME = "dcp_inspect.seal.json"
+VERSION = 1
+ROLES = ("metadata", "data", "side")
+
+_PART = np.dtype([("end", "<i8"), ("crc", "<u4")])
+_WINDOWS, _WINDOW_BYTES = 16, 1024
+
+
+@dataclass(frozen=True, eq=False)
+class SealedFile:
+    """A file cut into parts, with the CRC-32 of each. Every item is a part of its own."""
+
+    role: str
+    sample: int
+    ends: Ints
+    crcs: Ints
+
+    @property
+    def size(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Seal:
+    save_id: str | None
+    files: Mapping[str, SealedFile]
+
+
+def sample_crc(store: Store, name: str, size: int) -> int:
+    """The CRC-32 of windows spread evenly over a file, or of all of a small one."""
+    if size <= _WINDOWS * _WINDOW_BYTES:
+        return zlib.crc32(store.read(name, 0, size))
+    starts = ((size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS))
+    return zlib.crc32(b"".join(store.read_ranges(name, [(at, _WINDOW_BYTES) for at in starts])))
+
+
+def encode(seal: Seal) -> bytes:
+    files = {}
+    for name, file in seal.files.items():
+        parts = np.empty(len(file.ends), _PART)
+        parts["end"], parts["crc"] = file.ends, file.crcs
+        packed = base64.b64encode(parts.tobytes()).decode()
+        files[name] = {"role": file.role, "sample": file.sample, "parts": packed}
+    body = {"version": VERSION, "save_id": seal.save_id, "files": files}
+    return json.dumps({**body, "sha256": _digest(body)}, indent=1).encode() + b"\n"
+
+
+def decode(data: bytes) -> Seal:
+    """The messages of its errors are clauses, which go on from the file's name."""
+    try:
+        body = json.loads(data)
+        if type(body["version"]) is int and body["version"] > VERSION:
+            raise UnsupportedError(
+                f"has format version {printable(body['version'], 20)}, and this release reads "
+                f"up to {VERSION}"
+            )
+        if body.pop("sha256") != _digest(body) or body["version"] != VERSION:
+            raise DamageError("does not match its own checksum", "seal-corrupt")
+        files = {name: _file(name, entry) for name, entry in body["files"].items()}
+        return Seal(body["save_id"], files)
+    except BAD_JSON:
+        raise DamageError("is truncated, or is no seal", "seal-corrupt") from None
+
+
+def _digest(body: dict[str, Any]) -> str:
+    """Of the content, so that a checkout which rewrites line ends does not break the seal."""
+    text = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _file(name: str, entry: dict[str, Any]) -> SealedFile:
+    parts = np.frombuffer(base64.b64decode(entry["parts"], validate=True), _PART)
+    ends, crcs = parts["end"].astype(np.int64), parts["crc"].astype(np.int64)
+    ascending = (ends > np.append(0, ends)[:-1]).all()
+    if not (ascending and stays_inside(name) and entry["role"] in ROLES):
+        raise ValueError(name)
+    return SealedFile(entry["role"], entry["sample"], ends, crcs)

@@ -1,0 +1,184 @@
+"""How two equally shaped blocks of values differ, in a form that adds up."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from dcp_inspect.compare.stats import numbers
+from dcp_inspect.compare.stats.numbers import Numbers, Position
+from dcp_inspect.formats.torchzip.tensor_spec import Raw
+from dcp_inspect.geometry.boxes import Box
+
+
+class Tolerance(NamedTuple):
+    """As in torch.isclose: values match if |a - b| <= atol + rtol * |b|."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+class Sums(NamedTuple):
+    """Of products of the finite values of a and b, and of the squares of their differences."""
+
+    aa: Fraction = Fraction(0)
+    bb: Fraction = Fraction(0)
+    ab: Fraction = Fraction(0)
+    gaps: Fraction = Fraction(0)
+
+
+class Delta(NamedTuple):
+    """`max_abs` is infinite where a NaN or an Inf meets anything else, and NaN for mere bits."""
+
+    differing: int = 0
+    first: Position | None = None
+    max_abs: float = 0.0
+    sums: Sums = Sums()
+
+    def plus(self, other: Delta) -> Delta:
+        if self is NO_DELTA:
+            return other
+        return Delta(
+            self.differing + other.differing,
+            numbers.earliest(self.first, other.first),
+            math.nan if math.isnan(other.max_abs) else max(self.max_abs, other.max_abs),
+            Sums(*(mine + theirs for mine, theirs in zip(self.sums, other.sums, strict=True))),
+        )
+
+    @property
+    def relative_l2(self) -> float:
+        if not 0 < self.max_abs < math.inf:
+            return self.max_abs
+        return numbers.root(self.sums.gaps / self.sums.aa) if self.sums.aa else math.inf
+
+    @property
+    def cosine(self) -> float:
+        aa, bb, ab, _ = self.sums
+        if self.max_abs == 0:
+            return 1.0
+        if not (aa and bb and math.isfinite(self.max_abs)):
+            return math.nan
+        return min(1.0, numbers.root(ab * ab / (aa * bb))) * (-1 if ab < 0 else 1)
+
+    @property
+    def may_be_reordered(self) -> bool:
+        """Reordering keeps the norm, and hardly any other change does."""
+        aa, bb, _, _ = self.sums
+        return self.differing > 1 and self.max_abs > 0 and abs(aa - bb) * 10**12 <= aa
+
+
+NO_DELTA = Delta()
+
+
+def compare_piece(
+    raws: tuple[Raw, Raw], dtypes: tuple[str, str], box: Box, tolerance: Tolerance
+) -> Delta:
+    """`raws` are the box's elements, contiguous and in row-major order."""
+    same_bits = dtypes[0] == dtypes[1] and _same_bytes(*raws)
+    if dtypes[0] not in numbers.NUMERIC:
+        return Delta() if same_bits else _marked(raws[0] != raws[1], box, math.nan, Sums())
+    a = numbers.decode(raws[0], dtypes[0])
+    if same_bits:
+        wide = _widened(a, a)
+        square = (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
+        return Delta(sums=Sums(square, square, square))
+    b = numbers.decode(raws[1], dtypes[1])
+    quick = None if any(tolerance) else _compare_ordinary(a, b, box)
+    return quick or compare_numbers(a, b, box, tolerance)
+
+
+def _compare_ordinary(a: Numbers, b: Numbers, box: Box) -> Delta | None:
+    """Half the work of `compare_numbers`, for finite float32 values of like size. Else None."""
+    if not a.dtype == b.dtype == np.float32:
+        return None
+    gap = a.astype(np.float64)
+    aa = numbers.dot(gap, gap)
+    wide = b.astype(np.float64)
+    bb = numbers.dot(wide, wide)
+    if not aa / 100 < bb < aa * 100:
+        return None
+    gap -= wide
+    squares = Fraction(aa), Fraction(bb)
+    gaps = Fraction(numbers.dot(gap, gap))
+    sums = Sums(*squares, (squares[0] + squares[1] - gaps) / 2, gaps)
+    return _marked(a != b, box, abs(float(max(gap.max(), -gap.min()))), sums)
+
+
+def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> Delta:
+    x, y = _widened(a, b), _widened(b, a)
+    gap = _exact_gap(a, b, x, y)
+    sums, clashing = _sums(x, y, gap), None
+    if sums is None:
+        odd = ~(np.isfinite(x) & np.isfinite(y))
+        clashing = odd & (x != y) & ~(np.isnan(x) & np.isnan(y))
+        x, y, gap = _finite_only(x), _finite_only(y), np.where(odd, 0, gap)
+        sums = _sums(x, y, gap) or Sums()
+    sizes = np.abs(gap, out=None if gap.dtype.kind == "c" else gap)
+    allowed = tolerance.atol + tolerance.rtol * np.abs(y) if tolerance.rtol else tolerance.atol
+    if clashing is not None and clashing.any():
+        return _marked((sizes > allowed) | clashing, box, math.inf, sums)
+    return _marked(sizes > allowed, box, float(sizes.max()), sums)
+
+
+def _same_bytes(a: Raw, b: Raw) -> bool:
+    word = np.uint8 if a.nbytes % 8 else np.uint64
+    return bool(a[0] == b[0] and (a.view(word) == b.view(word)).all())
+
+
+def _marked(differs: Numbers, box: Box, max_abs: float, sums: Sums) -> Delta:
+    count = int(np.count_nonzero(differs))
+    return Delta(count, numbers.first_true(differs, box) if count else None, max_abs, sums)
+
+
+def _widened(values: Numbers, other: Numbers) -> Numbers:
+    is_complex = "c" in (values.dtype.kind, other.dtype.kind)
+    return values.astype(np.complex128 if is_complex else np.float64, copy=False)
+
+
+def _exact_gap(a: Numbers, b: Numbers, x: Numbers, y: Numbers) -> Numbers:
+    """x - y, but with the low bits of 64-bit integers, which x and y may have lost."""
+    if not numbers.is_long(a) and not numbers.is_long(b):
+        return x - y
+    high_a, low_a = numbers.split_long(a) if numbers.is_long(a) else (x, 0.0)
+    high_b, low_b = numbers.split_long(b) if numbers.is_long(b) else (y, 0.0)
+    return np.asarray((high_a - high_b) + (low_a - low_b))
+
+
+def _finite_only(values: Numbers) -> Numbers:
+    return np.where(np.isfinite(values), values, 0)
+
+
+class _Scaled(NamedTuple):
+    values: Numbers
+    scale: Fraction | int
+    square: Fraction
+
+
+_NOTHING = _Scaled(np.empty(0), 1, Fraction(0))
+
+
+def _scaled(wide: Numbers) -> _Scaled | None:
+    """Real components that can safely be multiplied, or None if one is not finite."""
+    values = wide.view(np.float64)
+    square = numbers.dot(values, values)
+    if 1e-200 < square < 1e200:
+        return _Scaled(values, 1, Fraction(square))
+    largest = float(max(values.max(), -values.min()))
+    if not math.isfinite(largest):
+        return None
+    values, scale = numbers.rescaled(values, largest)
+    return _Scaled(values, scale, Fraction(numbers.dot(values, values)) * scale**2)
+
+
+def _sums(x: Numbers, y: Numbers, gap: Numbers) -> Sums | None:
+    a, b = _scaled(x), _scaled(y)
+    if a is None or b is None:
+        return None
+    product = Fraction(numbers.dot(a.values, b.values)) * (a.scale * b.scale)
+    gaps = _scaled(gap)  # None if a difference of finite numbers overflowed
+    return Sums(
+        a.square, b.square, product, gaps.square if gaps else a.square + b.square - 2 * product
+    )

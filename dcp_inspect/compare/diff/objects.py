@@ -1,0 +1,188 @@
+"""Compare the items that are no tensors, by their structure and not by their pickles."""
+
+from __future__ import annotations
+
+import io
+import reprlib
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dcp_inspect.compare.diff.delta import NO_DELTA, Tolerance, compare_numbers, compare_piece
+from dcp_inspect.compare.diff.values import Stores
+from dcp_inspect.compare.stats import numbers
+from dcp_inspect.compare.stats.survey import Trouble
+from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.pickle.placeholder import Placeholder
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
+from dcp_inspect.values.objects import decode, held_bytes
+from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.wording import counted, printable, shape_text
+
+_SHOWN = 3
+_brief = reprlib.Repr()
+_brief.maxother = _brief.maxstring = 60
+
+Pairs = list[tuple[str, Any, Any]]
+
+
+class ObjectJob(NamedTuple):
+    stores: Stores
+    pairs: Sequence[tuple[Sequence[Item], Sequence[Item]]]  # the copies in a and in b
+    tolerance: Tolerance
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+_ABSENT = _Absent()
+
+
+def compare_objects(job: ObjectJob) -> list[str | Trouble | None]:
+    """For each pair: what differs, why that is unknown, or None if they are equal."""
+    fetched = [
+        Prefetch(store, (pair[side][0] for pair in job.pairs))
+        for side, store in enumerate(job.stores)
+    ]
+    with numbers.arithmetic():
+        return [_compare_copies(fetched, a, b, job.tolerance) for a, b in job.pairs]
+
+
+def _compare_copies(
+    fetched: list[Prefetch], a: Sequence[Item], b: Sequence[Item], tolerance: Tolerance
+) -> str | Trouble | None:
+    turns = max(len(a), len(b))
+    for turn in range(turns):
+        pair = a[min(turn, len(a) - 1)], b[min(turn, len(b) - 1)]
+        try:
+            found = _compare_items(fetched, pair, tolerance)
+        except (DamageError, UnsupportedError) as error:
+            return Trouble.of(error)
+        if found:
+            rank = pair[len(b) > len(a)].rank
+            return f"In the copy of rank {rank}: {found}" if turns > 1 else found
+    return None
+
+
+def _compare_items(
+    fetched: list[Prefetch], pair: tuple[Item, Item], tolerance: Tolerance
+) -> str | None:
+    a, b = (held_bytes(f.bytes_of(item)) for f, item in zip(fetched, pair, strict=True))
+    same_bytes = a.length == b.length and bytes(a.read(0, a.length)) == b.read(0, b.length)
+    try:
+        value = decode(a)  # even so, since that is what verifies it
+    except UnsupportedError:
+        if same_bytes:
+            return None
+        raise
+    if same_bytes:
+        return None
+    changes = differences(value, decode(b), tolerance)
+    shown = [change for _, change in zip(range(_SHOWN), changes, strict=False)]
+    rest = sum(1 for _ in changes)
+    return "; ".join(shown + ([f"and {rest:,} more"] if rest else [])) or None
+
+
+def differences(a: Any, b: Any, tolerance: Tolerance) -> Iterator[str]:
+    """Each place where two decoded values differ, as "['lr']: 0.1 → 0.2"."""
+    pending: Pairs = [("", a, b)]
+    # The values are kept, so that their ids stay theirs. This also ends cycles.
+    seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+    while pending:
+        path, a, b = pending.pop()
+        if (id(a), id(b)) in seen:
+            continue
+        if (children := _children(a, b)) is not None:
+            seen[id(a), id(b)] = a, b
+            pending += [(path + step, x, y) for step, x, y in reversed(children) if x is not y]
+        elif change := _leaf_change(a, b, tolerance):
+            yield printable(f"{path}: {change}" if path else change, 300)
+
+
+def _children(a: Any, b: Any) -> Pairs | None:
+    """The parts to compare next, or None unless both are containers of one kind."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        names = [*a, *(name for name in b if name not in a)]
+        return [(f"[{_brief.repr(n)}]", a.get(n, _ABSENT), b.get(n, _ABSENT)) for n in names]
+    if any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple, deque)):
+        pairs = enumerate(zip(a, b, strict=True))
+        return [(f"[{at}]", x, y) for at, (x, y) in pairs] if len(a) == len(b) else None
+    if type(a) is type(b) is Placeholder and a.class_name == b.class_name:
+        return [
+            (".call_args", a.call_args, b.call_args),
+            ("", a.saved_state, b.saved_state),
+            ("", a.contents, b.contents),
+        ]
+    return None
+
+
+def _leaf_change(a: Any, b: Any, tolerance: Tolerance) -> str | None:
+    arrays = _as_array(a), _as_array(b)
+    if arrays[0] and arrays[1] and type(a) is type(b):
+        return _array_change(arrays[0], arrays[1], tolerance)
+    if isinstance(a, io.BytesIO) and isinstance(b, io.BytesIO):
+        a, b = a.getvalue(), b.getvalue()
+    if not any(arrays) and _same_leaf(a, b, tolerance):
+        return None
+    texts = _described(a, arrays[0]), _described(b, arrays[1])
+    if texts[0] == texts[1]:
+        return f"another {type(b).__name__} that looks alike: {texts[1]}"
+    return " → ".join(texts)
+
+
+def _same_leaf(a: Any, b: Any, tolerance: Tolerance) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, float | complex | np.inexact):
+        return not compare_numbers(np.array([a]), np.array([b]), ((), ()), tolerance).differing
+    if isinstance(a, set | frozenset):  # placeholders among the members equal only themselves
+        return bool(a == b) or sorted(map(repr, a)) == sorted(map(repr, b))
+    return not isinstance(a, list | tuple | deque) and bool(a == b)
+
+
+class _Array(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    flat: Raw
+
+
+def _as_array(value: Any) -> _Array | None:
+    if isinstance(value, np.ndarray):
+        flat = value.astype(value.dtype.newbyteorder("=")).ravel()
+        name = flat.dtype.name
+        raw = flat.view(raw_dtype(name)) if name in numbers.NUMERIC else flat
+        return _Array(name, value.shape, raw)
+    torch = sys.modules.get("torch")  # decoding a tensor has imported it
+    if torch is None or not isinstance(value, torch.Tensor):
+        return None
+    name = str(value.dtype).removeprefix("torch.")
+    data = value.reshape(-1).view(torch.uint8).numpy() if value.numel() else np.empty(0, np.uint8)
+    return _Array(name, tuple(value.shape), data.view(raw_dtype(name)))
+
+
+def _array_change(a: _Array, b: _Array, tolerance: Tolerance) -> str | None:
+    if a[:2] != b[:2]:
+        return f"{_described(None, a)} → {_described(None, b)}"
+    total = NO_DELTA
+    for at in range(0, len(a.flat), numbers.PIECE):
+        raws = a.flat[at : at + numbers.PIECE], b.flat[at : at + numbers.PIECE]
+        box = (at,), (len(raws[0]),)
+        total = total.plus(compare_piece(raws, (a.dtype, b.dtype), box, tolerance))
+    if not total.differing:
+        return None
+    share = f"{total.differing:,} of {counted(len(a.flat), 'value')}"
+    return f"{share} changed, by up to {total.max_abs:.4g}"
+
+
+def _described(value: Any, array: _Array | None) -> str:
+    if array:
+        return f"{array.dtype} {shape_text(array.shape)}"
+    if isinstance(value, list | tuple | deque):
+        return f"a {type(value).__name__} of {len(value):,}"
+    return _brief.repr(value)

@@ -1,0 +1,1 @@
+"""Streamed statistics of tensors."""

@@ -1,0 +1,1 @@
+"""Pages, frames, colours and the drawing that features share."""

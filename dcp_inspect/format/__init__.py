@@ -1,1 +1,0 @@
-"""Internal: bytes to one columnar index, and item bytes to values."""

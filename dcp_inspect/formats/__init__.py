@@ -1,0 +1,1 @@
+"""Bytes to one columnar index, and the containers that items are stored in."""

@@ -1,0 +1,1 @@
+"""The kinds of checkpoint. Each fills the same index."""

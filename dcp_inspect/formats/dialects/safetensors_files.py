@@ -1,0 +1,145 @@
+"""Read a Hugging Face-style folder of safetensors files into the index.
+
+There is no global metadata: a tensor is taken to be as large as its chunks reach.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from dcp_inspect import limits
+from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
+from dcp_inspect.formats import names
+from dcp_inspect.formats.index import RAW, Dialect, Index
+from dcp_inspect.formats.index_builder import IndexBuilder, Malformed, shape_of
+from dcp_inspect.formats.safetensors_header import BAD_JSON, Stored, read_header
+from dcp_inspect.formats.signatures import refuse_pointer
+from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
+from dcp_inspect.wording import byte_size, some
+
+SAFETENSORS = Dialect(
+    "safetensors",
+    repeats_replicas=True,
+    self_describing_files=True,
+    idle_ranks_leave_files=False,
+    loads_by_slices=True,
+    needs_hugging_face_reader=True,
+)
+_NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
+
+
+def read_index(store: Store, listing: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
+    index_name, weight_map = _weight_map(store, listing, chosen)
+    files = set(weight_map.values()) if index_name else _files_without_index(listing, chosen)
+    ordered = sorted(files, key=names.natural_order)
+    with ThreadPoolExecutor(16) as pool:
+        results = dict(zip(ordered, pool.map(lambda n: _header(store, n), ordered), strict=True))
+    headers = {name: found for name, found in results.items() if isinstance(found, dict)}
+    unreadable = {name: found for name, found in results.items() if not isinstance(found, dict)}
+    if not headers:
+        raise next(iter(unreadable.values()), UsageError(f"{store.quoted()} holds no tensors."))
+    builder = IndexBuilder()
+    for name in ordered:
+        builder.files[name]
+    try:
+        _add_tensors(builder, headers)
+    except (Malformed, UnsupportedError) as error:
+        message = f"The safetensors headers in {store.quoted()} are corrupt: {error}."
+        raise DamageError(message, "metadata-corrupt") from None
+    by_dcp = any(s.offsets is not None for header in headers.values() for s in header.values())
+    return builder.build(
+        with_subfolders(store, listing, ordered),
+        dialect=SAFETENSORS,
+        metadata_files=(index_name,) if index_name else (),
+        attributes={"sharding_info": by_dcp},
+        unreadable_files=unreadable,
+        lost_keys={key: name for key, name in weight_map.items() if key not in builder.kinds},
+    )
+
+
+def _header(store: Store, name: str) -> dict[str, Stored] | DamageError:
+    try:
+        return read_header(store, name)
+    except DamageError as error:
+        return error
+
+
+def _weight_map(
+    store: Store, listing: Mapping[str, FileInfo], chosen: str | None
+) -> tuple[str | None, dict[str, str]]:
+    """The index file that applies, if any, and the file that it names for each key."""
+    found = [n for n in listing if n.endswith(names.SAFETENSORS_INDEX) and names.is_metadata(n)]
+    if chosen in found:
+        found = [chosen]
+    maps = {name: _read_weight_map(store, name, listing[name].size) for name in sorted(found)}
+    if chosen and chosen not in maps:
+        maps = {name: weights for name, weights in maps.items() if chosen in weights.values()}
+    if len(maps) > 1:
+        raise UsageError(f"{store.quoted()} holds several models: {some(maps)}. Open one of those.")
+    return next(iter(maps.items()), (None, {}))
+
+
+def _read_weight_map(store: Store, name: str, size: int) -> dict[str, str]:
+    where = store.quoted(name)
+    if size > limits.HEADER_BYTES:
+        raise UnsupportedError(f"{where} is past the limit of {byte_size(limits.HEADER_BYTES)}.")
+    data = store.read(name, 0, size)
+    refuse_pointer(data, where)
+    try:
+        return {
+            key: file.removeprefix("./") for key, file in json.loads(data)["weight_map"].items()
+        }
+    except BAD_JSON as error:
+        reason = error if isinstance(error, ValueError) else "it maps no keys to files"
+        raise DamageError(
+            f"{where} is corrupt: {reason}. Copy it again, or open a copy of the folder "
+            "without it.",
+            "metadata-corrupt",
+        ) from None
+
+
+def _files_without_index(listing: Mapping[str, FileInfo], chosen: str | None) -> set[str]:
+    files = set(filter(names.is_safetensors, listing))
+    if chosen and names.is_safetensors(chosen):
+        files = {name for name in files if _series(name) == _series(chosen)}
+    # "model-00002-of-00003" promises two more files, unless each rank wrote only those it had.
+    promised = {_series(name) for name in files if not names.shard_group(name)}
+    for stem, count in promised:
+        files |= {f"{stem}-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
+    if any(_NUMBERED.fullmatch(name) and "-00000-of-" in name for name in files):
+        files = {name for name in files if name in listing}  # numbered from 0: the end is unknown
+    return files
+
+
+def _series(name: str) -> tuple[str, int]:
+    whole = names.shard_group(name) or name
+    found = _NUMBERED.fullmatch(whole)
+    return (found[1], int(found[3])) if found else (whole, 0)
+
+
+def _add_tensors(builder: IndexBuilder, headers: Mapping[str, dict[str, Stored]]) -> None:
+    pieces: dict[str, list[tuple[str, Stored]]] = {}
+    for name, header in headers.items():
+        for key, stored in header.items():
+            pieces.setdefault(key, []).append((name, stored))
+    rows = []
+    tuples, raw = builder.tuples, builder.transforms[(RAW,)]
+    for key, found in pieces.items():
+        ndim = len(found[0][1].sizes)
+        reaches = [_reach(stored) for _, stored in found if len(stored.sizes) == ndim]
+        shape = shape_of([max(ends) for ends in zip(*reaches, strict=True)])
+        for name, stored in found:
+            is_chunk = stored.offsets is not None and len(stored.sizes) == ndim
+            if builder.declare(key, (shape if is_chunk else stored.sizes, stored.dtype), name):
+                box = tuples[stored.offsets or (0,) * ndim], tuples[stored.sizes]
+                place = builder.files[name], stored.start, stored.length
+                rows.append((builder.keys[key], *box, *place, raw))
+    builder.add(list(zip(*rows, strict=True)))
+
+
+def _reach(stored: Stored) -> tuple[int, ...]:
+    offsets = stored.offsets or (0,) * len(stored.sizes)
+    return tuple(offset + size for offset, size in zip(offsets, stored.sizes, strict=True))

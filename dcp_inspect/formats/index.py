@@ -1,0 +1,184 @@
+"""The one columnar index that every on-disk dialect is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dcp_inspect.errors import DamageError, MissingKeyError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.storage.store import FileInfo
+from dcp_inspect.wording import near_names, quoted, some
+
+UNKNOWN = -1
+"""In the `file` column: the chunk has no storage entry. In a rank column: the name has no rank."""
+
+# Entries of `Item.transforms` for tensors that are no `torch.save` archive.
+RAW = "dcp_inspect.raw"
+"""The item is the tensor's bytes, row-major and little-endian."""
+IN_SAFETENSORS = "dcp_inspect.safetensors"
+"""`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a kind of checkpoint allows. Code outside `formats` asks for these, never for a name."""
+
+    title: str
+    """For people."""
+    repeats_replicas: bool = False
+    """Several files may hold the same chunk. Elsewhere a repeat is an overlap."""
+    deduplicated: bool = True
+    """As a rule, one of a replica's holders was chosen to write it."""
+    metadata_per_rank: bool = False
+    """Each rank describes its own items, and torch shows a loading rank only those."""
+    self_describing_files: bool = False
+    """The index comes from the data files, so a lost file takes its description with it."""
+    idle_ranks_leave_files: bool = True
+    """A rank with nothing to write still shows, as an empty file."""
+    loads_by_slices: bool = False
+    """torch maps the files and reads just what a rank needs, and not whole items."""
+    needs_hugging_face_reader: bool = False
+
+
+class Item(NamedTuple):
+    """Everything needed to read one stored chunk or object, and small enough to send anywhere."""
+
+    key: str
+    file: str | None
+    rank: int | None
+    file_offset: int
+    file_length: int
+    transforms: tuple[str, ...] = ()
+    dtype: str | None = None  # None for an object
+    offsets: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class TensorEntry:
+    """A tensor and its chunks, which are sorted by offsets and then by writing rank."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: Boxes
+    first_row: int
+
+    @property
+    def rows(self) -> slice:
+        """The chunks' rows in the index's columns."""
+        return slice(self.first_row, self.first_row + len(self.chunks))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * item_size(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """One row for each stored item: all tensors' chunks in key order, then the objects.
+
+    A rank-local save stores replicas repeatedly, so equal chunks and object keys can repeat.
+    """
+
+    dialect: Dialect
+    keys: tuple[str, ...]  # tensors and objects, in saved order
+    tensors: Mapping[str, TensorEntry]
+    objects: Mapping[str, range]  # the rows of each object
+
+    file: Ints  # position in `file_names`, or UNKNOWN
+    file_offset: Ints
+    file_length: Ints
+    transform: Ints  # position in `transform_sets`
+
+    file_names: tuple[str, ...]  # the data files that the metadata refers to, present or not
+    file_ranks: Ints
+    transform_sets: tuple[tuple[str, ...], ...]
+
+    listing: Mapping[str, FileInfo]  # the files that were there when the checkpoint was opened
+    metadata_files: tuple[str, ...]
+    world_size: int | None  # a lower bound taken from file names; None if they hold no ranks
+
+    paths: Mapping[str, KeyPath] = field(default_factory=dict)  # flat key -> nested path
+    recorded: str | None = None  # what RecordingPlanner stored
+    classes: frozenset[str] = frozenset()  # the globals that the metadata names
+    attributes: Mapping[str, object] = field(default_factory=dict)  # version, save_id and the like
+    # Keys that these later files give another shape or dtype; their rows are not in the index.
+    conflicts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Rank-local metadata or safetensors files whose part of the index could not be read.
+    unreadable_files: Mapping[str, DamageError] = field(default_factory=dict)
+    # Keys that a safetensors index names but no readable file holds, with the file it names.
+    lost_keys: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def rank(self) -> Ints:
+        """The writing rank of each row, or UNKNOWN."""
+        return np.append(self.file_ranks, UNKNOWN)[self.file]
+
+    @cached_property
+    def chunk_count(self) -> int:
+        return sum(len(tensor.chunks) for tensor in self.tensors.values())
+
+    def require(self, key: str) -> None:
+        if isinstance(key, str) and (key in self.tensors or key in self.objects):
+            return
+        if isinstance(key, str) and key in self.lost_keys:
+            file = self.lost_keys[key]
+            cause = self.unreadable_files.get(file)
+            raise DamageError(
+                f"{quoted(key)} is lost: {cause or f'{quoted(file)} should hold it but does not.'}",
+                cause.code if cause else "item-mismatch",
+            )
+        raise MissingKeyError(f"The checkpoint has no key {quoted(key)}. {self.hint(str(key))}")
+
+    def hint(self, wanted: str) -> str:
+        near = near_names(wanted, self.keys)
+        offer = f"Did you mean {some(near)}? " if near else ""
+        if self.unreadable_files:
+            offer += f"It may be in {some(self.unreadable_files)}, which could not be read. "
+        return f"{offer}The `tensors` and `objects` frames, or `dcp-inspect ls`, list every key."
+
+    def tensor(self, key: str) -> TensorEntry:
+        self.require(key)
+        if key not in self.tensors:
+            raise MissingKeyError(f"{quoted(key)} is an object, not a tensor. Use read(key).")
+        return self.tensors[key]
+
+    def chunk_item(self, tensor: TensorEntry, chunk: int) -> Item:
+        offsets, sizes = tensor.chunks.box(chunk)
+        return Item(
+            tensor.key, *self._place(tensor.first_row + chunk), tensor.dtype, offsets, sizes
+        )
+
+    def object_item(self, key: str, row: int) -> Item:
+        return Item(key, *self._place(row))
+
+    def items(self, key: str) -> list[Item]:
+        """Every stored item of a tensor or an object."""
+        if key in self.objects:
+            return [self.object_item(key, row) for row in self.objects[key]]
+        tensor = self.tensor(key)
+        return [self.chunk_item(tensor, chunk) for chunk in range(len(tensor.chunks))]
+
+    def _place(self, row: int) -> tuple[str | None, int | None, int, int, tuple[str, ...]]:
+        file, rank = self.file.item(row), self.rank.item(row)
+        return (
+            None if file == UNKNOWN else self.file_names[file],
+            None if rank == UNKNOWN else rank,
+            self.file_offset.item(row),
+            self.file_length.item(row),
+            self.transform_sets[self.transform.item(row)],
+        )

@@ -1,0 +1,151 @@
+"""Collect the rows that a dialect's reader finds, validate them, and sort them into an Index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dcp_inspect import limits
+from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
+from dcp_inspect.formats.names import natural_order, writing_rank
+from dcp_inspect.formats.pickle.placeholder import Placeholder
+from dcp_inspect.formats.world_size import world_size
+from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.storage.store import FileInfo
+
+T = TypeVar("T")
+COLUMNS = ("key", "offsets", "sizes", "file", "file_offset", "file_length", "transform")
+
+
+class Malformed(Exception):
+    """The metadata parsed, but does not describe a checkpoint."""
+
+
+class Pool(dict[T, int], Generic[T]):
+    """Gives each new value the next number."""
+
+    def __init__(self, *first: T) -> None:
+        self.listed = list(first)
+        self.update((value, number) for number, value in enumerate(first))
+
+    def __missing__(self, value: T) -> int:
+        number = self[value] = len(self)
+        self.listed.append(value)
+        return number
+
+
+def whole_number(value: Any) -> int:
+    if type(value) is not int:
+        return whole_number(_numpy_integer(value))
+    if abs(value) > limits.NUMEL:
+        raise UnsupportedError(f"a size or an offset is past the limit of {limits.NUMEL:,}")
+    return value
+
+
+def _numpy_integer(value: Any) -> int:
+    """A writer that adds up its offsets with numpy pickles them as its scalars."""
+    if type(value) is Placeholder and value.class_name.endswith("core.multiarray.scalar"):
+        match value.call_args:
+            case (Placeholder(call_args=(str(code), *_), saved_state=(_, "<", *_)), bytes(data)):
+                if code in (f"i{len(data)}", f"u{len(data)}") and len(data) <= 8:
+                    return int.from_bytes(data, "little", signed=code[0] == "i")
+    raise Malformed("a size or an offset is not an integer")
+
+
+def dimensions(values: Any) -> tuple[int, ...]:
+    if type(values) not in (tuple, list):
+        raise Malformed("a shape or an offset is not a sequence of integers")
+    if len(values) > limits.DIMENSIONS:
+        raise UnsupportedError(f"a tensor is past the limit of {limits.DIMENSIONS} dimensions")
+    return tuple(map(whole_number, values))
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    shape = dimensions(values)
+    if shape and min(shape) < 0:
+        raise Malformed(f"the size {shape} is negative")
+    if prod(filter(None, shape)) > limits.NUMEL:
+        raise UnsupportedError(f"the size {shape} is past the limit of {limits.NUMEL:,} elements")
+    return shape
+
+
+class IndexBuilder:
+    def __init__(self) -> None:
+        self.keys: Pool[str] = Pool()
+        self.tuples: Pool[tuple[int, ...]] = Pool(())
+        self.files: Pool[str] = Pool()
+        self.transforms: Pool[tuple[str, ...]] = Pool(())
+        # The shape and dtype of each key, or None for an object.
+        self.kinds: dict[str, tuple[tuple[int, ...], str] | None] = {}
+        self.conflicts: dict[str, list[str]] = {}
+        self._rows = [np.empty((len(COLUMNS), 0), np.int64)]
+
+    def declare(self, key: str, kind: tuple[tuple[int, ...], str] | None, source: str) -> bool:
+        """False if an earlier file described the key differently; its rows are then left out."""
+        self.keys[key]
+        if self.kinds.setdefault(key, kind) == kind:
+            return True
+        self.conflicts.setdefault(key, []).append(source)
+        return False
+
+    def add(self, columns: Sequence[Sequence[int] | Ints]) -> None:
+        """Add rows, as pool numbers in the order of COLUMNS. An object's tuples are empty."""
+        self._rows.append(np.array(columns, np.int64).reshape(len(COLUMNS), -1))
+
+    def measured(self, tuples: Ints, measure: Callable[[tuple[int, ...]], int]) -> Ints:
+        """A measure of each of these pooled tuples, taken once for each distinct one."""
+        results = np.zeros(len(self.tuples), np.int64)
+        used = np.flatnonzero(np.bincount(tuples))
+        results[used] = [measure(self.tuples.listed[number]) for number in used.tolist()]
+        return results[tuples]
+
+    def build(self, listing: Mapping[str, FileInfo], **facts: Any) -> Index:
+        rows = np.concatenate(self._rows, axis=1) if len(self._rows) != 2 else self._rows[1]
+        key, offsets, sizes, file, file_offset, file_length, transform = rows
+        names = sorted(self.files, key=natural_order)
+        renumbered = np.full(len(names) + 1, UNKNOWN)
+        renumbered[[self.files[name] for name in names]] = np.arange(len(names))
+        file = renumbered[file]
+        is_object = np.array([kind is None for kind in self.kinds.values()], bool)
+        place = np.argsort(np.argsort(is_object, kind="stable"))
+        table, sorted_place = self._tuple_table()
+        order = np.lexsort((file, sorted_place[offsets], place[key]))
+        bounds = np.searchsorted(place[key[order]], np.arange(len(place) + 1)).tolist()
+        offsets, sizes = offsets[order], sizes[order]
+        tensors, objects = {}, {}
+        for (name, kind), at in zip(self.kinds.items(), place.tolist(), strict=True):
+            first, last = bounds[at], bounds[at + 1]
+            if kind is None:
+                objects[name] = range(first, last)
+                continue
+            narrow = table[:, : len(kind[0])]
+            chunks = Boxes(narrow[offsets[first:last]], narrow[sizes[first:last]])
+            tensors[name] = TensorEntry(name, *kind, chunks, first)
+        ranks = [writing_rank(name) for name in names]
+        return Index(
+            keys=tuple(self.kinds),
+            tensors=tensors,
+            objects=objects,
+            file=file[order],
+            file_offset=file_offset[order],
+            file_length=file_length[order],
+            transform=transform[order],
+            file_names=tuple(names),
+            file_ranks=np.array([UNKNOWN if r is None else r for r in ranks], np.int64),
+            transform_sets=tuple(self.transforms),
+            listing=listing,
+            world_size=world_size([*names, *facts["metadata_files"]], listing),
+            conflicts={name: tuple(files) for name, files in self.conflicts.items()},
+            **facts,
+        )
+
+    def _tuple_table(self) -> tuple[Ints, Ints]:
+        """The pooled tuples padded into one array, and their places when sorted."""
+        lengths = np.fromiter(map(len, self.tuples), np.int64)
+        width = int(lengths.max())
+        table = np.array([t + (0,) * (width - len(t)) for t in self.tuples], np.int64)
+        return table, np.argsort(np.lexsort([lengths, *table.T[::-1]]))

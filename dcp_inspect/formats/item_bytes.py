@@ -1,0 +1,178 @@
+"""The bytes of one item. Nothing above this module can read past the item's range."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from math import prod
+from typing import IO
+
+from dcp_inspect import limits
+from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
+from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
+from dcp_inspect.wording import byte_size, quoted, region, some
+
+# An archive's description is at its start and its directory at its end.
+_EDGE_BYTES = 1024
+
+
+class ItemBytes:
+    """A byte range of a file. `held` is the whole of it, where it has been read already."""
+
+    def __init__(self, store: Store, item: Item, held: bytes | memoryview | None = None) -> None:
+        self.store, self.item = store, item
+        self.length = item.file_length
+        self.held = held
+        self._edges: Sequence[bytes | memoryview] = ()
+        if item.file is None:
+            raise self.damage("the metadata has no storage entry for it", "no-storage-entry")
+        if item.file_offset < 0 or item.file_length < 0:
+            raise self.damage("the metadata gives it a negative byte range", "metadata-corrupt")
+        self._file = item.file
+
+    def hold(self) -> None:
+        """Read all of the item at once."""
+        if self.held is None:
+            self.held = self.read(0, self.length)
+
+    def read_near_edge(self, start: int, length: int) -> bytes:
+        """Like `read`, but both ends of the item are fetched together and kept."""
+        if self.length <= 2 * _EDGE_BYTES:
+            self.hold()
+        if self.held is None:
+            tail = self.length - _EDGE_BYTES
+            self._edges = self._edges or self.read_ranges([(0, _EDGE_BYTES), (tail, _EDGE_BYTES)])
+            for at, edge in zip((0, tail), self._edges, strict=True):
+                if at <= start and start + length <= at + _EDGE_BYTES:
+                    return bytes(edge[start - at : start - at + length])
+        return bytes(self.read(start, length))
+
+    def read(self, start: int, length: int) -> bytes | memoryview:
+        if self.held is not None:
+            self._require_inside(start, length)
+            return memoryview(self.held)[start : start + length]
+        return self.read_ranges([(start, length)])[0]
+
+    def read_ranges(self, ranges: Sequence[Range]) -> Sequence[bytes | memoryview]:
+        if self.held is not None:
+            return [self.read(*part) for part in ranges]
+        for part in ranges:
+            self._require_inside(*part)
+        parts = self._fetch(ranges)
+        if any(len(part) != length for part, (_, length) in zip(parts, ranges, strict=True)):
+            raise self._cut_short()
+        return parts
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self._require_inside(start, len(buffer))
+        if self.held is not None:
+            buffer[:] = self.read(start, len(buffer))
+        elif self._fetch_into(start, buffer) != len(buffer):
+            raise self._cut_short()
+
+    def describe(self) -> str:
+        item = self.item
+        what = quoted(item.key) + (f" {region(item.offsets, item.sizes)}" if item.sizes else "")
+        where = f" in {self.store.quoted(item.file)}" if item.file else ""
+        return what + where + ("" if item.rank is None else f" (rank {item.rank})")
+
+    def damage(self, reason: str, code: str = "corrupt-item") -> DamageError:
+        error = DamageError(
+            f"Cannot read {self.describe()}: {reason}. Restore the file from a copy, or run "
+            "check(deep=True) to see what is intact.",
+            code,
+        )
+        error.reason, error.file = reason, self.item.file
+        return error
+
+    def unsupported(self, reason: object) -> UnsupportedError:
+        error = UnsupportedError(f"Cannot read {self.describe()}: {reason}.")
+        error.reason = str(reason)
+        return error
+
+    def _fetch(self, ranges: Sequence[Range]) -> Sequence[bytes]:
+        base = self.item.file_offset
+        return self.store.read_ranges(self._file, [(base + at, length) for at, length in ranges])
+
+    def _fetch_into(self, start: int, buffer: memoryview) -> int:
+        return self.store.read_into(self._file, self.item.file_offset + start, buffer)
+
+    def _require_inside(self, start: int, length: int) -> None:
+        if start < 0 or length < 0 or start + length > self.length:
+            raise self.damage("its archive points outside the item")
+
+    def _cut_short(self) -> DamageError:
+        refuse_pointer(self.store.read(self._file, 0, POINTER_BYTES), self.store.quoted(self._file))
+        end = self.item.file_offset + self.item.file_length
+        return self.damage(f"the file is truncated: it ends before byte {end:,}", "file-truncated")
+
+
+class _Decompressed(ItemBytes):
+    """A zip is read from its end, so a large compressed item goes through a temporary file."""
+
+    def __init__(self, stored: ItemBytes) -> None:
+        super().__init__(stored.store, stored.item)
+        self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(2 * BLOCK_BYTES)  # noqa: SIM115
+        _decompress(stored, self._spool)
+        self.length = self._spool.tell()
+
+    def __del__(self) -> None:
+        self._spool.close()
+
+    def _fetch(self, ranges: Sequence[Range]) -> Sequence[bytes]:
+        parts = []
+        for start, length in ranges:
+            self._spool.seek(start)
+            parts.append(self._spool.read(length))
+        return parts
+
+    def _fetch_into(self, start: int, buffer: memoryview) -> int:
+        self._spool.seek(start)
+        return int(self._spool.readinto(buffer))  # type: ignore[attr-defined]
+
+
+class _Forward:
+    """An item as the stream that zstandard reads."""
+
+    def __init__(self, stored: ItemBytes) -> None:
+        self.stored, self.position = stored, 0
+
+    def read(self, size: int) -> bytes:
+        data = self.stored.read(self.position, min(size, self.stored.length - self.position))
+        self.position += len(data)
+        return bytes(data)
+
+
+def _decompress(stored: ItemBytes, output: IO[bytes]) -> None:
+    import zstandard
+
+    item = stored.item
+    expected = prod(item.sizes) * item_size(item.dtype) if item.dtype else 0
+    allowance = 2 * expected if item.dtype else limits.DECOMPRESSION_RATIO * stored.length
+    limit = max(limits.DECOMPRESSED_BYTES, allowance)
+    decompressor = zstandard.ZstdDecompressor()
+    try:
+        with decompressor.stream_reader(_Forward(stored), BLOCK_BYTES, True) as stream:  # type: ignore[arg-type]
+            while block := stream.read(2**20):
+                if output.tell() + len(block) > limit:
+                    raise stored.unsupported(
+                        f"it decompresses past its limit of {byte_size(limit)}"
+                    )
+                output.write(block)
+    except zstandard.ZstdError as error:
+        raise stored.damage(f"it does not decompress ({error})") from None
+
+
+def untransformed(stored: ItemBytes) -> ItemBytes:
+    """The item with its stream transforms undone."""
+    transforms = stored.item.transforms
+    if not transforms:
+        return stored
+    if [name.partition("/1")[0] for name in transforms] != ["stream.zstd"]:
+        raise stored.unsupported(
+            f"it was written through {some(transforms)}, and only stream.zstd/1 can be undone here"
+        )
+    return _Decompressed(stored)

@@ -1,0 +1,203 @@
+"""From what a user typed to a checkpoint's folder and its index."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dcp_inspect import limits
+from dcp_inspect.errors import (
+    DamageError,
+    MissingFileError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+)
+from dcp_inspect.formats import names, signatures
+from dcp_inspect.formats.dialects import dcp_metadata, safetensors_files
+from dcp_inspect.formats.index import Index
+from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import FileInfo, Listing, LocalStore, Store
+from dcp_inspect.wording import counted, near_names, quoted, some
+
+_OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
+
+
+def open_index(
+    path: PathLike, storage_options: Mapping[str, Any] | None = None
+) -> tuple[Store, Index]:
+    store = store_at(path, storage_options)
+    listing, file = store.list(), None
+    if listing is None:
+        store, listing, file = _folder_of_file(store)
+    elif not names.is_checkpoint(listing.files):
+        store, listing = _only_checkpoint_below(store, listing)
+    return store, read_index(store, listing.files, file)
+
+
+def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
+    """Pick the dialect as torch would, unless the user pointed at a file of another one."""
+    rank_local = sorted(filter(names.is_rank_metadata, files), key=names.natural_order)
+    if chosen and (names.is_safetensors(chosen) or chosen.endswith(names.SAFETENSORS_INDEX)):
+        return safetensors_files.read_index(store, files, chosen)
+    if names.METADATA in files and chosen not in rank_local:
+        return dcp_metadata.read_index(store, files, [names.METADATA])
+    if rank_local:
+        return dcp_metadata.read_index(store, files, rank_local)
+    has_distcp = any(name.endswith(".distcp") for name in files)
+    if not has_distcp and any(".safetensors" in name for name in files):
+        return safetensors_files.read_index(store, files)
+    error = _no_metadata(store, files)
+    error.file = names.METADATA
+    raise error
+
+
+def checkpoints_below(
+    store: Store, listing: Listing, nested: bool = False
+) -> Iterator[tuple[Store, Listing]]:
+    """Every checkpoint under a folder, damaged ones included, level by level in natural order.
+
+    With `nested`, also those in the folder of another.
+    """
+    level = [(store, listing)]
+    visited = 0
+    seen: set[str] = set()
+    for _ in range(limits.SEARCH_DEPTH):
+        below = []
+        for folder, entries in level:
+            for name in sorted(entries.folders, key=names.natural_order):
+                visited += 1
+                if visited > limits.SEARCH_FOLDERS:
+                    raise UnsupportedError(
+                        f"The search below {store.quoted()} stopped at the limit of "
+                        f"{limits.SEARCH_FOLDERS:,} folders. Give a folder nearer the checkpoints."
+                    )
+                child = folder.child(name)
+                if name.startswith((".", "__MACOSX")) or _is_alias(child, store, seen):
+                    continue
+                if (found := _list_if_allowed(child)) is None:
+                    continue
+                if not names.is_checkpoint(found.files):
+                    below.append((child, found))
+                elif not _belongs_to_parent(name, found, entries):
+                    yield child, found
+                    below += [(child, found)] if nested else []
+        level = below
+
+
+def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:
+    """Some writers keep data files in subfolders, and Hugging Face's keeps its shards in one."""
+    if any(map(names.is_metadata, listing.files)) or not names.is_checkpoint(parent.files):
+        return False
+    has_distcp = any(file.endswith(".distcp") for file in listing.files)
+    return names.METADATA in parent.files if has_distcp else name == "sharded"
+
+
+def _is_alias(folder: Store, top: Store, seen: set[str]) -> bool:
+    """Whether this is a link such as `latest`, to a folder that the search meets anyway."""
+    if not isinstance(folder, LocalStore) or not isinstance(top, LocalStore):
+        return False
+    if not os.path.islink(folder.root):
+        return False
+    target, root = Path(folder.root).resolve(), Path(top.root).resolve()
+    if str(target) in seen or root.is_relative_to(target):
+        return True
+    seen.add(str(target))
+    inside = target.is_relative_to(root)
+    return inside and not any(part.startswith(".") for part in target.relative_to(root).parts)
+
+
+def _list_if_allowed(folder: Store) -> Listing | None:
+    try:
+        return folder.list()
+    except StorageError as error:
+        if isinstance(error.__cause__, PermissionError):  # such as lost+found
+            return None
+        raise
+
+
+def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listing]:
+    found = list(checkpoints_below(store, listing))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UsageError(
+            f"{store.quoted()} holds {len(found):,} checkpoints: "
+            f"{some([child.label for child, _ in found], 20)}. Open one of them, or compare their "
+            "health with scan()."
+        )
+    entries = sorted([*listing.files, *(f"{name}/" for name in listing.folders)])
+    if not entries:
+        raise NotFoundError(
+            f"{store.quoted()} is an empty folder. The save may have failed before it wrote "
+            "anything, or have gone to another node's disk. Check the path and the job's log."
+        )
+    saved = [name for name in entries if name.endswith((".pt", ".pth", ".bin", ".ckpt"))]
+    hint = f" {some(saved, 3)} may come from torch.save: use torch.load." if saved else ""
+    raise NotFoundError(
+        f"There is no checkpoint in {store.quoted()} or the {limits.SEARCH_DEPTH} levels below it: "
+        f"it holds {some(entries)}. Give the folder with `.metadata` and the `.distcp` files, or "
+        f"with `.safetensors` files.{hint}"
+    )
+
+
+def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
+    folder, name = store.parent()
+    listing = folder.list() if folder.root or not folder.is_remote else None
+    if listing is None:
+        store.require_reachable()
+    if listing is None or name not in listing.files:
+        if listing and name == names.METADATA and names.is_checkpoint(listing.files):
+            return folder, listing, name
+        near = near_names(name, [*listing.folders, *listing.files]) if listing else []
+        hint = (
+            f"Did you mean {some([folder.join(n) for n in near])}?" if near else "Check the path."
+        )
+        raise NotFoundError(f"{store.quoted()} does not exist, or is a broken link. {hint}")
+    beside_metadata = any(map(names.is_metadata, listing.files))
+    is_side_file = beside_metadata and name in ("common.pt", "meta.pt", "metadata.json")
+    if is_side_file or names.is_checkpoint([name]):
+        return folder, listing, name
+    head = folder.read(name, 0, signatures.POINTER_BYTES)
+    signatures.refuse_pointer(head, store.quoted())
+    if signatures.is_torch_save(head):
+        raise UsageError(
+            f"{store.quoted()} is a single torch.save file, not a distributed checkpoint, which "
+            "is a folder. Read it with torch.load(path, weights_only=True)."
+        )
+    if beside_metadata:
+        return folder, listing, name
+    if signatures.is_packed(head):
+        raise UsageError(f"{store.quoted()} is an archive. Unpack it, and open the folder inside.")
+    raise UsageError(
+        f"{store.quoted()} is a file, and no part of a distributed checkpoint. Give the folder "
+        "with `.metadata` and the `.distcp` files."
+    )
+
+
+def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
+    unfinished = [name for name in files if names.is_metadata(name) and name.endswith(".tmp")]
+    if unfinished:
+        return MissingFileError(
+            f"{store.quoted()} has only {some(unfinished)} and no `.metadata`: the save was "
+            "killed in its last step, while it wrote the metadata, or is still running. If the "
+            "temporary file is complete, a copy of the folder with `.tmp` taken off its name "
+            "will open; check that copy with deep=True.",
+            "metadata-unfinished",
+        )
+    data_files = counted(sum(map(names.is_data, files)), "data file")
+    renamed = [name for name in _OTHER_METADATA_NAMES if name in files]
+    cause = (
+        f"A download seems to have renamed it to {quoted(renamed[0])}: give it its name back."
+        if renamed
+        else "Either the save failed or is still running, since it is written last, or a copy left "
+        "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
+        "disk. Data files hold no keys or shapes, so without it use another checkpoint."
+    )
+    return MissingFileError(
+        f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",
+        "metadata-missing",
+    )

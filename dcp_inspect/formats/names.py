@@ -1,0 +1,61 @@
+"""What a file's name says: its kind, the rank that wrote it, and whether it is safe to open."""
+
+import re
+from collections.abc import Iterable
+
+from dcp_inspect import limits
+
+METADATA = ".metadata"
+SAFETENSORS_INDEX = ".safetensors.index.json"
+
+_RANK_METADATA = re.compile(r"__[0-9]{1,9}\.metadata")
+_DCP_RANK = re.compile(r"__([0-9]{1,9})(?:_[^/]*|\.metadata)")
+_HF_SHARD = re.compile(r"shard-([0-9]{1,9})-(.*\.safetensors)")
+
+
+def is_rank_metadata(name: str) -> bool:
+    return _RANK_METADATA.fullmatch(name) is not None
+
+
+def is_safetensors(name: str) -> bool:
+    # macOS leaves a "._" twin beside each file that it copies.
+    return name.endswith(".safetensors") and not name.startswith("._")
+
+
+def is_data(name: str) -> bool:
+    return is_safetensors(name) or (name.endswith(".distcp") and not name.startswith("._"))
+
+
+def is_metadata(name: str) -> bool:
+    whole = name.removesuffix(".tmp")
+    if whole == METADATA or is_rank_metadata(whole):
+        return True
+    return name.endswith(SAFETENSORS_INDEX) and not name.startswith("._")
+
+
+def is_checkpoint(names: Iterable[str]) -> bool:
+    """Whether a folder with these files holds a checkpoint, or the remains of one."""
+    return any(is_data(name) or is_metadata(name) for name in names)
+
+
+def writing_rank(name: str) -> int | None:
+    base = name.rpartition("/")[2]
+    if found := _DCP_RANK.fullmatch(base):
+        rank = int(found[1])
+    elif found := _HF_SHARD.fullmatch(base):
+        rank = int(found[1]) - 1
+    else:
+        return None
+    return rank if 0 <= rank < limits.RANKS else None
+
+
+def shard_group(name: str) -> str | None:
+    """For one rank's Hugging Face shard, the name of the file that it would be merged into."""
+    found = _HF_SHARD.fullmatch(name)
+    return found[2] if found else None
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts step_9 before step_10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(parts)]

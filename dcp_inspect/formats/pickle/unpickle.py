@@ -1,0 +1,339 @@
+"""A pickle interpreter that builds only plain containers and placeholders.
+
+A restricted `pickle.Unpickler` would stop imports, but not the rest: one flipped bit can make it
+allocate gigabytes for its memo, and a nested tuple used as a key overflows the C stack.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Callable, Iterable
+from io import BytesIO
+from typing import Any
+
+from dcp_inspect import limits
+from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats.pickle.placeholder import Placeholder
+
+STORAGE = "persistent_id"
+"""The class name given to a persistent id, which is how `torch.save` refers to a storage."""
+
+_UNSET = object()
+
+
+class BadPickle(Exception):
+    """The bytes are no pickle. `truncated` says that they were one until they ran out."""
+
+    def __init__(self, reason: str, truncated: bool = False) -> None:
+        super().__init__(reason)
+        self.truncated = truncated
+
+
+class Deferred:
+    """A stretch of the memo whose values are made only if something refers to them."""
+
+    def slot(self, index: int) -> Any:
+        raise NotImplementedError
+
+
+class Machine:
+    """Each opcode's handler takes the position after the opcode and returns the next one."""
+
+    def __init__(self, data: bytes, memo: list[Any] | None = None) -> None:
+        self.data = data
+        self.stack: list[Any] = []
+        self.outer: list[list[Any]] = []
+        self.memoized: list[Any] = []
+        # A fragment of a pickle reads the whole one's memo but does not add to it.
+        self.memo = self.memoized if memo is None else memo
+        self.names: set[str] = set()
+        self.end = 0
+        self._early: dict[int, Any] = {}
+
+    def run(self, position: int = 0) -> Any:
+        data, handlers, memoize = self.data, _HANDLERS, self.memoized.append
+        early = self._early
+        try:
+            # The commonest instructions are inline. A call for each would take most of the time.
+            while True:
+                code = data[position]
+                if code == 0x94:  # MEMOIZE
+                    memoize(self.stack[-1])
+                    position += 1
+                elif code == 0x68:  # BINGET
+                    at = data[position + 1]
+                    self.stack.append(early[at] if at in early else self._recall_early(at))
+                    position += 2
+                elif code == 0x4B:  # BININT1
+                    self.stack.append(data[position + 1])
+                    position += 2
+                elif code == 0x2E:  # STOP
+                    break
+                else:
+                    position = handlers[code](self, position + 1)
+            (result,) = self.stack
+        except (LookupError, TypeError, ValueError, RecursionError, struct.error) as error:
+            if position >= len(data) - 8 and not data.endswith(pickle.STOP):
+                raise _cut_short(self) from None
+            reason = error if type(error) is ValueError else "an instruction makes no sense"
+            raise BadPickle(f"at byte {position:,}, {reason}") from None
+        self.end = position + 1
+        return result
+
+    def recall(self, index: int) -> Any:
+        value = self.memo[index]
+        if isinstance(value, Deferred):
+            value = self.memo[index] = value.slot(index)
+        elif value is _UNSET:
+            raise ValueError("it refers to a value that was never stored")
+        return value
+
+    def _recall_early(self, index: int) -> Any:
+        value = self._early[index] = self.recall(index)
+        return value
+
+    def remember(self, index: int) -> None:
+        self._early.pop(index, None)
+        if not 0 <= index <= len(self.data):
+            raise ValueError("it stores a value at an impossible place")
+        self.memoized += [_UNSET] * (index + 1 - len(self.memoized))
+        self.memoized[index] = self.stack[-1]
+
+    def since_mark(self) -> list[Any]:
+        items, self.stack = self.stack, self.outer.pop()
+        return items
+
+    def take(self, count: int) -> list[Any]:
+        if len(self.stack) < count:
+            raise ValueError("an instruction lacks its operands")
+        items = self.stack[-count:]
+        del self.stack[-count:]
+        return items
+
+    def name(self, module: Any, name: Any) -> Placeholder:
+        if type(module) is not str or type(name) is not str or len(module) + len(name) > 4096:
+            raise ValueError("a class name is not a name")
+        self.names.add(f"{module}.{name}")
+        return Placeholder(f"{module}.{name}")
+
+    def built(self, position: int) -> int:
+        """Called when an object has got its state. A subclass may skip ahead."""
+        return position
+
+
+def loads(data: bytes) -> Any:
+    return Machine(data).run()
+
+
+def _cut_short(machine: Machine) -> BadPickle:
+    return BadPickle(f"it ends too early, after {len(machine.data):,} bytes", truncated=True)
+
+
+def hashable(keys: list[Any]) -> list[Any]:
+    """Hashing a tuple recurses with no limit, and takes exponential time if parts are shared."""
+    for key in keys:
+        if type(key) is tuple or type(key) is frozenset:
+            pending, seen = [key], 0
+            while pending:
+                part = pending.pop()
+                seen += len(part)
+                if seen > limits.KEY_VALUES:
+                    raise UnsupportedError(
+                        f"a dictionary key is past the limit of {limits.KEY_VALUES} nested values"
+                    )
+                pending += [inner for inner in part if type(inner) in (tuple, frozenset)]
+    return keys
+
+
+def _call(function: Any, arguments: Any, keywords: Any = None) -> Placeholder:
+    if type(function) is not Placeholder or type(arguments) is not tuple:
+        raise ValueError("it calls something that is not a class or a function")
+    if function.call_args is not None:
+        return Placeholder("call", (function, arguments))
+    return Placeholder(function.class_name, (*arguments, keywords) if keywords else arguments)
+
+
+def _contents(target: Any, kind: type) -> Any:
+    if type(target) is Placeholder:
+        if target.contents is None:
+            target.contents = kind()
+        target = target.contents
+    if type(target) is not kind:
+        raise ValueError(f"it adds items to something that is not a {kind.__name__}")
+    return target
+
+
+def _pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
+    return zip(hashable(items[::2]), items[1::2], strict=True)
+
+
+def _integer(raw: bytes) -> int:
+    if len(raw) > limits.INTEGER_BYTES:
+        raise UnsupportedError(f"an integer is past the limit of {limits.INTEGER_BYTES} bytes")
+    return int.from_bytes(raw, "little", signed=True)
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode("utf-8", "surrogatepass")
+
+
+_Handler = Callable[[Machine, int], int]
+
+
+def _push(make: Callable[[Machine], Any]) -> _Handler:
+    def handler(machine: Machine, position: int) -> int:
+        value = make(machine)
+        machine.stack.append(value)
+        return position
+
+    return handler
+
+
+def _push_new(make: Callable[[], Any]) -> _Handler:
+    def handler(machine: Machine, position: int) -> int:
+        machine.stack.append(make())
+        return position
+
+    return handler
+
+
+def _reduce(machine: Machine, position: int) -> int:
+    arguments = machine.stack.pop()
+    machine.stack[-1] = _call(machine.stack[-1], arguments)
+    return position
+
+
+def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> _Handler:
+    def handler(machine: Machine, position: int) -> int:
+        items = machine.since_mark() if count is None else machine.take(count)
+        add(machine.stack[-1], items)
+        return position
+
+    return handler
+
+
+def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> _Handler:
+    unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
+    def handler(machine: Machine, position: int) -> int:
+        (value,) = unpack(machine.data, position)
+        machine.stack.append(value if use is None else use(machine, value))
+        return position + width
+
+    return handler
+
+
+def _put(layout: str) -> _Handler:
+    unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
+    def handler(machine: Machine, position: int) -> int:
+        machine.remember(unpack(machine.data, position)[0])
+        return position + width
+
+    return handler
+
+
+def _sized(layout: str, convert: Callable[[bytes], Any]) -> _Handler:
+    unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
+    def handler(machine: Machine, position: int) -> int:
+        end: int = position + width + unpack(machine.data, position)[0]
+        if end > len(machine.data):
+            raise _cut_short(machine)
+        machine.stack.append(convert(machine.data[position + width : end]))
+        return end
+
+    return handler
+
+
+def _global(machine: Machine, position: int) -> int:
+    stream = BytesIO(machine.data)
+    stream.seek(position)
+    module, name = (_text(stream.readline(4096)).removesuffix("\n") for _ in range(2))
+    machine.stack.append(machine.name(module, name))
+    return stream.tell()
+
+
+def _mark(machine: Machine, position: int) -> int:
+    machine.outer.append(machine.stack)
+    machine.stack = []
+    return position
+
+
+def _pop(machine: Machine, position: int) -> int:
+    if not machine.stack:
+        return _pop_mark(machine, position)
+    machine.stack.pop()
+    return position
+
+
+def _pop_mark(machine: Machine, position: int) -> int:
+    machine.since_mark()
+    return position
+
+
+def _build(machine: Machine, position: int) -> int:
+    state, target = machine.stack.pop(), machine.stack[-1]
+    if type(target) is not Placeholder or target.call_args is None:
+        raise ValueError("it gives state to something that is not an object")
+    target.saved_state = state
+    return machine.built(position)
+
+
+def _unknown(machine: Machine, position: int) -> int:
+    raise ValueError(f"{machine.data[position - 1]:#04x} is no instruction of a binary pickle")
+
+
+_BY_OPCODE: dict[bytes, _Handler] = {
+    pickle.PROTO: lambda _, position: position + 1,
+    pickle.FRAME: lambda _, position: position + 8,
+    pickle.MARK: _mark,
+    pickle.POP: _pop,
+    pickle.POP_MARK: _pop_mark,
+    pickle.DUP: _push(lambda m: m.stack[-1]),
+    pickle.LONG_BINGET: _number("<I", Machine.recall),
+    pickle.BINPUT: _put("B"),
+    pickle.LONG_BINPUT: _put("<I"),
+    pickle.NONE: _push_new(type(None)),
+    pickle.NEWTRUE: _push(lambda _: True),
+    pickle.NEWFALSE: _push_new(bool),
+    pickle.BININT2: _number("<H"),
+    pickle.BININT: _number("<i"),
+    pickle.BINFLOAT: _number(">d"),
+    pickle.LONG1: _sized("B", _integer),
+    pickle.LONG4: _sized("<I", _integer),
+    pickle.SHORT_BINUNICODE: _sized("B", _text),
+    pickle.BINUNICODE: _sized("<I", _text),
+    pickle.BINUNICODE8: _sized("<Q", _text),
+    pickle.SHORT_BINSTRING: _sized("B", _text),
+    pickle.BINSTRING: _sized("<I", _text),
+    pickle.SHORT_BINBYTES: _sized("B", bytes),
+    pickle.BINBYTES: _sized("<I", bytes),
+    pickle.BINBYTES8: _sized("<Q", bytes),
+    pickle.BYTEARRAY8: _sized("<Q", bytearray),
+    pickle.EMPTY_TUPLE: _push_new(tuple),
+    pickle.EMPTY_LIST: _push_new(list),
+    pickle.EMPTY_DICT: _push_new(dict),
+    pickle.EMPTY_SET: _push_new(set),
+    pickle.TUPLE1: _push(lambda m: (m.stack.pop(),)),
+    pickle.TUPLE2: _push(lambda m: tuple(m.take(2))),
+    pickle.TUPLE3: _push(lambda m: tuple(m.take(3))),
+    pickle.TUPLE: _push(lambda m: tuple(m.since_mark())),
+    pickle.LIST: _push(Machine.since_mark),
+    pickle.DICT: _push(lambda m: dict(_pairs(m.since_mark()))),
+    pickle.FROZENSET: _push(lambda m: frozenset(hashable(m.since_mark()))),
+    pickle.APPEND: _add(1, lambda target, items: _contents(target, list).extend(items)),
+    pickle.APPENDS: _add(None, lambda target, items: _contents(target, list).extend(items)),
+    pickle.SETITEM: _add(2, lambda target, items: _contents(target, dict).update(_pairs(items))),
+    pickle.SETITEMS: _add(None, lambda to, items: _contents(to, dict).update(_pairs(items))),
+    pickle.ADDITEMS: _add(None, lambda target, items: set.update(target, hashable(items))),
+    pickle.GLOBAL: _global,
+    pickle.STACK_GLOBAL: _push(lambda m: m.name(*m.take(2))),
+    pickle.REDUCE: _reduce,
+    pickle.NEWOBJ: _reduce,
+    pickle.NEWOBJ_EX: _push(lambda m: _call(*m.take(3))),
+    pickle.BUILD: _build,
+    pickle.BINPERSID: _push(lambda m: Placeholder(STORAGE, (m.stack.pop(),))),
+}
+_HANDLERS = [_BY_OPCODE.get(bytes([code]), _unknown) for code in range(256)]

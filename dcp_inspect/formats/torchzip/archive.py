@@ -1,0 +1,130 @@
+"""The zip that `torch.save` writes, read through an item's byte range.
+
+`zipfile` takes several times as long for each item, and does not say where a record's bytes are.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from typing import NamedTuple
+
+from dcp_inspect import limits
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.wording import quoted
+
+END = struct.Struct("<4s4H2IH")
+END64_LOCATOR = struct.Struct("<4sIQI")
+END64 = struct.Struct("<4sQ2H2I4Q")
+DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
+LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+_IN_ZIP64 = 0xFFFFFFFF
+
+
+class Record(NamedTuple):
+    name: bytes  # with the archive's folder
+    header: int
+    length: int
+    crc: int
+
+
+class Archive:
+    """`records` is keyed by names without the archive's folder: b"data.pkl", b"data/0"."""
+
+    def __init__(self, source: ItemBytes) -> None:
+        self.source = source
+        try:
+            self.directory_start, length, count = self._find_directory()
+            self.records = self._records(source.read_near_edge(self.directory_start, length), count)
+        except struct.error:
+            raise source.damage("its zip directory is cut short") from None
+        # After set_crc32_options(False), every CRC is 0.
+        self.has_crcs = any(record.crc for record in self.records.values())
+
+    def record(self, name: bytes) -> Record:
+        if name not in self.records:
+            raise self.source.damage(f"its archive has no record {quoted(name.decode('latin-1'))}")
+        return self.records[name]
+
+    def start(self, record: Record) -> int:
+        """Where a record's bytes begin."""
+        header = self.source.read_near_edge(record.header, LOCAL_HEADER.size + len(record.name))
+        signature, *_, name_length, extra_length = LOCAL_HEADER.unpack_from(header)
+        named = name_length == len(record.name) and header.endswith(record.name)
+        start: int = record.header + len(header) + extra_length
+        if signature != b"PK\x03\x04" or not named or start + record.length > self.directory_start:
+            raise self.source.damage("a zip header does not match the zip directory")
+        return start
+
+    def read(self, name: bytes) -> bytes:
+        """A whole record, verified."""
+        record = self.record(name)
+        data = self.source.read_near_edge(self.start(record), record.length)
+        self.verify(record, zlib.crc32(data))
+        return data
+
+    def verify(self, record: Record, crc: int) -> None:
+        if self.has_crcs and crc != record.crc:
+            reason = f"its bytes have the CRC-32 {crc:08x}, but {record.crc:08x} was recorded"
+            raise self.source.damage(reason, "checksum-mismatch")
+
+    def is_big_endian(self) -> bool:
+        record = self.records.get(b"byteorder")
+        return (
+            record is not None
+            and record.length != len("little")
+            and self.read(b"byteorder") == b"big"
+        )
+
+    def _find_directory(self) -> tuple[int, int, int]:
+        source = self.source
+        tail_length = min(source.length, END.size + END64_LOCATOR.size + END64.size)
+        tail = source.read_near_edge(source.length - tail_length, tail_length)
+        if len(tail) < END.size or not tail.startswith(b"PK\x05\x06", len(tail) - END.size):
+            begins = source.read_near_edge(0, min(4, source.length)) == b"PK\x03\x04"
+            raise source.damage(
+                "the archive there does not end where the metadata says: its end is damaged, or "
+                "the file is from another save"
+                if begins
+                else "there is no torch.save archive where the metadata says: the file is damaged, "
+                "or is from another save",
+                "item-mismatch",
+            )
+        count, length, start = END.unpack_from(tail, len(tail) - END.size)[4:7]
+        end = source.length - END.size
+        if tail.startswith(b"PK\x06\x06") and tail.startswith(b"PK\x06\x07", END64.size):
+            count, length, start = END64.unpack_from(tail)[7:]
+            end = source.length - len(tail)
+        if start + length != end or length > limits.HEADER_BYTES:
+            raise source.damage("its zip directory is not where its end record says")
+        return start, length, count
+
+    def _records(self, directory: bytes, count: int) -> dict[bytes, Record]:
+        records = {}
+        at = 0
+        while at < len(directory):
+            fields = DIRECTORY_ENTRY.unpack_from(directory, at)
+            crc, stored, length, name_length, extra_length, comment_length = fields[7:13]
+            name_end = at + DIRECTORY_ENTRY.size + name_length
+            name, header = directory[at + DIRECTORY_ENTRY.size : name_end], fields[16]
+            if _IN_ZIP64 in (length, stored, header):
+                extra = directory[name_end : name_end + extra_length]
+                length, stored, header = _widened(extra, (length, stored, header))
+            if fields[0] != b"PK\x01\x02" or fields[4] != 0 or stored != length:
+                raise self.source.damage(
+                    "its zip directory is corrupt, or was not written by torch"
+                )
+            records[name.partition(b"/")[2]] = Record(name, header, length, crc)
+            at = name_end + extra_length + comment_length
+        if len(records) != count:
+            raise self.source.damage("its zip directory has another number of records than it says")
+        return records
+
+
+def _widened(extra: bytes, values: tuple[int, ...]) -> list[int]:
+    """Replace the values that overflowed 32 bits with those in the zip64 extra field."""
+    at = 0
+    while (head := struct.unpack_from("<2H", extra, at))[0] != 1:
+        at += 4 + head[1]
+    wide = iter(struct.unpack_from(f"<{values.count(_IN_ZIP64)}Q", extra, at + 4))
+    return [next(wide) if value == _IN_ZIP64 else value for value in values]

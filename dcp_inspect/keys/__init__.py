@@ -1,0 +1,1 @@
+"""Selecting, renaming, nesting and folding keys, and their roles."""

@@ -1,0 +1,198 @@
+"""Missing and unread keys, and what a rename would do for them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from dcp_inspect.findings import Finding
+from dcp_inspect.formats.index import Index
+from dcp_inspect.keys.roles import tensor_roles
+from dcp_inspect.preflight.dialects import EXPORT
+from dcp_inspect.preflight.edits import Rule, edits, roots, unwrapped
+from dcp_inspect.preflight.matching import Matches
+from dcp_inspect.preflight.ranks import names_a_rank
+from dcp_inspect.preflight.records import Load
+from dcp_inspect.preflight.tensors import shape_reason
+from dcp_inspect.wording import byte_size, counted, quoted, shape_text, some
+
+_APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
+_LEAVE_OUT = (
+    "Remove it from the target, or keep its present value with "
+    "DefaultLoadPlanner(allow_partial_load=True)."
+)
+
+
+def ancestors(key: str) -> Iterator[str]:
+    """'a.b' and 'a', for 'a.b.c'."""
+    at = len(key)
+    while (at := key.rfind(".", 0, at)) > 0:
+        yield key[:at]
+
+
+def review_names(load: Load, matches: Matches, rules: Sequence[Rule]) -> Iterator[Finding]:
+    """What is to be said of the names as a whole."""
+    if matches.rename:
+        left = len(load.after(matches.rename).missing)
+        changes = "; ".join(rule.change for rule in rules[:4]) + ("; …" if rules[4:] else "")
+        rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
+        message = f"The checkpoint has {counted(len(matches.rename), 'key')} under other names"
+        yield Finding("error", "rename-needed", f"{message} ({changes}); {rest}.", _APPLY)
+        yield from _uncertain(load, matches.rename)
+    if matches.ties:
+        yield _ambiguous(matches.ties)
+    if not load.matched:
+        yield _nothing_matches(load)
+    whole = [key for key in load.missing if key not in load.target.entries]
+    if whole and (split := set(whole) & {a for key in load.unread for a in ancestors(key)}):
+        yield _fallback(load, sorted(split))
+
+
+def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
+    """One module with a new name looks just like a new module, such as a fresh head."""
+    modules: dict[object, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for saved, key in rename.items():
+        of_optimizer = ".state." in f".{key}" or "param_groups" in key
+        for edit in () if of_optimizer else edits(unwrapped(saved), unwrapped(key)):
+            if all(edit):
+                modules[edit].setdefault(key.rpartition(".")[0], (saved, key))
+    is_everything = not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1
+    lone = (next(iter(found.values())) for found in modules.values() if len(found) == 1)
+    for saved, key in () if is_everything else dict.fromkeys(lone):
+        yield Finding(
+            "warning",
+            "rename-uncertain",
+            f"The rename takes {quoted(key)} from {quoted(saved)}, on no more evidence than that "
+            "both are left over and have the same shape. No other module follows that rule.",
+            "If they are different things, leave that module out of the rename and of the target.",
+            key,
+        )
+
+
+def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:
+    key, saved = next(iter(ties.items()))
+    if len(saved) > 1:
+        choice = f"{quoted(key)} could come from {some(saved)}"
+    else:
+        rivals = [other for other, sources in ties.items() if saved[0] in sources]
+        choice = f"{quoted(saved[0])} could go to {some(rivals)}"
+    old, new = (
+        "".join(f"{part}." for part in root)
+        for root in roots(tuple(saved[0].split(".")), tuple(key.split(".")))
+    )
+    return Finding(
+        "error",
+        "rename-ambiguous",
+        f"{counted(len(ties), 'key')} with equally good matches got no rename: {choice}.",
+        f"Choose, with a rename that turns (say) the prefix {quoted(old)} into {quoted(new)}. "
+        "Pass it as rename= here, and to RenamingPlanner.",
+        key,
+    )
+
+
+def _nothing_matches(load: Load) -> Finding:
+    wanted = f"wants {some(load.wanted, 2)}" if load.wanted else "has no entries"
+    return Finding(
+        "error",
+        "nothing-matches",
+        f"No key matches, so nothing can be loaded. The target {wanted}, and the checkpoint has "
+        f"{some(load.source, 2) or 'none'}.",
+        "Nest and name the target as the state was saved. torch fills only what the target has.",
+    )
+
+
+def _fallback(load: Load, split: list[str]) -> Finding:
+    idle = [key for key in load.matched if key in load.target.idle_keys]
+    if idle:
+        cause = f"this rank has no shard of {some(idle, 2)}"
+        fix = "Load with DefaultLoadPlanner(flatten_sharded_tensors=False)."
+    else:
+        whole = [key for key in load.matched if key not in load.target.entries]
+        cause = f"{some(whole, 2)} is saved as one object where the target has a dict"
+        fix = "Put None in place of that dict."
+    message = (
+        f"Because {cause}, torch takes this for a checkpoint of torch 2.3. It then asks for "
+        f"{some(split, 3)} whole, and not entry by entry as saved."
+    )
+    return Finding("error", "flattening-fallback", message, fix)
+
+
+def review_missing(
+    load: Load, keys: Iterable[str], matches: Matches, everything: Index
+) -> Iterator[Finding]:
+    """`everything` has the keys of all ranks of a rank-local save."""
+    sources = {new: old for old, new in matches.rename.items()}
+    branches = {parent for key in load.unread for parent in ancestors(key)} if load.missing else ()
+    effect = "keeps its present value" if load.target.partial else "makes the load raise"
+    for key in keys:
+        objects = (p for p in ancestors(key) if p in load.source and load.tensor(p) is None)
+        if key in sources:
+            hint, fix = f" It is saved as {quoted(load.source[sources[key]])}.", _APPLY
+        elif key in matches.misfits:
+            hint, fix = _misfit(load, key, matches.misfits[key])
+        elif key in matches.ties:
+            hint, fix = f" It may be saved as {some(matches.ties[key])}.", "Choose a rename."
+        elif (parent := next(objects, None)) is not None:
+            hint = f" {quoted(parent)} is saved as one object, as flatten_state_dict=False does."
+            fix = f"Put None at {quoted(parent)} in the target, and take what the load puts there."
+        elif key in branches:
+            hint = " It is one entry in the target, and several in the checkpoint."
+            fix = "Give the target the same nested entries: state_dict(keys) shows them."
+        elif everything is not load.index and (
+            key in everything.tensors or key in everything.objects
+        ):
+            hint, fix = " Another rank saved it, but this one will not see that.", EXPORT
+        else:
+            hint, fix = "", _LEAVE_OUT
+        message = f"The checkpoint lacks {quoted(key)}, which {effect}.{hint}"
+        yield Finding(
+            "warning" if load.target.partial else "error", "key-missing", message, fix, key
+        )
+
+
+def _misfit(load: Load, key: str, saved: str) -> tuple[str, str]:
+    old, new = load.shape(saved) or (), load.wanted[key].shape or ()
+    reason, fix = shape_reason(key, old, new, load.index.world_size)
+    return (
+        f" It seems to be saved as {quoted(load.source[saved])}, but as {shape_text(old)} where "
+        f"the target's is {shape_text(new)}. Likely reason: {reason}."
+    ), fix
+
+
+def review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
+    """Skipping a whole branch is normal. Skipping a part of what is loaded may not be."""
+    roles = tensor_roles(load.index) if keys else {}
+    loads_model = any(roles.get(load.source[key]) == "model" for key in load.matched)
+    parents = {key.rpartition(".")[0] for key in load.matched if load.tensor(key)} - {""}
+    hollow = set(load.target.empty_dicts)
+    groups = defaultdict(list)
+    for key in keys:
+        role = roles.get(load.source[key])
+        if not hollow.isdisjoint(ancestors(key)):
+            groups["hollow"].append(key)
+        elif names_a_rank(key):
+            groups["apart"].append(key)
+        elif (role == "model" and loads_model) or (role and key.rpartition(".")[0] in parents):
+            groups["beside"].append(key)
+        else:
+            groups["apart"].append(key)
+    for group, members in groups.items():
+        yield _unread(load, group, members)
+
+
+def _unread(load: Load, group: str, keys: list[str]) -> Finding:
+    amount = f"{counted(len(keys), 'saved key')} ({byte_size(sum(map(load.nbytes, keys)))})"
+    if group == "apart":
+        branches = sorted({key.partition(".")[0] for key in keys})
+        message = f"The target does not ask for {amount}, in {some(branches)}."
+        return Finding("info", "keys-skipped", message, "")
+    if group == "hollow":
+        cause, fix = "where the target has an empty dict", "Give that dict an entry for each."
+    else:
+        cause, fix = (
+            "beside tensors that are loaded",
+            "Check that the target is meant to lack them.",
+        )
+    subject = "This rank will not" if (load.target.world_size or 1) > 1 else "Nothing will"
+    message = f"{subject} read {amount} {cause}: {some(keys)}."
+    return Finding("warning", "keys-unread", message, fix, keys[0])

@@ -1,0 +1,235 @@
+"""Optimizer state that will not arrive, parameter by parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dcp_inspect.findings import Finding, Severity
+from dcp_inspect.preflight import optimizer_keys
+from dcp_inspect.preflight.edits import unwrapped
+from dcp_inspect.preflight.optimizer_keys import Groups, recorded_names
+from dcp_inspect.preflight.records import Load
+from dcp_inspect.preflight.rename import target_groups
+from dcp_inspect.wording import byte_size, counted, quoted, some
+
+_Parameters = Mapping[str, Mapping[str, str]]
+"""parameter -> slot -> key"""
+
+_CREATE_BY_NAME = (
+    "Create the destination first: call optimizer.zero_grad(), since nothing is created while a "
+    "parameter has a gradient, then load into get_optimizer_state_dict(model, optimizer) and pass "
+    "the result to set_optimizer_state_dict (both in torch.distributed.checkpoint.state_dict)."
+)
+_CREATE_BY_NUMBER = (
+    "Create the destination first: give every parameter a zero gradient and call optimizer.step() "
+    "before the load. get_optimizer_state_dict(model, optimizer) also does that, but it names the "
+    "parameters, which this checkpoint numbers."
+)
+
+
+class Explained(NamedTuple):
+    """A finding, and the missing or unread keys that it accounts for."""
+
+    finding: Finding
+    keys: list[str]
+
+
+@dataclass(frozen=True)
+class _Optimizer:
+    load: Load
+    prefix: str
+    saved: _Parameters
+    wanted: _Parameters
+    groups: Groups
+
+    @property
+    def label(self) -> str:
+        return f"the optimizer {quoted(self.prefix[:-1])}" if self.prefix else "the optimizer"
+
+    def title(self, parameter: str, names: Mapping[str, str]) -> str:
+        name = names.get(parameter)
+        return (
+            f"parameter {parameter} ({quoted(name)})" if name else f"parameter {quoted(parameter)}"
+        )
+
+
+def review_optimizers(load: Load, saved_groups: Mapping[str, Groups]) -> Iterator[Explained]:
+    """`load` has the found rename applied, so that a wrapper is not taken for lost state."""
+    target = load.target
+    saved_prefixes = optimizer_keys.prefixes(load.index.keys)
+    hollow = {f"{key}.".removesuffix("state.") for key in target.empty_dicts} & saved_prefixes
+    prefixes = optimizer_keys.prefixes(target.entries) | hollow
+    origins = _origins(load)
+    wanted = optimizer_keys.by_parameter(optimizer_keys.state_keys(load.wanted, prefixes))
+    saved = optimizer_keys.by_parameter(
+        optimizer_keys.state_keys(load.source, prefixes | saved_prefixes)
+    )
+    groups = target_groups(target)
+    for prefix in sorted(prefixes):
+        origin = origins.get(prefix, prefix)
+        if origin not in saved_prefixes and prefix not in saved:
+            continue
+        stored = saved.get(origin, {}) | saved.get(prefix, {})
+        optimizer = _Optimizer(load, prefix, stored, wanted.get(prefix, {}), groups.get(prefix, {}))
+        yield from _review_state(optimizer)
+        for finding in _review_groups(optimizer, saved_groups.get(origin, {})):
+            yield Explained(finding, [])
+
+
+def _origins(load: Load) -> dict[str, str]:
+    """The saved prefix of each optimizer whose groups are loaded."""
+    pairs = (map(optimizer_keys.group_prefix, (key, load.source[key])) for key in load.matched)
+    return {new: old for new, old in pairs if new is not None and old is not None}
+
+
+def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
+    saved, wanted = optimizer.saved, optimizer.wanted
+    if saved and not wanted:
+        yield _fresh(optimizer)
+        return
+    spare, lacking = saved.keys() - wanted.keys(), wanted.keys() - saved.keys()
+    numbered = any(map(str.isdecimal, spare))
+    if spare and lacking and numbered != any(map(str.isdecimal, lacking)):
+        yield _numbers_against_names(optimizer, numbered)
+        return
+    live = optimizer.load.target.optimizers.get(optimizer.prefix, {})
+    names = recorded_names(optimizer.groups) | {n: p.name for n, p in live.items() if p.name}
+    for parameter, slots in wanted.items():
+        title = optimizer.title(parameter, names)
+        if parameter not in saved:
+            yield _never_trained(optimizer, title, list(slots.values()))
+        elif slots.keys() != saved[parameter].keys():
+            yield _partial(optimizer, title, saved[parameter], slots)
+    dropped = [parameter for parameter in saved if parameter not in wanted]
+    held = _endings(optimizer.load) if dropped else set()
+    for parameter in dropped:
+        # The rest belongs to a part of the model that is elsewhere, such as another stage.
+        if parameter.isdecimal() or unwrapped(parameter) in held:
+            trainable = parameter in live and live[parameter].trainable
+            keys = list(saved[parameter].values())
+            yield _dropped(optimizer, optimizer.title(parameter, names), keys, trainable)
+
+
+def _endings(load: Load) -> set[tuple[str, ...]]:
+    """Whatever could be the name of a parameter that the target has."""
+    names = [key for key, entry in load.wanted.items() if entry.shape is not None]
+    for groups in target_groups(load.target).values():
+        names += [str(name) for group in groups.values() for name in group.get("params", ())]
+    return {parts[start:] for parts in map(unwrapped, names) for start in range(len(parts))}
+
+
+def _fresh(optimizer: _Optimizer) -> Explained:
+    keys = [key for slots in optimizer.saved.values() for key in slots.values()]
+    size = byte_size(sum(map(optimizer.load.nbytes, keys)))
+    message = (
+        f"Nothing will read the saved state of {optimizer.label}: 0 of "
+        f"{counted(len(keys), 'state entry', 'state entries')} ({size}) will be restored, and "
+        "torch will not say so. It fills only what the target already has, and an optimizer has "
+        "no state before its first step."
+    )
+    fix = _CREATE_BY_NUMBER if all(map(str.isdecimal, optimizer.saved)) else _CREATE_BY_NAME
+    return Explained(Finding("error", "optimizer-state-unread", message, fix, keys[0]), keys)
+
+
+def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
+    sides = (optimizer.saved, optimizer.wanted)
+    keys = [
+        key
+        for own, other in (sides, sides[::-1])
+        for parameter in own
+        if parameter not in other
+        for key in own[parameter].values()
+    ]
+    message = (
+        f"The checkpoint {'numbers' if numbered else 'names'} the parameters of {optimizer.label} "
+        f"and the target {'names' if numbered else 'numbers'} them. For "
+        f"{counted(len(keys), 'key')}, nothing proves which number is which name."
+    )
+    fix = (
+        "Load into optimizer.state_dict(), after one step with zero gradients, as it was saved."
+        if numbered
+        else _CREATE_BY_NAME
+    )
+    return Explained(Finding("error", "optimizer-numbering", message, fix, keys[0]), keys)
+
+
+def _never_trained(optimizer: _Optimizer, title: str, keys: list[str]) -> Explained:
+    cause = (
+        "It never had a gradient before the save: it was frozen or unused, or it is new."
+        if optimizer.saved
+        else "No parameter has any: it was saved before its first step, or keeps no state."
+    )
+    finding = Finding(
+        "warning" if optimizer.load.target.partial else "error",
+        "parameter-state-missing",
+        f"The checkpoint has no state at all for {title} of {optimizer.label}. {cause}",
+        "To start it afresh, load with DefaultLoadPlanner(allow_partial_load=True). Or freeze it.",
+        keys[0],
+    )
+    return Explained(finding, keys)
+
+
+def _dropped(optimizer: _Optimizer, title: str, keys: list[str], trainable: bool) -> Explained:
+    cause = (
+        "It is trainable, but has had no gradient yet, so it has no state to fill."
+        if trainable
+        else "It is now frozen, has left the optimizer, or has had no gradient yet."
+    )
+    finding = Finding(
+        "error" if trainable else "warning",
+        "parameter-state-unread",
+        f"The saved state for {title} of {optimizer.label} will be silently dropped. {cause}",
+        "If it is to be trained, let it require a gradient, and create its state before the load.",
+        keys[0],
+    )
+    return Explained(finding, keys)
+
+
+def _partial(
+    optimizer: _Optimizer, title: str, saved: Mapping[str, str], wanted: Mapping[str, str]
+) -> Explained:
+    lacking = {slot: key for slot, key in wanted.items() if slot not in saved}
+    spare = {slot: key for slot, key in saved.items() if slot not in wanted}
+    parts = [f"the checkpoint lacks {some(lacking)}"] if lacking else []
+    parts += [f"nothing will read its {some(spare)}"] if spare else []
+    keys = [*lacking.values(), *spare.values()]
+    finding = Finding(
+        "error",
+        "parameter-state-partial",
+        f"The state for {title} of {optimizer.label} matches only in part: {', and '.join(parts)}.",
+        "Use the optimizer class and options (amsgrad, momentum) of the run that saved.",
+        keys[0],
+    )
+    return Explained(finding, keys)
+
+
+def _review_groups(optimizer: _Optimizer, saved: Groups) -> Iterator[Finding]:
+    for number, group in optimizer.groups.items():
+        stored = saved.get(number, {})
+        if "params" in stored and "params" in group and (fault := _group_fault(stored, group)):
+            yield Finding(
+                fault[0],
+                "parameter-group-mismatch",
+                f"Group {number} of {optimizer.label} {fault[1]}.",
+                "Build the optimizer with the parameters, groups and order of the run that saved.",
+                f"{optimizer.prefix}param_groups.{number}.params",
+            )
+
+
+def _group_fault(
+    saved: Mapping[str, list[object]], wanted: Mapping[str, list[object]]
+) -> tuple[Severity, str] | None:
+    old, new = saved["params"], wanted["params"]
+    if all(type(name) is int for name in new) and len(old) != len(new):
+        sizes = f"{counted(len(new), 'parameter')} and was saved with {len(old):,}"
+        return "error", f"has {sizes}, which its load_state_dict refuses"
+    if all(type(name) is int for name in (*old, *new)):
+        before, now = (
+            [unwrapped(str(name)) for name in group.get("param_names", ())]
+            for group in (saved, wanted)
+        )
+        if before != now and sorted(before) == sorted(now):
+            return "error", "has its parameters in another order, so they get one another's state"
+    return None

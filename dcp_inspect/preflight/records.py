@@ -1,0 +1,98 @@
+"""The two sides of a load, as plain records."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dcp_inspect.findings import Finding
+from dcp_inspect.formats.index import Index, TensorEntry
+from dcp_inspect.geometry.boxes import Box
+
+Shape = tuple[int, ...]
+
+
+class Wanted(NamedTuple):
+    """One entry of the flattened target: a tensor, or an object, which has no shape."""
+
+    shape: Shape | None = None
+    dtype: str | None = None
+    boxes: tuple[Box, ...] = ()  # what this rank holds
+    value: Any = None  # an object's present value
+    defect: Finding | None = None  # what goes wrong if this entry is loaded
+    odd_key: bool = False  # a dict key on the way to it is not a string
+
+
+class Parameter(NamedTuple):
+    name: str | None
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """What was passed to `dcp.load`, seen from one rank."""
+
+    entries: Mapping[str, Wanted]
+    old_entries: Mapping[str, Wanted]  # as torch 2.3 flattened it
+    idle_keys: frozenset[str] = frozenset()  # ShardedTensors that torch drops: no local shard
+    empty_dicts: tuple[str, ...] = ()
+    # For each live optimizer's prefix, its parameters by number.
+    optimizers: Mapping[str, Mapping[str, Parameter]] = field(default_factory=dict)
+    statefuls: tuple[str, ...] = ()  # those whose load_state_dict is not torch's own
+    findings: tuple[Finding, ...] = ()
+    rank: int = 0
+    world_size: int | None = None  # None outside a process group
+    partial: bool = False
+    reads_zstd: bool = True  # the reader of torch 2.6 has no extensions
+
+    def flattened_for(self, saved: Collection[str]) -> Mapping[str, Wanted]:
+        """torch flattens the old way if that gives a saved key which the new way does not."""
+        for key in self.old_entries:
+            if key in saved and (key not in self.entries or key in self.idle_keys):
+                return self.old_entries
+        return self.entries
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """A target against an index. `source` maps the names that the planner sees to saved keys."""
+
+    index: Index
+    target: Target
+    source: Mapping[str, str]
+
+    @cached_property
+    def wanted(self) -> Mapping[str, Wanted]:
+        return self.target.flattened_for(self.source)
+
+    @cached_property
+    def matched(self) -> list[str]:
+        return [key for key in self.wanted if key in self.source]
+
+    @cached_property
+    def missing(self) -> list[str]:
+        return [key for key in self.wanted if key not in self.source]
+
+    @cached_property
+    def unread(self) -> list[str]:
+        return [key for key in self.source if key not in self.wanted]
+
+    def tensor(self, key: str) -> TensorEntry | None:
+        return self.index.tensors.get(self.source[key])
+
+    def shape(self, key: str) -> Shape | None:
+        tensor = self.tensor(key)
+        return tensor.shape if tensor else None
+
+    def nbytes(self, key: str) -> int:
+        if tensor := self.tensor(key):
+            return tensor.nbytes
+        return max(0, self.index.file_length.item(self.index.objects[self.source[key]][0]))
+
+    def after(self, rename: Mapping[str, str]) -> Load:
+        if not rename:
+            return self
+        source = {rename.get(key, key): saved for key, saved in self.source.items()}
+        return Load(self.index, self.target, source)

@@ -1,0 +1,251 @@
+"""Describe what `dcp.load` would make of its target, without allocating or changing anything."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.stateful import Stateful
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.findings import Finding
+from dcp_inspect.preflight.records import Parameter, Target, Wanted
+from dcp_inspect.preflight.target_tensor import describe_tensor, invalid
+from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.pieces import describe_error
+from dcp_inspect.values.in_memory.quiet import without_routine_notices
+from dcp_inspect.values.in_memory.untouched import optimizers_untouched
+from dcp_inspect.values.torch_private import (
+    ShardedTensor,
+    flatten_sharded_tensors,
+    flatten_state_dict,
+)
+from dcp_inspect.wording import counted, quoted, some
+
+
+def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
+    findings: list[Finding] = []
+    bare = not isinstance(given, Mapping)
+    if bare and not _is_stateful(given):
+        raise UsageError(
+            "preflight takes what dcp.load takes: a dict such as {'model': model}, or else one "
+            f"module, optimizer or Stateful. It was given {type(given).__name__}."
+        )
+    top = {"": given} if bare else given
+    custom = tuple(str(key) for key, value in top.items() if _is_custom(value))
+    guard = optimizers_untouched() if custom else nullcontext()
+    with without_routine_notices():
+        with guard:
+            state = _unpacked(top, findings)
+        if bare:
+            state = _as_state_dict(given, state, findings)
+        try:
+            target = _flattened(state, planner, findings)
+        except RecursionError:
+            raise UsageError("The target contains itself, or is nested too deeply.") from None
+    running = dist.is_available() and dist.is_initialized()
+    return replace(
+        target,
+        optimizers=_optimizers(top, bare),
+        statefuls=() if bare else custom,
+        findings=tuple(findings),
+        rank=dist.get_rank() if running else 0,
+        world_size=dist.get_world_size() if running else None,
+        partial=planner.allow_partial_load,
+        reads_zstd=torch.__version__ >= "2.7",
+    )
+
+
+def _is_stateful(value: object) -> bool:
+    # The protocol check is slow, and most values fail the first test.
+    return hasattr(value, "load_state_dict") and isinstance(value, Stateful)
+
+
+def _is_custom(value: Any) -> bool:
+    method = getattr(type(value), "state_dict", None)
+    return _is_stateful(value) and not getattr(method, "__module__", "").startswith("torch.")
+
+
+def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]:
+    """Call the top-level Statefuls in torch's order, which matters if they run collectives."""
+    try:
+        keys = sorted(top)
+    except TypeError:
+        keys = sorted(top, key=str)
+        if torch.__version__ >= "2.7" or dist.is_initialized():  # 2.6 sorts only in a group
+            message = "torch cannot sort the target's keys."
+            findings.append(invalid(message, "Make them all strings."))
+    if not isinstance(top, MutableMapping) and not all(map(_is_stateful, top.values())):
+        findings.append(invalid("torch assigns to the target, which is read-only.", "Use a dict."))
+    state = {}
+    for key in keys:
+        try:
+            state[key] = top[key].state_dict() if _is_stateful(top[key]) else top[key]
+        except Exception as error:
+            message = f"state_dict() of {quoted(key)} raised {describe_error(error)}"
+            findings.append(invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
+    return state
+
+
+def _as_state_dict(given: Any, state: dict[Any, Any], findings: list[Finding]) -> dict[Any, Any]:
+    name = type(given).__name__
+    if not isinstance(own := state.get("", {}), Mapping):
+        raise UsageError(f"state_dict() of this {name} is no dict. Pass it as {{'name': object}}.")
+    message = f"dcp.load takes no bare {name}, so this report is about its state_dict()."
+    fix = "Load into that dict and pass it to load_state_dict."
+    findings.append(Finding("info", "bare-target", message, fix))
+    return dict(own)
+
+
+def _flattened(
+    state: dict[Any, Any], planner: DefaultLoadPlanner, findings: list[Finding]
+) -> Target:
+    found = list(leaves(state))
+    if planner.flatten_state_dict and (
+        twice := [key for key, count in Counter(leaf.key for leaf in found).items() if count > 1]
+    ):
+        message = f"Several entries of the target flatten to {some(twice)}."
+        findings.append(invalid(message, "Rename one of each.", twice[0]))
+        flat: Mapping[str, Any] = {leaf.key: leaf.value for leaf in found}
+    else:
+        # torch's own steps: the first rebuilds the containers, which can change the keys.
+        flat = flatten_sharded_tensors(state) if planner.flatten_sharded_tensors else state
+        flat = flatten_state_dict(dict(flat))[0] if planner.flatten_state_dict else flat
+    values = {str(key): value for key, value in flat.items()}
+    idle = {
+        leaf.key: leaf.value
+        for leaf in found
+        if isinstance(leaf.value, ShardedTensor) and leaf.key not in values
+    }
+    values |= idle
+    findings += _review_values(values)
+    branches = dict(_branches(state))
+    obstacles = _Obstacles(branches, {leaf.key for leaf in found if leaf.odd_key})
+    entries = {key: obstacles.wanted(key, value) for key, value in values.items()}
+    if not planner.flatten_state_dict:
+        return Target(_unflattened(entries, planner), {})
+    old = {
+        key: entries[key] if key in entries else obstacles.wanted(key, value)
+        for key, value in _old_leaves(state)
+    }
+    empty = tuple(key for key, branch in branches.items() if not branch)
+    return Target(entries, old, frozenset(idle), empty)
+
+
+def _children(prefix: str, branch: Any) -> Iterator[tuple[str, Any]]:
+    pairs = branch.items() if isinstance(branch, Mapping) else enumerate(branch)
+    return ((f"{prefix}{name}", child) for name, child in pairs)
+
+
+def _branches(branch: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Every dict below the top."""
+    for key, child in _children(prefix, branch):
+        if isinstance(child, Mapping):
+            yield key, child
+        if isinstance(child, Mapping | list):
+            yield from _branches(child, f"{key}.")
+
+
+def _holds_tensor(value: Any, containers: Any = Mapping | list) -> bool:
+    if isinstance(value, containers):
+        children = value.values() if isinstance(value, Mapping) else value
+        return any(_holds_tensor(child, containers) for child in children)
+    return isinstance(value, torch.Tensor)
+
+
+def _old_leaves(branch: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Up to torch 2.3, a dict without tensors was one object."""
+    for key, child in _children(prefix, branch):
+        if isinstance(child, Mapping | list) and _holds_tensor(child):
+            yield from _old_leaves(child, f"{key}.")
+        else:
+            yield key, child
+
+
+def _unflattened(entries: dict[str, Wanted], planner: DefaultLoadPlanner) -> dict[str, Wanted]:
+    for key, entry in entries.items():
+        if entry.shape is None and planner.flatten_sharded_tensors:
+            message = (
+                f"This planner loads {quoted(key)} into a copy of the target, where it is lost."
+            )
+            fix = "With flatten_state_dict=False, pass flatten_sharded_tensors=False too."
+            entries[key] = entry._replace(defect=invalid(message, fix, key))
+    return entries
+
+
+def _review_values(values: Mapping[str, Any]) -> Iterator[Finding]:
+    for key, value in values.items():
+        if _is_stateful(value) and not isinstance(value, type):
+            yield Finding(
+                "error",
+                "nested-stateful",
+                f"{quoted(key)} is a {type(value).__name__} below the top level, where torch calls "
+                "neither state_dict nor load_state_dict. It takes it for one pickled object, and "
+                "never fills this one.",
+                "Move it to the top level of the target, or put its state_dict() there.",
+                key,
+            )
+    if meta := sum(_is_meta(value) for value in values.values()):
+        yield Finding(
+            "info",
+            "meta-target",
+            f"The target has {counted(meta, 'tensor')} on the meta device, judged as if allocated.",
+            "Before the real load, call to_empty(device=...). torch puts new tensors in the dict "
+            "in place of meta ones, and a module that is still on meta silently stays there.",
+        )
+
+
+def _is_meta(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor) and value.is_meta
+    )
+
+
+class _Obstacles:
+    """torch writes a loaded object back along its path, which some containers defeat."""
+
+    def __init__(self, branches: Mapping[str, Mapping[Any, Any]], odd: set[str]) -> None:
+        self._read_only = tuple(
+            f"{key}." for key, branch in branches.items() if not isinstance(branch, MutableMapping)
+        )
+        self._odd = odd | {
+            f"{key}.{name}"
+            for key, b in branches.items()
+            for name in b
+            if not isinstance(name, str)
+        }
+
+    def wanted(self, key: str, value: Any) -> Wanted:
+        if isinstance(value, torch.Tensor):
+            return describe_tensor(key, value)
+        defect = None
+        if key.startswith(self._read_only):
+            defect = invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
+        elif _holds_tensor(value, Mapping | list | tuple):
+            message = (
+                f"{quoted(key)} is loaded as one object, which replaces it. The tensors that are "
+                "in it now are not filled."
+            )
+            fix = "Take the values from the dict after the load."
+            defect = Finding("warning", "object-replaced", message, fix, key)
+        return Wanted(value=value, defect=defect, odd_key=key in self._odd)
+
+
+def _optimizers(top: Mapping[Any, Any], bare: bool) -> dict[str, dict[str, Parameter]]:
+    """Number the parameters as `Optimizer.state_dict` does, and name them from the modules."""
+    optimizers = {k: v for k, v in top.items() if isinstance(v, torch.optim.Optimizer)}
+    modules = [v for v in top.values() if isinstance(v, torch.nn.Module)] if optimizers else []
+    names = {id(p): name for module in modules for name, p in module.named_parameters()}
+    return {
+        "" if bare else f"{key}.": {
+            str(number): Parameter(names.get(id(p)), p.requires_grad)
+            for number, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
+        }
+        for key, optimizer in optimizers.items()
+    }

@@ -1,1 +1,0 @@
-"""Internal: the objects that public calls return: a record, and the views that show it."""

@@ -1,0 +1,1 @@
+"""The checkpoints of a run, side by side."""

@@ -1,0 +1,151 @@
+"""The checkpoints below a folder, and the places where one is due but absent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from dcp_inspect import limits
+from dcp_inspect.errors import NotFoundError, UsageError
+from dcp_inspect.formats import names
+from dcp_inspect.formats.locate import checkpoints_below
+from dcp_inspect.runs import steps
+from dcp_inspect.storage.store import Listing, Store
+from dcp_inspect.wording import some
+
+Folders = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """`save` leads from the run to the step's folder, and `part` on to the checkpoint.
+
+    `absence` says why a checkpoint was expected here, if there is none.
+    """
+
+    store: Store
+    save: Folders
+    part: Folders
+    step: int | None
+    absence: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "/".join((*self.save, *self.part)) or "."
+
+    @property
+    def run(self) -> Folders:
+        """The same for all steps of one run."""
+        return (*self.save[:-1], *map(steps.scheme, self.save[-1:]))
+
+
+def discover(root: Store) -> list[Place]:
+    """In the order of their steps. Those whose names hold no step come last."""
+    listing = root.list()
+    if listing is None:
+        raise _no_folder(root)
+    found = checkpoints_below(root, listing, nested=True)
+    places = _without_false_steps([_place(root, store) for store, _ in found])
+    if names.is_checkpoint(listing.files):
+        beside_steps = any(place.save for place in places)  # as a final model is
+        places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
+    if not places:
+        entries = sorted([*listing.files, *listing.folders])
+        raise NotFoundError(
+            f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
+            f"it: it holds {some(entries) or 'nothing'}. Give the folder that a run saves into."
+        )
+    places = _in_order(places)
+    return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
+
+
+def below(root: Store, folders: Folders) -> Store:
+    return reduce(lambda store, name: store.child(name), folders, root)
+
+
+def _no_folder(root: Store) -> Exception:
+    parent, name = root.parent()
+    if name in (parent.list() or Listing({}, [])).files:
+        return UsageError(f"{root.quoted()} is a file. Give the folder that a run saves into.")
+    return NotFoundError(f"{root.quoted()} does not exist, or is a broken link. Check the path.")
+
+
+def _in_order(places: list[Place]) -> list[Place]:
+    """By epoch first if every step has one, since steps may then start again in each."""
+    epochs = {p.name: steps.epoch(p.save) for p in places if p.step is not None}
+    by_epoch = None not in epochs.values()
+
+    def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
+        epoch = (epochs.get(place.name) or 0) if by_epoch else 0
+        return place.step is None, epoch, place.step or 0, names.natural_order(place.name)
+
+    return sorted(places, key=order)
+
+
+def _own_step(root: Store) -> int | None:
+    return steps.own_step(os.path.normpath(root.location).split(os.sep))
+
+
+def _place(root: Store, store: Store) -> Place:
+    folders = tuple(store.label.removeprefix(root.join("")).split("/"))
+    if found := steps.find_step(folders):
+        return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
+    depth = max((at + 1 for at, name in enumerate(folders) if not steps.is_part(name)), default=0)
+    return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
+
+
+def _without_false_steps(places: list[Place]) -> list[Place]:
+    """A folder that holds steps is no step, so beside `4711/step-9`, `4711/final` has none."""
+    runs = {place.save[:-1] for place in places if place.step is not None}
+    return [
+        Place(place.store, (*place.save, *place.part), (), None)
+        if place.save and place.save in runs
+        else place
+        for place in places
+    ]
+
+
+def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
+    """Folders that are named like the others, but hold nothing of a checkpoint."""
+    known = {place.save for place in places}
+    runs = {place.run for place in places if place.save and place.step is not None}
+    for parent in {run[:-1] for run in runs}:
+        for name in (below(root, parent).list() or Listing({}, [])).folders:
+            save, found = (*parent, name), steps.find_step([name])
+            if save in known or (*parent, steps.scheme(name)) not in runs or not found:
+                continue
+            store = below(root, save)
+            listing = store.list()  # raises if it is only that we may not look
+            if listing is None or names.is_checkpoint(listing.files):
+                continue  # deleted just now, or a link to another step
+            if any(checkpoints_below(store, listing)):
+                continue
+            held = some(sorted([*listing.files, *listing.folders]))
+            what = f"holds only {held}" if held else "is empty"
+            yield Place(store, save, (), found[1], f"{store.quoted()} {what}")
+
+
+def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
+    """Parts that the newest steps lack, as when a job dies between its model and its optimizer.
+
+    Older steps may well have had their optimizers deleted.
+    """
+    runs: dict[Folders, dict[Folders, list[Place]]] = {}
+    for place in places:
+        if place.step is not None:
+            runs.setdefault(place.run, {}).setdefault(place.save, []).append(place)
+    for saves in runs.values():
+        groups = list(saves.values())
+        held = [{place.part for place in group} for group in groups]
+        fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
+        # A part of another name, such as an export, is due only if it has always been there.
+        constant = set.intersection(*held[: fullest + 1]) if fullest else set()
+        due = constant | {part for part in held[fullest] if all(map(steps.is_part, part))}
+        for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
+            for part in due - present if present < held[fullest] else ():
+                store = below(root, (*first.save, *part))
+                store.list()  # raises if it is only that we may not look
+                why = f"{store.quoted()} holds no checkpoint, unlike at step"
+                yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")

@@ -1,0 +1,205 @@
+"""The checkpoints of a run, as a frame that also knows the newest sound one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from dcp_inspect.check.report import check
+from dcp_inspect.compare.stats.frames import BY_TENSOR, NUMBERS, number_cells
+from dcp_inspect.display.frames import TEXT, rows_frame
+from dcp_inspect.display.page import Page
+from dcp_inspect.display.report import FINDINGS
+from dcp_inspect.errors import UsageError
+from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.progress import progress
+from dcp_inspect.runs.discover import Place, below, discover
+from dcp_inspect.runs.page import ScanFacts, scan_page
+from dcp_inspect.runs.visit import Followed, Visit, Visitor, saves
+from dcp_inspect.storage.store import Store
+from dcp_inspect.wording import counted, some
+
+_WHERE = {"path": TEXT, "name": TEXT, "step": "Int64"}
+_HEALTH = {
+    "ok": "bool",
+    "status": TEXT,
+    "nbytes": "int64",
+    **dict.fromkeys(("tensors", "world_size"), "Int64"),
+    **dict.fromkeys(("errors", "warnings"), "int64"),
+    **dict.fromkeys(("weights", "unchanged"), "Int64"),
+}
+_REST = {"modified": "datetime64[ns, UTC]", "codes": "object", "detail": TEXT}
+_USUAL_STATS = ("norm", "nan", "inf")
+
+
+class Scan(pd.DataFrame):
+    """A row for each checkpoint of a run. Whatever is derived from it is a plain DataFrame."""
+
+    _metadata: ClassVar[list[str]] = ["_facts"]
+    _facts: ScanFacts
+
+    @property
+    def newest_sound(self) -> str | None:
+        """The folder of the highest step whose checkpoints are all `ok`. See `checked`."""
+        return self._facts.newest_path
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        return self._facts.checked
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        return self._facts.not_checked
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """The findings of every checkpoint, with its `path`, `name` and `step`."""
+        return self._facts.findings.copy()
+
+    @property
+    def stats(self) -> pd.DataFrame:
+        """The statistics of each followed tensor in each checkpoint."""
+        return self._facts.stats.copy()
+
+    def _page(self) -> Page:
+        return scan_page(self._facts, pd.DataFrame(self))
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+
+def scan(
+    root: Store,
+    deep: bool,
+    keys: Keys,
+    stats: str | Iterable[str] | None,
+    executor: Executor | None,
+) -> Scan:
+    columns = _stats_columns(keys, stats)
+    visitor = _visitor(deep, Followed(keys) if columns else None, True, executor)
+    places, visits = discover(root), {}
+    with progress("Scanning", len(places), " checkpoints") as advance:
+        for place in places:
+            visits[place.name] = visitor.visit(place)
+            advance(1)
+    if visitor.followed:
+        visitor.followed.require_matches()
+    rows = rows_frame(_WHERE | _HEALTH | NUMBERS | _REST, map(_row, visits.values()))
+    result = Scan(rows[[*_WHERE, *_HEALTH, *columns, *_REST]])
+    newest = _newest(places, lambda place: visits[place.name].ok)
+    result._facts = _facts(root, list(visits.values()), newest, deep, bool(columns))
+    return result
+
+
+def newest_sound(root: Store, deep: bool, keys: Keys, stats: Iterable[str] | None) -> str | None:
+    """What `scan` would name, but looking at no older step."""
+    visitor = _visitor(deep, Followed(keys) if _stats_columns(keys, stats) else None, False, None)
+    newest = _newest(discover(root), lambda place: visitor.visit(place).ok)
+    if visitor.followed:
+        visitor.followed.require_matches()
+    return _folder(root, newest)
+
+
+def _visitor(
+    deep: bool, followed: Followed | None, compare_weights: bool, executor: Executor | None
+) -> Visitor:
+    return Visitor(
+        lambda store, index: check(store, index, deep, executor)._outcome,
+        followed,
+        compare_weights,
+        executor,
+    )
+
+
+def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
+    if stats is None:
+        return [] if keys is None else list(_USUAL_STATS)
+    several = isinstance(stats, Iterable) and not isinstance(stats, str)
+    names = list(stats) if several else [str(stats)]
+    if unknown := [name for name in names if name not in NUMBERS]:
+        raise UsageError(
+            f"`stats` takes some of {some(NUMBERS, 9)}, not {some(unknown)}. "
+            "Tensors are chosen with `keys`."
+        )
+    return list(dict.fromkeys(names or _stats_columns(keys, None)))
+
+
+def _newest(places: list[Place], is_sound: Callable[[Place], bool]) -> Sequence[Place]:
+    return next((parts for parts in reversed(saves(places)) if all(map(is_sound, parts))), ())
+
+
+def _folder(root: Store, parts: Sequence[Place]) -> str | None:
+    if not parts:
+        return None
+    return (parts[0].store if len(parts) == 1 else below(root, parts[0].save)).location
+
+
+def _where(visit: Visit) -> tuple[str, str, int | None]:
+    return visit.place.store.location, visit.place.name, visit.place.step
+
+
+def _row(visit: Visit) -> tuple[Any, ...]:
+    errors, warnings = visit.of("error"), visit.of("warning")
+    times = [info.modified for info in visit.files.values() if info.modified is not None]
+    return (
+        *_where(visit),
+        *(visit.ok, visit.status, sum(info.size for info in visit.files.values())),
+        *(visit.tensors, visit.world_size, len(errors), len(warnings)),
+        *(visit.weights, visit.unchanged, *number_cells(visit.pooled)),
+        pd.Timestamp(int(max(times)), unit="s", tz="UTC") if times else None,
+        tuple(dict.fromkeys(finding.code for finding in (*errors, *warnings))),
+        next((finding.message for finding in (*errors, *warnings)), None),
+    )
+
+
+def _facts(
+    root: Store, visits: list[Visit], newest: Sequence[Place], deep: bool, followed: bool
+) -> ScanFacts:
+    findings = [
+        (*_where(visit), *(getattr(finding, name) for name in FINDINGS))
+        for visit in visits
+        for finding in visit.findings
+    ]
+    stats = [(*_where(visit), *row) for visit in visits for row in visit.stats_rows]
+    checked = ["the metadata and the file listing of each checkpoint"]
+    checked += ["the structure and CRC of every item"] * deep
+    checked += ["the followed tensors for NaN and Inf"] * followed
+    # What `check` says of values is told below, and the folders that it left out have been seen.
+    phrases = (phrase for visit in visits if visit.ok for phrase in visit.not_checked)
+    not_checked = [
+        phrase for phrase in phrases if "stats()" not in phrase and "scan()" not in phrase
+    ]
+    if not followed:
+        not_checked.append("whether the values hold NaN or Inf (keys= or stats= follows them)")
+    elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
+        not_checked.append("the values of the tensors that were not followed")
+    not_checked += _doubts_about_order([visit.place for visit in visits])
+    return ScanFacts(
+        label=root.label,
+        newest_path=_folder(root, newest),
+        newest_names=tuple(place.name for place in newest),
+        newest_step=newest[0].step if newest else None,
+        count=len(visits),
+        faulty=sum(not visit.ok for visit in visits),
+        deep=deep,
+        checked=tuple(checked),
+        not_checked=tuple(dict.fromkeys(not_checked)),
+        findings=rows_frame(_WHERE | FINDINGS, findings),
+        stats=rows_frame(_WHERE | BY_TENSOR, stats),
+    )
+
+
+def _doubts_about_order(places: list[Place]) -> Iterator[str]:
+    unnumbered = [place.name for place in places if place.step is None]
+    if len(unnumbered) < len(places) and unnumbered:
+        yield f"whether {some(unnumbered, 3)}, with no step in the name, is newer"
+    elif len(saves(places)) > 1 and unnumbered:
+        yield "the order of steps: no name holds one, so file times stand in"
+    if len(runs := {place.save[:-1] for place in places if place.step is not None}) > 1:
+        yield f"whether the steps in {counted(len(runs), 'folder')} are of one run"

@@ -1,0 +1,188 @@
+"""Judge the checkpoints of a run one by one, keeping only the last index of each series."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+from dcp_inspect.compare.diff.weights import unchanged_weights, weight_keys
+from dcp_inspect.compare.stats.frames import tensor_row
+from dcp_inspect.compare.stats.survey import Surveyed, survey, tensor_keys
+from dcp_inspect.compare.stats.tally import Tally
+from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
+from dcp_inspect.findings import Finding, Outcome, Severity
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.locate import read_index
+from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs.discover import Folders, Place
+from dcp_inspect.storage.store import FileInfo, Store
+from dcp_inspect.wording import counted, quoted, some
+
+# The first of these codes among a checkpoint's errors gives its status. Any other is damage.
+_STATUSES = {
+    "no-checkpoint": "unfinished",
+    "metadata-missing": "unfinished",
+    "metadata-unfinished": "unfinished",
+    "unsupported": "unsupported",
+    "nan-values": "nan",
+    "inf-values": "inf",
+}
+
+
+@dataclass
+class Visit:
+    place: Place
+    files: dict[str, FileInfo]
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: tuple[str, ...] = ()
+    tensors: int | None = None
+    world_size: int | None = None
+    weights: int | None = None
+    unchanged: int | None = None
+    pooled: Tally | None = None
+    stats_rows: list[tuple[Any, ...]] = field(default_factory=list)
+
+    def of(self, severity: Severity) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == severity]
+
+    @property
+    def ok(self) -> bool:
+        return not self.of("error")
+
+    @property
+    def status(self) -> str:
+        return "ok" if self.ok else _STATUSES.get(self.of("error")[0].code, "damaged")
+
+
+class Followed:
+    """The `keys` to follow. A step's model and its optimizer may each hold only some of them."""
+
+    def __init__(self, keys: Keys) -> None:
+        several = isinstance(keys, Iterable) and not isinstance(keys, str)
+        self._patterns: list[Keys] = (list(keys) or [[]]) if several else [keys]  # type: ignore[arg-type]
+        self._misses: dict[int, MissingKeyError] = {}
+        self._matched: set[int] = set()
+
+    def select(self, index: Index) -> list[str]:
+        chosen: set[str] = set()
+        for at, pattern in enumerate(self._patterns):
+            try:
+                chosen.update(tensor_keys(index, pattern))
+                self._matched.add(at)
+            except MissingKeyError as error:
+                self._misses[at] = error
+        return [key for key in tensor_keys(index, None) if key in chosen]
+
+    def require_matches(self) -> None:
+        for at, error in self._misses.items():
+            if at not in self._matched:
+                raise error
+
+
+@dataclass
+class Visitor:
+    """A StorageError passes through, so that a failing mount never makes a step look damaged."""
+
+    check: Callable[[Store, Index], Outcome]
+    followed: Followed | None
+    compare_weights: bool
+    executor: Executor | None
+    _last: dict[tuple[Folders, Folders], tuple[Place, Index]] = field(default_factory=dict)
+
+    def visit(self, place: Place) -> Visit:
+        listing = place.store.list()
+        visit = Visit(place, listing.files if listing else {})
+        if place.absence or listing is None:
+            absence = place.absence or f"{place.store.quoted()} went away during the scan"
+            message = f"{absence}: the save failed, is still running, or is being deleted."
+            visit.findings.append(Finding("error", "no-checkpoint", message, "Use another step."))
+            return visit
+        try:
+            index = read_index(place.store, listing.files)
+            outcome = self.check(place.store, index)
+        except (DamageError, UnsupportedError, UsageError) as error:
+            code = error.code if isinstance(error, DamageError) else "unsupported"
+            visit.findings.append(Finding("error", code, str(error), ""))
+            return visit
+        visit.files = dict(index.listing)
+        visit.findings = outcome.worst_first()
+        visit.not_checked = tuple(map(str, outcome.not_checked))
+        visit.tensors, visit.world_size = len(index.tensors), index.world_size
+        if self.followed:
+            self._follow(visit, index, self.followed.select(index))
+        if self.compare_weights:
+            self._compare_with_last(visit, index)
+        return visit
+
+    def _follow(self, visit: Visit, index: Index, keys: list[str]) -> None:
+        pooled: Tally | None = Tally()
+        faulty: dict[str, list[Surveyed]] = {}
+        for tensor in survey(visit.place.store, index, keys, self.executor):
+            visit.stats_rows.append(tensor_row(index, tensor))
+            faulty.setdefault(tensor.whole.status, []).append(tensor._replace(shards=[]))
+            tally = tensor.whole.tally
+            pooled = pooled.plus(tally) if pooled and tally else None
+        visit.pooled = pooled if keys else None
+        if visit.ok and "damaged" in faulty:
+            key, whole, _ = faulty["damaged"][0]
+            visit.findings.append(Finding("error", "unreadable-values", str(whole.detail), "", key))
+        visit.findings += [_not_finite(faulty[s], s) for s in ("nan", "inf") if s in faulty]
+        if unread := faulty.get("unsupported"):
+            visit.not_checked += (f"the values of {counted(len(unread), 'followed tensor')}",)
+
+    def _compare_with_last(self, visit: Visit, index: Index) -> None:
+        place, keys = visit.place, weight_keys(index)
+        if place.part and place.part[-1].startswith("optim"):
+            keys = []
+        visit.weights = len(keys)
+        if place.step is None or not keys or visit.status == "damaged":
+            return
+        last = self._last.get((place.run, place.part))
+        self._last[place.run, place.part] = place, index
+        if last is None or last[0].step == place.step:
+            return
+        if gone := [key for key in last[1].tensors if key not in index.tensors]:
+            message = (
+                f"This step lacks {counted(len(gone), 'tensor')} that step {last[0].step} has: "
+                f"{some(gone, 3)}."
+            )
+            fix = "If it is an export or a salvage, it may not be enough to resume from."
+            visit.findings.append(Finding("warning", "keys-dropped", message, fix))
+        stores = last[0].store, place.store
+        visit.unchanged = len(unchanged_weights(stores, last[1], index, keys, self.executor))
+        if visit.unchanged == len(keys):
+            message = (
+                f"The weights did not change since step {last[0].step}: the model "
+                f"({counted(len(keys), 'tensor')}) is the same as in {quoted(last[0].name)}."
+            )
+            fix = "Unless the model is frozen, take its state dict anew for each save."
+            visit.findings.append(Finding("warning", "weights-unchanged", message, fix))
+
+
+def _not_finite(tensors: list[Surveyed], status: str) -> Finding:
+    key, whole, _ = tensors[0]
+    item = whole.item
+    assert item is not None
+    writer = "" if item.rank is None else f", written by rank {item.rank}"
+    message = (
+        f"{'NaN' if status == 'nan' else 'Inf'} in {counted(len(tensors), 'tensor')}, first in "
+        f"{quoted(key)} at {list(whole.first_bad or ())}{writer}."
+    )
+    fix = "Resume from an earlier step. stats(by='shard') shows how far it has spread."
+    return Finding("error", f"{status}-values", message, fix, key, item.file, item.rank)
+
+
+def saves(places: Iterable[Place]) -> list[list[Place]]:
+    """The parts of each save, oldest first. Saves without a step count only if none has one."""
+    grouped: dict[Folders, list[Place]] = {}
+    for place in places:
+        grouped.setdefault(place.save, []).append(place)
+    numbered = [parts for parts in grouped.values() if parts[0].step is not None]
+    return numbered or sorted(grouped.values(), key=lambda parts: max(map(_written, parts)))
+
+
+def _written(place: Place) -> float:
+    listing = place.store.list()
+    return max((info.modified or 0 for info in listing.files.values()), default=0) if listing else 0

@@ -1,0 +1,1 @@
+"""Listings and byte ranges, local and through fsspec."""

@@ -1,0 +1,197 @@
+"""A checkpoint behind an fsspec URL. Trouble with the storage is never told as damage."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, ClassVar
+from urllib.parse import unquote
+
+import fsspec
+
+from dcp_inspect.errors import MissingExtraError, NotFoundError, StorageError, UsageError
+from dcp_inspect.storage.store import FileInfo, Listing, Range, Store
+from dcp_inspect.wording import printable, quoted
+
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|user|auth|cred|sas|connection|header", re.I)
+_REQUEST_BYTES = 8 * 2**20
+_NOT_DAMAGE = "This says nothing about the checkpoint itself."
+
+
+def connect(url: str, options: Mapping[str, Any]) -> RemoteStore:
+    label = _CREDENTIALS_IN_URL.sub("", url)
+    in_url = [
+        unquote(part) for found in re.findall(r"://([^/]*)@", url) for part in found.split(":")
+    ]
+    secrets = tuple(secret for secret in (*in_url, *_secrets(options)) if len(secret) > 3)
+    protocol = label.partition("://")[0]
+    try:
+        filesystem, root = fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        package = _PACKAGES.get(protocol)
+        cure = f"Run `pip install {package}`." if package else f"fsspec says: {printable(error)}"
+        message = f"Opening {quoted(label)} needs a package that is not installed. {cure}"
+        raise MissingExtraError(message) from None
+    except Exception as error:  # each filesystem has its own exceptions
+        message = (
+            f"Cannot open {quoted(label)}: {_told(error, secrets)}. Check the URL and options."
+        )
+        raise UsageError(message) from None
+    return RemoteStore(
+        filesystem, root.rstrip("/"), label.removesuffix("/") if root else label, secrets
+    )
+
+
+def _secrets(options: Mapping[str, Any], inherited: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        is_secret = inherited or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, Mapping):
+            yield from _secrets(value, is_secret)
+        elif is_secret and isinstance(value, str):
+            yield value
+
+
+def _told(error: BaseException, secrets: Sequence[str]) -> str:
+    """An exception's text, with no credential in it."""
+    text = _CREDENTIALS_IN_URL.sub("", str(error))
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return f"{type(error).__name__}: {printable(text, 400).rstrip('.')}"
+
+
+@dataclass(frozen=True)
+class RemoteStore(Store):
+    filesystem: Any = field(repr=False)
+    root: str = field(repr=False)
+    label: str
+    secrets: tuple[str, ...] = field(repr=False)
+    gap_bytes: int = 64 * 1024
+    is_remote: ClassVar[bool] = True
+
+    def list(self) -> Listing | None:
+        try:
+            with self._asking(self.quoted()):
+                self.filesystem.invalidate_cache(self.root)
+                entries = self.filesystem.ls(self.root, detail=True)
+                below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
+                files = {_name(e): self._info(e) for e in below if e["type"] != "directory"}
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not below and any(entry["type"] == "file" and entry["size"] for entry in entries):
+            return None
+        return Listing(files, [_name(entry) for entry in below if entry["type"] == "directory"])
+
+    def child(self, name: str) -> RemoteStore:
+        return replace(self, root=self._path(name), label=self.join(name))
+
+    def parent(self) -> tuple[RemoteStore, str]:
+        folder, name = posixpath.split(self.root)
+        return replace(self, root=folder, label=self.label.rpartition("/")[0]), name
+
+    def require_reachable(self) -> None:
+        bucket = self.root.partition("/")[0]
+        if (
+            self.label.partition("://")[0] in _PACKAGES
+            and replace(self, root=bucket).list() is None
+        ):
+            raise NotFoundError(
+                f"Cannot open {self.quoted()}: the bucket {quoted(bucket)} does not exist. Check "
+                "its name, and the endpoint and region in storage_options."
+            )
+
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
+        self._require_inside(name)
+        path = self._path(name)
+        try:
+            with self._asking(self.quoted(name)):
+                parts = self._fetch(path, ranges)
+                if _fault(parts, ranges):
+                    # Only the file's size tells its end from a transfer that went wrong.
+                    self.filesystem.invalidate_cache(self.root)
+                    size = self.filesystem.size(path)
+                    clipped = [(at, max(0, min(length, size - at))) for at, length in ranges]
+                    parts = [p if n else b"" for p, (_, n) in zip(parts, clipped, strict=True)]
+                    if fault := _fault(parts, clipped):
+                        raise fault
+        except FileNotFoundError:
+            raise self._missing(name) from None
+        return parts
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> int:
+        starts = range(0, len(buffer), _REQUEST_BYTES)
+        ranges = [(start + at, min(_REQUEST_BYTES, len(buffer) - at)) for at in starts]
+        parts = self.read_ranges(name, ranges)
+        for at, part in zip(starts, parts, strict=True):
+            buffer[at : at + len(part)] = part
+        return sum(map(len, parts))
+
+    def _fetch(self, path: str, ranges: Sequence[Range]) -> Sequence[Any]:
+        """Concurrent, on the filesystems that can. A failed range gives its exception."""
+        starts = [start for start, length in ranges if length]
+        ends = [start + length for start, length in ranges if length]
+        found = iter(
+            self.filesystem.cat_ranges([path] * len(starts), starts, ends) if starts else ()
+        )
+        return [next(found) if length else b"" for _, length in ranges]
+
+    def _path(self, name: str) -> str:
+        return f"{self.root}/{name}" if self.root else name
+
+    def _info(self, entry: Mapping[str, Any]) -> FileInfo:
+        size = entry["size"]
+        if size is None or entry["type"] == "link":  # as in a web server's index
+            size = self.filesystem.size(entry["name"])
+        return FileInfo(int(size), _modified(entry))
+
+    @contextmanager
+    def _asking(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            # fsspec's HTTP filesystem turns a failed connection into this.
+            if isinstance(error.__cause__, OSError) and not isinstance(
+                error.__cause__, type(error)
+            ):
+                raise self._failure(where, error.__cause__) from None
+            raise
+        except Exception as error:  # each filesystem has its own exceptions
+            raise self._failure(where, error) from None
+
+    def _failure(self, where: str, error: BaseException) -> StorageError:
+        told = _told(error, self.secrets)
+        refused = getattr(error, "status", getattr(error, "code", None)) in (401, 403)
+        if refused or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+            return StorageError(
+                f"Access to {where} was refused ({told}). Check the credentials in "
+                "storage_options or the environment, and that they may list and read there."
+            )
+        return StorageError(
+            f"The storage failed to deliver {where} ({told}). {_NOT_DAMAGE} Check the connection "
+            "and the endpoint, and try again."
+        )
+
+
+def _fault(parts: Sequence[Any], ranges: Sequence[Range]) -> BaseException | None:
+    for part, (_, length) in zip(parts, ranges, strict=True):
+        if isinstance(part, BaseException):
+            return part
+        if len(part) != length:
+            return OSError(f"{len(part):,} bytes came for a range of {length:,}")
+    return None
+
+
+def _name(entry: Mapping[str, Any]) -> str:
+    return posixpath.basename(str(entry["name"]).rstrip("/"))
+
+
+def _modified(entry: Mapping[str, Any]) -> float | None:
+    value = entry.get("mtime", entry.get("LastModified"))
+    if isinstance(value, datetime):
+        return value.timestamp()
+    return float(value) if isinstance(value, int | float) else None

@@ -1,0 +1,1 @@
+"""State dicts that are in memory."""

@@ -1,0 +1,66 @@
+"""Verify a small chunk by comparing it with one of the same shape that was verified in full.
+
+Such archives differ only in their values, their serialization id, and the CRCs of those two.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dcp_inspect.formats.torchzip.archive import DIRECTORY_ENTRY, Archive, Record
+from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.values.chunk import Chunk
+
+_CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY, _CRC_BYTES = 4, 16, 4
+_ID = b".data/serialization_id"
+
+
+@dataclass(frozen=True)
+class Template:
+    constants: struct.Struct  # unpacks the bytes that every such archive has
+    expected: tuple[bytes, ...]
+    sums: struct.Struct  # unpacks the CRCs of `varying`, from the descriptors, then the directory
+    varying: tuple[slice, ...]  # the values come first
+    head_term: int  # what the bytes before the values add to the CRC up to the values' end
+
+    def match(self, data: bytes | memoryview) -> tuple[int, int] | None:
+        """The CRC-32 of the values and that of the whole item, if it is sound."""
+        if self.constants.unpack(data) != self.expected:
+            return None
+        view = memoryview(data)
+        crcs = tuple([zlib.crc32(view[part]) for part in self.varying])
+        if self.sums.unpack_from(data) != crcs * 2:
+            return None
+        return crcs[0], zlib.crc32(view[self.varying[0].stop :], self.head_term ^ crcs[0])
+
+
+def template_of(chunk: Chunk) -> Template | None:
+    """From a verified chunk that is held in memory. None if it is not laid out as torch does."""
+    archive, data = chunk.archive, chunk.source.held
+    if archive is None or data is None or chunk.record is None or not chunk.crc:
+        return None
+    records = [chunk.record, *filter(None, [archive.records.get(_ID)])]
+    varying = tuple(slice(at := archive.start(record), at + record.length) for record in records)
+    places = [crc_places(archive, record) for record in records]
+    fields = [slice(at, at + _CRC_BYTES) for twins in zip(*places, strict=True) for at in twins]
+    skipped = sorted((part.start, part.stop) for part in (*varying, *fields))
+    edges = [0, *(edge for span in skipped for edge in span), len(data)]
+    if edges != sorted(edges) or any(a.stop > b.start for a, b in pairwise(fields)):
+        return None
+    lengths = [after - before for before, after in pairwise(edges)]
+    constants = struct.Struct("<" + "".join(f"{n}{'sx'[i % 2]}" for i, n in enumerate(lengths)))
+    gaps = (b.start - a.stop for a, b in pairwise([slice(0), *fields]))
+    sums = struct.Struct("<" + "".join(f"{gap}xI" for gap in gaps))
+    head_term = joined_crc(zlib.crc32(data[: chunk.start]), 0, chunk.length)
+    return Template(constants, constants.unpack(data), sums, varying, head_term)
+
+
+def crc_places(archive: Archive, record: Record) -> tuple[int, int]:
+    """Where an item has a record's CRC: in its data descriptor, and in the directory."""
+    source, start = archive.source, archive.directory_start
+    directory = source.read_near_edge(start, source.length - start)
+    entry = start + directory.index(record.name) - DIRECTORY_ENTRY.size
+    return archive.start(record) + record.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY

@@ -1,0 +1,1 @@
+"""The mesh viewer, as a widget and as a page."""

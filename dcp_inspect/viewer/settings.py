@@ -1,0 +1,154 @@
+"""What the viewer shows, and the checks on each change to that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.catalog.scene import TensorScene, tensor_scene
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.index import Index
+from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.viewer.wire import mesh_text
+from dcp_inspect.wording import counted, printable, quoted, rank_list, some
+
+COLORS = ("rank", "bytes", "findings", "nan", "diff")
+_FOR_ONE_TENSOR = {"shard": None, "candidate": 0, "dims": None}
+
+
+@dataclass(frozen=True)
+class Settings:
+    key: str | None = None
+    rank: int | None = None
+    shard: int | None = None
+    candidate: int = 0
+    dims: tuple[int, ...] | None = None
+    color: str | int = "rank"
+    mesh: str | None = None
+    search: str = ""
+
+
+class Shown(NamedTuple):
+    """`inventory` is for the mesh of the settings. `scene` is None unless the key is a tensor's."""
+
+    settings: Settings
+    inventory: Inventory
+    scene: TensorScene | None
+
+
+def starting_from(inventory: Inventory) -> Shown:
+    declared = inventory.declared_mesh
+    mesh = None if declared is None else mesh_text(Mesh.parse(declared))
+    return Shown(Settings(mesh=mesh), inventory, None)
+
+
+def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
+    """Raises UsageError or MissingKeyError for a change that does not fit."""
+    old, inventory, scene = shown
+    implied: dict[str, Any] = {}
+    if "mesh" in changes:
+        inventory = _on_mesh(inventory, changes["mesh"])
+        changes = {**changes, "mesh": starting_from(inventory).settings.mesh}
+        implied["candidate"] = 0
+    if "key" in changes and changes["key"] != old.key:
+        _require_key(inventory.index, changes["key"])
+        implied |= _FOR_ONE_TENSOR
+    new = replace(old, **{**implied, **changes})
+    if changes.keys() & {"key", "mesh", "candidate", "dims"}:
+        scene = _scene(inventory, new)
+    color = _color(new.color, scene, can_diff, strict="color" in changes)
+    new = replace(
+        new,
+        rank=_rank(new.rank, inventory.index, scene, strict="rank" in changes),
+        shard=_shard(new, scene),
+        candidate=scene.candidate if scene else 0,
+        dims=scene.dims if scene and new.dims is not None else None,
+        color=color,
+        search=_search(new.search),
+    )
+    return Shown(new, inventory, scene)
+
+
+def color_axis(color: str | int, scene: TensorScene | None) -> int | None:
+    """The mesh dimension that a colouring names or numbers, if it is one."""
+    mesh = scene.mesh.mesh if scene else None
+    if mesh is None or color in COLORS:
+        return None
+    if isinstance(color, str):
+        return mesh.names.index(color) if mesh.names and color in mesh.names else None
+    return color if color in range(len(mesh.shape)) else None
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _require_key(index: Index, key: Any) -> None:
+    if not (isinstance(key, str) and key in index.lost_keys):
+        index.require(key)
+
+
+def _on_mesh(inventory: Inventory, spec: Any) -> Inventory:
+    blank = spec is None or (isinstance(spec, str) and not spec.strip())
+    fresh = Inventory(inventory.index, None if blank else Mesh.parse(spec))
+    fresh.layouts  # noqa: B018 - a mesh that does not fit is refused here
+    return fresh
+
+
+def _scene(inventory: Inventory, settings: Settings) -> TensorScene | None:
+    key, candidate = settings.key, settings.candidate
+    if key is None or key not in inventory.index.tensors:
+        if candidate != 0 or settings.dims is not None:
+            raise UsageError(f"{quoted(key)} is no tensor, so it has no candidates or dimensions.")
+        return None
+    if not _is_whole(candidate) or candidate < 0:
+        raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
+    return tensor_scene(inventory, key, candidate, settings.dims)
+
+
+def _rank(rank: Any, index: Index, scene: TensorScene | None, strict: bool) -> int | None:
+    if rank is None:
+        return None
+    saved = range(index.world_size or 0)
+    if _is_whole(rank) and (int(rank) in saved or (scene and rank in scene.mesh.ranks)):
+        return int(rank)
+    if not strict:
+        return None
+    ranks = [*saved, *(scene.mesh.ranks.tolist() if scene else ())]
+    known = rank_list(ranks) if ranks else "no known ranks"
+    raise UsageError(f"There is no rank {printable(repr(rank), 40)}: this checkpoint has {known}.")
+
+
+def _shard(settings: Settings, scene: TensorScene | None) -> int | None:
+    shard, count = settings.shard, len(scene.boxes) if scene else 0
+    if shard is None:
+        return None
+    if not _is_whole(shard) or not 0 <= shard < count:
+        raise UsageError(
+            f"There is no shard {printable(repr(shard), 40)}: {quoted(settings.key)} has "
+            f"{counted(count, 'shard')}, counted from 0 in the order of their offsets."
+        )
+    return int(shard)
+
+
+def _color(color: Any, scene: TensorScene | None, can_diff: bool, strict: bool) -> str | int:
+    """A mesh dimension that the next tensor's mesh lacks gives way to the colours of ranks."""
+    named = isinstance(color, str)
+    if named and color == "diff" and not can_diff:
+        raise UsageError("Colouring by 'diff' needs another checkpoint: pass against=.")
+    if (named or _is_whole(color)) and (color in COLORS or color_axis(color, scene) is not None):
+        return str(color) if named else int(color)
+    if not strict:
+        return "rank"
+    mesh = scene.mesh.mesh if scene else None
+    axes = f", or a dimension of the mesh {mesh} by its name or its number from 0" if mesh else ""
+    raise UsageError(f"Cannot colour by {quoted(color)}. Use {some(COLORS)}{axes}.")
+
+
+def _search(search: Any) -> str:
+    if not isinstance(search, str | None):
+        raise UsageError(f"`search` is text, such as 'attn *weight', not {type(search).__name__}.")
+    return search or ""

@@ -1,0 +1,210 @@
+"""Records as the JSON data that the browser code draws. All text is made printable here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dcp_inspect.catalog.scene import TensorScene
+from dcp_inspect.display import colors
+from dcp_inspect.display.findings import outcome_page
+from dcp_inspect.findings import Finding, Outcome
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Index
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.geometry.placements import parse_placement
+from dcp_inspect.keys.key_folds import Fold
+from dcp_inspect.viewer.heat import Heat
+from dcp_inspect.viewer.key_health import Harm
+from dcp_inspect.viewer.rehearsal import Rehearsal, Spread
+from dcp_inspect.viewer.shard_measures import Measure
+from dcp_inspect.wording import byte_size, counted, printable, shape_text
+
+Data = dict[str, Any]
+
+MOST_DRAWN = 65_536
+"""Shards of one tensor, and ranks of one mesh."""
+_MOST_FINDINGS = 5
+
+PALETTE = {
+    "ranks": colors.RANK_COLORS,
+    "unknown": colors.UNKNOWN_COLOR,
+    "damage": colors.DAMAGE_COLOR,
+}
+
+
+def is_drawable(scene: TensorScene) -> bool:
+    return max(len(scene.boxes), len(scene.holders.ranks), scene.mesh.cells.size) <= MOST_DRAWN
+
+
+def geometry(scene: TensorScene) -> Data:
+    """What is the same under every candidate."""
+    return {
+        "shape": scene.shape,
+        "dims": scene.dims,
+        "boxes": _boxes(scene.boxes),
+        "writers": scene.writers.tolist(),
+        "gaps": _boxes(scene.gaps[:MOST_DRAWN]),
+        "overlaps": _boxes(scene.overlaps[:MOST_DRAWN]),
+    }
+
+
+def layout(scene: TensorScene) -> Data:
+    drawn, holders = scene.mesh, scene.holders
+    sizes = drawn.mesh.shape if drawn.mesh else ()
+    axes = [
+        {"name": name, "size": size, "placement": text, "dim": text and parse_placement(text).dim}
+        for name, size, text in zip(drawn.axis_names, sizes, scene.placements, strict=True)
+    ]
+    mesh = {
+        "axes": axes,
+        "ranks": drawn.mesh.ranks.ravel().tolist() if drawn.mesh else [],
+        "cells": drawn.cells.ravel().tolist(),
+        "grid": drawn.cells.shape,
+        "facets": drawn.facet_labels,
+        "rowAxis": drawn.row_axis,
+        "columnAxis": drawn.column_axis,
+    }
+    held = {name: column.astype(np.int64).tolist() for name, column in holders._asdict().items()}
+    note = printable(scene.note, 2000)
+    return {"evidence": scene.evidence, "note": note, "mesh": mesh, "holders": held}
+
+
+def candidates(
+    pairs: Sequence[tuple[Sequence[int], Sequence[str]]], offered: Sequence[int]
+) -> Data:
+    labels = [(n, f"[{', '.join(pairs[n][1])}] on {shape_text(pairs[n][0])}") for n in offered]
+    return {"count": len(pairs), "labels": labels}
+
+
+def files(index: Index, rows: Ints) -> Data:
+    """`file` is a position in `names`, or -1."""
+    used, inverse = np.unique(np.append(index.file[rows], -1), return_inverse=True)
+    names = [printable(index.file_names[file], 300) for file in used[1:].tolist()]
+    return {"names": names, "file": (inverse[:-1] - 1).tolist()}
+
+
+def byte_ranges(index: Index, rows: Ints) -> Data:
+    return {"offset": index.file_offset[rows].tolist(), "length": index.file_length[rows].tolist()}
+
+
+def fold(folded: Fold) -> Data:
+    pieces = [printable(piece, 500) for piece in folded.pieces]
+    return {"pieces": pieces, "members": folded.members, "numbers": folded.numbers}
+
+
+def findings(found: Sequence[Finding]) -> list[Data]:
+    shown = [_finding(f.severity, f.code, f.message, f.fix) for f in found[:_MOST_FINDINGS]]
+    if more := len(found) - len(shown):
+        shown.append(_finding("info", f"{more:,} more", "are listed by check()."))
+    return shown
+
+
+def _finding(severity: str, code: str, message: str, fix: str = "") -> Data:
+    texts = {"message": printable(message, 2000), "fix": printable(fix, 2000)}
+    return {"severity": severity, "code": code, **texts}
+
+
+def damage(harms: Mapping[Box, Harm], boxes: Boxes) -> dict[int, Data]:
+    def told(harm: Harm) -> Data:
+        if harm.lost:
+            return _finding("error", harm.code, "These values are lost, or cannot be trusted.")
+        return _finding(
+            "warning", harm.code, "No values are lost: it is empty or has a sound copy."
+        )
+
+    return {number: told(harms[box]) for number, box in enumerate(boxes) if box in harms}
+
+
+def verdict(result: Outcome, deep: bool) -> Data:
+    """`text` is short enough for a badge."""
+    counts = [counted(result.count(s), s) for s in ("error", "warning") if result.count(s)]
+    sound = "no faults found in any item" if deep else "files in place; data not read"
+    return outcome(result) | {"text": ", ".join(counts) or sound}
+
+
+def outcome(result: Outcome) -> Data:
+    page = outcome_page(result)
+    details = [f"{name}: {value}" for name, value in result.facts]
+    details += [f"Checked: {phrase}" for phrase in result.checked]
+    details += [f"Not checked: {phrase}" for phrase in result.not_checked]
+    return {
+        "tone": page.tone,
+        "headline": printable(page.headline),
+        "details": [printable(line, 2000) for line in details],
+        "findings": findings(result.worst_first()),
+    }
+
+
+def _number(value: float | None) -> float | str | None:
+    """JSON has no NaN or infinity."""
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def measure(measured: Measure, boxes: Boxes) -> Data:
+    problem = measured.problem and printable(measured.problem, 2000)
+    return {"values": [_number(measured.of(box)) for box in boxes], "problem": problem}
+
+
+def values(heat: Heat) -> Data:
+    tally, cells = heat.tally, heat.cells
+    moments = zip(("min", "max", "mean", "std", "norm"), tally.moments.summary(), strict=True)
+    counts = (("NaN", tally.nan), ("infinite", tally.inf), ("zeros", tally.zeros))
+    stats = [(name, "-" if math.isnan(x) else f"{x:.4g}") for name, x in moments]
+    stats += [(name, f"{count:,}") for name, count in counts]
+    pooled = "Each cell shows the largest of its values, by magnitude."
+    grid = {
+        "rows": cells.shape[0],
+        "columns": cells.shape[1],
+        "cells": [None if math.isnan(cell) else cell for cell in cells.ravel().tolist()],
+        "note": pooled if tally.numel > cells.size else "Each cell is one value.",
+    }
+    return {"stats": stats, "heat": grid}
+
+
+def mesh_text(mesh: Mesh) -> str:
+    """As it can be typed."""
+    if not mesh.is_row_major:
+        return str(mesh.ranks.tolist())
+    return str(mesh).replace(" × ", ",").replace("×", "x")
+
+
+def trip(rehearsal: Rehearsal, save: Spread, load: Spread) -> Data:
+    saved, flows = rehearsal.saved, rehearsal.flows
+    scenes = {
+        name: {
+            "geometry": geometry(side),
+            "layout": layout(side),
+            "itemSize": item_size(side.dtype),
+        }
+        for name, side in (("save", saved), ("load", rehearsal.loaded))
+    }
+    return {
+        **scenes,
+        "shape": ", ".join(map(str, saved.shape)),
+        "size": f"{saved.dtype}, {byte_size(int(saved.nbytes.sum()))}",
+        "meshes": {"save": mesh_text(save.mesh), "load": mesh_text(load.mesh)},
+        "flows": sorted(zip(*(column.tolist() for column in flows), strict=True)),
+        "summary": traffic_text(rehearsal),
+        "cautions": rehearsal.cautions,
+        "palette": PALETTE,
+    }
+
+
+def traffic_text(rehearsal: Rehearsal) -> str:
+    flows = rehearsal.flows
+    needed, read = int(flows.needed.sum()), int(flows.read.sum())
+    excess = f" That is {read / needed:.3g}× as much, because chunks are read whole."
+    return (
+        f"The loading ranks need {byte_size(needed)}, and read {byte_size(read)} in "
+        f"{counted(len(flows.read), 'read')}.{excess if read > needed else ''}"
+    )
+
+
+def _boxes(boxes: Boxes) -> Data:
+    offsets, sizes = boxes.offsets.ravel().tolist(), boxes.sizes.ravel().tolist()
+    return {"count": len(boxes), "offsets": offsets, "sizes": sizes}

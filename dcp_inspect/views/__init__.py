@@ -1,1 +1,0 @@
-"""Internal: text, HTML, plots and widgets. They draw records and compute nothing."""

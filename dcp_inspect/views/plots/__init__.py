@@ -1,1 +1,0 @@
-"""Static plots. Each is laid out in points as a `Drawing`, which `figure` hands to matplotlib."""
