@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from dcp_inspect.errors import CheckpointError, LaunchError
 
 if _TYPE_CHECKING:
-    from dcp_inspect.catalog.layout_result import Layout
+    from dcp_inspect.catalog.layout import Layout
     from dcp_inspect.checkpoint import Checkpoint, diff, open, sample, scan
     from dcp_inspect.compare.diff.report import Diff
     from dcp_inspect.display.report import Report
@@ -62,7 +62,7 @@ _HOMES = {
     "live.recording": ("RecordingPlanner",),
     "compare.diff.report": ("Diff",),
     "runs.scan": ("Scan",),
-    "catalog.layout_result": ("Layout",),
+    "catalog.layout": ("Layout",),
     "display.report": ("Report",),
 }
 

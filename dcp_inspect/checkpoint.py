@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.layout_result import Layout
-from dcp_inspect.catalog.summary_result import Summary
+from dcp_inspect.catalog.layout import Layout
+from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import open_index
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed.checkpoint import DefaultLoadPlanner
 
-    from dcp_inspect.catalog.load_plan_result import LoadPlan
+    from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.compare.diff.report import Diff
     from dcp_inspect.export.report import ExportReport
@@ -248,7 +248,7 @@ class Checkpoint:
 
         `placements` is one list for all tensors, or maps keys, globs and regexes to lists.
         """
-        from dcp_inspect.catalog.load_plan_result import plan_load
+        from dcp_inspect.catalog.load_plan import plan_load
 
         return plan_load(self._index, mesh, placements, keys=keys)
 

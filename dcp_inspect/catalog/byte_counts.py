@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.scene import Bools, lost_rows
+from dcp_inspect.catalog.shard_map import Bools, lost_rows
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
-from dcp_inspect.keys.key_folds import fold_keys
-from dcp_inspect.keys.modules import module_names
+from dcp_inspect.keys.folding import fold_keys, module_names
 from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.wording import near_names, quoted, some
 

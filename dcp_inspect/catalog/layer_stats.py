@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from dcp_inspect.compare.stats.survey import FAULTS
-from dcp_inspect.keys.key_folds import Fold, fold_keys
+from dcp_inspect.keys.folding import Fold, fold_keys
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,10 +12,9 @@ from dcp_inspect.check import Casualty, Diagnosis, examine, examine_to_seal, fai
 from dcp_inspect.check.messages import NAMED_CASUALTIES
 from dcp_inspect.check.seal_file import NAME
 from dcp_inspect.check.seal_writing import require_writable, write_seal
-from dcp_inspect.display.findings import outcome_page
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
-from dcp_inspect.display.report import Report
+from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Outcome
 from dcp_inspect.formats.index import Index

@@ -61,7 +61,7 @@ def _summary(args: argparse.Namespace) -> int:
 
 
 def _ls(args: argparse.Namespace) -> int:
-    from dcp_inspect.catalog.summary_page import tensor_table
+    from dcp_inspect.catalog.summary import tensor_table
     from dcp_inspect.display.page import Page, Table
 
     checkpoint = opened(args)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.display.findings import outcome_page
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
-from dcp_inspect.display.page import Page, Paged
-from dcp_inspect.findings import Outcome
+from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
+from dcp_inspect.findings import SEVERITIES, Finding, Outcome
+from dcp_inspect.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,3 +69,55 @@ class Report(Paged):
 
     def _page(self) -> Page:
         return outcome_page(self._outcome)
+
+
+_SHOWN_PER_CODE = 3
+
+
+def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
+    findings = outcome.worst_first()
+    parts: list[Table | Note] = [_note(finding) for finding in findings[:MAX_ROWS]]
+    if len(findings) > MAX_ROWS:
+        parts.append(Note("More", f"{len(findings) - MAX_ROWS:,} others are in `.findings`."))
+    parts += tables
+    for label, phrases in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
+        if phrases:
+            parts.append(
+                Note(label, "; ".join(str(phrase).rstrip(".") for phrase in phrases) + ".")
+            )
+    return Page(f"{_verdict(outcome)}: {outcome.title}", _tone(outcome), outcome.facts, parts)
+
+
+def abridged_page(
+    outcome: Outcome, tables: Sequence[Table], hide: Callable[[Finding], bool] = lambda _: False
+) -> Page:
+    """A few findings of each code, so that a thousand of one kind hide nothing else."""
+    shown: list[Finding] = []
+    seen, hidden = Counter[str](), Counter[str]()
+    for finding in outcome.worst_first():
+        seen[finding.code] += not hide(finding)
+        if hide(finding) or seen[finding.code] > _SHOWN_PER_CODE:
+            hidden[finding.code] += 1
+        else:
+            shown.append(finding)
+    more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
+    notes = [Note("More in .findings", f"{more}.")] if hidden else []
+    page = outcome_page(replace(outcome, findings=tuple(shown)), [*notes, *tables])
+    return replace(page, headline=f"{_verdict(outcome)}: {outcome.title}", tone=_tone(outcome))
+
+
+def _verdict(outcome: Outcome) -> str:
+    nouns = zip(SEVERITIES, ("error", "warning", "note"), strict=True)
+    counts = [counted(outcome.count(level), noun) for level, noun in nouns if outcome.count(level)]
+    return ("OK" if outcome.ok else "FAILED") + (f" ({', '.join(counts)})" if counts else "")
+
+
+def _tone(outcome: Outcome) -> Tone:
+    if not outcome.ok:
+        return "error"
+    return "warning" if outcome.count("warning") else "good"
+
+
+def _note(finding: Finding) -> Note:
+    fix = [f"Fix: {finding.fix}"] if finding.fix else []
+    return Note(f"{finding.severity} {finding.code}", finding.message, finding.severity, fix)

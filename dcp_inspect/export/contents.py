@@ -13,8 +13,8 @@ from dcp_inspect.export.nesting import new_paths
 from dcp_inspect.export.options import Options
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats import dtypes
-from dcp_inspect.formats.index import Index, KeyPath
-from dcp_inspect.keys.selecting import renamed, select
+from dcp_inspect.formats.index import Index
+from dcp_inspect.keys.selecting import KeyPath, renamed, select
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.tensors import plan_read, preferred
 from dcp_inspect.wording import quoted

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from dcp_inspect.export.job import Tensor
 from dcp_inspect.export.pickles import START, STOP, Pickled, call, dump, instance, named
-from dcp_inspect.formats.index import KeyPath
 from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.keys.selecting import KeyPath
 
 _MODULE = "torch.distributed.checkpoint.metadata"
 _FIELDS = ("offsets", "sizes", "fqn", "index", "offset", "relative_path", "length")

@@ -20,9 +20,10 @@ from dcp_inspect.export.options import Options
 from dcp_inspect.export.sources import Sources
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import Index, Item, KeyPath
+from dcp_inspect.formats.index import Index, Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.crc import joined_crc
 from dcp_inspect.storage.store import Store

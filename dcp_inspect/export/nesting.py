@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dcp_inspect.errors import DamageError, UsageError
-from dcp_inspect.formats.index import KeyPath
-from dcp_inspect.keys.selecting import nest
+from dcp_inspect.keys.selecting import KeyPath, nest
 from dcp_inspect.wording import some
 
 

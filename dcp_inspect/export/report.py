@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.display.findings import abridged_page
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
-from dcp_inspect.display.report import Report
+from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.export import notes
 from dcp_inspect.export.casting import target_dtype
 from dcp_inspect.export.options import Options

@@ -13,6 +13,7 @@ import numpy as np
 from dcp_inspect.errors import DamageError, MissingKeyError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.wording import near_names, quoted, some
 
@@ -24,8 +25,6 @@ RAW = "dcp_inspect.raw"
 """The item is the tensor's bytes, row-major and little-endian."""
 IN_SAFETENSORS = "dcp_inspect.safetensors"
 """`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
-
-KeyPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
-from dcp_inspect.formats.index import Index
 from dcp_inspect.wording import counted
 
 ROLES = ("model", "optimizer", "other")
@@ -25,7 +25,16 @@ _OTHER_PART = re.compile(
 _PARAMETER = re.compile(r"(^|[._])(weight|bias)[0-9]*($|_)")
 
 
-def tensor_roles(index: Index) -> dict[str, str]:
+class KeyedTensors(Protocol):
+    """The keys of a checkpoint or of a state dict, and a `.shape` for those that are tensors."""
+
+    @property
+    def keys(self) -> Sequence[str]: ...
+    @property
+    def tensors(self) -> Mapping[str, Any]: ...
+
+
+def tensor_roles(index: KeyedTensors) -> dict[str, str]:
     # Whatever has `param_groups` is an optimizer, whatever it is called.
     owners = {key.partition("param_groups")[0] for key in index.keys if "param_groups" in key}
     states = tuple(f"{owner}state." for owner in owners)
@@ -42,7 +51,7 @@ def tensor_roles(index: Index) -> dict[str, str]:
     return {key: role or "other" for key, role in named.items()}
 
 
-def share_by_role(index: Index, keys: Iterable[str], among: Container[str]) -> str:
+def share_by_role(index: KeyedTensors, keys: Iterable[str], among: Container[str]) -> str:
     """'26 of 27 model tensors, 2 of 81 optimizer tensors'. Objects do not count."""
     roles = tensor_roles(index)
     counts = Counter((roles[key], key in among) for key in keys if key in roles)

@@ -9,9 +9,9 @@ from typing import Any
 
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, MissingKeyError, UsageError
-from dcp_inspect.formats.index import KeyPath
 from dcp_inspect.wording import near_names, quoted, some
 
+KeyPath = tuple[str | int, ...]
 Keys = str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None
 Rename = Mapping[str, str] | Callable[[str], str] | None
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
-from dcp_inspect.display.findings import abridged_page
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
-from dcp_inspect.display.report import Report
+from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.keys.selecting import Rename

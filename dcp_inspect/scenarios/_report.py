@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dcp_inspect.display.findings import outcome_page
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import Page, Table
-from dcp_inspect.display.report import Report
+from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.findings import Finding, Outcome
 from dcp_inspect.live.api import roundtrip
 from dcp_inspect.live.trips.reports import RoundTripReport

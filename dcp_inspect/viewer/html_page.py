@@ -10,11 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.scene import TensorScene, tensor_scene
-from dcp_inspect.catalog.summary import summarize
-from dcp_inspect.catalog.summary_page import summary_page, tensor_table
-from dcp_inspect.display.findings import outcome_page
+from dcp_inspect.catalog.shard_map import ShardMap, shard_map
+from dcp_inspect.catalog.summary import summarize, summary_page, tensor_table
 from dcp_inspect.display.page import Note, Page
+from dcp_inspect.display.report import outcome_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.destination import work_folder
 from dcp_inspect.findings import Outcome
@@ -160,7 +159,7 @@ class _Packer:
         self.scenes: dict[int, Data] = {}
         self.parts: list[Data] = []
         self._part_numbers: dict[str, int] = {}
-        self._drawings: dict[object, tuple[TensorScene, int | None]] = {}
+        self._drawings: dict[object, tuple[ShardMap, int | None]] = {}
         self._spent = self._spent_on_places = self._placeless = 0
         self._has_more_candidates = False
 
@@ -191,7 +190,7 @@ class _Packer:
     def _tensor(self, key: str) -> Data:
         source, signature = self._source, self._signature(key)
         if signature not in self._drawings:
-            scene = tensor_scene(source.inventory, key)
+            scene = shard_map(source.inventory, key)
             self._drawings[signature] = scene, self._drawing(scene)
         like, drawing = self._drawings[signature]
         if drawing is None:
@@ -211,21 +210,21 @@ class _Packer:
         recorded = layout.evidence == "recorded" and (layout.mesh, layout.placements)
         return tensor.shape, digest.digest(), recorded
 
-    def _drawing(self, scene: TensorScene) -> int | None:
+    def _drawing(self, scene: ShardMap) -> int | None:
         if not wire.is_drawable(scene):
             return None
         inventory = self._source.inventory
         pairs = inventory.layouts[scene.key].candidates
         offered = range(len(pairs))[:_MOST_CANDIDATES]
         self._has_more_candidates |= len(offered) < len(pairs)
-        scenes = [scene, *(tensor_scene(inventory, scene.key, number) for number in offered[1:])]
+        scenes = [scene, *(shard_map(inventory, scene.key, number) for number in offered[1:])]
         layouts = [self._part(wire.layout(one)) for one in scenes]
         candidates = wire.candidates(pairs, offered)
         return self._part(
             {"geometry": wire.geometry(scene), "layouts": layouts, "candidates": candidates}
         )
 
-    def _places(self, key: str, like: TensorScene) -> Data | None:
+    def _places(self, key: str, like: ShardMap) -> Data | None:
         index = self._source.index
         if self._spent_on_places > PLACES_BUDGET:
             self._placeless += len(like.rows)

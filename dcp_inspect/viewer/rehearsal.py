@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.catalog.scene import Holders, TensorScene, default_dims, mesh_scene
+from dcp_inspect.catalog.shard_map import Holders, ShardMap, default_dims, rank_grid
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
@@ -34,8 +34,8 @@ class Flows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rehearsal:
-    saved: TensorScene
-    loaded: TensorScene
+    saved: ShardMap
+    loaded: ShardMap
     flows: Flows
     cautions: tuple[str, ...]
 
@@ -63,7 +63,7 @@ def _joined(first: Boxes, second: Boxes) -> Boxes:
     return Boxes(np.vstack([first.offsets, second.offsets]), np.vstack([first.sizes, second.sizes]))
 
 
-def _scene(title: str, shape: Sequence[int], side: Spread) -> TensorScene:
+def _scene(title: str, shape: Sequence[int], side: Spread) -> ShardMap:
     """The lowest rank that holds a box writes it."""
     order = np.argsort(side.mesh.ranks.ravel())
     ranks = side.mesh.ranks.ravel()[order]
@@ -71,14 +71,14 @@ def _scene(title: str, shape: Sequence[int], side: Spread) -> TensorScene:
     table = np.hstack([held.offsets, held.sizes])
     _, first, box_of_rank = np.unique(table, axis=0, return_index=True, return_inverse=True)
     nothing = Boxes.of([], len(shape))
-    return TensorScene(
+    return ShardMap(
         key=title,
         shape=tuple(shape),
         dtype=DTYPE,
         evidence="declared",
         note="",
         candidate=0,
-        mesh=mesh_scene(side.mesh),
+        mesh=rank_grid(side.mesh),
         placements=tuple(map(str, side.placements)),
         dims=(),
         boxes=held[first],

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.scene import TensorScene, tensor_scene
+from dcp_inspect.catalog.shard_map import ShardMap, shard_map
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.mesh import Mesh
@@ -36,7 +36,7 @@ class Shown(NamedTuple):
 
     settings: Settings
     inventory: Inventory
-    scene: TensorScene | None
+    scene: ShardMap | None
 
 
 def starting_from(inventory: Inventory) -> Shown:
@@ -72,7 +72,7 @@ def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
     return Shown(new, inventory, scene)
 
 
-def color_axis(color: str | int, scene: TensorScene | None) -> int | None:
+def color_axis(color: str | int, scene: ShardMap | None) -> int | None:
     """The mesh dimension that a colouring names or numbers, if it is one."""
     mesh = scene.mesh.mesh if scene else None
     if mesh is None or color in COLORS:
@@ -98,7 +98,7 @@ def _on_mesh(inventory: Inventory, spec: Any) -> Inventory:
     return fresh
 
 
-def _scene(inventory: Inventory, settings: Settings) -> TensorScene | None:
+def _scene(inventory: Inventory, settings: Settings) -> ShardMap | None:
     key, candidate = settings.key, settings.candidate
     if key is None or key not in inventory.index.tensors:
         if candidate != 0 or settings.dims is not None:
@@ -106,10 +106,10 @@ def _scene(inventory: Inventory, settings: Settings) -> TensorScene | None:
         return None
     if not _is_whole(candidate) or candidate < 0:
         raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
-    return tensor_scene(inventory, key, candidate, settings.dims)
+    return shard_map(inventory, key, candidate, settings.dims)
 
 
-def _rank(rank: Any, index: Index, scene: TensorScene | None, strict: bool) -> int | None:
+def _rank(rank: Any, index: Index, scene: ShardMap | None, strict: bool) -> int | None:
     if rank is None:
         return None
     saved = range(index.world_size or 0)
@@ -122,7 +122,7 @@ def _rank(rank: Any, index: Index, scene: TensorScene | None, strict: bool) -> i
     raise UsageError(f"There is no rank {printable(repr(rank), 40)}: this checkpoint has {known}.")
 
 
-def _shard(settings: Settings, scene: TensorScene | None) -> int | None:
+def _shard(settings: Settings, scene: ShardMap | None) -> int | None:
     shard, count = settings.shard, len(scene.boxes) if scene else 0
     if shard is None:
         return None
@@ -134,7 +134,7 @@ def _shard(settings: Settings, scene: TensorScene | None) -> int | None:
     return int(shard)
 
 
-def _color(color: Any, scene: TensorScene | None, can_diff: bool, strict: bool) -> str | int:
+def _color(color: Any, scene: ShardMap | None, can_diff: bool, strict: bool) -> str | int:
     """A mesh dimension that the next tensor's mesh lacks gives way to the colours of ranks."""
     named = isinstance(color, str)
     if named and color == "diff" and not can_diff:

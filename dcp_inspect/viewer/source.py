@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.scene import TensorScene
+from dcp_inspect.catalog.shard_map import ShardMap
 from dcp_inspect.check import examine
 from dcp_inspect.display.page import Note, Page, Table
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index
-from dcp_inspect.keys.key_folds import fold_keys
+from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer import shard_measures, wire
 from dcp_inspect.viewer.key_health import KeyHealth
@@ -96,7 +96,7 @@ class Source:
             "places": wire.files(self.index, scene.rows) | wire.byte_ranges(self.index, scene.rows),
         }
 
-    def particulars(self, key: str, like: TensorScene, measures: Mapping[str, Measure]) -> Data:
+    def particulars(self, key: str, like: ShardMap, measures: Mapping[str, Measure]) -> Data:
         """What a tensor does not share with others that have the boxes of `like`."""
         data = self._heading(key) | {"itemSize": item_size(self.index.tensors[key].dtype)}
         if key in self.health.marks:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dcp_inspect.catalog.scene import TensorScene
+from dcp_inspect.catalog.shard_map import ShardMap
 from dcp_inspect.display import colors
-from dcp_inspect.display.findings import outcome_page
+from dcp_inspect.display.report import outcome_page
 from dcp_inspect.findings import Finding, Outcome
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import parse_placement
-from dcp_inspect.keys.key_folds import Fold
+from dcp_inspect.keys.folding import Fold
 from dcp_inspect.viewer.heat import Heat
 from dcp_inspect.viewer.key_health import Harm
 from dcp_inspect.viewer.rehearsal import Rehearsal, Spread
@@ -37,11 +37,11 @@ PALETTE = {
 }
 
 
-def is_drawable(scene: TensorScene) -> bool:
+def is_drawable(scene: ShardMap) -> bool:
     return max(len(scene.boxes), len(scene.holders.ranks), scene.mesh.cells.size) <= MOST_DRAWN
 
 
-def geometry(scene: TensorScene) -> Data:
+def geometry(scene: ShardMap) -> Data:
     """What is the same under every candidate."""
     return {
         "shape": scene.shape,
@@ -53,7 +53,7 @@ def geometry(scene: TensorScene) -> Data:
     }
 
 
-def layout(scene: TensorScene) -> Data:
+def layout(scene: ShardMap) -> Data:
     drawn, holders = scene.mesh, scene.holders
     sizes = drawn.mesh.shape if drawn.mesh else ()
     axes = [

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dcp_inspect.catalog.layout_result import Layout
+from dcp_inspect.catalog.layout import Layout
 from dcp_inspect.catalog.layouts import infer_layouts
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.recorded import RecordedLayout, encode

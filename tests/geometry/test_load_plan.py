@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 import dcp_inspect as di
 from benchmarks.plan_load import fake_rank, torch_plan
-from dcp_inspect.catalog.load_plan_result import plan_load
+from dcp_inspect.catalog.load_plan import plan_load
 from dcp_inspect.display.figure import new_figure
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.reads import transfers

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.keys.key_folds import fold_keys
+from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.viewer import explorer as viewer_module
 from dcp_inspect.viewer import wire
 from dcp_inspect.viewer.heat import MOST_CELLS, shard_heat

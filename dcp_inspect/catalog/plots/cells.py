@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.catalog.scene import NO_RANK, MeshScene
+from dcp_inspect.catalog.shard_map import NO_RANK, RankGrid
 from dcp_inspect.display.drawing import INK, SMALL, SMALL_LINE, Drawing, Floats, Rect, Room
 from dcp_inspect.display.text import elided, text_width
 from dcp_inspect.geometry.boxes import Ints
@@ -52,7 +52,7 @@ class _Frame(NamedTuple):
     gap: float
 
 
-def mesh_cells(scene: MeshScene, room: Room, largest: Room) -> Cells:
+def mesh_cells(scene: RankGrid, room: Room, largest: Room) -> Cells:
     """Cells as large as fit the room, up to `largest`. The scene must have ranks."""
     blocks = _blocks(scene)
     titled = len(blocks) <= _MOST_TITLED_BLOCKS
@@ -81,7 +81,7 @@ def mesh_cells(scene: MeshScene, room: Room, largest: Room) -> Cells:
     return Cells(drawing, ranks, table, hint)
 
 
-def _blocks(scene: MeshScene) -> list[_Block]:
+def _blocks(scene: RankGrid) -> list[_Block]:
     _, rows, columns = scene.cells.shape
     down, across = _strip_length(rows, columns), _strip_length(columns, rows)
     return [
@@ -100,7 +100,7 @@ def _strip_length(side: int, other_side: int) -> int:
     return side if side <= max(length, 2 * other_side) else length
 
 
-def _frame(scene: MeshScene, blocks: Sequence[_Block]) -> _Frame:
+def _frame(scene: RankGrid, blocks: Sequence[_Block]) -> _Frame:
     rows = scene.cells.shape[1]
     title = SMALL_LINE + 1 if blocks[0].title else 0
     if scene.row_axis is not None:
@@ -144,7 +144,7 @@ def _cell_rects(ranks: Ints, x: float, y: float, cell: Room) -> Floats:
 
 
 def _annotate(
-    drawing: Drawing, scene: MeshScene, block: _Block, area: Rect, cell: Room, frame: _Frame
+    drawing: Drawing, scene: RankGrid, block: _Block, area: Rect, cell: Room, frame: _Frame
 ) -> None:
     rows, columns = block.ranks.shape
     if block.title:
@@ -165,7 +165,7 @@ def _annotate(
         drawing.ticks_down(area.x, down, mark=False)
 
 
-def _name_axes(drawing: Drawing, scene: MeshScene, left: float, top: float) -> None:
+def _name_axes(drawing: Drawing, scene: RankGrid, left: float, top: float) -> None:
     if scene.column_axis is not None:
         name = elided(scene.axis_names[scene.column_axis], 150, SMALL)
         wraps = scene.row_axis is None and scene.cells.shape[1] > 1

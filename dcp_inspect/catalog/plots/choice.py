@@ -14,7 +14,7 @@ from dcp_inspect.catalog.plots.file_map import file_figure
 from dcp_inspect.catalog.plots.layers import layers_figure
 from dcp_inspect.catalog.plots.layout import tensor_figure
 from dcp_inspect.catalog.plots.mesh import mesh_figure
-from dcp_inspect.catalog.scene import job_scene, tensor_scene
+from dcp_inspect.catalog.shard_map import job_grid, shard_map
 from dcp_inspect.compare.stats.frames import NUMBERS
 from dcp_inspect.compare.stats.report import stats as read_stats
 from dcp_inspect.errors import MissingKeyError, UsageError
@@ -67,8 +67,8 @@ def plot(
         return layers_figure(layer_series(_stats(reader, inventory, key, stats), stat), stat, ax)
     if key is None:
         verdict = inventory.layouts.describe()
-        return mesh_figure(job_scene(inventory), rank_bytes(inventory), verdict, ax)
-    scene = tensor_scene(inventory, key, candidate or 0, dims)
+        return mesh_figure(job_grid(inventory), rank_bytes(inventory), verdict, ax)
+    scene = shard_map(inventory, key, candidate or 0, dims)
     return tensor_figure(scene, ax, shards=kind == "layout", mesh=kind == "mesh" or ax is None)
 
 

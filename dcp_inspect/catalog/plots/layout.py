@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from dcp_inspect.catalog.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
 from dcp_inspect.catalog.plots.shards import owners, rank_fill, shards_panel
-from dcp_inspect.catalog.scene import Bools, TensorScene
+from dcp_inspect.catalog.shard_map import Bools, ShardMap
 from dcp_inspect.display.colors import rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
     BODY,
@@ -52,7 +52,7 @@ class _Part(Enum):
 
 
 def tensor_figure(
-    scene: TensorScene, ax: Axes | None = None, *, shards: bool = True, mesh: bool = True
+    scene: ShardMap, ax: Axes | None = None, *, shards: bool = True, mesh: bool = True
 ) -> Figure:
     crowded = max(len(scene.boxes), scene.mesh.cells.size) > 32 or scene.slab_count > 4
     room = room_in(ax, _LARGE_ROOM if crowded else _ROOM)
@@ -71,7 +71,7 @@ def tensor_figure(
     return render(Plot(scene.key, _facts(scene), panels, swatches, [*_faults(scene)], notes), ax)
 
 
-def holders_panel(scene: TensorScene, room: Room) -> tuple[Drawing, list[Swatch]]:
+def holders_panel(scene: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
     """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
     cells = mesh_cells(scene.mesh, room, _LARGEST_CELL)
     drawing, held = cells.drawing, _held_boxes(scene, cells.ranks)
@@ -91,7 +91,7 @@ def holders_panel(scene: TensorScene, room: Room) -> tuple[Drawing, list[Swatch]
 
 
 def _paint_cells(
-    scene: TensorScene, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
+    scene: ShardMap, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
 ) -> list[str]:
     owner_of, outlined = owners(scene), min(cells.size) > 8
     fills: list[str] = []
@@ -116,13 +116,13 @@ def _headed(heading: str, drawing: Drawing) -> Drawing:
     return stacked([paragraph(heading, 200, BODY, FAINT_INK, bold=True), drawing], 4)
 
 
-def _held_boxes(scene: TensorScene, ranks: Ints) -> list[range]:
+def _held_boxes(scene: ShardMap, ranks: Ints) -> list[range]:
     """Each rank's rows of `scene.holders`."""
     starts, ends = (np.searchsorted(scene.holders.ranks, ranks + step) for step in (0, 1))
     return list(map(range, starts.tolist(), ends.tolist()))
 
 
-def _part(scene: TensorScene, rank: int, rows: range) -> _Part:
+def _part(scene: ShardMap, rank: int, rows: range) -> _Part:
     held = scene.holders
     solid = [r for r in rows if held.boxes[r] >= 0 and scene.boxes.sizes[held.boxes[r]].all()]
     if not solid:
@@ -132,7 +132,7 @@ def _part(scene: TensorScene, rank: int, rows: range) -> _Part:
     return _Part.COPIER if held.wrote[solid[0]] else _Part.REPLICA
 
 
-def _holding(scene: TensorScene, rows: range) -> str:
+def _holding(scene: ShardMap, rows: range) -> str:
     if len(rows) != 1:
         return counted(len(rows), "shard") if rows else ""
     number = scene.holders.boxes[rows[0]]
@@ -141,7 +141,7 @@ def _holding(scene: TensorScene, rows: range) -> str:
     return region(*scene.boxes.box(number)) if scene.shape else ""
 
 
-def _axis_meanings(scene: TensorScene) -> Iterator[str]:
+def _axis_meanings(scene: ShardMap) -> Iterator[str]:
     mesh = scene.mesh
     if mesh.mesh is None:
         yield "No mesh explains this tensor, so the ranks are in order."
@@ -158,7 +158,7 @@ def _axis_meanings(scene: TensorScene) -> Iterator[str]:
         yield f"{name} ({size}{way if size > 1 else ''}): {meaning}"
 
 
-def _facts(scene: TensorScene) -> list[str]:
+def _facts(scene: ShardMap) -> list[str]:
     stored = f"{byte_size(scene.nbytes.sum())} in {counted(len(scene.boxes), 'shard')}"
     evidence = f"Layout: {scene.evidence}"
     lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(scene.evidence, "")
@@ -171,7 +171,7 @@ def _facts(scene: TensorScene) -> list[str]:
     return [f"{shape_text(scene.shape)} · {scene.dtype} · {stored}", evidence]
 
 
-def _faults(scene: TensorScene) -> Iterator[str]:
+def _faults(scene: ShardMap) -> Iterator[str]:
     boxes = scene.boxes
     beyond = ((boxes.offsets < 0) | (boxes.ends > np.array(scene.shape, np.int64))).any(axis=1)
     for what, found in (

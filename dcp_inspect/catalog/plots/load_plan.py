@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from dcp_inspect.catalog.load_plan import Resharding, Traffic
 from dcp_inspect.catalog.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
-from dcp_inspect.catalog.scene import Slab, default_dims
+from dcp_inspect.catalog.shard_map import Slab, default_dims
 from dcp_inspect.display.colors import rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
     BODY,

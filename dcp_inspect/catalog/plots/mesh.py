@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from dcp_inspect.catalog.byte_counts import RankBytes
 from dcp_inspect.catalog.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
 from dcp_inspect.catalog.plots.shards import rank_fill
-from dcp_inspect.catalog.scene import MeshScene
+from dcp_inspect.catalog.shard_map import RankGrid
 from dcp_inspect.display.colors import UNKNOWN_COLOR, text_color
 from dcp_inspect.display.drawing import (
     INK,
@@ -38,9 +38,7 @@ _GAUGE = 5.0
 _SHADES = [to_hex(color) for color in colormaps["Blues"](np.linspace(0.08, 0.9, 64))]
 
 
-def mesh_figure(
-    scene: MeshScene, totals: RankBytes, verdict: str, ax: Axes | None = None
-) -> Figure:
+def mesh_figure(scene: RankGrid, totals: RankBytes, verdict: str, ax: Axes | None = None) -> Figure:
     """`verdict` says what the mesh is, and how that is known."""
     room = room_in(ax, _ROOM)
     if not scene.cells.size:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.catalog.scene import Slab, cut_points
+from dcp_inspect.catalog.shard_map import Slab, cut_points
 from dcp_inspect.display.drawing import (
     SMALL,
     SMALL_LINE,

@@ -9,7 +9,7 @@ from math import ceil, sqrt
 import numpy as np
 
 from dcp_inspect.catalog.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
-from dcp_inspect.catalog.scene import Slab, TensorScene, cut_points
+from dcp_inspect.catalog.shard_map import ShardMap, Slab, cut_points
 from dcp_inspect.display.colors import DAMAGE_COLOR, UNKNOWN_COLOR, rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
     CLASH,
@@ -41,7 +41,7 @@ _MOST_THICKENED = 32
 _THINNEST_STRIPE = 1.5
 
 
-def owners(scene: TensorScene) -> Ints:
+def owners(scene: ShardMap) -> Ints:
     """Whose colour each box has: its writer's or, if that is unknown, its first holder's."""
     held = scene.holders
     first_holder = np.full(len(scene.boxes) + 1, -1, np.int64)
@@ -54,7 +54,7 @@ def rank_fill(rank: int, solid: bool) -> str:
     return rank_color(rank) if solid else tint(rank_color(rank))
 
 
-def shards_panel(scene: TensorScene, room: Room) -> Drawing:
+def shards_panel(scene: ShardMap, room: Room) -> Drawing:
     if 0 in scene.shape:
         picture = Drawing()
         box = Rect(0, 0, *ROOMY_BOX)
@@ -73,7 +73,7 @@ def shards_panel(scene: TensorScene, room: Room) -> Drawing:
     return stacked([picture, *(paragraph(text, width) for text in _captions(scene, unnamed))], 4)
 
 
-def _corner(scene: TensorScene, room: Room) -> Slab | None:
+def _corner(scene: ShardMap, room: Room) -> Slab | None:
     """The first few shards, if the whole tensor has too many to label."""
     down, across = (None, None, *scene.dims)[-2:]
     cuts = {dim: cut_points(scene.boxes, dim, scene.shape[dim]) for dim in scene.dims}
@@ -86,7 +86,7 @@ def _corner(scene: TensorScene, room: Room) -> Slab | None:
     return Slab("its start, enlarged", (0,) * len(sizes), tuple(sizes))
 
 
-def _slab(scene: TensorScene, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
+def _slab(scene: ShardMap, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
     """One slab's picture, and the boxes that got a label."""
     drawing = Drawing()
     numbers, parts = clip(scene.boxes, slab.offsets, slab.sizes)
@@ -122,7 +122,7 @@ def _fill(drawing: Drawing, rects: Floats, fills: list[str]) -> bool:
     return few
 
 
-def _mark_faults(drawing: Drawing, scene: TensorScene, slab: Slab, view: Projection) -> None:
+def _mark_faults(drawing: Drawing, scene: ShardMap, slab: Slab, view: Projection) -> None:
     for boxes, fill, style, word in (
         (scene.gaps, PAPER, LOST, "not stored"),
         (scene.overlaps, "none", CLASH, "overlap"),
@@ -138,7 +138,7 @@ def _roomy(rects: Floats) -> Ints:
     return roomy if len(roomy) <= _MOST_LABELS else roomy[:0]
 
 
-def _wordings(scene: TensorScene, number: int) -> Iterator[list[str]]:
+def _wordings(scene: ShardMap, number: int) -> Iterator[list[str]]:
     """What to write in a box, fullest first."""
     held = scene.holders
     holds = (held.boxes == number) & (held.ranks >= 0)
@@ -161,7 +161,7 @@ def _wordings(scene: TensorScene, number: int) -> Iterator[list[str]]:
     yield from ([name], [str(scene.writers[number])])
 
 
-def _captions(scene: TensorScene, unnamed: Ints) -> Iterator[str]:
+def _captions(scene: ShardMap, unnamed: Ints) -> Iterator[str]:
     """Say in words what the picture has no room for."""
     if scene.slab_count > _MOST_SLABS:
         yield (
@@ -182,6 +182,6 @@ def _captions(scene: TensorScene, unnamed: Ints) -> Iterator[str]:
         yield f"{counted(int(empty.sum()), 'empty shard')}{whose}."
 
 
-def _described(scene: TensorScene, number: int) -> str:
+def _described(scene: ShardMap, number: int) -> str:
     where, writer = region(*scene.boxes.box(number)), scene.writers[number]
     return f"rank {writer} {where}" if writer >= 0 else where

@@ -14,7 +14,7 @@ from dcp_inspect import limits
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.formats import recorded
 from dcp_inspect.formats.dialects.dcp_rows import add_items
-from dcp_inspect.formats.index import Dialect, Index, KeyPath
+from dcp_inspect.formats.index import Dialect, Index
 from dcp_inspect.formats.index_builder import (
     IndexBuilder,
     Malformed,
@@ -26,6 +26,7 @@ from dcp_inspect.formats.pickle.record_fields import contents, field_of, mapping
 from dcp_inspect.formats.pickle.record_runs import WORTHWHILE_BYTES, RunMachine
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.signatures import refuse_pointer
+from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
 from dcp_inspect.wording import byte_size

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.display.findings import outcome_page
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Page, Table
-from dcp_inspect.display.report import Report
+from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.live.trips.matrix import PairRow, overall
 from dcp_inspect.live.trips.matrix_plot import Cell, heat_map

@@ -28,7 +28,7 @@ _LONGEST_ROW = 8
 
 
 @dataclass(frozen=True, eq=False)
-class MeshScene:
+class RankGrid:
     """Ranks in cells. The last two mesh dimensions are rows and columns; the rest make facets."""
 
     mesh: Mesh | None  # None: no mesh is known, and the ranks are simply in order
@@ -47,7 +47,7 @@ class Holders(NamedTuple):
     """One row for each box that a rank holds, sorted by rank."""
 
     ranks: Ints  # negative for a writer that is unknown
-    boxes: Ints  # position in `TensorScene.boxes`; -1 for an empty box that was not stored
+    boxes: Ints  # position in `ShardMap.boxes`; -1 for an empty box that was not stored
     wrote: Bools  # True is a fact. False is a replica that the candidate implies
 
 
@@ -60,7 +60,7 @@ class Slab(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TensorScene:
+class ShardMap:
     """A tensor's stored boxes, and who holds them under one candidate."""
 
     key: str
@@ -69,7 +69,7 @@ class TensorScene:
     evidence: Evidence
     note: str
     candidate: int
-    mesh: MeshScene  # with the whole job where that is known, so that idle ranks show too
+    mesh: RankGrid  # with the whole job where that is known, so that idle ranks show too
     placements: tuple[str | None, ...]  # by dimension of `mesh`; None where it only stacks slices
     dims: tuple[int, ...]  # the displayed dimensions, at most two: down, then across
 
@@ -109,16 +109,16 @@ class TensorScene:
         ]
 
 
-def mesh_scene(mesh: Mesh | None, world_size: int = 0) -> MeshScene:
+def rank_grid(mesh: Mesh | None, world_size: int = 0) -> RankGrid:
     """With no mesh, `world_size` ranks in order."""
     if mesh is None:
-        return MeshScene(None, _wrapped(np.arange(world_size)), (), ("",), None, None)
+        return RankGrid(None, _wrapped(np.arange(world_size)), (), ("",), None, None)
     shape = mesh.shape
     names = tuple(printable(name, 24) for name in mesh.names or ())
     names = names or tuple(f"mesh dim {axis}" for axis in range(len(shape)))
     long_axes = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
     if len(long_axes) == 1:
-        return MeshScene(mesh, _wrapped(mesh.ranks.ravel()), names, ("",), None, long_axes[0])
+        return RankGrid(mesh, _wrapped(mesh.ranks.ravel()), names, ("",), None, long_axes[0])
     *outer, row_axis, column_axis = long_axes
     joint = "=" if mesh.names else ": "
     labels = tuple(
@@ -126,19 +126,19 @@ def mesh_scene(mesh: Mesh | None, world_size: int = 0) -> MeshScene:
         for place in np.ndindex(*(shape[axis] for axis in outer))
     )
     cells = mesh.ranks.reshape(-1, shape[row_axis], shape[column_axis])
-    return MeshScene(mesh, cells, names, labels, row_axis, column_axis)
+    return RankGrid(mesh, cells, names, labels, row_axis, column_axis)
 
 
-def job_scene(inventory: Inventory) -> MeshScene:
+def job_grid(inventory: Inventory) -> RankGrid:
     """The likeliest mesh of the whole job. It has no cells if the files name no ranks."""
     layouts = inventory.layouts
     mesh = None if layouts.evidence == "unsharded" else layouts.mesh
-    return mesh_scene(mesh, _world_size(inventory.index))
+    return rank_grid(mesh, _world_size(inventory.index))
 
 
-def tensor_scene(
+def shard_map(
     inventory: Inventory, key: str, candidate: int = 0, dims: Sequence[int] | int | None = None
-) -> TensorScene:
+) -> ShardMap:
     index = inventory.index
     tensor, layout = index.tensor(key), inventory.layouts[key]
     if not isinstance(candidate, Integral):
@@ -150,7 +150,7 @@ def tensor_scene(
     # Other dialects store replicas repeatedly. In plain DCP, a repeat is an overlap.
     covering = tensor.chunks if not index.dialect.repeats_replicas else boxes
     gaps, overlaps = coverage(covering, [0] * len(tensor.shape), tensor.shape)
-    return TensorScene(
+    return ShardMap(
         key=key,
         shape=tensor.shape,
         dtype=tensor.dtype,
@@ -204,8 +204,8 @@ def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:
 
 def _explanation(
     index: Index, layout: TensorLayout, number: int
-) -> tuple[MeshScene, tuple[str | None, ...], Holdings]:
-    chosen, no_mesh = layout._candidate(number), mesh_scene(None, _world_size(index))
+) -> tuple[RankGrid, tuple[str | None, ...], Holdings]:
+    chosen, no_mesh = layout._candidate(number), rank_grid(None, _world_size(index))
     if chosen is None:
         return no_mesh, (), layout.holdings()
     if index.world_size is None and layout.evidence == "unsharded":
@@ -218,7 +218,7 @@ def _explanation(
     )
     if chosen.job.stacked and mesh.shape[0] == 1:
         mesh, placements = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:]), placements[1:]
-    return mesh_scene(mesh), placements, chosen.holdings()
+    return rank_grid(mesh), placements, chosen.holdings()
 
 
 def _world_size(index: Index) -> int:

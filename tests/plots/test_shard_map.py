@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dcp_inspect as di
-from dcp_inspect.catalog.scene import NO_RANK, job_scene, mesh_scene, tensor_scene
+from dcp_inspect.catalog.shard_map import NO_RANK, job_grid, rank_grid, shard_map
 from dcp_inspect.display.colors import RANK_COLORS, UNKNOWN_COLOR, rank_color, text_color
 from dcp_inspect.geometry.boxes import clip
 from dcp_inspect.geometry.mesh import Mesh
@@ -23,7 +23,7 @@ def test_scenes_agree_with_the_shards_frame(case):
     ):
         stored.setdefault(key, set()).add((rank, tuple(box)))
     for key, written in stored.items():
-        scene = tensor_scene(checkpoint._inventory, key)
+        scene = shard_map(checkpoint._inventory, key)
         ranks, numbers, wrote = scene.holders
         facts = zip(ranks[wrote], numbers[wrote], strict=True)
         assert {(rank, scene.boxes.box(number)) for rank, number in facts} == written
@@ -35,22 +35,22 @@ def test_scenes_agree_with_the_shards_frame(case):
 
 
 def test_outer_mesh_dimensions_become_facets():
-    scene = mesh_scene(Mesh.parse({"pp": 2, "cp": 1, "dp": 3, "tp": 4}))
+    scene = rank_grid(Mesh.parse({"pp": 2, "cp": 1, "dp": 3, "tp": 4}))
     assert scene.facet_labels == ("pp=0", "pp=1")
     assert (scene.row_axis, scene.column_axis) == (2, 3)
     assert scene.cells[1, 2].tolist() == [20, 21, 22, 23]
 
 
 def test_with_no_mesh_the_ranks_wrap_in_order():
-    scene = mesh_scene(None, 11)
+    scene = rank_grid(None, 11)
     assert scene.cells.tolist() == [[list(range(8)), [8, 9, 10, *[NO_RANK] * 5]]]
-    assert job_scene(opened("ddp_replicated")._inventory).mesh is None
-    assert job_scene(opened("hf_consolidated")._inventory).cells.size == 0
+    assert job_grid(opened("ddp_replicated")._inventory).mesh is None
+    assert job_grid(opened("hf_consolidated")._inventory).cells.size == 0
 
 
 def test_a_pipeline_stage_is_shown_within_the_whole_job():
     checkpoint = opened("pipeline_stages", mesh={"pp": 2, "dp": 2})
-    scene = tensor_scene(checkpoint._inventory, "model.embed.weight")
+    scene = shard_map(checkpoint._inventory, "model.embed.weight")
     assert scene.placements == (None, "Shard(0)")
     assert (scene.holders.ranks.tolist(), scene.mesh.ranks.tolist()) == ([0, 1], [0, 1, 2, 3])
 
@@ -58,7 +58,7 @@ def test_a_pipeline_stage_is_shown_within_the_whole_job():
 def test_every_candidate_has_its_own_scene():
     checkpoint = opened("mesh_3d")
     for number, (shape, placements) in enumerate(checkpoint.layout("s0_r_r").candidates):
-        scene = tensor_scene(checkpoint._inventory, "s0_r_r", number)
+        scene = shard_map(checkpoint._inventory, "s0_r_r", number)
         used = [(n, p) for n, p in zip(scene.mesh.mesh.shape, scene.placements, strict=True) if p]
         assert used == list(zip(shape, placements, strict=True))
 
@@ -66,15 +66,15 @@ def test_every_candidate_has_its_own_scene():
 def test_the_cut_dimensions_are_displayed_unless_others_are_chosen():
     inventory = opened("megatron_0_16")._inventory
     key = "decoder.layers.mlp.linear_fc1.weight"
-    assert tensor_scene(inventory, key).dims == (0, 1)
-    chosen = tensor_scene(inventory, key, dims=(-1, 1))
+    assert shard_map(inventory, key).dims == (0, 1)
+    chosen = shard_map(inventory, key, dims=(-1, 1))
     assert chosen.dims == (2, 1)
     assert [slab.label for slab in chosen.slabs()] == [f"[{n}:{n + 1}, :, :]" for n in range(4)]
 
 
 def test_holes_overlaps_and_lost_boxes():
     tensor = pieces((9,), ((0,), (4,), 0), ((3,), (2,), 1), ((7,), (2,), 2))
-    scene = tensor_scene(imagined({"w": tensor}, 3, missing=[2])._inventory, "w")
+    scene = shard_map(imagined({"w": tensor}, 3, missing=[2])._inventory, "w")
     assert (list(scene.gaps), list(scene.overlaps)) == ([((5,), (2,))], [((3,), (1,))])
     assert scene.lost.tolist() == [False, False, True]
 
@@ -83,9 +83,9 @@ def test_a_rank_local_box_is_not_lost_while_a_copy_is_left(tmp_path):
     folder = corpus.copy("rank_local", tmp_path)
     os.truncate(folder / "__0_0.distcp", 10)
     inventory = di.open(folder)._inventory
-    replicated = tensor_scene(inventory, "replicated")
+    replicated = shard_map(inventory, "replicated")
     assert (replicated.lost.tolist(), replicated.writers.tolist()) == ([False], [1])
-    assert tensor_scene(inventory, "rows").lost.tolist() == [True, False, False]
+    assert shard_map(inventory, "rows").lost.tolist() == [True, False, False]
 
 
 def test_neighbouring_ranks_differ_in_colour():
