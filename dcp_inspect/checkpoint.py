@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from dcp_inspect.geometry.placements import PlacementsSpec
     from dcp_inspect.preflight.report import PreflightReport
     from dcp_inspect.runs.scan import Scan
+    from dcp_inspect.viewer.content import ViewerContent
     from dcp_inspect.viewer.explorer import Viewer
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample_checkpoint"
@@ -175,21 +176,11 @@ class Checkpoint:
         deep: bool = False,
     ) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
-        from dcp_inspect.viewer.explorer import explore
+        from dcp_inspect.viewer.explorer import Viewer
 
-        return explore(
-            self._reader,
-            self._inventory,
-            key,
-            rank=rank,
-            shard=shard,
-            candidate=candidate,
-            dims=dims,
-            color=color,
-            search=search,
-            against=_reader_of(against),
-            deep=deep,
-        )
+        content = self._viewed(against, deep)
+        choices = {"rank": rank, "shard": shard, "candidate": candidate, "dims": dims}
+        return Viewer(content, content.opening(key, color, search=search, **choices))
 
     def to_html(
         self,
@@ -201,17 +192,15 @@ class Checkpoint:
         against: Checkpoint | PathLike | None = None,
     ) -> Path:
         """Write one page with the summary, findings and viewer. It needs no kernel or network."""
-        from dcp_inspect.viewer.html_page import to_html
+        from dcp_inspect.viewer.html_page import write_page
 
-        return to_html(
-            self._reader,
-            self._inventory,
-            path,
-            key=key,
-            deep=deep,
-            values=values,
-            against=_reader_of(against),
-        )
+        return write_page(self._viewed(against, deep), path, key, values)
+
+    def _viewed(self, against: Checkpoint | PathLike | None, deep: bool) -> ViewerContent:
+        from dcp_inspect.viewer.content import ViewerContent
+
+        other = None if against is None else as_checkpoint(against)._reader
+        return ViewerContent(self._reader, self._inventory, other, deep)
 
     def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
         """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
@@ -317,12 +306,6 @@ class Checkpoint:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-
-def _reader_of(other: Checkpoint | PathLike | None) -> Reader | None:
-    if other is None:
-        return None
-    return other._reader if isinstance(other, Checkpoint) else Reader(*open_index(other))
 
 
 def open(

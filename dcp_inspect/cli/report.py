@@ -33,16 +33,16 @@ def register(commands: Commands) -> None:
 def _report(args: argparse.Namespace) -> int:
     from dcp_inspect.display.report import Report
     from dcp_inspect.viewer.html_page import write_page
-    from dcp_inspect.viewer.source import Source
 
     if args.page is not None and args.output is not None:
         raise UsageError("Name the page once: after the checkpoint, or with --output.")
     page = next((name for name in (args.page, args.output) if name is not None), _DEFAULT_PAGE)
     checkpoint = opened(args)
     meshless = argparse.Namespace(**vars(args) | {"mesh": None})
-    against = None if args.against is None else opened(meshless, args.against)._reader
-    source = Source(checkpoint._reader, checkpoint._inventory, against, args.deep)
-    written, outcome = write_page(source, page, args.key, args.values)
+    against = None if args.against is None else opened(meshless, args.against)
+    content = checkpoint._viewed(against, args.deep)
+    written = write_page(content, page, args.key, args.values)
+    outcome = content.health.diagnosis.outcome
     if args.json:
         print_json({"page": str(written), **Report(outcome).to_dict()})
     else:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import traitlets
 
+from dcp_inspect.catalog.shard_map import Holders, ShardMap, default_dims, rank_grid
 from dcp_inspect.display.page import Note, Page
 from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.geometry.placements import (
     REPLICATE,
@@ -19,13 +24,14 @@ from dcp_inspect.geometry.placements import (
     Placements,
     PlacementsSpec,
     format_placements,
+    is_scattered,
     parse_placements,
+    shard_boxes,
 )
-from dcp_inspect.viewer import wire
-from dcp_inspect.viewer.assets import script
-from dcp_inspect.viewer.rehearsal import Spread, rehearse
+from dcp_inspect.geometry.reads import transfers
+from dcp_inspect.viewer import payload, script
 from dcp_inspect.viewer.widget import SettingsWidget, packed, setting
-from dcp_inspect.wording import printable, shape_text
+from dcp_inspect.wording import byte_size, counted, printable, shape_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +42,12 @@ _MOST_DRAWN_RANKS = 256
 _MOST_DIMENSIONS = 8
 _MOST_RUN_RANKS = 16
 _MOST_RUN_ELEMENTS = 2**24
+_DTYPE = "float32"
+
+
+class _Side(NamedTuple):
+    mesh: Mesh
+    placements: Placements
 
 
 def playground(
@@ -72,7 +84,7 @@ class Playground(SettingsWidget):
     _outcome = traitlets.Dict().tag(sync=True)
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._sides: dict[str, Spread] = {}
+        self._sides: dict[str, _Side] = {}
         super().__init__(self._changed(settings))
 
     def run(self) -> RoundTripReport:
@@ -93,20 +105,36 @@ class Playground(SettingsWidget):
         report = roundtrip_matrix([save], [load], shape=shape).reports[0]
         if [save, load, shape] == [*self._sides.values(), self.shape]:  # unchanged meanwhile
             self.set_trait("report", report)
-            self._outcome = wire.outcome(report._outcome)
+            self._outcome = payload.outcome(report._outcome)
         return report
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         shape = _parsed_shape(changes["shape"]) if "shape" in changes else self.shape
         sides = {name: self._side(name, changes, len(shape)) for name in ("save", "load")}
-        self._rehearsal, self._sides = rehearse(shape, *sides.values()), sides
-        traits = {"shape": shape, "_trip": packed(wire.trip(self._rehearsal, *sides.values()))}
+        self._drawn, self._traffic = _rehearsed(shape, *sides.values())
+        self._sides = sides
+        traits = {"shape": shape, "_trip": packed(self._trip_data())}
         for name, side in sides.items():
-            traits[f"{name}_mesh"] = wire.mesh_text(side.mesh)
+            traits[f"{name}_mesh"] = payload.mesh_text(side.mesh)
             traits[f"{name}_placements"] = format_placements(side.placements)
         return traits | ({"_outcome": {}, "report": None} if self.report is not None else {})
 
-    def _side(self, name: str, changes: Mapping[str, Any], ndim: int) -> Spread:
+    def _trip_data(self) -> payload.Data:
+        saved = self._drawn[0]
+        common = {"itemSize": item_size(_DTYPE)}
+        return self._traffic | {
+            **{
+                name: common
+                | {"geometry": payload.geometry(drawn), "layout": payload.layout(drawn)}
+                for name, drawn in zip(self._sides, self._drawn, strict=True)
+            },
+            "shape": ", ".join(map(str, saved.shape)),
+            "size": f"{_DTYPE}, {byte_size(int(saved.nbytes.sum()))}",
+            "meshes": {name: payload.mesh_text(side.mesh) for name, side in self._sides.items()},
+            "palette": payload.PALETTE,
+        }
+
+    def _side(self, name: str, changes: Mapping[str, Any], ndim: int) -> _Side:
         old = self._sides.get(name)
         mesh = old.mesh if old and f"{name}_mesh" not in changes else None
         mesh = mesh or Mesh.parse(changes[f"{name}_mesh"])
@@ -116,9 +144,9 @@ class Playground(SettingsWidget):
                 f"{mesh.size:,}. Checkpoint.plan_load() works out larger jobs."
             )
         if (given := changes.get(f"{name}_placements")) is not None:
-            return Spread(mesh, parse_placements(given))
+            return _Side(mesh, parse_placements(given))
         kept = old.placements if old and f"{name}_placements" not in changes else ()
-        return Spread(mesh, _carried_over(kept, len(mesh.shape), ndim))
+        return _Side(mesh, _carried_over(kept, len(mesh.shape), ndim))
 
     def _answer(self, action: str, details: dict[str, Any]) -> None:
         if action == "run":
@@ -131,14 +159,72 @@ class Playground(SettingsWidget):
             (name, f"{side.mesh} [{', '.join(format_placements(side.placements))}]")
             for name, side in self._sides.items()
         ]
-        facts.append(("traffic", wire.traffic_text(self._rehearsal)))
-        notes = [Note("Caution", caution, "warning") for caution in self._rehearsal.cautions]
+        facts.append(("traffic", self._traffic["summary"]))
+        notes = [Note("Caution", caution, "warning") for caution in self._traffic["cautions"]]
         return Page(f"Resharding a tensor of {shape_text(self.shape)}", "plain", facts, notes)
 
     def _figures(self) -> list[Figure]:
         from dcp_inspect.catalog.plots.layout import tensor_figure
 
-        return [tensor_figure(self._rehearsal.saved), tensor_figure(self._rehearsal.loaded)]
+        return [tensor_figure(drawn) for drawn in self._drawn]
+
+
+def _rehearsed(
+    shape: Sequence[int], save: _Side, load: _Side
+) -> tuple[list[ShardMap], payload.Data]:
+    """Both sides as they are drawn, and the traffic between them, worked out with no ranks."""
+    saved, loaded = _shard_map("As saved", shape, save), _shard_map("As loaded", shape, load)
+    dims = default_dims(shape, Boxes.of([*saved.boxes, *loaded.boxes], len(shape)))
+    # Replicas matter to a save only: in a load, every rank reads for itself.
+    readers = loaded.holders._replace(wrote=np.ones(load.mesh.size, bool))
+    moved = transfers(shape, saved.boxes, saved.writers, load.mesh, load.placements)
+    # torch reads a stored chunk whole, however little of it is needed.
+    needed, read = moved.parts.numel * item_size(_DTYPE), saved.nbytes[moved.chunks]
+    summary = (
+        f"The loading ranks need {byte_size(needed.sum())}, and read {byte_size(read.sum())} in "
+        f"{counted(len(read), 'read')}."
+    )
+    if read.sum() > needed.sum():
+        summary += (
+            f" That is {read.sum() / needed.sum():.3g}× as much, because chunks are read whole."
+        )
+    cautions = [
+        f"Under the {name} placements, some rank's elements do not form one box. torch treats "
+        "them as the box that is drawn, so it may move the wrong elements."
+        for name, side in (("saving", save), ("loading", load))
+        if is_scattered(shape, side.mesh.shape, side.placements)
+    ]
+    flows = np.column_stack([moved.saving_ranks, moved.loading_ranks, needed, read])
+    traffic = {"flows": sorted(flows.tolist()), "summary": summary, "cautions": cautions}
+    return [replace(saved, dims=dims), replace(loaded, dims=dims, holders=readers)], traffic
+
+
+def _shard_map(title: str, shape: Sequence[int], side: _Side) -> ShardMap:
+    """The lowest rank that holds a box writes it."""
+    order = np.argsort(side.mesh.ranks.ravel())
+    ranks = side.mesh.ranks.ravel()[order]
+    held = shard_boxes(shape, side.mesh.shape, side.placements)[order]
+    table = np.hstack([held.offsets, held.sizes])
+    _, first, box_of_rank = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    nothing = Boxes.of([], len(shape))
+    return ShardMap(
+        key=title,
+        shape=tuple(shape),
+        dtype=_DTYPE,
+        evidence="declared",
+        note="",
+        candidate=0,
+        mesh=rank_grid(side.mesh),
+        placements=tuple(map(str, side.placements)),
+        dims=(),
+        boxes=held[first],
+        rows=first,
+        writers=ranks[first],
+        lost=np.zeros(len(first), bool),
+        holders=Holders(ranks, box_of_rank.ravel(), np.isin(np.arange(len(ranks)), first)),
+        gaps=nothing,
+        overlaps=nothing,
+    )
 
 
 def _rank_count(mesh: Mesh) -> int:

@@ -2,66 +2,52 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from html import escape
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.shard_map import ShardMap, shard_map
 from dcp_inspect.catalog.summary import summarize, summary_page, tensor_table
 from dcp_inspect.display.page import Note, Page
 from dcp_inspect.display.report import outcome_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.destination import work_folder
-from dcp_inspect.findings import Outcome
 from dcp_inspect.formats import names
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.viewer import wire
-from dcp_inspect.viewer.document import OPENING, as_json, document
-from dcp_inspect.viewer.settings import changed, starting_from
-from dcp_inspect.viewer.shard_measures import Measure
-from dcp_inspect.viewer.source import Source
-from dcp_inspect.viewer.wire import Data
-from dcp_inspect.wording import counted, some
+from dcp_inspect.viewer import asset, payload, script
+from dcp_inspect.viewer.content import ViewerContent
+from dcp_inspect.viewer.measures import Measure
+from dcp_inspect.viewer.payload import Data
+from dcp_inspect.wording import counted, printable, some
 
 # Characters of JSON.
 CATALOG_BUDGET = 4_000_000
-SCENES_BUDGET = 10_000_000
+KEYS_BUDGET = 10_000_000
 PLACES_BUDGET = 2_000_000
 _MOST_CANDIDATES = 6
 _TABLE_ROWS = 200
+_OPENING = '<!doctype html>\n<html lang="en" data-generator="dcp-inspect">\n'
 
 
-def to_html(
-    reader: Reader,
-    inventory: Inventory,
-    path: PathLike,
-    *,
-    key: str | None = None,
-    deep: bool = False,
-    values: bool = False,
-    against: Reader | None = None,
-) -> Path:
-    return write_page(Source(reader, inventory, against, deep), path, key, values)[0]
-
-
-def write_page(
-    source: Source, path: PathLike, key: str | None, values: bool
-) -> tuple[Path, Outcome]:
-    target, label = _destination(path, source.reader)
+def write_page(content: ViewerContent, path: PathLike, key: str | None, values: bool) -> Path:
+    target, label = _destination(path, content.reader)
     with work_folder(target, label) as work:
-        text = _document(source, key, values)
+        text = _document(content, key, values)
         with (work / "page").open("wb") as file:
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
         os.replace(work / "page", target)
-    return target, source.health.diagnosis.outcome
+    return target
 
 
 def _destination(path: PathLike, reader: Reader) -> tuple[Path, str]:
@@ -90,42 +76,42 @@ def _is_replaceable(file: Path, in_checkpoint: bool) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
-        start = stream.read(len(OPENING))
+        start = stream.read(len(_OPENING))
     is_html = not start or file.suffix.lower() in (".html", ".htm")
-    return start == OPENING.encode() or (is_html and not in_checkpoint)
+    return start == _OPENING.encode() or (is_html and not in_checkpoint)
 
 
-def _document(source: Source, key: str | None, values: bool) -> str:
-    shown = changed(starting_from(source.inventory), source.opening(key, None), True)
-    wanted = [name for name, on in (("nan", values), ("diff", source.against)) if on]
-    tensors = list(source.index.tensors)
-    measures = {name: source.measures(name, tensors) if tensors else {} for name in wanted}
-    catalog = source.catalog(wanted, lambda data: len(as_json(data)) <= CATALOG_BUDGET)
-    listed = source.keys[: len(catalog["kind"])]
+def _document(content: ViewerContent, key: str | None, values: bool) -> str:
+    shown = content.opening(key)
+    wanted = [name for name, on in (("nan", values), ("diff", content.against)) if on]
+    tensors = list(content.index.tensors)
+    measures = {name: content.measures(name, tensors) if tensors else {} for name in wanted}
+    catalog = content.catalog(wanted, lambda data: len(_as_json(data)) <= CATALOG_BUDGET)
+    listed = content.keys[: len(catalog["kind"])]
     for name, measure in measures.get("nan", {}).items():
         if measure.is_alarming:
-            catalog["marks"].setdefault(source.numbers[name], "warning")
-    packer = _Packer(source, measures, values)
+            catalog["marks"].setdefault(content.numbers[name], "warning")
+    packer = _Packer(content, measures, values)
     first = [] if shown.settings.key is None else [shown.settings.key]
-    packer.add_all([*first, *sorted(listed, key=lambda key: key not in source.health.marks)])
+    packer.add_all([*first, *sorted(listed, key=lambda key: key not in content.health.marks)])
     data = {
         "catalog": catalog,
-        "selection": source.selection(shown),
-        "scenes": packer.scenes,
+        "selection": content.selection(shown),
+        "keys": packer.keys,
         "parts": packer.parts,
         "leftOut": "This key was left out, to keep the page small. Export with key= to have it.",
     }
     bounds = Page("About this page", parts=[*packer.omissions(), *_value_notes(measures)])
-    summary, findings = _summary(source), outcome_page(source.health.diagnosis.outcome)
-    return document(source.reader.store.label, [summary], data, [findings, bounds])
+    summary, findings = _summary(content), outcome_page(content.health.diagnosis.outcome)
+    return _html(content.reader.store.label, [summary], data, [findings, bounds])
 
 
-def _summary(source: Source) -> Page:
-    overview = summarize(source.reader, source.inventory)
-    rows = source.inventory.tensor_rows(islice(source.index.tensors, _TABLE_ROWS))
+def _summary(content: ViewerContent) -> Page:
+    overview = summarize(content.reader, content.inventory)
+    rows = content.inventory.tensor_rows(islice(content.index.tensors, _TABLE_ROWS))
     table = tensor_table("Tensors", rows, overview.tensors - len(rows), folded=True)
     page = summary_page(overview, [table])
-    verdict = wire.verdict(source.health.diagnosis.outcome, source.deep)
+    verdict = payload.verdict(content.health.diagnosis.outcome, content.deep)
     facts = [fact for fact in page.facts if fact[0] != "health"]
     facts.append(("health", f"{verdict['text']}; the findings are below the viewer"))
     return replace(page, facts=facts, tone=verdict["tone"])
@@ -150,13 +136,13 @@ def _value_notes(measures: Mapping[str, Mapping[str, Measure]]) -> list[Note]:
 
 
 class _Packer:
-    """Every key's scene, within a budget. What tensors have in common is stored once."""
+    """Every key's data, within a budget. What tensors have in common is stored once."""
 
     def __init__(
-        self, source: Source, measures: Mapping[str, Mapping[str, Measure]], previews: bool
+        self, content: ViewerContent, measures: Mapping[str, Mapping[str, Measure]], previews: bool
     ) -> None:
-        self._source, self._measures, self._previews = source, measures, previews
-        self.scenes: dict[int, Data] = {}
+        self._content, self._measures, self._previews = content, measures, previews
+        self.keys: dict[int, Data] = {}
         self.parts: list[Data] = []
         self._part_numbers: dict[str, int] = {}
         self._drawings: dict[object, tuple[ShardMap, int | None]] = {}
@@ -164,19 +150,19 @@ class _Packer:
         self._has_more_candidates = False
 
     def add_all(self, keys: Sequence[str]) -> None:
-        source = self._source
+        content = self._content
         for key in dict.fromkeys(keys):
-            if self._spent > SCENES_BUDGET:
+            if self._spent > KEYS_BUDGET:
                 return
-            is_tensor = key in source.index.tensors
-            scene = self._tensor(key) if is_tensor else source.undrawn(key, self._previews)
-            if self.scenes:  # the tree names every key but, possibly, the first
-                del scene["name"]
-            self._spent += len(as_json(scene | {"places": None}))
-            self.scenes[source.numbers[key]] = scene
+            is_tensor = key in content.index.tensors
+            data = self._tensor(key) if is_tensor else content.undrawn(key, self._previews)
+            if self.keys:  # the tree names every key but, possibly, the first
+                del data["name"]
+            self._spent += len(_as_json(data | {"places": None}))
+            self.keys[content.numbers[key]] = data
 
     def omissions(self) -> list[Note]:
-        keys = len(self._source.keys) - len(self.scenes)
+        keys = len(self._content.keys) - len(self.keys)
         texts = [
             keys and f"{counted(keys, 'key')} cannot be shown in the viewer.",
             self._placeless and f"{counted(self._placeless, 'shard')} have no file and byte range.",
@@ -188,56 +174,93 @@ class _Packer:
         return [*notes, Note("No kernel:", kernel)]
 
     def _tensor(self, key: str) -> Data:
-        source, signature = self._source, self._signature(key)
+        content, signature = self._content, self._signature(key)
         if signature not in self._drawings:
-            scene = shard_map(source.inventory, key)
-            self._drawings[signature] = scene, self._drawing(scene)
+            first = shard_map(content.inventory, key)
+            self._drawings[signature] = first, self._drawing(first)
         like, drawing = self._drawings[signature]
         if drawing is None:
-            return source.undrawn(key, preview=False)
+            return content.undrawn(key, preview=False)
         measures = {name: by_key[key] for name, by_key in self._measures.items()}
         drawn = {"drawing": drawing, "places": self._places(key, like)}
-        return source.particulars(key, like, measures) | drawn
+        return content.particulars(key, like, measures) | drawn
 
     def _signature(self, key: str) -> object:
-        """Equal for tensors whose scenes differ only in the key and the rows."""
-        index, layout = self._source.index, self._source.inventory.layouts[key]
+        """Equal for tensors whose shard maps differ only in the key and the rows."""
+        index, layout = self._content.index, self._content.inventory.layouts[key]
         tensor, digest = index.tensors[key], hashlib.blake2b()
         for column in (tensor.chunks.offsets, tensor.chunks.sizes, index.rank[tensor.rows]):
             digest.update(column.tobytes())
         # Where a box has several copies, damage decides which one is shown.
-        digest.update(self._source.health.diagnosis.damaged[tensor.rows].tobytes())
+        digest.update(self._content.health.diagnosis.damaged[tensor.rows].tobytes())
         recorded = layout.evidence == "recorded" and (layout.mesh, layout.placements)
         return tensor.shape, digest.digest(), recorded
 
-    def _drawing(self, scene: ShardMap) -> int | None:
-        if not wire.is_drawable(scene):
+    def _drawing(self, first: ShardMap) -> int | None:
+        if not payload.is_drawable(first):
             return None
-        inventory = self._source.inventory
-        pairs = inventory.layouts[scene.key].candidates
+        inventory = self._content.inventory
+        pairs = inventory.layouts[first.key].candidates
         offered = range(len(pairs))[:_MOST_CANDIDATES]
         self._has_more_candidates |= len(offered) < len(pairs)
-        scenes = [scene, *(shard_map(inventory, scene.key, number) for number in offered[1:])]
-        layouts = [self._part(wire.layout(one)) for one in scenes]
-        candidates = wire.candidates(pairs, offered)
+        maps = [first, *(shard_map(inventory, first.key, number) for number in offered[1:])]
+        layouts = [self._part(payload.layout(one)) for one in maps]
+        candidates = payload.candidates(pairs, offered)
         return self._part(
-            {"geometry": wire.geometry(scene), "layouts": layouts, "candidates": candidates}
+            {"geometry": payload.geometry(first), "layouts": layouts, "candidates": candidates}
         )
 
     def _places(self, key: str, like: ShardMap) -> Data | None:
-        index = self._source.index
+        index = self._content.index
         if self._spent_on_places > PLACES_BUDGET:
             self._placeless += len(like.rows)
             return None
         rows = like.rows + (index.tensors[key].first_row - index.tensors[like.key].first_row)
-        places = wire.byte_ranges(index, rows) | {"files": self._part(wire.files(index, rows))}
-        self._spent_on_places += len(as_json(places))
+        places = payload.byte_ranges(index, rows) | {
+            "files": self._part(payload.files(index, rows))
+        }
+        self._spent_on_places += len(_as_json(places))
         return places
 
     def _part(self, data: Data) -> int:
-        text = as_json(data)
+        text = _as_json(data)
         if text not in self._part_numbers:
             self._part_numbers[text] = len(self.parts)
             self.parts.append(data)
             self._spent += len(text)
         return self._part_numbers[text]
+
+
+def _as_json(data: Any) -> str:
+    """ASCII without a `<`, so nothing in it can end or unsettle a script element."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
+
+
+def _html(title: str, above: Sequence[Page], data: Any, below: Sequence[Page]) -> str:
+    code = script("explore_page.js")
+    digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+    # The one script with this hash may run, and nothing may be fetched or sent.
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return f"""{_OPENING}<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{escape(printable(title, 200))}</title>
+<style>{asset("document.css")}{asset("viewer.css")}</style>
+</head>
+<body>
+{_sections(above)}
+<section id="viewer"><p>The viewer needs JavaScript. The rest of this page does not.</p></section>
+{_sections(below)}
+<script id="data" type="application/json">{_as_json(data)}</script>
+<script type="module">{code}</script>
+</body>
+</html>
+"""
+
+
+def _sections(pages: Sequence[Page]) -> str:
+    return "\n".join(f"<section>{page.html()}</section>" for page in pages)

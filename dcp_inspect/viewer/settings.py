@@ -12,7 +12,7 @@ from dcp_inspect.catalog.shard_map import ShardMap, shard_map
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.viewer.wire import mesh_text
+from dcp_inspect.viewer.payload import mesh_text
 from dcp_inspect.wording import counted, printable, quoted, rank_list, some
 
 COLORS = ("rank", "bytes", "findings", "nan", "diff")
@@ -32,11 +32,11 @@ class Settings:
 
 
 class Shown(NamedTuple):
-    """`inventory` is for the mesh of the settings. `scene` is None unless the key is a tensor's."""
+    """`inventory` is for the mesh of the settings. Only a tensor has a `shard_map`."""
 
     settings: Settings
     inventory: Inventory
-    scene: ShardMap | None
+    shard_map: ShardMap | None
 
 
 def starting_from(inventory: Inventory) -> Shown:
@@ -47,7 +47,7 @@ def starting_from(inventory: Inventory) -> Shown:
 
 def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
     """Raises UsageError or MissingKeyError for a change that does not fit."""
-    old, inventory, scene = shown
+    old, inventory, shard_map = shown
     implied: dict[str, Any] = {}
     if "mesh" in changes:
         inventory = _on_mesh(inventory, changes["mesh"])
@@ -58,23 +58,23 @@ def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
         implied |= _FOR_ONE_TENSOR
     new = replace(old, **{**implied, **changes})
     if changes.keys() & {"key", "mesh", "candidate", "dims"}:
-        scene = _scene(inventory, new)
-    color = _color(new.color, scene, can_diff, strict="color" in changes)
+        shard_map = _shard_map(inventory, new)
+    color = _color(new.color, shard_map, can_diff, strict="color" in changes)
     new = replace(
         new,
-        rank=_rank(new.rank, inventory.index, scene, strict="rank" in changes),
-        shard=_shard(new, scene),
-        candidate=scene.candidate if scene else 0,
-        dims=scene.dims if scene and new.dims is not None else None,
+        rank=_rank(new.rank, inventory.index, shard_map, strict="rank" in changes),
+        shard=_shard(new, shard_map),
+        candidate=shard_map.candidate if shard_map else 0,
+        dims=shard_map.dims if shard_map and new.dims is not None else None,
         color=color,
         search=_search(new.search),
     )
-    return Shown(new, inventory, scene)
+    return Shown(new, inventory, shard_map)
 
 
-def color_axis(color: str | int, scene: ShardMap | None) -> int | None:
+def color_axis(color: str | int, shard_map: ShardMap | None) -> int | None:
     """The mesh dimension that a colouring names or numbers, if it is one."""
-    mesh = scene.mesh.mesh if scene else None
+    mesh = shard_map.mesh.mesh if shard_map else None
     if mesh is None or color in COLORS:
         return None
     if isinstance(color, str):
@@ -98,7 +98,7 @@ def _on_mesh(inventory: Inventory, spec: Any) -> Inventory:
     return fresh
 
 
-def _scene(inventory: Inventory, settings: Settings) -> ShardMap | None:
+def _shard_map(inventory: Inventory, settings: Settings) -> ShardMap | None:
     key, candidate = settings.key, settings.candidate
     if key is None or key not in inventory.index.tensors:
         if candidate != 0 or settings.dims is not None:
@@ -109,21 +109,21 @@ def _scene(inventory: Inventory, settings: Settings) -> ShardMap | None:
     return shard_map(inventory, key, candidate, settings.dims)
 
 
-def _rank(rank: Any, index: Index, scene: ShardMap | None, strict: bool) -> int | None:
+def _rank(rank: Any, index: Index, shard_map: ShardMap | None, strict: bool) -> int | None:
     if rank is None:
         return None
     saved = range(index.world_size or 0)
-    if _is_whole(rank) and (int(rank) in saved or (scene and rank in scene.mesh.ranks)):
+    if _is_whole(rank) and (int(rank) in saved or (shard_map and rank in shard_map.mesh.ranks)):
         return int(rank)
     if not strict:
         return None
-    ranks = [*saved, *(scene.mesh.ranks.tolist() if scene else ())]
+    ranks = [*saved, *(shard_map.mesh.ranks.tolist() if shard_map else ())]
     known = rank_list(ranks) if ranks else "no known ranks"
     raise UsageError(f"There is no rank {printable(repr(rank), 40)}: this checkpoint has {known}.")
 
 
-def _shard(settings: Settings, scene: ShardMap | None) -> int | None:
-    shard, count = settings.shard, len(scene.boxes) if scene else 0
+def _shard(settings: Settings, shard_map: ShardMap | None) -> int | None:
+    shard, count = settings.shard, len(shard_map.boxes) if shard_map else 0
     if shard is None:
         return None
     if not _is_whole(shard) or not 0 <= shard < count:
@@ -134,16 +134,18 @@ def _shard(settings: Settings, scene: ShardMap | None) -> int | None:
     return int(shard)
 
 
-def _color(color: Any, scene: ShardMap | None, can_diff: bool, strict: bool) -> str | int:
+def _color(color: Any, shard_map: ShardMap | None, can_diff: bool, strict: bool) -> str | int:
     """A mesh dimension that the next tensor's mesh lacks gives way to the colours of ranks."""
     named = isinstance(color, str)
     if named and color == "diff" and not can_diff:
         raise UsageError("Colouring by 'diff' needs another checkpoint: pass against=.")
-    if (named or _is_whole(color)) and (color in COLORS or color_axis(color, scene) is not None):
+    if (named or _is_whole(color)) and (
+        color in COLORS or color_axis(color, shard_map) is not None
+    ):
         return str(color) if named else int(color)
     if not strict:
         return "rank"
-    mesh = scene.mesh.mesh if scene else None
+    mesh = shard_map.mesh.mesh if shard_map else None
     axes = f", or a dimension of the mesh {mesh} by its name or its number from 0" if mesh else ""
     raise UsageError(f"Cannot colour by {quoted(color)}. Use {some(COLORS)}{axes}.")
 

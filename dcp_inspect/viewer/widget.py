@@ -15,7 +15,7 @@ import traitlets
 
 from dcp_inspect.display.page import Page
 from dcp_inspect.errors import CheckpointError, LaunchError, UsageError
-from dcp_inspect.viewer.assets import asset
+from dcp_inspect.viewer import asset
 from dcp_inspect.wording import printable, some
 
 if TYPE_CHECKING:

@@ -41,7 +41,7 @@ def holed(folder):
     return di.testing.drop_chunk(short, folder / "holed", KEY, shard=6)
 
 
-def sent(widget, trait="_scene"):
+def sent(widget, trait="_key_data"):
     """What the browser gets in a packed trait."""
     return json.loads(zlib.decompress(widget.get_state()[trait]))
 

@@ -92,7 +92,7 @@ def test_tensors_that_share_a_drawing_still_get_what_the_widget_shows(tmp_path, 
     data, viewer = page_data(checkpoint.to_html(tmp_path / "page.html")), checkpoint.explore()
     for key in checkpoint.tensors["key"]:
         viewer.key = key
-        live, stored = sent(viewer), data["scenes"][str(checkpoint.keys().index(key))]
+        live, stored = sent(viewer), data["keys"][str(checkpoint.keys().index(key))]
         drawing, places = data["parts"][stored["drawing"]], stored["places"]
         assert drawing["geometry"] == live["geometry"]
         assert data["parts"][drawing["layouts"][0]] == live["layout"]
@@ -103,12 +103,12 @@ def test_tensors_that_share_a_drawing_still_get_what_the_widget_shows(tmp_path, 
 def test_it_keeps_to_its_budget_and_says_what_it_left_out(tmp_path, monkeypatch):
     checkpoint = di.sample()
     last = checkpoint.tensors["key"].iloc[-1]
-    monkeypatch.setattr(html_page, "SCENES_BUDGET", 8000)
+    monkeypatch.setattr(html_page, "KEYS_BUDGET", 8000)
     monkeypatch.setattr(html_page, "PLACES_BUDGET", 100)
     path = checkpoint.to_html(tmp_path / "page.html", key=last)
-    scenes = page_data(path)["scenes"]
-    assert str(checkpoint.keys().index(last)) in scenes
-    assert f"{len(checkpoint.keys()) - len(scenes)} keys cannot be shown" in path.read_text()
+    stored = page_data(path)["keys"]
+    assert str(checkpoint.keys().index(last)) in stored
+    assert f"{len(checkpoint.keys()) - len(stored)} keys cannot be shown" in path.read_text()
     assert "shards have no file and byte range" in path.read_text()
 
 

@@ -13,8 +13,8 @@ import torch
 import dcp_inspect as di
 from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.viewer import explorer as viewer_module
-from dcp_inspect.viewer import wire
-from dcp_inspect.viewer.heat import MOST_CELLS, shard_heat
+from dcp_inspect.viewer import payload
+from dcp_inspect.viewer.measures import MOST_CELLS, shard_heat
 from tests import corpus
 from tests.viewer.cases import HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile, sent
 
@@ -86,12 +86,12 @@ def test_every_stored_shard_is_sent_with_its_writer_and_file(name):
     viewer, shards = checkpoint.explore(), checkpoint.shards
     for key, rows in list(shards.groupby("key", sort=False))[:12]:
         viewer.key = key
-        scene, rows = sent(viewer), rows.drop_duplicates(["offsets", "sizes"])
-        boxes, places = scene["geometry"]["boxes"], scene["places"]
+        data, rows = sent(viewer), rows.drop_duplicates(["offsets", "sizes"])
+        boxes, places = data["geometry"]["boxes"], data["places"]
         assert boxes["offsets"] == [n for offsets in rows["offsets"] for n in offsets]
         assert boxes["sizes"] == [n for sizes in rows["sizes"] for n in sizes]
         if corpus.truth(name)["healthy"]:
-            assert scene["geometry"]["writers"] == rows["rank"].fillna(-1).tolist()
+            assert data["geometry"]["writers"] == rows["rank"].fillna(-1).tolist()
             assert [places["names"][n] for n in places["file"]] == rows["file"].tolist()
             assert places["offset"] == rows["file_offset"].tolist()
 
@@ -100,10 +100,10 @@ def test_a_damaged_checkpoint_opens_on_its_damage(tmp_path):
     viewer = di.open(holed(tmp_path)).explore()
     assert sent(viewer)["damage"]
     viewer.key = KEY
-    scene = sent(viewer)
-    assert scene["geometry"]["gaps"] == {"count": 1, "offsets": [12, 0], "sizes": [4, 8]}
-    assert {n: one["code"] for n, one in scene["damage"].items()} == {"3": "file-missing"}
-    assert [finding["code"] for finding in scene["findings"]] == ["chunk-gap", "file-missing"]
+    data = sent(viewer)
+    assert data["geometry"]["gaps"] == {"count": 1, "offsets": [12, 0], "sizes": [4, 8]}
+    assert {n: one["code"] for n, one in data["damage"].items()} == {"3": "file-missing"}
+    assert [finding["code"] for finding in data["findings"]] == ["chunk-gap", "file-missing"]
 
 
 def test_a_flipped_bit_needs_deep_and_the_verdict_says_so(tmp_path):
@@ -189,7 +189,7 @@ def test_hostile_keys_can_be_selected_and_stay_text_in_the_static_view(tmp_path)
 
 def test_what_is_too_large_to_send_is_said_to_be_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(viewer_module, "_CATALOG_BYTES", 3000)
-    monkeypatch.setattr(wire, "MOST_DRAWN", 3)
+    monkeypatch.setattr(payload, "MOST_DRAWN", 3)
     state = {hashlib.sha256(bytes(n)).hexdigest(): torch.zeros(4) for n in range(100)}
     viewer = di.open(di.testing.healthy(tmp_path / "many", state)).explore(list(state)[-1])
     catalog = sent(viewer, "_catalog")

@@ -22,16 +22,16 @@ function keyName(key, select) {
   });
 }
 
-export function heading(key, scene, select) {
-  const name = key ? keyName(key, select) : scene.name;
+export function heading(key, shardMap, select) {
+  const name = key ? keyName(key, select) : shardMap.name;
   return [
-    html("div", { class: "dv-title", "data-key": key?.text ?? scene.name }, name),
-    div("faint", scene.summary),
+    html("div", { class: "dv-title", "data-key": key?.text ?? shardMap.name }, name),
+    div("faint", shardMap.summary),
   ];
 }
 
-function colorControl(scene, { color }, { measures }, select) {
-  const axes = scene.layout.mesh.axes.map(({ name }, axis) => [axis, name]);
+function colorControl(shardMap, { color }, { measures }, select) {
+  const axes = shardMap.layout.mesh.axes.map(({ name }, axis) => [axis, name]);
   const measure = (id, text, need) =>
     measures.includes(id) ? [id, text] : [id, `${text} (needs ${need})`, true];
   const options = [
@@ -45,12 +45,12 @@ function colorControl(scene, { color }, { measures }, select) {
   return field("colour by", choice("Colour by", options, color, (to) => select({ color: to })));
 }
 
-function dimsControl(scene, dims, select) {
-  if (scene.shape.length < 3) return null;
-  const options = range(scene.shape.length).map((dim) => [dim, `dim ${dim}`]);
+function dimsControl(shardMap, dims, select) {
+  if (shardMap.shape.length < 3) return null;
+  const options = range(shardMap.shape.length).map((dim) => [dim, `dim ${dim}`]);
   const [down, across] = dims.length === 2 ? dims : [null, dims[0]];
   const show = (...both) => select({ dims: both.filter((dim) => dim !== null) });
-  const other = (dim) => down ?? (dim + 1) % scene.shape.length;
+  const other = (dim) => down ?? (dim + 1) % shardMap.shape.length;
   const downward = (dim) => show(dim, dim === across ? other(dim) : across);
   const sideways = (dim) => show(dim === down ? across : down, dim);
   return [
@@ -59,8 +59,8 @@ function dimsControl(scene, dims, select) {
   ];
 }
 
-function candidateControl(scene, { candidate }, select) {
-  const { labels, count } = scene.candidates;
+function candidateControl(shardMap, { candidate }, select) {
+  const { labels, count } = shardMap.candidates;
   if (count < 2) return null;
   const options = labels.map(([number, label]) => [number, `${number}: ${label}`]);
   if (count > labels.length) options.push([-1, `and ${grouped(count - labels.length)} more`, true]);
@@ -73,23 +73,23 @@ function meshControl({ mesh }, select) {
   return field("your mesh", entry("Your mesh", mesh ?? "", (to) => select({ mesh: to }), attributes));
 }
 
-function rankControl(scene, { rank }, select) {
+function rankControl(shardMap, { rank }, select) {
   const choose = (text) => {
     if (box.reportValidity()) select({ rank: text === "" ? null : Number(text), shard: null });
   };
-  const limits = { type: "number", min: 0, max: largest(scene.layout.mesh.cells) };
+  const limits = { type: "number", min: 0, max: largest(shardMap.layout.mesh.cells) };
   const box = entry("Rank", rank ?? "", choose, limits);
   return field("rank", box);
 }
 
-export function controlBar(scene, selection, dims, host) {
+export function controlBar(shardMap, selection, dims, host) {
   const { select } = host;
   return div(
     "controls",
-    colorControl(scene, selection, host.catalog, select),
-    dimsControl(scene, dims, select),
-    scene.layout.mesh.cells.length > 64 && rankControl(scene, selection, select),
-    candidateControl(scene, selection, select),
+    colorControl(shardMap, selection, host.catalog, select),
+    dimsControl(shardMap, dims, select),
+    shardMap.layout.mesh.cells.length > 64 && rankControl(shardMap, selection, select),
+    candidateControl(shardMap, selection, select),
     host.hasKernel && meshControl(selection, select),
   );
 }

@@ -2,7 +2,7 @@
 
 import { button, div, html, notice, span } from "./dom.js";
 import { SIGNED_RAMP, channels, onRamp, rampKey, rankColor, swatch } from "./paint.js";
-import { coordinates, holdingsOf, ranksOf } from "./scene.js";
+import { coordinates, holdingsOf, ranksOf } from "./holdings.js";
 import { brief, byteSize, counted, grouped, largest, rankList, regionText, shapeText, sum } from "./words.js";
 
 const NOT_FINITE = "#000000";
@@ -14,12 +14,12 @@ function regionsText(holdings) {
   return shown.join(", ") + (more ? ` and ${grouped(more)} more` : "");
 }
 
-export function rankCaption(scene, rank) {
-  const holdings = holdingsOf(scene, rank);
+export function rankCaption(shardMap, rank) {
+  const holdings = holdingsOf(shardMap, rank);
   const written = holdings.filter((holding) => holding.wrote);
   if (written.length) return `Rank ${rank} wrote ${regionsText(written)}.`;
   if (!holdings.length) {
-    return `Rank ${rank} ${scene.held.has(rank) ? "has an empty shard" : "wrote none of this tensor"}.`;
+    return `Rank ${rank} ${shardMap.held.has(rank) ? "has an empty shard" : "wrote none of this tensor"}.`;
   }
   const writers = rankList(holdings.map(({ shard }) => shard.writer));
   return `Rank ${rank} presumably holds a replica of ${regionsText(holdings)}, which ${writers} wrote.`;
@@ -45,9 +45,9 @@ export function outcomeNotice({ tone, headline, details, findings }) {
   return [notice(tone, html("b", {}, headline), bounds), findings.map(findingNotice)];
 }
 
-export function rankCard(scene, catalog, rank, chooseShard) {
-  const all = scene.held.get(rank) ?? [];
-  const place = coordinates(scene, rank);
+export function rankCard(shardMap, catalog, rank, chooseShard) {
+  const all = shardMap.held.get(rank) ?? [];
+  const place = coordinates(shardMap, rank);
   const links = (wrote) => {
     const holdings = all.filter((holding) => holding.wrote === wrote);
     const link = ({ shard }) => button(regionText(shard), () => chooseShard(shard.id), { class: "dv-link" });
@@ -60,7 +60,7 @@ export function rankCard(scene, catalog, rank, chooseShard) {
     "card",
     div("card-title", swatch("solid", `Rank ${rank}`, rankColor(catalog.palette, rank))),
     facts([
-      ["place", place?.map((at, axis) => `${scene.layout.mesh.axes[axis].name}: ${at}`).join(", ")],
+      ["place", place?.map((at, axis) => `${shardMap.layout.mesh.axes[axis].name}: ${at}`).join(", ")],
       ["wrote", links(true) || "nothing of this tensor"],
       ["replica of", links(false)],
       items !== undefined && ["all keys", `${byteSize(nbytes)} in ${counted(items, "item")}`],
@@ -75,7 +75,7 @@ function placeFacts(places, id) {
   return [["file", file], ["stored as", `${counted(places.length[id], "byte")} at offset ${grouped(places.offset[id])}`]];
 }
 
-export function shardCard(scene, shard, onRead) {
+export function shardCard(shardMap, shard, onRead) {
   const replicas = ranksOf(shard, false);
   const read = onRead && !shard.empty && button("Read values", onRead, { "aria-label": "Read values" });
   return div(
@@ -86,7 +86,7 @@ export function shardCard(scene, shard, onRead) {
       ["sizes", `${shapeText(shard.sizes)}, ${byteSize(shard.nbytes)}`],
       ["written by", rankList(ranksOf(shard, true))],
       ["replicas", replicas.length > 0 && `presumably ${rankList(replicas)}`],
-      ...placeFacts(scene.places, shard.id),
+      ...placeFacts(shardMap.places, shard.id),
     ]),
     shard.damage && findingNotice(shard.damage),
   );

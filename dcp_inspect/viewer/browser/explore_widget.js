@@ -4,13 +4,13 @@ import { explorer } from "./explorer.js";
 import { kernelLink, packedTrait, unpacked } from "./kernel.js";
 
 async function render({ model, el }) {
-  const currentScene = packedTrait(model, "_scene");
-  let [selection, scene, turn] = [null, null, 0];
+  const currentKeyData = packedTrait(model, "_key_data");
+  let [selection, keyData, turn] = [null, null, 0];
 
   async function follow() {
     const mine = ++turn;
-    const [next, nextScene] = [model.get("_selection"), await currentScene()];
-    if (mine === turn) view.show((selection = next), (scene = nextScene));
+    const [next, nextKeyData] = [model.get("_selection"), await currentKeyData()];
+    if (mine === turn) view.show((selection = next), (keyData = nextKeyData));
   }
 
   function select(changes) {
@@ -19,7 +19,7 @@ async function render({ model, el }) {
     const recolours = "color" in changes && !["nan", "diff"].includes(changes.color);
     if (local || recolours) {
       turn++;
-      view.show((selection = { ...selection, ...changes }), scene);
+      view.show((selection = { ...selection, ...changes }), keyData);
     }
     link.ask("select", changes);
   }
@@ -31,7 +31,7 @@ async function render({ model, el }) {
 
   const catalog = await unpacked(model.get("_catalog"));
   const view = explorer(el, { catalog, hasKernel: true, select, readValues });
-  const link = kernelLink(model, ["_selection", "_scene"], { say: view.say, onChange: follow });
+  const link = kernelLink(model, ["_selection", "_key_data"], { say: view.say, onChange: follow });
   await follow();
   return () => (link.close(), view.close());
 }

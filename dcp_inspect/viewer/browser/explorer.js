@@ -7,7 +7,7 @@ import { button, div, fill, html, keepingFocus, notice, onWidthChange, span, wid
 import { figure } from "./figure.js";
 import { meshDrawing, meshGuide } from "./mesh.js";
 import { legendOf, painter } from "./paint.js";
-import { holdingsOf, linkedScene, litBy } from "./scene.js";
+import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { PANELS_AT_ONCE, cutPoints, panelCount, panelOf, tensorDrawing, tensorGuide } from "./tensor.js";
 import { catalogKeys, keyTree } from "./tree.js";
 import { counted, rankList } from "./words.js";
@@ -38,22 +38,22 @@ function emptiness({ shape, shards }) {
 
 /** The two linked drawings, with everything that follows the hover and the choice. */
 function tensorPane(sent, host) {
-  const scene = linkedScene(sent);
-  const cuts = cutPoints(scene);
+  const shardMap = linkedShardMap(sent);
+  const cuts = cutPoints(shardMap);
   const [controls, figures, cards] = [div("bar"), div("figures"), div("cards")];
   const [legend, caption] = [div("bar"), html("div", { class: "dv-caption", "aria-live": "polite" })];
   const values = new Map();
   let [selection, mesh, tensor, drawn, firstPanel] = [null, null, null, null, 0];
-  const dims = () => selection.dims ?? scene.geometry.dims;
+  const dims = () => selection.dims ?? shardMap.geometry.dims;
   const valuesKey = () => `${selection.shard} ${dims()}`;
 
   function light(hovered = null, words = null) {
     const { rank = null, shard = null } = hovered ?? selection;
-    const lit = rank === null && shard === null ? null : litBy(scene, { rank, shard });
+    const lit = rank === null && shard === null ? null : litBy(shardMap, { rank, shard });
     mesh.light(lit?.ranks ?? null);
     tensor.light(lit?.shards ?? null);
-    if (scene.shards[shard]) words ??= shardCaption(scene.shards[shard]);
-    if (rank !== null) words ??= rankCaption(scene, rank);
+    if (shardMap.shards[shard]) words ??= shardCaption(shardMap.shards[shard]);
+    if (rank !== null) words ??= rankCaption(shardMap, rank);
     fill(caption, words ?? span("faint", HINT));
   }
 
@@ -75,24 +75,24 @@ function tensorPane(sent, host) {
   function draw() {
     const width = Math.max(280, figures.clientWidth || 700);
     const stacked = width < 520;
-    const paint = painter(scene, host.catalog.palette, selection.color);
+    const paint = painter(shardMap, host.catalog.palette, selection.color);
     const view = { cuts, dims: dims(), firstPanel };
-    const ranks = meshDrawing(scene, paint, stacked ? width : 0.48 * width, FIGURE_HEIGHT);
+    const ranks = meshDrawing(shardMap, paint, stacked ? width : 0.48 * width, FIGURE_HEIGHT);
     const meshWidth = Math.max(ranks.width, 0.44 * width);
     const room = stacked ? width : width - meshWidth - 24;
     mesh = linked(ranks, "Device mesh", "rank");
-    tensor = linked(tensorDrawing(scene, paint, view, room, FIGURE_HEIGHT + 10), "Shards", "shard");
+    tensor = linked(tensorDrawing(shardMap, paint, view, room, FIGURE_HEIGHT + 10), "Shards", "shard");
     const pager = panelPager(firstPanel, panelCount(cuts, dims()), turnTo);
     figures.classList.toggle("dv-stacked", stacked);
     figures.style.gridTemplateColumns = stacked ? "" : `${meshWidth}px minmax(0, 1fr)`;
     fill(
       figures,
-      div("guides", div("overline", "Device mesh"), meshGuide(scene)),
+      div("guides", div("overline", "Device mesh"), meshGuide(shardMap)),
       div("plate", mesh.node),
-      div("guides", div("overline", "Tensor"), tensorGuide(scene, view)),
-      div("plate", tensor.node, pager, emptiness(scene)),
+      div("guides", div("overline", "Tensor"), tensorGuide(shardMap, view)),
+      div("plate", tensor.node, pager, emptiness(shardMap)),
     );
-    fill(legend, legendOf(scene, paint, new Set(ranks.cells.map((cell) => cell.look))));
+    fill(legend, legendOf(shardMap, paint, new Set(ranks.cells.map((cell) => cell.look))));
     light();
   }
 
@@ -104,11 +104,11 @@ function tensorPane(sent, host) {
 
   function drawCards() {
     const { rank } = selection;
-    const [shard, known] = [scene.shards[selection.shard], values.get(valuesKey())];
+    const [shard, known] = [shardMap.shards[selection.shard], values.get(valuesKey())];
     fill(
       cards,
-      rank !== null && rankCard(scene, host.catalog, rank, (id) => host.select({ shard: id })),
-      shard && shardCard(scene, shard, host.hasKernel && !known?.heat && read),
+      rank !== null && rankCard(shardMap, host.catalog, rank, (id) => host.select({ shard: id })),
+      shard && shardCard(shardMap, shard, host.hasKernel && !known?.heat && read),
       shard && known && valuesCard(known),
     );
   }
@@ -116,7 +116,7 @@ function tensorPane(sent, host) {
   function turnToChoice(before) {
     if (String(before?.dims) !== String(selection.dims)) firstPanel = 0;
     else if (before.rank === selection.rank && before.shard === selection.shard) return;
-    const shard = scene.shards[selection.shard] ?? holdingsOf(scene, selection.rank)[0]?.shard;
+    const shard = shardMap.shards[selection.shard] ?? holdingsOf(shardMap, selection.rank)[0]?.shard;
     const panel = shard && !shard.empty ? panelOf(cuts, dims(), shard) : firstPanel;
     firstPanel = panel - (panel % PANELS_AT_ONCE);
   }
@@ -126,8 +126,8 @@ function tensorPane(sent, host) {
     selection = next;
     turnToChoice(before);
     const look = [next.color, dims(), firstPanel].join();
-    const problem = scene.measures?.[next.color]?.problem;
-    const bar = [controlBar(scene, next, dims(), host), problem && notice("warning", problem)];
+    const problem = shardMap.measures?.[next.color]?.problem;
+    const bar = [controlBar(shardMap, next, dims(), host), problem && notice("warning", problem)];
     const settings = ({ color, dims, candidate, mesh, rank }) => [color, dims, candidate, mesh, rank].join();
     if (!before || settings(before) !== settings(next)) fill(controls, bar);
     if (look === drawn) light();
@@ -136,15 +136,15 @@ function tensorPane(sent, host) {
     drawCards();
   }
 
-  return { nodes: [evidenceNote(scene.layout), controls, figures, legend, caption, cards], show, draw };
+  return { nodes: [evidenceNote(shardMap.layout), controls, figures, legend, caption, cards], show, draw };
 }
 
 /** An object, or a tensor that cannot be drawn. */
-function plainPane(scene) {
+function plainPane(keyData) {
   const nodes = [
-    facts(scene.facts ?? []),
-    scene.value !== undefined && html("pre", { class: "dv-value" }, scene.value),
-    scene.notice && notice("info", scene.notice),
+    facts(keyData.facts ?? []),
+    keyData.value !== undefined && html("pre", { class: "dv-value" }, keyData.value),
+    keyData.notice && notice("info", keyData.notice),
   ];
   return { nodes, show() {}, draw() {} };
 }
@@ -158,21 +158,21 @@ export function explorer(container, host) {
   const status = html("div", { class: "dv-status", role: "status" });
   const main = div("main");
   const root = widgetRoot("explorer", masthead(host.catalog), div("body", tree.node, div("side", status, main)));
-  let [scene, pane] = [null, null];
+  let [keyData, pane] = [null, null];
   container.append(root);
 
-  function showScene(selection) {
-    pane = scene.geometry ? tensorPane(scene, host) : plainPane(scene);
-    const findings = div("findings", (scene.findings ?? []).map(findingNotice));
-    fill(main, heading(keys.get(selection.key), scene, host.select), pane.nodes, findings);
+  function showKey(selection) {
+    pane = keyData.geometry ? tensorPane(keyData, host) : plainPane(keyData);
+    const findings = div("findings", (keyData.findings ?? []).map(findingNotice));
+    fill(main, heading(keys.get(selection.key), keyData, host.select), pane.nodes, findings);
   }
 
   function show(selection, next) {
     tree.show(selection);
     keepingFocus(main, () => {
-      if (next !== scene) {
-        scene = next;
-        showScene(selection);
+      if (next !== keyData) {
+        keyData = next;
+        showKey(selection);
       }
       pane.show(selection);
     });

@@ -2,7 +2,7 @@
 
 import { div, span } from "./dom.js";
 import { fitted, textWidth, tick } from "./figure.js";
-import { holdingsOf } from "./scene.js";
+import { holdingsOf } from "./holdings.js";
 import { range } from "./words.js";
 
 const CELL_SIZES = [72, 68, 64, 56, 48, 42, 36, 30, 26, 22, 18, 15, 12, 10, 8, 6, 5, 4, 3, 2, 1];
@@ -33,11 +33,11 @@ function tiling({ grid: [facets, rows, columns], rowAxis, cells }, size, width, 
   return { size, wide, marked, indexed, numbered, across, down, fits, ...steps, ...extent };
 }
 
-function rankCell(scene, paint, rank) {
-  const holdings = holdingsOf(scene, rank);
+function rankCell(shardMap, paint, rank) {
+  const holdings = holdingsOf(shardMap, rank);
   const name = [String(rank)];
   if (!holdings.length) {
-    const lines = scene.held.has(rank) ? [name, ["empty"]] : [name];
+    const lines = shardMap.held.has(rank) ? [name, ["empty"]] : [name];
     return { look: "absent", lines };
   }
   const { color, label } = paint.ofRank(rank);
@@ -74,8 +74,8 @@ function tileMarks(mesh, plan, { x, y, facet, rows, columns }) {
   return marks;
 }
 
-export function meshDrawing(scene, paint, width, height) {
-  const { mesh } = scene.layout;
+export function meshDrawing(shardMap, paint, width, height) {
+  const { mesh } = shardMap.layout;
   const [, rowCount, columnCount] = mesh.grid;
   if (!mesh.cells.length) return { width: 1, height: 1, cells: [], decor: [] };
   const plans = CELL_SIZES.map((size) => tiling(mesh, size, width - 8, height));
@@ -93,7 +93,7 @@ export function meshDrawing(scene, paint, width, height) {
       columns.forEach((column, across) => {
         const id = mesh.cells[(facet * rowCount + row) * columnCount + column];
         const box = { x: x + across * plan.wide, y: y + down * plan.size, w: plan.wide, h: plan.size };
-        if (id >= 0) cells.push({ id, ...box, ...rankCell(scene, paint, id) });
+        if (id >= 0) cells.push({ id, ...box, ...rankCell(shardMap, paint, id) });
       }),
     );
   }
@@ -111,8 +111,8 @@ function axisEffect({ placement, dim }) {
 }
 
 /** One line for each mesh dimension: which way it runs, and what it does to the tensor. */
-export function meshGuide(scene) {
-  const { axes, rowAxis, columnAxis, cells } = scene.layout.mesh;
+export function meshGuide(shardMap) {
+  const { axes, rowAxis, columnAxis, cells } = shardMap.layout.mesh;
   if (!axes.length) {
     const why = cells.length ? "No mesh is known, so ranks are in order." : "The files name no ranks.";
     return div("guide", span("faint", why));

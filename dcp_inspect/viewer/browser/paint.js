@@ -1,7 +1,7 @@
 // The colourings. Each gives a shard or a rank a colour and a short label, and has a legend.
 
 import { div, span, html } from "./dom.js";
-import { coordinates, holdingsOf } from "./scene.js";
+import { coordinates, holdingsOf } from "./holdings.js";
 import { brief, byteSize, grouped, largest, range, sum } from "./words.js";
 
 // Both stay distinct under colour blindness: Okabe and Ito's colours, and ColorBrewer's ramps.
@@ -51,12 +51,12 @@ function byRank(palette) {
   return { ofRank, ofShard: (shard) => ofRank(shard.writer), legend: [], tintsReplicas: true };
 }
 
-function byAxis(scene, palette, axis) {
-  const { name, size } = scene.layout.mesh.axes[axis];
+function byAxis(shardMap, palette, axis) {
+  const { name, size } = shardMap.layout.mesh.axes[axis];
   const few = size <= AXIS_COLORS.length;
   const colorAt = (at) => (few ? AXIS_COLORS[at] : onRamp(AMOUNT_RAMP, at / (size - 1)));
   const ofRank = (rank) => {
-    const at = coordinates(scene, rank)?.[axis];
+    const at = coordinates(shardMap, rank)?.[axis];
     return { color: at === undefined ? palette.unknown : colorAt(at) };
   };
   const legend = few
@@ -65,9 +65,9 @@ function byAxis(scene, palette, axis) {
   return { ofRank, ofShard: (shard) => ofRank(shard.writer), legend };
 }
 
-function byBytes(scene) {
-  const written = (rank) => sum(holdingsOf(scene, rank).map((h) => h.wrote * h.shard.nbytes));
-  const amounts = [...scene.shards.map((s) => s.nbytes), ...[...scene.held.keys()].map(written)];
+function byBytes(shardMap) {
+  const written = (rank) => sum(holdingsOf(shardMap, rank).map((h) => h.wrote * h.shard.nbytes));
+  const amounts = [...shardMap.shards.map((s) => s.nbytes), ...[...shardMap.held.keys()].map(written)];
   const most = largest(amounts);
   const look = (n) => ({ color: onRamp(AMOUNT_RAMP, n / (most || 1)), label: byteSize(n) });
   return {
@@ -78,26 +78,26 @@ function byBytes(scene) {
 }
 
 /** A rank looks like the worst shard that it holds. */
-function byBadness(scene, badness, ofShard, legend) {
+function byBadness(shardMap, badness, ofShard, legend) {
   const ofRank = (rank) => {
-    const shards = holdingsOf(scene, rank).map((holding) => holding.shard);
+    const shards = holdingsOf(shardMap, rank).map((holding) => holding.shard);
     if (!shards.length) return { color: CALM };
     return ofShard(shards.reduce((a, b) => (badness(b) > badness(a) ? b : a)));
   };
   return { ofRank, ofShard, legend };
 }
 
-function byFindings(scene, palette) {
+function byFindings(shardMap, palette) {
   const colors = [CALM, WARNING, palette.damage];
   const badness = ({ damage }) => (damage ? 1 + (damage.severity === "error") : 0);
   const ofShard = (shard) => ({ color: colors[badness(shard)], label: shard.damage?.code });
   const names = ["no finding", "warning", "error"];
   const legend = names.map((name, at) => swatch("solid", name, colors[at]));
-  return byBadness(scene, badness, ofShard, legend);
+  return byBadness(shardMap, badness, ofShard, legend);
 }
 
 /** A value is null where nothing could be read, and text where it is not finite. */
-function byMeasure(scene, palette, values, { zero, title, spell }) {
+function byMeasure(shardMap, palette, values, { zero, title, spell }) {
   const most = largest(values.filter(Number.isFinite));
   const badness = ({ id }) => (typeof values[id] === "string" ? Infinity : (values[id] ?? 1e-300));
   const ofShard = ({ id }) => {
@@ -112,7 +112,7 @@ function byMeasure(scene, palette, values, { zero, title, spell }) {
     most > 0 && rampKey(FAULT_RAMP, `${title}: >0`, spell(most)),
     values.includes(null) && swatch("solid", "not read", palette.unknown),
   ];
-  return byBadness(scene, badness, ofShard, legend);
+  return byBadness(shardMap, badness, ofShard, legend);
 }
 
 const MEASURES = {
@@ -121,17 +121,17 @@ const MEASURES = {
 };
 
 /** `color` is a mode's name, or the number of a mesh dimension. */
-export function painter(scene, palette, color) {
-  if (color === "bytes") return byBytes(scene);
-  if (color === "findings") return byFindings(scene, palette);
-  const values = scene.measures?.[color]?.values;
-  if (values) return byMeasure(scene, palette, values, MEASURES[color]);
+export function painter(shardMap, palette, color) {
+  if (color === "bytes") return byBytes(shardMap);
+  if (color === "findings") return byFindings(shardMap, palette);
+  const values = shardMap.measures?.[color]?.values;
+  if (values) return byMeasure(shardMap, palette, values, MEASURES[color]);
   if (color in MEASURES) return byRank({ ranks: [palette.unknown], unknown: palette.unknown });
-  return scene.layout.mesh.axes[color] ? byAxis(scene, palette, color) : byRank(palette);
+  return shardMap.layout.mesh.axes[color] ? byAxis(shardMap, palette, color) : byRank(palette);
 }
 
-export function legendOf(scene, paint, rankLooks) {
-  const damaged = scene.shards.some((shard) => shard.damage?.severity === "error");
+export function legendOf(shardMap, paint, rankLooks) {
+  const damaged = shardMap.shards.some((shard) => shard.damage?.severity === "error");
   return div(
     "legend",
     paint.legend,
@@ -139,7 +139,7 @@ export function legendOf(scene, paint, rankLooks) {
     rankLooks.has("replica") && swatch("replica", "presumably holds a replica"),
     rankLooks.has("absent") && swatch("absent", "no sign that it holds any"),
     damaged && swatch("damaged", "damaged"),
-    scene.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),
-    scene.overlaps.length > 0 && swatch("overlap", "claimed by several shards"),
+    shardMap.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),
+    shardMap.overlaps.length > 0 && swatch("overlap", "claimed by several shards"),
   );
 }

@@ -7,17 +7,17 @@ import { flowFigure } from "./flow.js";
 import { kernelLink, packedTrait } from "./kernel.js";
 import { meshDrawing, meshGuide } from "./mesh.js";
 import { painter } from "./paint.js";
-import { holdingsOf, linkedScene, litBy } from "./scene.js";
+import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { PANELS_AT_ONCE, cutPoints, panelCount, tensorDrawing } from "./tensor.js";
 import { byteSize, range, rankList, regionText, sum } from "./words.js";
 
 const SIDES = { save: { title: "Save", role: "saver" }, load: { title: "Load", role: "loader" } };
 
-function sideControls(side, scene, meshText, change) {
+function sideControls(side, shardMap, meshText, change) {
   const { title } = SIDES[side];
-  const { axes } = scene.layout.mesh;
+  const { axes } = shardMap.layout.mesh;
   const placements = axes.map((axis) => axis.placement);
-  const usual = ["Replicate()", ...range(scene.shape.length).map((dim) => `Shard(${dim})`)];
+  const usual = ["Replicate()", ...range(shardMap.shape.length).map((dim) => `Shard(${dim})`)];
   const menus = axes.map(({ name, placement }, at) => {
     const options = [...new Set([...usual, placement])].map((text) => [text, text]);
     const choose = (to) => change({ [`${side}_placements`]: placements.with(at, to) });
@@ -27,8 +27,8 @@ function sideControls(side, scene, meshText, change) {
   return div("controls", field("mesh", mesh), menus);
 }
 
-function trafficCaption(side, rank, scene, flows) {
-  const box = holdingsOf(scene, rank)[0]?.shard;
+function trafficCaption(side, rank, shardMap, flows) {
+  const box = holdingsOf(shardMap, rank)[0]?.shard;
   const [read, needed] = ["read", "needed"].map((name) => byteSize(sum(flows.map((f) => f[name]))));
   if (!box) return `${side === "save" ? "Saving" : "Loading"} rank ${rank} has an empty shard.`;
   if (side === "load") {
@@ -42,7 +42,7 @@ function trafficCaption(side, rank, scene, flows) {
 
 /** Both layouts and the traffic, linked by the rank that is hovered or chosen. */
 function tripPane(trip, width, change) {
-  const scenes = { save: linkedScene(trip.save), load: linkedScene(trip.load) };
+  const shardMaps = { save: linkedShardMap(trip.save), load: linkedShardMap(trip.load) };
   const flows = trip.flows.map(([saver, loader, needed, read]) => ({ saver, loader, needed, read }));
   const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
   const sideWidth = Math.max(200, 0.33 * width);
@@ -59,7 +59,7 @@ function tripPane(trip, width, change) {
     if (!focus) {
       Object.keys(SIDES).forEach((side) => lightSide(side, null));
       traffic.light(null);
-      const copied = scenes.save.shards.some((shard) => shard.holders.length > 1);
+      const copied = shardMaps.save.shards.some((shard) => shard.holders.length > 1);
       const assumed = copied && " The lowest replica is drawn as the writer; torch may pick another.";
       return fill(caption, span("faint", "Hover or click a rank, to see what it writes or reads.", assumed));
     }
@@ -67,17 +67,17 @@ function tripPane(trip, width, change) {
     const other = side === "save" ? "load" : "save";
     const isLit = (flow) => flow[SIDES[side].role] === rank;
     const peers = flows.filter(isLit).map((flow) => flow[SIDES[other].role]);
-    const theirs = peers.flatMap((peer) => holdingsOf(scenes[other], peer).map((h) => h.shard.id));
+    const theirs = peers.flatMap((peer) => holdingsOf(shardMaps[other], peer).map((h) => h.shard.id));
     const related = (ids) => new Map(ids.map((id) => [id, "related"]));
-    lightSide(side, litBy(scenes[side], { rank }));
+    lightSide(side, litBy(shardMaps[side], { rank }));
     lightSide(other, { ranks: related(peers), shards: related(theirs) });
     traffic.light(isLit);
-    fill(caption, trafficCaption(side, rank, scenes[side], flows.filter(isLit)));
+    fill(caption, trafficCaption(side, rank, shardMaps[side], flows.filter(isLit)));
   }
 
   function column(side) {
-    const [scene, { title }] = [scenes[side], SIDES[side]];
-    const paint = painter(scene, trip.palette, "rank");
+    const [shardMap, { title }] = [shardMaps[side], SIDES[side]];
+    const paint = painter(shardMap, trip.palette, "rank");
     const linked = (drawing, label, noun, rankOf, idOf) => {
       const focusOn = (id) => (id === null ? null : { side, rank: rankOf(id) });
       return figure(drawing, {
@@ -88,16 +88,16 @@ function tripPane(trip, width, change) {
         onPick: (id) => light((chosen = focusOn(id))),
       });
     };
-    const view = { cuts: cutPoints(scene), dims: scene.geometry.dims };
+    const view = { cuts: cutPoints(shardMap), dims: shardMap.geometry.dims };
     const same = (rank) => rank;
-    const mesh = linked(meshDrawing(scene, paint, sideWidth, 124), "mesh", "rank", same, same);
-    const tensor = linked(tensorDrawing(scene, paint, view, sideWidth, 230), "shards", "shard",
-      (id) => scene.shards[id].writer, (rank) => holdingsOf(scene, rank)[0]?.shard.id);
+    const mesh = linked(meshDrawing(shardMap, paint, sideWidth, 124), "mesh", "rank", same, same);
+    const tensor = linked(tensorDrawing(shardMap, paint, view, sideWidth, 230), "shards", "shard",
+      (id) => shardMap.shards[id].writer, (rank) => holdingsOf(shardMap, rank)[0]?.shard.id);
     drawings[side] = { mesh, tensor };
-    const controls = sideControls(side, scene, trip.meshes[side], change);
+    const controls = sideControls(side, shardMap, trip.meshes[side], change);
     const panels = panelCount(view.cuts, view.dims);
     const cutOff = panels > PANELS_AT_ONCE && div("faint", `The first ${PANELS_AT_ONCE} of ${panels} panels.`);
-    const guides = div("guides", div("overline", title), controls, meshGuide(scene));
+    const guides = div("guides", div("overline", title), controls, meshGuide(shardMap));
     return div("column", guides, mesh.node, div("plate", tensor.node, cutOff));
   }
 

@@ -8,9 +8,9 @@ import { ascending, grouped, product, range, rankList, regionText, shapeText } f
 export const PANELS_AT_ONCE = 12;
 
 /** For each dimension, where shards begin or end. */
-export function cutPoints(scene) {
-  const solid = scene.shards.filter((shard) => !shard.empty);
-  return scene.shape.map((length, dim) => {
+export function cutPoints(shardMap) {
+  const solid = shardMap.shards.filter((shard) => !shard.empty);
+  return shardMap.shape.map((length, dim) => {
     const edges = solid.flatMap(({ offsets, sizes }) => [offsets[dim], offsets[dim] + sizes[dim]]);
     return ascending([0, length, ...edges.filter((edge) => edge > 0 && edge < length)]);
   });
@@ -45,22 +45,22 @@ function panelSpans(cuts, dims, number) {
 }
 
 /** True proportions would make most tensors a sliver, so they are only hinted at. */
-function panelSize(scene, [down, across], width, height) {
+function panelSize(shardMap, [down, across], width, height) {
   if (across === undefined) return { w: Math.min(width, 120), h: Math.min(height, 72) };
   if (down === undefined) return { w: width, h: Math.min(height, 72) };
-  const ratio = (scene.shape[across] / scene.shape[down]) ** 0.25;
+  const ratio = (shardMap.shape[across] / shardMap.shape[down]) ** 0.25;
   const aspect = Math.min(1.8, Math.max(0.7, ratio));
   const h = Math.min(height, width / aspect);
   return { w: h * aspect, h };
 }
 
-function arrangement(scene, axes, count, width, height) {
-  const left = axes[0] === undefined ? 2 : textWidth(String(scene.shape[axes[0]])) + 8;
+function arrangement(shardMap, axes, count, width, height) {
+  const left = axes[0] === undefined ? 2 : textWidth(String(shardMap.shape[axes[0]])) + 8;
   const top = (count > 1 ? 15 : 0) + (axes[1] === undefined ? 2 : 16);
   const options = range(count).map((less) => {
     const [columns, rows] = [less + 1, Math.ceil(count / (less + 1))];
     const room = [width / columns - left - 10, Math.max(20, height / rows - top - 10)];
-    return { columns, rows, left, top, ...panelSize(scene, axes, Math.max(room[0], 1), room[1]) };
+    return { columns, rows, left, top, ...panelSize(shardMap, axes, Math.max(room[0], 1), room[1]) };
   });
   return options.reduce((best, one) => (one.w * one.h > best.w * best.h ? one : best));
 }
@@ -132,16 +132,16 @@ function faultLook(hatch, name, words) {
   };
 }
 
-export function tensorDrawing(scene, paint, { cuts, dims, firstPanel = 0 }, width, height) {
-  if (scene.shape.includes(0)) return { width: 1, height: 1, cells: [], decor: [] };
+export function tensorDrawing(shardMap, paint, { cuts, dims, firstPanel = 0 }, width, height) {
+  if (shardMap.shape.includes(0)) return { width: 1, height: 1, cells: [], decor: [] };
   const axes = dims.length === 2 ? dims : [undefined, dims[0]];
   const total = panelCount(cuts, dims);
-  const plan = arrangement(scene, axes, Math.min(total, PANELS_AT_ONCE), width, height);
+  const plan = arrangement(shardMap, axes, Math.min(total, PANELS_AT_ONCE), width, height);
   const [stepX, stepY] = [plan.left + plan.w + 10, plan.top + plan.h + 10];
   const layers = [
-    [scene.shards, (shard) => shardLook(shard, paint)],
-    [scene.gaps, faultLook("damage", "hole", "No shard covers")],
-    [scene.overlaps, faultLook("overlap", null, "Several shards claim")],
+    [shardMap.shards, (shard) => shardLook(shard, paint)],
+    [shardMap.gaps, faultLook("damage", "hole", "No shard covers")],
+    [shardMap.overlaps, faultLook("overlap", null, "Several shards claim")],
   ];
   const [cells, decor] = [[], []];
   for (const at of range(Math.min(total - firstPanel, PANELS_AT_ONCE))) {
@@ -149,7 +149,7 @@ export function tensorDrawing(scene, paint, { cuts, dims, firstPanel = 0 }, widt
     const x = (at % plan.columns) * stepX + plan.left;
     const y = Math.floor(at / plan.columns) * stepY + plan.top;
     const panel = { x, y, w: plan.w, h: plan.h };
-    decor.push(rulers(scene.shape, cuts, axes, panel));
+    decor.push(rulers(shardMap.shape, cuts, axes, panel));
     if (total > 1) {
       const caption = `[${spans.map((s) => (s.whole ? ":" : `${s.low}:${s.high}`)).join(", ")}]`;
       decor.push(tick(x, y - plan.top + 7, fitted(caption, plan.w + 8), "start"));
@@ -165,12 +165,12 @@ export function tensorDrawing(scene, paint, { cuts, dims, firstPanel = 0 }, widt
 }
 
 /** One line for each dimension that is displayed or cut: which way it runs, and who cuts it. */
-export function tensorGuide(scene, { cuts, dims }) {
+export function tensorGuide(shardMap, { cuts, dims }) {
   const symbols = dims.length === 2 ? ["↓", "→"] : ["→"];
-  return scene.shape.map((length, dim) => {
+  return shardMap.shape.map((length, dim) => {
     const pieces = cuts[dim].length - 1;
     if (!dims.includes(dim) && pieces < 2) return null;
-    const cutters = scene.layout.mesh.axes.filter((axis) => axis.dim === dim && axis.size > 1);
+    const cutters = shardMap.layout.mesh.axes.filter((axis) => axis.dim === dim && axis.size > 1);
     const by = cutters.length ? ` by ${cutters.map((axis) => axis.name).join(" and ")}` : "";
     const effect = pieces > 1 ? `cut in ${pieces}${by}` : "whole";
     return guideLine(symbols[dims.indexOf(dim)] ?? "▦", `dim ${dim}`, String(length), effect);

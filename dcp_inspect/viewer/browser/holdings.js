@@ -1,4 +1,4 @@
-// Look-ups in a scene as wire.py sends it: from ranks to shards, and back.
+// Look-ups in a tensor's data as payload.py sends it: from ranks to shards, and back.
 
 import { product, range } from "./words.js";
 
@@ -9,16 +9,16 @@ function unpackedBoxes({ count, offsets, sizes }, ndim) {
   }));
 }
 
-export function linkedScene(scene) {
-  const { geometry, layout } = scene;
+export function linkedShardMap(shardMap) {
+  const { geometry, layout } = shardMap;
   const ndim = geometry.shape.length;
   const shards = unpackedBoxes(geometry.boxes, ndim).map((box, id) => ({
     ...box,
     id,
-    nbytes: product(box.sizes) * scene.itemSize,
+    nbytes: product(box.sizes) * shardMap.itemSize,
     empty: box.sizes.includes(0),
     writer: geometry.writers[id],
-    damage: scene.damage?.[id],
+    damage: shardMap.damage?.[id],
     holders: [],
   }));
   const held = new Map();
@@ -32,7 +32,7 @@ export function linkedScene(scene) {
     }
   });
   return {
-    ...scene,
+    ...shardMap,
     shape: geometry.shape,
     shards,
     held,
@@ -43,19 +43,19 @@ export function linkedScene(scene) {
 }
 
 /** A rank's place along each mesh dimension, or null if it is in no mesh. */
-export function coordinates(scene, rank) {
-  let position = scene.positions.get(rank);
+export function coordinates(shardMap, rank) {
+  let position = shardMap.positions.get(rank);
   if (position === undefined) return null;
   const place = [];
-  for (const { size } of scene.layout.mesh.axes.toReversed()) {
+  for (const { size } of shardMap.layout.mesh.axes.toReversed()) {
     place.unshift(position % size);
     position = Math.floor(position / size);
   }
   return place;
 }
 
-export function holdingsOf(scene, rank) {
-  return (scene.held.get(rank) ?? []).filter(({ shard }) => !shard.empty);
+export function holdingsOf(shardMap, rank) {
+  return (shardMap.held.get(rank) ?? []).filter(({ shard }) => !shard.empty);
 }
 
 export function ranksOf(shard, wrote) {
@@ -64,16 +64,16 @@ export function ranksOf(shard, wrote) {
 }
 
 /** What a chosen rank or shard lights up: maps from ids to "strong", "replica" or "related". */
-export function litBy(scene, { rank = null, shard = null }) {
+export function litBy(shardMap, { rank = null, shard = null }) {
   const ranks = new Map();
   const shards = new Map();
-  for (const holding of holdingsOf(scene, rank)) {
+  for (const holding of holdingsOf(shardMap, rank)) {
     shards.set(holding.shard.id, holding.wrote ? "strong" : "replica");
     for (const peer of holding.shard.holders) ranks.set(peer.rank, "related");
   }
-  if (scene.shards[shard]) {
+  if (shardMap.shards[shard]) {
     shards.set(shard, "strong");
-    for (const one of scene.shards[shard].holders) {
+    for (const one of shardMap.shards[shard].holders) {
       ranks.set(one.rank, one.wrote ? "strong" : "replica");
     }
   }

@@ -8,20 +8,23 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.shard_map import ShardMap
-from dcp_inspect.check import examine
+from dcp_inspect.check import Diagnosis, examine
 from dcp_inspect.display.page import Note, Page, Table
 from dcp_inspect.errors import CheckpointError
+from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index
+from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.viewer import shard_measures, wire
-from dcp_inspect.viewer.key_health import KeyHealth
-from dcp_inspect.viewer.settings import Shown, color_axis
-from dcp_inspect.viewer.shard_measures import Measure
-from dcp_inspect.viewer.wire import Data
+from dcp_inspect.viewer import payload
+from dcp_inspect.viewer.measures import Measure, differences, not_finite
+from dcp_inspect.viewer.payload import Data
+from dcp_inspect.viewer.settings import Shown, changed, color_axis, starting_from
 from dcp_inspect.wording import byte_size, counted, printable, rank_list, shape_text, some
 
 MEASURES = ("nan", "diff")
@@ -32,7 +35,64 @@ _PREVIEW_LENGTH = 20_000
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class KeyHealth:
+    """A check's findings by key and by box, so that they can be drawn where they apply."""
+
+    index: Index
+    diagnosis: Diagnosis
+
+    @cached_property
+    def marks(self) -> dict[str, Severity]:
+        """The keys that an error or a warning touches, with the worse of the two."""
+        marks: dict[str, Severity] = {}
+        for finding in reversed(self.diagnosis.outcome.worst_first()):
+            if finding.key is not None and finding.severity != "info":
+                marks[finding.key] = finding.severity
+        if not self.diagnosis.outcome.ok:
+            intact = set(self.diagnosis.intact_keys())
+            for key in (*self.index.keys, *self.index.lost_keys):
+                if key not in intact:
+                    marks[key] = "error"
+                elif len(self._damaged_rows(key)):
+                    marks.setdefault(key, "warning")
+        return marks
+
+    def findings(self, key: str) -> list[Finding]:
+        """Those about the key, then those about the files in which it has damaged items."""
+        names, files = self.index.file_names, np.unique(self.index.file[self._damaged_rows(key)])
+        subjects = [(key, None), *((None, names[file]) for file in files.tolist() if file >= 0)]
+        found = (one for subject in subjects for one in self._by_subject.get(subject, ()))
+        return list(dict.fromkeys(found))
+
+    def damage(self, key: str, boxes: Boxes) -> dict[int, Data]:
+        """What is wrong with each damaged box, by its position in `boxes`."""
+        tensor, rows = self.index.tensors[key], self._damaged_rows(key)
+        sound = set(tensor.chunks[~self.diagnosis.damaged[tensor.rows]])
+        damaged = tensor.chunks[rows - tensor.first_row]
+        codes = dict(zip(damaged, self.diagnosis.codes[rows], strict=True))
+        return {
+            number: payload.damage(codes[box], is_lost=all(box[1]) and box not in sound)
+            for number, box in enumerate(boxes)
+            if box in codes
+        }
+
+    @cached_property
+    def _by_subject(self) -> dict[tuple[str | None, str | None], list[Finding]]:
+        found: dict[tuple[str | None, str | None], list[Finding]] = {}
+        for finding in self.diagnosis.outcome.worst_first():
+            for subject in {(finding.key, None), (None, finding.file)}:
+                found.setdefault(subject, []).append(finding)
+        return found
+
+    def _damaged_rows(self, key: str) -> Ints:
+        tensor = self.index.tensors.get(key)
+        rows = tensor.rows if tensor else self.index.objects.get(key, range(0))
+        damaged: Ints = rows.start + np.flatnonzero(self.diagnosis.damaged[rows.start : rows.stop])
+        return damaged
+
+
+@dataclass(frozen=True, eq=False)
+class ViewerContent:
     """The browser knows a key by its position in `keys`."""
 
     reader: Reader
@@ -56,23 +116,24 @@ class Source:
     def health(self) -> KeyHealth:
         return KeyHealth(self.index, examine(self.reader.store, self.index, self.deep))
 
-    def opening(self, key: str | None, color: str | int | None) -> dict[str, Any]:
+    def opening(self, key: str | None, color: str | int | None = None, **choices: Any) -> Shown:
         """By default, a damaged tensor or else one that shows the most of the mesh."""
         key = self._most_telling_key() if key is None else key
-        return {
-            "key": key,
-            "color": ("diff" if self.against else "rank") if color is None else color,
-        }
+        color = ("diff" if self.against else "rank") if color is None else color
+        return self.changed(starting_from(self.inventory), {"key": key, "color": color, **choices})
+
+    def changed(self, shown: Shown, changes: Mapping[str, Any]) -> Shown:
+        return changed(shown, changes, can_diff=self.against is not None)
 
     def measures(self, name: str, keys: Sequence[str]) -> dict[str, Measure]:
         if name == "nan":
-            return dict(shard_measures.not_finite(self.reader, keys))
+            return dict(not_finite(self.reader, keys))
         assert self.against is not None
-        return dict(shard_measures.differences(self.reader, self.against, keys))
+        return dict(differences(self.reader, self.against, keys))
 
     def selection(self, shown: Shown) -> Data:
         settings = shown.settings
-        axis = color_axis(settings.color, shown.scene)
+        axis = color_axis(settings.color, shown.shard_map)
         color = settings.color if axis is None else axis
         return asdict(settings) | {"key": self.numbers.get(settings.key), "color": color}
 
@@ -83,26 +144,29 @@ class Source:
             count //= 2
         return catalog
 
-    def scene(self, shown: Shown, measures: Mapping[str, Measure]) -> Data:
-        key, scene = shown.settings.key, shown.scene
-        if key is None or scene is None or not wire.is_drawable(scene):
+    def key_data(self, shown: Shown, measures: Mapping[str, Measure]) -> Data:
+        key, shard_map = shown.settings.key, shown.shard_map
+        if key is None or shard_map is None or not payload.is_drawable(shard_map):
             return self.undrawn(key, preview=True)
         pairs = shown.inventory.layouts[key].candidates
-        offered = sorted({*range(len(pairs))[:_MOST_CANDIDATES], scene.candidate}) if pairs else []
-        return self.particulars(key, scene, measures) | {
-            "geometry": wire.geometry(scene),
-            "layout": wire.layout(scene),
-            "candidates": wire.candidates(pairs, offered),
-            "places": wire.files(self.index, scene.rows) | wire.byte_ranges(self.index, scene.rows),
+        offered = (
+            sorted({*range(len(pairs))[:_MOST_CANDIDATES], shard_map.candidate}) if pairs else []
+        )
+        return self.particulars(key, shard_map, measures) | {
+            "geometry": payload.geometry(shard_map),
+            "layout": payload.layout(shard_map),
+            "candidates": payload.candidates(pairs, offered),
+            "places": payload.files(self.index, shard_map.rows)
+            | payload.byte_ranges(self.index, shard_map.rows),
         }
 
     def particulars(self, key: str, like: ShardMap, measures: Mapping[str, Measure]) -> Data:
         """What a tensor does not share with others that have the boxes of `like`."""
         data = self._heading(key) | {"itemSize": item_size(self.index.tensors[key].dtype)}
         if key in self.health.marks:
-            data["damage"] = wire.damage(self.health.harms(key), like.boxes)
+            data["damage"] = self.health.damage(key, like.boxes)
         if measures:
-            data["measures"] = {n: wire.measure(one, like.boxes) for n, one in measures.items()}
+            data["measures"] = {n: payload.measure(one, like.boxes) for n, one in measures.items()}
         return data
 
     def undrawn(self, key: str | None, preview: bool) -> Data:
@@ -110,7 +174,7 @@ class Source:
             return {"name": "", "summary": "", "notice": "This checkpoint has no keys."}
         data = self._heading(key)
         if key in self.index.tensors:
-            limit = f"The viewer draws at most {wire.MOST_DRAWN:,} shards or ranks."
+            limit = f"The viewer draws at most {payload.MOST_DRAWN:,} shards or ranks."
             return data | {"notice": f"{limit} The `shards` frame lists them all."}
         if key in self.index.objects:
             items = self.index.items(key)
@@ -129,7 +193,7 @@ class Source:
             kind = kinds[0][0] if len({name for name, _ in kinds}) == 1 else "various"
             rows.append((fold.label, len(kinds), kind, byte_size(sum(size for _, size in kinds))))
         table = Table("Keys", ("key", "count", "shape", "size"), rows, len(folds) - len(rows))
-        verdict = wire.verdict(self.health.diagnosis.outcome, self.deep)
+        verdict = payload.verdict(self.health.diagnosis.outcome, self.deep)
         facts = [("contents", self._contents()), ("mesh", inventory.layouts.describe())]
         note = Note("Health", verdict["text"], verdict["tone"])
         return Page(f"Checkpoint {self.reader.store.label}", "plain", facts, [note, table])
@@ -153,12 +217,12 @@ class Source:
 
     def _masthead(self, measures: Sequence[str]) -> Data:
         ranks = self.inventory.rank_columns()
-        known = min(self.index.world_size or 0, wire.MOST_DRAWN)
+        known = min(self.index.world_size or 0, payload.MOST_DRAWN)
         return {
             "title": printable(self.reader.store.label, 100),
             "summary": self._contents(),
-            "verdict": wire.verdict(self.health.diagnosis.outcome, self.deep),
-            "palette": wire.PALETTE,
+            "verdict": payload.verdict(self.health.diagnosis.outcome, self.deep),
+            "palette": payload.PALETTE,
             "measures": measures,
             "rankItems": ranks["items"][:known].tolist(),
             "rankBytes": ranks["file_length"][:known].tolist(),
@@ -169,7 +233,7 @@ class Source:
         kind_of_key = [kinds.setdefault(self._kind(key), len(kinds)) for key in keys]
         marks = self.health.marks
         return {
-            "folds": list(map(wire.fold, fold_keys(keys))),
+            "folds": list(map(payload.fold, fold_keys(keys))),
             "kinds": list(kinds),
             "kind": kind_of_key,
             "marks": {number: marks[key] for number, key in enumerate(keys) if key in marks},
@@ -190,7 +254,7 @@ class Source:
             stored = f"{parts[1]} in {counted(len(tensor.chunks), 'shard')}"
             parts = [kind, printable(tensor.dtype, 60), stored]
         data: Data = {"name": printable(key, 500), "summary": " · ".join(parts)}
-        return data | {"findings": wire.findings(self.health.findings(key))}
+        return data | {"findings": payload.findings(self.health.findings(key))}
 
     def _preview(self, key: str) -> Data:
         if self._kind(key)[1] > _PREVIEWED_BYTES:

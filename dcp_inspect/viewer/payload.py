@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,13 @@ from dcp_inspect.catalog.shard_map import ShardMap
 from dcp_inspect.display import colors
 from dcp_inspect.display.report import outcome_page
 from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index
-from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import parse_placement
 from dcp_inspect.keys.folding import Fold
-from dcp_inspect.viewer.heat import Heat
-from dcp_inspect.viewer.key_health import Harm
-from dcp_inspect.viewer.rehearsal import Rehearsal, Spread
-from dcp_inspect.viewer.shard_measures import Measure
-from dcp_inspect.wording import byte_size, counted, printable, shape_text
+from dcp_inspect.viewer.measures import Heat, Measure
+from dcp_inspect.wording import counted, printable, shape_text
 
 Data = dict[str, Any]
 
@@ -37,28 +33,31 @@ PALETTE = {
 }
 
 
-def is_drawable(scene: ShardMap) -> bool:
-    return max(len(scene.boxes), len(scene.holders.ranks), scene.mesh.cells.size) <= MOST_DRAWN
+def is_drawable(shard_map: ShardMap) -> bool:
+    return (
+        max(len(shard_map.boxes), len(shard_map.holders.ranks), shard_map.mesh.cells.size)
+        <= MOST_DRAWN
+    )
 
 
-def geometry(scene: ShardMap) -> Data:
+def geometry(shard_map: ShardMap) -> Data:
     """What is the same under every candidate."""
     return {
-        "shape": scene.shape,
-        "dims": scene.dims,
-        "boxes": _boxes(scene.boxes),
-        "writers": scene.writers.tolist(),
-        "gaps": _boxes(scene.gaps[:MOST_DRAWN]),
-        "overlaps": _boxes(scene.overlaps[:MOST_DRAWN]),
+        "shape": shard_map.shape,
+        "dims": shard_map.dims,
+        "boxes": _boxes(shard_map.boxes),
+        "writers": shard_map.writers.tolist(),
+        "gaps": _boxes(shard_map.gaps[:MOST_DRAWN]),
+        "overlaps": _boxes(shard_map.overlaps[:MOST_DRAWN]),
     }
 
 
-def layout(scene: ShardMap) -> Data:
-    drawn, holders = scene.mesh, scene.holders
+def layout(shard_map: ShardMap) -> Data:
+    drawn, holders = shard_map.mesh, shard_map.holders
     sizes = drawn.mesh.shape if drawn.mesh else ()
     axes = [
         {"name": name, "size": size, "placement": text, "dim": text and parse_placement(text).dim}
-        for name, size, text in zip(drawn.axis_names, sizes, scene.placements, strict=True)
+        for name, size, text in zip(drawn.axis_names, sizes, shard_map.placements, strict=True)
     ]
     mesh = {
         "axes": axes,
@@ -70,8 +69,8 @@ def layout(scene: ShardMap) -> Data:
         "columnAxis": drawn.column_axis,
     }
     held = {name: column.astype(np.int64).tolist() for name, column in holders._asdict().items()}
-    note = printable(scene.note, 2000)
-    return {"evidence": scene.evidence, "note": note, "mesh": mesh, "holders": held}
+    note = printable(shard_map.note, 2000)
+    return {"evidence": shard_map.evidence, "note": note, "mesh": mesh, "holders": held}
 
 
 def candidates(
@@ -109,15 +108,10 @@ def _finding(severity: str, code: str, message: str, fix: str = "") -> Data:
     return {"severity": severity, "code": code, **texts}
 
 
-def damage(harms: Mapping[Box, Harm], boxes: Boxes) -> dict[int, Data]:
-    def told(harm: Harm) -> Data:
-        if harm.lost:
-            return _finding("error", harm.code, "These values are lost, or cannot be trusted.")
-        return _finding(
-            "warning", harm.code, "No values are lost: it is empty or has a sound copy."
-        )
-
-    return {number: told(harms[box]) for number, box in enumerate(boxes) if box in harms}
+def damage(code: str, is_lost: bool) -> Data:
+    if is_lost:
+        return _finding("error", code, "These values are lost, or cannot be trusted.")
+    return _finding("warning", code, "No values are lost: it is empty or has a sound copy.")
 
 
 def verdict(result: Outcome, deep: bool) -> Data:
@@ -171,38 +165,6 @@ def mesh_text(mesh: Mesh) -> str:
     if not mesh.is_row_major:
         return str(mesh.ranks.tolist())
     return str(mesh).replace(" × ", ",").replace("×", "x")
-
-
-def trip(rehearsal: Rehearsal, save: Spread, load: Spread) -> Data:
-    saved, flows = rehearsal.saved, rehearsal.flows
-    scenes = {
-        name: {
-            "geometry": geometry(side),
-            "layout": layout(side),
-            "itemSize": item_size(side.dtype),
-        }
-        for name, side in (("save", saved), ("load", rehearsal.loaded))
-    }
-    return {
-        **scenes,
-        "shape": ", ".join(map(str, saved.shape)),
-        "size": f"{saved.dtype}, {byte_size(int(saved.nbytes.sum()))}",
-        "meshes": {"save": mesh_text(save.mesh), "load": mesh_text(load.mesh)},
-        "flows": sorted(zip(*(column.tolist() for column in flows), strict=True)),
-        "summary": traffic_text(rehearsal),
-        "cautions": rehearsal.cautions,
-        "palette": PALETTE,
-    }
-
-
-def traffic_text(rehearsal: Rehearsal) -> str:
-    flows = rehearsal.flows
-    needed, read = int(flows.needed.sum()), int(flows.read.sum())
-    excess = f" That is {read / needed:.3g}× as much, because chunks are read whole."
-    return (
-        f"The loading ranks need {byte_size(needed)}, and read {byte_size(read)} in "
-        f"{counted(len(flows.read), 'read')}.{excess if read > needed else ''}"
-    )
 
 
 def _boxes(boxes: Boxes) -> Data:
