@@ -206,13 +206,13 @@ class Checkpoint:
         """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
         from dcp_inspect.check.report import check
 
-        return check(self._store, self._index, deep, executor)
+        return check(self._reader, deep, executor)
 
     def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> CheckReport:
         """Record checksums in a sidecar file, so that a later swap of files is provable."""
         from dcp_inspect.check.report import seal
 
-        return seal(self._store, self._index, overwrite, executor)
+        return seal(self._reader, overwrite, executor)
 
     def stats(
         self, keys: Keys = None, by: str = "tensor", *, executor: Executor | None = None

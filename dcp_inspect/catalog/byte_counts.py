@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.shard_map import Bools, lost_rows
+from dcp_inspect.catalog.shard_map import Bools
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
@@ -61,7 +61,7 @@ def rank_bytes(inventory: Inventory) -> RankBytes:
     # An unknown writer is -1, which is also the position of its row.
     np.add.at(objects, index.rank[index.chunk_count :], index.file_length[index.chunk_count :])
     by_content = np.column_stack([*(columns[f"{role}_nbytes"] for role in ROLES), objects])
-    damaged = np.isin(ranks, index.rank[lost_rows(index)])
+    damaged = np.isin(ranks, index.rank[index.lost_rows()])
     return RankBytes(ranks, columns["nbytes"], columns["file_length"], by_content, damaged)
 
 

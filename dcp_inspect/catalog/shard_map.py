@@ -144,7 +144,7 @@ def shard_map(
     if not isinstance(candidate, Integral):
         raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
     mesh, placements, held = _explanation(index, layout, candidate)
-    lost = lost_rows(index, tensor.rows)
+    lost = index.lost_rows(tensor.rows)
     first, box_of_chunk = _distinct_boxes(tensor.chunks, lost)
     boxes = tensor.chunks[first]
     # Other dialects store replicas repeatedly. In plain DCP, a repeat is an overlap.
@@ -181,14 +181,6 @@ def cut_points(boxes: Boxes, dim: int, length: int) -> Ints:
     solid = boxes[(boxes.sizes > 0).all(axis=1)]
     edges = np.concatenate([solid.offsets[:, dim], solid.ends[:, dim], [0, length]])
     return np.unique(edges.clip(0, length))
-
-
-def lost_rows(index: Index, rows: slice | Ints = slice(None)) -> Bools:
-    """Which rows have no file, or end beyond it, going by the listing. No data is read."""
-    files, inverse = np.unique(index.file[rows], return_inverse=True)
-    infos = (index.listing.get(index.file_names[f]) if f >= 0 else None for f in files.tolist())
-    sizes = np.array([info.size if info else -1 for info in infos], np.int64)[inverse]
-    return (sizes < 0) | (index.file_length[rows] > sizes - index.file_offset[rows])
 
 
 def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.check.ledger import Casualty, Fault, Ledger
-from dcp_inspect.check.messages import file_name, place
+from dcp_inspect.check.examination import Casualty, Examination, Fault, file_name, place
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
 from dcp_inspect.wording import counted, quoted, region, shape_text
@@ -24,8 +23,8 @@ class _Tiling(NamedTuple):
     overlaps: Boxes
 
 
-def check_chunks(ledger: Ledger) -> None:
-    index = ledger.index
+def check_chunks(exam: Examination) -> None:
+    index = exam.index
     known: dict[tuple[object, ...], _Tiling] = {}
     for tensor in index.tensors.values():
         if tensor.key in index.conflicts:
@@ -36,10 +35,10 @@ def check_chunks(ledger: Ledger) -> None:
             known[signature] = _tiling(tensor, replicas=index.dialect.repeats_replicas)
         tiling = known[signature]
         if len(tiling.outside) or len(tiling.gaps) or len(tiling.overlaps):
-            _report_tiling(ledger, tensor, tiling)
-    _check_storage_entries(ledger)
-    _check_byte_ranges(ledger)
-    ledger.checked.append("that chunks fill every tensor exactly once")
+            _report_tiling(exam, tensor, tiling)
+    _check_storage_entries(exam)
+    _check_byte_ranges(exam)
+    exam.checked["chunks"] = "that chunks fill every tensor exactly once"
 
 
 def _tiling(tensor: TensorEntry, replicas: bool) -> _Tiling:
@@ -50,26 +49,26 @@ def _tiling(tensor: TensorEntry, replicas: bool) -> _Tiling:
     return _Tiling(outside, *coverage(counted_once, (0,) * chunks.ndim, tensor.shape))
 
 
-def _report_tiling(ledger: Ledger, tensor: TensorEntry, tiling: _Tiling) -> None:
+def _report_tiling(exam: Examination, tensor: TensorEntry, tiling: _Tiling) -> None:
     name = f"{quoted(tensor.key)} ({shape_text(tensor.shape)})"
     if len(tiling.outside):
         rows = tensor.first_row + tiling.outside
         what = f"A chunk of {name} lies outside it: {_first(tensor.chunks[tiling.outside])}."
-        file = ledger.item(rows.item(0)).file if len(rows) == 1 else None
+        file = exam.item(rows.item(0)).file if len(rows) == 1 else None
         fault = Fault(
             "chunk-out-of-bounds", what, _BAD_METADATA, key=tensor.key, file=file, rows=rows
         )
-        ledger.add(fault)
+        exam.add(fault)
     gap = f"No chunk of {name} covers", "torch leaves that part unfilled without a word"
     overlap = f"Several chunks of {name} claim", "which of them a load keeps is arbitrary"
     for code, boxes, (claim, effect), fix in (
-        ("chunk-gap", tiling.gaps, gap, _gap_fix(ledger.index)),
-        ("chunk-overlap", tiling.overlaps, overlap, _overlap_fix(ledger.index)),
+        ("chunk-gap", tiling.gaps, gap, _gap_fix(exam.index)),
+        ("chunk-overlap", tiling.overlaps, overlap, _overlap_fix(exam.index)),
     ):
         if len(boxes):
             regions = tuple(Casualty(tensor.key, *box, code) for box in boxes)
             what = f"{claim} {_first(boxes)}; {effect}."
-            ledger.add(Fault(code, what, fix, key=tensor.key, regions=regions))
+            exam.add(Fault(code, what, fix, key=tensor.key, regions=regions))
 
 
 def _first(boxes: Boxes) -> str:
@@ -100,49 +99,49 @@ def _overlap_fix(index: Index) -> str:
     )
 
 
-def _check_storage_entries(ledger: Ledger) -> None:
-    index = ledger.index
+def _check_storage_entries(exam: Examination) -> None:
+    index = exam.index
     negative = (index.file_offset < 0) | (index.file_length < 0)
     for code, mask, problem in (
         ("no-storage-entry", index.file == UNKNOWN, "does not say where the bytes of {} are"),
         ("metadata-corrupt", negative, "gives {} a negative byte range"),
     ):
         rows = np.flatnonzero(mask)
-        if not len(rows) or not len(rows := rows[~ledger.is_empty[rows]]):
+        if not len(rows) or not len(rows := rows[~exam.is_empty[rows]]):
             continue
-        for of_key in np.split(rows, np.flatnonzero(np.diff(ledger.key_of_row[rows])) + 1):
-            first = ledger.casualty(of_key.item(0))
+        for of_key in np.split(rows, np.flatnonzero(np.diff(exam.key_of_row[rows])) + 1):
+            first = exam.casualty(of_key.item(0))
             what = f"The metadata {problem.format(place(*first[:3]))}."
-            ledger.add(Fault(code, what, _BAD_METADATA, key=first.key, rows=of_key))
+            exam.add(Fault(code, what, _BAD_METADATA, key=first.key, rows=of_key))
 
 
-def _check_byte_ranges(ledger: Ledger) -> None:
-    for name, in_file in ledger.file_rows.items():
-        rows = ledger.sound(in_file)
-        rows = rows[~ledger.in_blob[rows] & (ledger.index.file_length[rows] > 0)]
-        if len(_sharing_bytes(ledger, rows)) == 0:
+def _check_byte_ranges(exam: Examination) -> None:
+    for name, in_file in exam.file_rows.items():
+        rows = exam.sound(in_file)
+        rows = rows[~exam.in_blob[rows] & (exam.index.file_length[rows] > 0)]
+        if len(_sharing_bytes(exam, rows)) == 0:
             continue
         # Chunks of one key and offset have one storage entry, which `chunk-overlap` reports.
-        rows = rows[~ledger.is_empty[rows]]
-        places = {ledger.item(row)[:-1]: row for row in rows.tolist()}
-        shared = _sharing_bytes(ledger, np.array([*places.values()], np.int64))
-        if len(shared) and not _stored_once_on_purpose(ledger, name):
+        rows = rows[~exam.is_empty[rows]]
+        places = {exam.item(row)[:-1]: row for row in rows.tolist()}
+        shared = _sharing_bytes(exam, np.array([*places.values()], np.int64))
+        if len(shared) and not _stored_once_on_purpose(exam, name):
             what = f"The metadata gives {len(shared):,} items the same bytes of {file_name(name)}."
-            ledger.add(Fault("byte-range-overlap", what, _BAD_METADATA, file=name, rows=shared))
+            exam.add(Fault("byte-range-overlap", what, _BAD_METADATA, file=name, rows=shared))
 
 
-def _stored_once_on_purpose(ledger: Ledger, name: str) -> bool:
+def _stored_once_on_purpose(exam: Examination, name: str) -> bool:
     """Tied weights may share an item. An entry that went astray would leave its own bytes over."""
-    items = {ledger.item(row)[1:]: row for row in ledger.file_rows[name].tolist()}
+    items = {exam.item(row)[1:]: row for row in exam.file_rows[name].tolist()}
     rows = np.array([*items.values()], np.int64)
-    size = ledger.listing[name].size if name in ledger.listing else -1
-    return ledger.index.file_length[rows].sum() == size and not len(_sharing_bytes(ledger, rows))
+    size = exam.listing[name].size if name in exam.listing else -1
+    return exam.index.file_length[rows].sum() == size and not len(_sharing_bytes(exam, rows))
 
 
-def _sharing_bytes(ledger: Ledger, rows: Ints) -> Ints:
+def _sharing_bytes(exam: Examination, rows: Ints) -> Ints:
     """Those of `rows`, which are in the order of their bytes, that overlap another."""
-    starts = ledger.index.file_offset[rows]
-    ends = starts + ledger.index.file_length[rows]
+    starts = exam.index.file_offset[rows]
+    ends = starts + exam.index.file_length[rows]
     shares = np.zeros(len(rows), bool)
     shares[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]
     shares[:-1] |= ends[:-1] > starts[1:]

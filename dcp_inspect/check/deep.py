@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import chain
 
 import numpy as np
 
-from dcp_inspect.check.clues import suspect_mixed_steps
-from dcp_inspect.check.files import RESTORE
-from dcp_inspect.check.foreign import foreign_files
+from dcp_inspect.check.examination import (
+    LFS_PULL,
+    RESTORE,
+    Examination,
+    Fault,
+    file_name,
+    only,
+    place,
+)
 from dcp_inspect.check.items import (
     WHOLE_ITEM_BYTES,
     WRONG_CRC,
@@ -19,9 +26,10 @@ from dcp_inspect.check.items import (
     Inspector,
     Sound,
     inspect_items,
+    is_misplaced,
 )
-from dcp_inspect.check.ledger import Fault, Ledger
-from dcp_inspect.check.messages import file_name, only, place
+from dcp_inspect.check.seal_file import sample_crc
+from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
@@ -38,15 +46,18 @@ FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
 _MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
 _SEPARATE_ITEMS = 8
 _ITEMS_IN_A_TASK = 256
+_SEAM = re.compile(b"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)
+_EDGE_BYTES = 2**16
+_WITNESSES = 8
 
 
 class _Pass:
     """What the items said, by row."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.promised = np.full(len(ledger.crc), UNKNOWN)
-        self.content = np.full(len(ledger.crc), UNKNOWN)
+    def __init__(self, exam: Examination) -> None:
+        self.exam = exam
+        self.promised = np.full(len(exam.crc), UNKNOWN)
+        self.content = np.full(len(exam.crc), UNKNOWN)
         self.steps: dict[int, float] = {}
         self.flaws: dict[tuple[int, str], list[int]] = {}
         self.reasons: dict[int, str] = {}
@@ -55,7 +66,7 @@ class _Pass:
 
     def note(self, row: int, answer: Sound | Flawed) -> None:
         if isinstance(answer, Sound):
-            self.ledger.start[row], self.ledger.crc[row] = answer.start, answer.crc
+            self.exam.start[row], self.exam.crc[row] = answer.start, answer.crc
             self.promised[row], self.content[row] = answer.promised, answer.content
             if answer.step is not None:
                 self.steps[row] = answer.step
@@ -65,22 +76,22 @@ class _Pass:
             self.note_flaw(row, answer)
 
     def note_flaw(self, row: int, answer: Flawed) -> None:
-        file = self.ledger.index.file.item(row)
+        file = self.exam.index.file.item(row)
         alike = self.flaws.setdefault((file, answer.code), []) if answer.code else self.unreadable
         alike.append(row)
         if len(alike) <= _SEPARATE_ITEMS:
             self.reasons[row] = answer.reason
 
 
-def check_items(ledger: Ledger, executor: Executor | None) -> Ints:
+def check_items(exam: Examination, executor: Executor | None) -> Ints:
     """Returns the rows that seem sound, but have no CRC to show it."""
-    rows = _rows_to_read(ledger)
-    found = _Pass(ledger)
-    with progress("Checking", int(ledger.index.file_length[rows].sum())) as advance:
+    rows = _rows_to_read(exam)
+    found = _Pass(exam)
+    with progress("Checking", int(exam.index.file_length[rows].sum())) as advance:
         batches = batched_by_weight(
-            map(ledger.item, map(int, rows)), _read_at_once, BLOCK_BYTES, _ITEMS_IN_A_TASK
+            map(exam.item, map(int, rows)), _read_at_once, BLOCK_BYTES, _ITEMS_IN_A_TASK
         )
-        tasks = ((ledger.store, batch) for batch in batches)
+        tasks = ((exam.store, batch) for batch in batches)
         answers = run_tasks(inspect_items, tasks, _task_bytes, executor, advance)
         for row, answer in zip(map(int, rows), chain.from_iterable(answers), strict=True):
             found.note(row, answer)
@@ -88,27 +99,25 @@ def check_items(ledger: Ledger, executor: Executor | None) -> Ints:
     _judge_opaque_objects(found, rows)
     _report_flaws(found)
     _report_unreadable(found)
-    sound = np.setdiff1d(ledger.sound(rows), np.array(found.unreadable, np.int64))
+    sound = np.setdiff1d(exam.sound(rows), np.array(found.unreadable, np.int64))
     _compare_copies(found, sound)
-    suspect_mixed_steps(
-        ledger, {row: n for row, n in found.steps.items() if not ledger.damaged[row]}
-    )
+    suspect_mixed_steps(exam, {row: n for row, n in found.steps.items() if not exam.damaged[row]})
     unverified: Ints = sound[found.content[sound] == UNKNOWN]
     read = len(rows) - len(found.unreadable)
-    ledger.checked.append(f"the structure of {counted(read, 'item')}")
+    exam.checked["structure"] = f"the structure of {counted(read, 'item')}"
     if read > len(unverified):
-        ledger.checked.append(f"the CRCs of {counted(read - len(unverified), 'item')}")
+        exam.checked["crcs"] = f"the CRCs of {counted(read - len(unverified), 'item')}"
     return unverified
 
 
-def _rows_to_read(ledger: Ledger) -> Ints:
-    rows = ledger.sound(np.concatenate([np.empty(0, np.int64), *ledger.file_rows.values()]))
-    index = ledger.index
+def _rows_to_read(exam: Examination) -> Ints:
+    rows = exam.sound(np.concatenate([np.empty(0, np.int64), *exam.file_rows.values()]))
+    index = exam.index
     # An empty chunk at another chunk's offset has that chunk's storage entry, and none of its own.
     same = (np.diff(index.file[rows]) == 0) & (np.diff(index.file_offset[rows]) == 0)
     borrowed = np.isin(rows, np.concatenate([rows[1:][same], rows[:-1][same]]))
     negative = (index.file_offset[rows] < 0) | (index.file_length[rows] < 0)
-    return rows[~(ledger.is_empty[rows] & (borrowed | negative))]
+    return rows[~(exam.is_empty[rows] & (borrowed | negative))]
 
 
 def _read_at_once(item: Item) -> int:
@@ -123,50 +132,50 @@ def _task_bytes(task: tuple[Store, list[Item]]) -> int:
 def _sum_large_items(
     found: _Pass, rows: Ints, executor: Executor | None, advance: Callable[[int], None]
 ) -> None:
-    ledger, index = found.ledger, found.ledger.index
+    exam, index = found.exam, found.exam.index
     # With no CRC to compare it with, an item is worth reading only to compare it with its copies.
-    repeated = np.bincount(ledger.original)[ledger.original] > 1
-    uncompared = repeated & (found.content == UNKNOWN) & (ledger.crc == UNKNOWN)
+    repeated = np.bincount(exam.original)[exam.original] > 1
+    uncompared = repeated & (found.content == UNKNOWN) & (exam.crc == UNKNOWN)
     large = rows[((found.promised != UNKNOWN) | uncompared)[rows]].tolist()
     spans = [
-        Span(index.file_names[index.file[row]], ledger.start.item(row), index.file_length.item(row))
+        Span(index.file_names[index.file[row]], exam.start.item(row), index.file_length.item(row))
         for row in large
     ]
-    for row, crc in zip(large, span_crcs(ledger.store, spans, executor, advance), strict=True):
-        ledger.crc[row] = crc
+    for row, crc in zip(large, span_crcs(exam.store, spans, executor, advance), strict=True):
+        exam.crc[row] = crc
         if found.promised[row] not in (UNKNOWN, crc):
             found.note(row, Flawed("checksum-mismatch", WRONG_CRC))
 
 
 def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
     """A planner writes all objects its own way. Damage hits some, and their neighbours too."""
-    objects = int((rows >= found.ledger.index.chunk_count).sum())
+    objects = int((rows >= found.exam.index.chunk_count).sum())
     on_purpose = len(found.opaque) == objects and not found.flaws
     for row, answer in found.opaque.items():
         found.note_flaw(row, answer._replace(code=None) if on_purpose else answer)
 
 
 def _report_flaws(found: _Pass) -> None:
-    ledger = found.ledger
-    names = ledger.index.file_names
+    exam = found.exam
+    names = exam.index.file_names
     misfits: dict[str, list[int]] = {}
     for (file, code), rows in found.flaws.items():
         if code in ("item-mismatch", "corrupt-item"):
             misfits.setdefault(names[file], []).extend(rows)
-    foreign = foreign_files(ledger, misfits)
+    foreign = _foreign_files(exam, misfits)
     for name in (name for name in misfits if name in foreign):
         what = (
             f"The items in {file_name(name)} are not what the metadata describes, though it has "
             "the right size: it is from another rank or another save."
         )
-        rows_of_file = ledger.sound(ledger.file_rows[name])
-        ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows_of_file))
+        rows_of_file = exam.sound(exam.file_rows[name])
+        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows_of_file))
     for (file, code), rows in found.flaws.items():
         if (name := names[file]) in foreign:
             continue
         groups: Iterable[list[int]] = [rows] if len(rows) > _SEPARATE_ITEMS else ([r] for r in rows)
         for group in groups:
-            item = ledger.item(group[0])
+            item = exam.item(group[0])
             named = place(item.key, item.offsets, item.sizes)
             state = "not what the metadata describes" if code == "item-mismatch" else "damaged"
             what = (
@@ -177,29 +186,78 @@ def _report_flaws(found: _Pass) -> None:
             key = item.key if len(group) == 1 else None
             what = f"{what}: {found.reasons[group[0]]}."
             fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
-            ledger.add(Fault(code, what, fix, key=key, file=name, rows=np.array(group)))
+            exam.add(Fault(code, what, fix, key=key, file=name, rows=np.array(group)))
+
+
+def _foreign_files(exam: Examination, misfits: Mapping[str, Sequence[int]]) -> set[str]:
+    """Tell a file of another rank or save, which has the right size, from one with damaged items.
+
+    Damage costs only the items that it hits. In a foreign file, those that fit are wrong too.
+    `misfits` has each file's rows that hold no archive of the declared form.
+    """
+    witnesses = {
+        name: [exam.item(row) for row in sorted(rows)[:_WITNESSES]]
+        for name, rows in misfits.items()
+    }
+    return {
+        name
+        for name, items in witnesses.items()
+        if any(_has_seam(exam, item) for item in items) or _is_anothers(exam, items, witnesses)
+    }
+
+
+def _has_seam(exam: Examination, item: Item) -> bool:
+    """Whether one archive ends and the next begins inside the item's range."""
+    length = min(item.file_length, _EDGE_BYTES)
+    starts = {item.file_offset, item.file_offset + item.file_length - length}
+    edges = exam.store.read_ranges(str(item.file), [(start, length) for start in starts])
+    return any(map(_SEAM.search, edges))
+
+
+def _is_anothers(exam: Examination, items: list[Item], misfits: Mapping[str, object]) -> bool:
+    """Whether these are the items of a file that was swapped with this one, or copied over it."""
+    name = str(items[0].file)
+    size = exam.listing[name].size
+    for other, rows in exam.file_rows.items():
+        if other == name or other not in exam.listing or exam.listing[other].size != size:
+            continue
+        starts = exam.index.file_offset[rows]
+        places = starts.searchsorted([item.file_offset for item in items]).clip(max=len(rows) - 1)
+        theirs = [exam.item(row)._replace(file=name) for row in rows[places].tolist()]
+        if all(map(_differ_in_form_alone, items, theirs)):
+            related = other in misfits or _are_alike(exam, name, other, size)
+            if related and not any(is_misplaced(exam.store, item) for item in theirs):
+                return True
+    return False
+
+
+def _differ_in_form_alone(one: Item, other: Item) -> bool:
+    same_bytes = (one.file_offset, one.file_length) == (other.file_offset, other.file_length)
+    return same_bytes and (one.sizes, one.dtype) != (other.sizes, other.dtype)
+
+
+def _are_alike(exam: Examination, name: str, other: str, size: int) -> bool:
+    return sample_crc(exam.store, name, size) == sample_crc(exam.store, other, size)
 
 
 def _report_unreadable(found: _Pass) -> None:
     if rows := found.unreadable:
-        keys = Counter(map(found.ledger.key, rows))
-        found.ledger.not_checked.append(
+        keys = Counter(map(found.exam.key, rows))
+        found.exam.not_checked["unreadable-items"] = (
             f"{counted(len(rows), 'item')} of {some(keys, 3)}, in a form that cannot be read "
             f"(the first because {found.reasons[rows[0]]})"
         )
 
 
 def _compare_copies(found: _Pass, rows: Ints) -> None:
-    ledger = found.ledger
-    sums = np.where(found.content == UNKNOWN, ledger.crc, found.content)[rows]
-    unlike = (np.diff(ledger.original[rows]) == 0) & (np.diff(sums) != 0)
-    for original in np.unique(ledger.original[rows[1:][unlike]]).tolist():
+    exam = found.exam
+    sums = np.where(found.content == UNKNOWN, exam.crc, found.content)[rows]
+    unlike = (np.diff(exam.original[rows]) == 0) & (np.diff(sums) != 0)
+    for original in np.unique(exam.original[rows[1:][unlike]]).tolist():
         first = np.searchsorted(rows, original)
-        last = np.searchsorted(rows, np.searchsorted(ledger.original, original, "right"))
-        item = ledger.item(original)
-        odd = [
-            ledger.item(row) for row in rows[first:last][sums[first:last] != sums[first]].tolist()
-        ]
+        last = np.searchsorted(rows, np.searchsorted(exam.original, original, "right"))
+        item = exam.item(original)
+        odd = [exam.item(row) for row in rows[first:last][sums[first:last] != sums[first]].tolist()]
         ranks = {copy.rank for copy in odd if copy.rank is not None}
         holders = rank_list(ranks) if ranks else some([copy.file for copy in odd])
         what = (
@@ -211,24 +269,24 @@ def _compare_copies(found: _Pass, rows: Ints) -> None:
             "optimizer state, the replicas had diverged or the files are from different steps."
         )
         file = only({copy.file for copy in odd})
-        ledger.add(Fault("copies-differ", what, fix, "warning", item.key, file))
+        exam.add(Fault("copies-differ", what, fix, key=item.key, file=file))
 
 
-def check_side_files(ledger: Ledger, executor: Executor | None) -> None:
-    store = ledger.store
-    for name in (name for name in FRAMEWORK_ARCHIVES if name in ledger.listing):
-        size = ledger.listing[name].size
+def check_side_files(exam: Examination, executor: Executor | None) -> None:
+    store = exam.store
+    for name in (name for name in FRAMEWORK_ARCHIVES if name in exam.listing):
+        size = exam.listing[name].size
         answer = Inspector().inspect(ItemBytes(store, Item(name, name, None, 0, size)))
         if isinstance(answer, Sound) and answer.promised != UNKNOWN:
             (crc,) = span_crcs(store, [Span(name, 0, size)], executor, lambda _: None)
             answer = answer if crc == answer.promised else Flawed("checksum-mismatch", WRONG_CRC)
         if isinstance(answer, Sound) or answer.code is None:
-            ledger.checked.append(f"the side file {quoted(name)}")
+            exam.checked[f"side-file {name}"] = f"the side file {quoted(name)}"
         elif is_lfs_pointer(store.read(name, 0, POINTER_BYTES)):
             what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
-            ledger.add(Fault("lfs-pointer", what, "Run `git lfs pull` in the clone.", file=name))
+            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
         else:
             cut = answer.code == "item-mismatch"
             reason = "it is no whole torch.save archive" if cut else answer.reason
             what = f"The side file {quoted(name)} is damaged: {reason}."
-            ledger.add(Fault("side-file-damaged", what, RESTORE, file=name))
+            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))

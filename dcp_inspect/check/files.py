@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dcp_inspect.check.examination import (
+    LFS_PULL,
+    RESTORE,
+    SEPARATE_FINDINGS,
+    Examination,
+    Fault,
+    file_name,
+    only,
+)
 from dcp_inspect.check.items import is_misplaced
-from dcp_inspect.check.ledger import Fault, Ledger
-from dcp_inspect.check.messages import SEPARATE_FINDINGS, file_name, only
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Item
@@ -19,9 +26,9 @@ from dcp_inspect.formats.torchzip.archive import END
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.store import Store, stays_inside
 from dcp_inspect.tasks import run_tasks
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
-RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
 # With these, a sound file may hold items that the metadata does not know.
 _FORGETFUL = ("chunk-gap", "no-storage-entry")
 _EMPTY_BLOB_BYTES = 1024
@@ -42,52 +49,62 @@ class _Suspect(NamedTuple):
     ends_between_items: bool
 
 
-def check_files(ledger: Ledger, deep: bool) -> None:
+def replaced_files(reader: Reader) -> dict[str, str]:
+    """The code of each file in whose place something else lies: a pointer, or another file.
+
+    All of its rows are lost, also those that `Index.lost_rows` finds within its size.
+    """
+    check_files(exam := Examination(reader.store, reader.index), deep=False)
+    faults = (fault for fault in exam.faults if fault.code in ("lfs-pointer", "item-mismatch"))
+    return {fault.file: fault.code for fault in faults if fault.file}
+
+
+def check_files(exam: Examination, deep: bool) -> None:
     missing, suspects = [], []
-    read_blobs = deep or not ledger.store.is_remote
-    for name, rows in ledger.file_rows.items():
+    read_blobs = deep or not exam.store.is_remote
+    for name, rows in exam.file_rows.items():
         if not stays_inside(name):
             what = f"The metadata names the file {quoted(name)}, which is outside the checkpoint."
             fix = "It was not read. Treat this checkpoint as untrusted: torch would read that file."
-            ledger.add(Fault("unsafe-path", what, fix, file=name, rows=rows))
-        elif name not in ledger.listing:
+            exam.add(Fault("unsafe-path", what, fix, file=name, rows=rows))
+        elif name not in exam.listing:
             missing.append(name)
-        elif suspect := _suspect(ledger, name, ledger.sound(rows), read_blobs):
+        elif suspect := _suspect(exam, name, exam.sound(rows), read_blobs):
             suspects.append(suspect)
-    _report_missing(ledger, missing)
+    _report_missing(exam, missing)
     codes = list(run_tasks(_look_into, suspects, lambda _: 0))
-    strays = _strays(ledger, suspects, codes)
+    strays = _strays(exam, suspects, codes)
     for suspect, code in zip(suspects, codes, strict=True):
-        _report_size(ledger, suspect, "item-mismatch" if suspect.name in strays else code)
-    ledger.checked.append(f"the presence and size of {counted(len(ledger.file_rows), 'data file')}")
-    if not read_blobs and ledger.in_blob.any():
-        ledger.not_checked.append("the last bytes of files that end in a safetensors blob")
+        _report_size(exam, suspect, "item-mismatch" if suspect.name in strays else code)
+    exam.checked["files"] = f"the presence and size of {counted(len(exam.file_rows), 'data file')}"
+    if not read_blobs and exam.in_blob.any():
+        exam.not_checked["blob-ends"] = "the last bytes of files that end in a safetensors blob"
 
 
-def _suspect(ledger: Ledger, name: str, rows: Ints, read_blobs: bool) -> _Suspect | None:
-    size = ledger.listing[name].size
-    loose, in_blob = rows[~ledger.in_blob[rows]], rows[ledger.in_blob[rows]]
-    ends = ledger.start[loose] + ledger.index.file_length[loose]
+def _suspect(exam: Examination, name: str, rows: Ints, read_blobs: bool) -> _Suspect | None:
+    size = exam.listing[name].size
+    loose, in_blob = rows[~exam.in_blob[rows]], rows[exam.in_blob[rows]]
+    ends = exam.start[loose] + exam.index.file_length[loose]
     needed = int(ends.max(initial=0))
     if len(in_blob):
-        needed = max(needed, _blob_end(ledger, name, in_blob, read_blobs))
+        needed = max(needed, _blob_end(exam, name, in_blob, read_blobs))
     # A file whose last items are already written off only seems too long.
-    has_lost_rows = len(rows) < len(ledger.file_rows[name])
+    has_lost_rows = len(rows) < len(exam.file_rows[name])
     if size == needed or (size > needed and has_lost_rows):
         return None
     whole = loose[ends <= size].tolist()
-    items = tuple(dict.fromkeys(map(ledger.item, whole[:1] + whole[-1:])))
-    return _Suspect(ledger.store, name, size, needed, items, size > needed or size in ends)
+    items = tuple(dict.fromkeys(map(exam.item, whole[:1] + whole[-1:])))
+    return _Suspect(exam.store, name, size, needed, items, size > needed or size in ends)
 
 
-def _blob_end(ledger: Ledger, name: str, rows: Ints, may_read: bool) -> int:
+def _blob_end(exam: Examination, name: str, rows: Ints, may_read: bool) -> int:
     """The metadata leaves out the length of a safetensors blob's header."""
-    store, size = ledger.store, ledger.listing[name].size
-    start = int(ledger.start[rows].min())
-    least = start + int(ledger.index.file_length[rows].sum())
+    store, size = exam.store, exam.listing[name].size
+    start = int(exam.start[rows].min())
+    least = start + int(exam.index.file_length[rows].sum())
     if size > least and not may_read:
         return size
-    if size == least and len(np.unique(ledger.start[rows])) == len(rows):
+    if size == least and len(np.unique(exam.start[rows])) == len(rows):
         if store.read(name, start, 4) == b"PK\x03\x04":  # expanded tensors, and no blob
             return size
     elif size == least + 8 + int.from_bytes(store.read(name, start, 8), "little"):
@@ -97,15 +114,15 @@ def _blob_end(ledger: Ledger, name: str, rows: Ints, may_read: bool) -> int:
     except DamageError as error:
         if error.code not in ("file-truncated", "lfs-pointer"):
             what = f"{file_name(name)} has no safetensors header at byte {start:,}."
-            ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows))
+            exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows))
             return size
-        ledger.start[rows] = size + 1
+        exam.start[rows] = size + 1
         return max(least, size + 1)
-    if not header.keys() >= {*map(ledger.key, rows.tolist())}:
+    if not header.keys() >= {*map(exam.key, rows.tolist())}:
         what = f"The safetensors blob in {file_name(name)} lacks keys that the metadata puts there."
-        ledger.add(Fault("item-mismatch", what, RESTORE, file=name, rows=ledger.file_rows[name]))
+        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=exam.file_rows[name]))
         return size
-    ledger.start[rows] = [header[ledger.key(row)].start for row in rows.tolist()]
+    exam.start[rows] = [header[exam.key(row)].start for row in rows.tolist()]
     return max((stored.start + stored.length for stored in header.values()), default=least)
 
 
@@ -125,15 +142,13 @@ def _look_into(suspect: _Suspect) -> str:
     return "file-truncated"
 
 
-def _strays(ledger: Ledger, suspects: list[_Suspect], codes: list[str]) -> set[str]:
+def _strays(exam: Examination, suspects: list[_Suspect], codes: list[str]) -> set[str]:
     """Where one rank's items begin as another's do, only the sizes tell that files were swapped."""
-    index = ledger.index
-    forgets_items = index.conflicts or any(fault.code in _FORGETFUL for fault in ledger.faults)
+    index = exam.index
+    forgets_items = index.conflicts or any(fault.code in _FORGETFUL for fault in exam.faults)
     if not suspects or forgets_items or index.dialect.self_describing_files:
         return set()
-    needed = {
-        name: ledger.listing[name].size for name in ledger.file_rows if name in ledger.listing
-    }
+    needed = {name: exam.listing[name].size for name in exam.file_rows if name in exam.listing}
     needed |= {suspect.name: suspect.needed for suspect in suspects}
     sizes = set(needed.values())
     coded = list(zip(suspects, codes, strict=True))
@@ -144,35 +159,35 @@ def _strays(ledger: Ledger, suspects: list[_Suspect], codes: list[str]) -> set[s
     return {stray.name for stray in strays}
 
 
-def _report_size(ledger: Ledger, suspect: _Suspect, code: str) -> None:
+def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
     name, size, needed = suspect[1:4]
-    rows, named = ledger.sound(ledger.file_rows[name]), file_name(name)
+    rows, named = exam.sound(exam.file_rows[name]), file_name(name)
     if code == "lfs-pointer":
         what = f"{named} is a Git LFS pointer, not the file itself."
-        ledger.add(Fault(code, what, "Run `git lfs pull` in the clone.", file=name, rows=rows))
+        exam.add(Fault(code, what, LFS_PULL, file=name, rows=rows))
     elif code == "item-mismatch":
         what = (
             f"The items in {named} are not what the metadata describes, and it has {size:,} bytes "
             f"instead of {needed:,}: it is from another rank or another save."
         )
-        ledger.add(Fault(code, what, RESTORE, file=name, rows=rows))
+        exam.add(Fault(code, what, RESTORE, file=name, rows=rows))
     elif code == "file-truncated":
         state = "truncated" if size else "empty"
         what = f"{named} is {state}: {needed - size:,} of its {needed:,} bytes are missing."
         fix = f"A copy or a save was cut off, or the disk was full. {RESTORE}"
-        cut = rows[ledger.start[rows] + ledger.index.file_length[rows] > size]
-        ledger.add(Fault(code, what, fix, file=name, rows=cut))
-    elif not _has_unindexed_items(ledger, name) and not _ends_in_empty_blob(suspect):
+        cut = rows[exam.index.lost_rows(rows, exam.start[rows])]
+        exam.add(Fault(code, what, fix, file=name, rows=cut))
+    elif not _has_unindexed_items(exam, name) and not _ends_in_empty_blob(suspect):
         what = f"{named} has {counted(size - needed, 'byte')} after its last item."
-        if ledger.index.dialect.self_describing_files:
+        if exam.index.dialect.self_describing_files:
             fix = f"The safetensors library refuses such a file. {RESTORE}"
-            ledger.add(Fault(code, what, fix, file=name))
+            exam.add(Fault(code, what, fix, instead="error", file=name))
         else:
             fix = (
                 "torch ignores them. Unless keys were taken out of the metadata on purpose, the "
                 "file was appended to or is from another save: compare it with a copy."
             )
-            ledger.add(Fault(code, what, fix, "warning", file=name))
+            exam.add(Fault(code, what, fix, file=name))
 
 
 def _ends_in_empty_blob(suspect: _Suspect) -> bool:
@@ -183,57 +198,57 @@ def _ends_in_empty_blob(suspect: _Suspect) -> bool:
     return is_all_header and tail[8:9] == b"{"
 
 
-def _has_unindexed_items(ledger: Ledger, name: str) -> bool:
-    sources = {source for files in ledger.index.conflicts.values() for source in files}
+def _has_unindexed_items(exam: Examination, name: str) -> bool:
+    sources = {source for files in exam.index.conflicts.values() for source in files}
     return name in sources or f"__{names.writing_rank(name)}.metadata" in sources
 
 
-def _report_missing(ledger: Ledger, missing: list[str]) -> None:
-    present = {names.writing_rank(name) for name in ledger.file_rows if name in ledger.listing}
+def _report_missing(exam: Examination, missing: list[str]) -> None:
+    present = {names.writing_rank(name) for name in exam.file_rows if name in exam.listing}
     absent = {rank for rank in map(names.writing_rank, missing) if rank is not None} - present
-    faults = list(_missing_files(ledger, missing))
+    faults = list(_missing_files(exam, missing))
     if len(absent) > 1:
         what = (
             f"All data files of {rank_list(absent)} are absent: {len(absent):,} of "
-            f"{counted(ledger.index.world_size or 0, 'rank')}."
+            f"{counted(exam.index.world_size or 0, 'rank')}."
         )
         theirs = [fault for fault in faults if fault.rank in absent]
         if len(theirs) <= SEPARATE_FINDINGS:
-            ledger.add(Fault("ranks-absent", what, _GATHER))
+            exam.add(Fault("ranks-absent", what, _GATHER))
         else:
             rows = np.concatenate([fault.rows for fault in theirs])
-            ledger.add(Fault("ranks-absent", what, _GATHER, rows=rows))
+            exam.add(Fault("ranks-absent", what, _GATHER, rows=rows))
             faults = [fault for fault in faults if fault.rank not in absent]
     for fault in faults:
-        ledger.add(fault)
+        exam.add(fault)
 
 
-def _missing_files(ledger: Ledger, missing: list[str]) -> Iterator[Fault]:
+def _missing_files(exam: Examination, missing: list[str]) -> Iterator[Fault]:
     for name in missing:
-        rows = ledger.file_rows[name]
-        size = int(ledger.index.file_length[rows].sum())
+        rows = exam.file_rows[name]
+        size = int(exam.index.file_length[rows].sum())
         what = f"{file_name(name)} is missing, with its {size:,} bytes."
         rank = names.writing_rank(name)
         yield Fault("file-missing", what, _GATHER, file=name, rank=rank, rows=rows)
 
 
-def note_unreferenced(ledger: Ledger) -> None:
+def note_unreferenced(exam: Examination) -> None:
     """Call this last, so that files which another finding explains are left out."""
-    index = ledger.index
-    used = {*index.file_names, *(fault.file for fault in ledger.faults)}
+    index = exam.index
+    used = {*index.file_names, *(fault.file for fault in exam.faults)}
     unexplained = [
         name
-        for name, info in ledger.listing.items()
+        for name, info in exam.listing.items()
         if info.size and names.is_data(name) and name not in used
     ]
     # In a rank-local save these belong to a rank whose metadata is lost.
-    if unexplained and (not index.dialect.metadata_per_rank or not ledger.has_errors):
+    if unexplained and (not index.dialect.metadata_per_rank or not exam.has_errors):
         stale = sorted(unexplained, key=names.natural_order)
-        size = sum(ledger.listing[name].size for name in stale)
+        size = sum(exam.listing[name].size for name in stale)
         what = (
             f"The metadata does not refer to {counted(len(stale), 'data file')} of "
             f"{byte_size(size)} in all: {some(stale)}. An earlier save with more ranks leaves such "
             "files behind. They do not count toward the world size."
         )
         fix = "A load of this checkpoint does not need them. Save into an empty folder."
-        ledger.add(Fault("unreferenced-files", what, fix, "info", file=only(stale)))
+        exam.add(Fault("unreferenced-files", what, fix, file=only(stale)))

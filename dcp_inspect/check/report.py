@@ -8,17 +8,16 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.check import Casualty, Diagnosis, examine, examine_to_seal, failed_open
-from dcp_inspect.check.messages import NAMED_CASUALTIES
-from dcp_inspect.check.seal_file import NAME
-from dcp_inspect.check.seal_writing import require_writable, write_seal
+from dcp_inspect.check.codes import CODES
+from dcp_inspect.check.examination import NAMED_CASUALTIES, Casualty, Fault
+from dcp_inspect.check.run import Diagnosis, examine, examine_to_seal
+from dcp_inspect.check.seal_file import NAME, require_writable, write_seal
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import DamageError, UsageError
-from dcp_inspect.findings import Outcome
-from dcp_inspect.formats.index import Index
-from dcp_inspect.storage.store import Store
+from dcp_inspect.findings import Aspect, Outcome
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, region
 
 if TYPE_CHECKING:
@@ -73,33 +72,35 @@ class CheckReport(Report):
         return self._diagnosis.casualties() if self._diagnosis else ()
 
 
-def check(store: Store, index: Index, deep: bool, executor: Executor | None) -> CheckReport:
-    diagnosis = examine(store, index, deep, executor)
+def check(reader: Reader, deep: bool, executor: Executor | None) -> CheckReport:
+    diagnosis = examine(reader, deep, executor)
     return CheckReport(diagnosis.outcome, diagnosis)
 
 
 def unopened(error: DamageError, label: str) -> CheckReport:
-    return CheckReport(failed_open(error, label))
+    """The report for a checkpoint that `open` refused with this error. `label` is its path."""
+    fault = Fault.of(error, error.file)
+    finding = CODES.finding(fault.code, fault.what, fault.fix, file=fault.file, severity="error")
+    unseen = Aspect("all", "anything else, since the metadata says what the files should hold")
+    return CheckReport(Outcome(f"check of {label}", (finding,), not_checked=(unseen,)))
 
 
-def seal(store: Store, index: Index, overwrite: bool, executor: Executor | None) -> CheckReport:
+def seal(reader: Reader, overwrite: bool, executor: Executor | None) -> CheckReport:
     """Raises for a damaged checkpoint, since a job that seals seldom looks at the result."""
-    report = seal_if_sound(store, index, overwrite, executor)
+    report = seal_if_sound(reader, overwrite, executor)
     if not report.ok:
         first = report._outcome.worst_first()[0]
         raise DamageError(
-            f"{store.quoted()} was not sealed, because a deep check found "
+            f"{reader.store.quoted()} was not sealed, because a deep check found "
             f"{counted(report._outcome.count('error'), 'error')}. {first.message} {first.fix}",
             first.code,
         )
     return report
 
 
-def seal_if_sound(
-    store: Store, index: Index, overwrite: bool, executor: Executor | None
-) -> CheckReport:
-    require_writable(store)
-    diagnosis, taken = examine_to_seal(store, index, overwrite, executor)
+def seal_if_sound(reader: Reader, overwrite: bool, executor: Executor | None) -> CheckReport:
+    require_writable(store := reader.store)
+    diagnosis, taken = examine_to_seal(reader, overwrite, executor)
     outcome = diagnosis.outcome
     if taken is None:
         return CheckReport(replace(outcome, title=f"did not seal {store.label}"), diagnosis)

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.check import clues, deep, files, seals
+from dcp_inspect.check import deep, files, seals, suspicions
 from dcp_inspect.check.chunks import check_chunks
-from dcp_inspect.check.conflicts import check_conflicting_items
-from dcp_inspect.check.ledger import Casualty, Fault, Ledger, Mask
-from dcp_inspect.check.messages import findings
-from dcp_inspect.check.parts import check_parts, fault_of
+from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, findings
+from dcp_inspect.check.metadata_files import check_metadata_files
 from dcp_inspect.check.seal_file import Seal
 from dcp_inspect.errors import DamageError, NotFoundError, StorageError
-from dcp_inspect.findings import Finding, Outcome
+from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.formats import names
+from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import read_index
 from dcp_inspect.keys.roles import share_by_role
 from dcp_inspect.storage.store import FileInfo, Listing, Store, with_subfolders
-from dcp_inspect.wording import byte_size, counted, some
+from dcp_inspect.values.reader import Reader
+from dcp_inspect.wording import byte_size, counted, quoted, some
 
 Files = Mapping[str, FileInfo]
-_ONE_SAVE = "whether all files are from one save (only a seal made right after it shows that)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,82 +35,133 @@ class Diagnosis:
     outcome: Outcome
     damaged: Mask  # the item cannot be read or trusted, though a copy of it may be sound
     codes: NDArray[np.object_]  # the finding code of a damaged row, and otherwise None
-    _ledger: Ledger
+    _exam: Examination
+
+    @property
+    def checked(self) -> tuple[Aspect, ...]:
+        return _aspects(self._exam.checked)
+
+    @property
+    def not_checked(self) -> tuple[Aspect, ...]:
+        return _aspects(self._exam.not_checked)
 
     def casualties(self) -> Iterator[Casualty]:
         """Damaged items that have no sound copy, then gaps, overlaps and keys that have no row."""
-        return self._ledger.casualties()
+        return self._exam.casualties()
 
     def casualty_count(self) -> int:
-        ledger = self._ledger
-        return int(ledger.lost().sum()) + sum(len(fault.regions) for fault in ledger.faults)
+        exam = self._exam
+        return int(exam.lost().sum()) + sum(len(fault.regions) for fault in exam.faults)
 
     def intact_keys(self) -> tuple[str, ...]:
         """The keys with no casualty, in saved order."""
-        return self._ledger.intact_keys()
+        return self._exam.intact_keys()
+
+    def lost_keys(self, rank: int | None = None) -> dict[str, DamageError]:
+        """Why each key with a casualty cannot be read, in saved order.
+
+        `rank` asks for that rank's copies, so another's sound one does not make up for them.
+        """
+        exam = self._exam
+        lost = (
+            exam.lost() if rank is None else exam.lost() | exam.damaged & (exam.index.rank == rank)
+        )
+        causes: dict[str, Fault] = {}
+        for fault in exam.faults:
+            for key in (
+                *exam.keys_of(fault.rows[lost[fault.rows]]),
+                *(r.key for r in fault.regions),
+            ):
+                causes.setdefault(key, fault)
+        return {
+            key: DamageError(f"Cannot read {quoted(key)}: {cause.what} {cause.fix}", cause.code)
+            for key in (*exam.index.keys, *exam.index.lost_keys)
+            if (cause := causes.get(key))
+        }
 
 
-def examine(
-    store: Store, index: Index, deep: bool = False, executor: Executor | None = None
-) -> Diagnosis:
-    ledger = _begin(store, index)
-    _run(ledger, deep, executor, use_seal=True)
-    return _diagnosis(ledger, index, "deep check" if deep else "check")
+def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
+    exam = _begin(reader)
+    _run(exam, deep, executor, use_seal=True)
+    return _diagnosis(exam, reader.index, "deep check" if deep else "check")
 
 
 def examine_to_seal(
-    store: Store, index: Index, overwrite: bool, executor: Executor | None = None
+    reader: Reader, overwrite: bool, executor: Executor | None = None
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
-    ledger = _begin(store, index)
-    _run(ledger, True, executor, use_seal=not overwrite)
-    seal = None if ledger.has_errors else seals.take_seal(ledger, executor)
-    if seal and _ONE_SAVE in ledger.not_checked:
+    store, exam = reader.store, _begin(reader)
+    _run(exam, True, executor, use_seal=not overwrite)
+    seal = None if exam.has_errors else seals.take_seal(exam, executor)
+    if seal and "one-save" in exam.not_checked:
         earlier = "whether the files were already a mix of saves before they were sealed"
-        ledger.not_checked[ledger.not_checked.index(_ONE_SAVE)] = earlier
-    if seal and _changed(ledger.listing, _listing(store, ledger.index).files, seal.files):
+        exam.not_checked["one-save"] = earlier
+    if seal and _changed(exam.listing, _listing(store, exam.index).files, seal.files):
         raise StorageError(
             f"Files in {store.quoted()} changed while it was being sealed, so no seal was written. "
             "Wait for the save or the copy to end."
         )
-    return _diagnosis(ledger, index, "deep check"), seal
+    return _diagnosis(exam, reader.index, "deep check"), seal
 
 
-def failed_open(error: DamageError, label: str) -> Outcome:
-    """The outcome for a checkpoint that `open` refused with this error. `label` is its path."""
-    fault = fault_of(error, error.file)
-    finding = Finding("error", fault.code, fault.what, fault.fix, file=fault.file)
-    unseen = "anything else, since the metadata says what the files should hold"
-    return Outcome(f"check of {label}", (finding,), not_checked=(unseen,))
-
-
-def _run(ledger: Ledger, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
-    check_parts(ledger)
-    check_chunks(ledger)
-    files.check_files(ledger, thorough)
-    unverified = np.empty(0, np.int64)
+def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
+    check_metadata_files(exam)
+    check_chunks(exam)
+    files.check_files(exam, thorough)
+    unverified = 0
     if thorough:
-        unverified = deep.check_items(ledger, executor)
-        deep.check_side_files(ledger, executor)
-    check_conflicting_items(ledger, thorough, executor)
-    sealed = use_seal and seals.check_seal(ledger, thorough, executor)
-    clues.suspect_killed_overwrite(ledger)
-    clues.suspect_shared_state(ledger)
-    files.note_unreferenced(ledger)
-    ledger.not_checked += _bounds(thorough, sealed, len(unverified))
-
-
-def _bounds(thorough: bool, sealed: bool, unverified: int) -> Iterator[str]:
+        unverified = len(deep.check_items(exam, executor))
+        deep.check_side_files(exam, executor)
+    _check_conflicting_items(exam, thorough, executor)
+    if use_seal:
+        seals.check_seal(exam, thorough, executor)
+    suspicions.suspect_killed_overwrite(exam)
+    suspicions.suspect_shared_state(exam)
+    files.note_unreferenced(exam)
+    left, sealed = exam.not_checked, "seal" in exam.checked
     if not thorough:
-        yield "the bytes inside the data files (deep=True verifies every item and its CRC)"
+        left["bytes"] = (
+            "the bytes inside the data files (deep=True verifies every item and its CRC)"
+        )
     if unverified and not sealed:
-        yield (
+        left["no-checksums"] = (
             f"the values of {counted(unverified, 'item')}, unverifiable because they were saved "
             "without checksums (a seal makes later changes show)"
         )
     if not sealed:
-        yield _ONE_SAVE
-    yield "whether the values make sense (stats() finds NaN, Inf and zeros)"
+        left["one-save"] = (
+            "whether all files are from one save (only a seal made right after it shows that)"
+        )
+    left["values"] = "whether the values make sense (stats() finds NaN, Inf and zeros)"
+
+
+def _check_conflicting_items(exam: Examination, thorough: bool, executor: Executor | None) -> None:
+    """Items that are not in the index, since their rank gives the key another shape or dtype."""
+    if not exam.index.dialect.metadata_per_rank:
+        return
+    keys_by_source: dict[str, set[str]] = {}
+    for key, sources in exam.index.conflicts.items():
+        for source in (source for source in sources if source in exam.listing):
+            keys_by_source.setdefault(source, set()).add(key)
+    for source, keys in keys_by_source.items():
+        index = dcp_metadata.read_index(exam.store, exam.listing, [source])
+        own = Examination(exam.store, index)
+        wanted = np.array([key in keys for key in own.row_keys], bool)[own.key_of_row]
+        own.damaged[~wanted] = True  # so that what is checked already is passed over
+        files.check_files(own, thorough)
+        if thorough:
+            deep.check_items(own, executor)
+        for fault in (fault for fault in own.faults if fault.severity == "error"):
+            regions = tuple(map(own.casualty, fault.rows[wanted[fault.rows]].tolist()))
+            _merge(exam, replace(fault, rows=fault.rows[:0], regions=regions))
+
+
+def _merge(exam: Examination, fault: Fault) -> None:
+    for number, known in enumerate(exam.faults):
+        if (known.code, known.file, known.key) == (fault.code, fault.file, fault.key):
+            exam.faults[number] = replace(known, regions=known.regions + fault.regions)
+            return
+    exam.add(fault)
 
 
 def _listing(store: Store, index: Index) -> Listing:
@@ -128,16 +178,19 @@ def _changed(before: Files, after: Files, watched: Mapping[str, object]) -> bool
     return any(before.get(name) != after.get(name) for name in watched)
 
 
-def _begin(store: Store, index: Index) -> Ledger:
+def _begin(reader: Reader) -> Examination:
+    store, index = reader.store, reader.index
     listing = _listing(store, index)
-    ledger = _current_ledger(store, index, listing.files)
+    exam = _current_exam(store, index, listing.files)
     if listing.folders:
         where = some(listing.folders, 3)
-        ledger.not_checked.append(f"any other checkpoint in {where} (scan() goes into folders)")
-    return ledger
+        exam.not_checked["subfolders"] = (
+            f"any other checkpoint in {where} (scan() goes into folders)"
+        )
+    return exam
 
 
-def _current_ledger(store: Store, index: Index, listing: Files) -> Ledger:
+def _current_exam(store: Store, index: Index, listing: Files) -> Examination:
     """For what is on disk now, which may no longer be what was opened."""
     sources = [
         *index.metadata_files,
@@ -146,25 +199,27 @@ def _current_ledger(store: Store, index: Index, listing: Files) -> Ledger:
     if index.dialect.metadata_per_rank:
         sources += filter(names.is_rank_metadata, listing)
     if not _changed(index.listing, listing, dict.fromkeys(sources)):
-        return Ledger(store, index, listing)
+        return Examination(store, replace(index, listing=listing))
     try:
         chosen = next((name for name in sources if name in listing), None)
         current = read_index(store, listing, chosen)
     except DamageError as error:
-        ledger = Ledger(store, index, listing)
-        ledger.add(fault_of(error, error.file))
-        return ledger
-    ledger = Ledger(store, current, current.listing)
+        exam = Examination(store, replace(index, listing=listing))
+        exam.add(Fault.of(error, error.file))
+        return exam
+    exam = Examination(store, current)
     same_rows = _same_rows(index, current)
     if not same_rows or index.attributes.get("save_id") != current.attributes.get("save_id"):
         what = (
             "The metadata changed after this checkpoint was opened, so this handle describes "
             "something else. The other findings are about what is there now."
         )
-        ledger.add(
-            Fault("index-stale", what, "Open it again.", "warning" if same_rows else "error")
+        exam.add(
+            Fault(
+                "index-stale", what, "Open it again.", instead="warning" if same_rows else "error"
+            )
         )
-    return ledger
+    return exam
 
 
 def _same_rows(one: Index, other: Index) -> bool:
@@ -179,24 +234,28 @@ def _same_rows(one: Index, other: Index) -> bool:
     return one is other or described(one) == described(other)
 
 
-def _diagnosis(ledger: Ledger, opened: Index, kind: str) -> Diagnosis:
-    index = ledger.index
-    size = sum(ledger.listing[name].size for name in ledger.file_rows if name in ledger.listing)
+def _diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
+    index = exam.index
+    size = sum(exam.listing[name].size for name in exam.file_rows if name in exam.listing)
     contents = (
         f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')}, "
         f"{byte_size(size)} on disk"
     )
     facts = [("Contents", contents)]
-    if ledger.has_errors and not index.tensors.keys() <= (intact := set(ledger.intact_keys())):
+    if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.intact_keys())):
         facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
     outcome = Outcome(
-        f"{kind} of {ledger.store.label}",
-        findings(ledger),
-        tuple(ledger.checked),
-        tuple(ledger.not_checked),
+        f"{kind} of {exam.store.label}",
+        findings(exam),
+        _aspects(exam.checked),
+        _aspects(exam.not_checked),
         tuple(facts),
     )
     if _same_rows(opened, index):
-        return Diagnosis(outcome, ledger.damaged, ledger.codes, ledger)
+        return Diagnosis(outcome, exam.damaged, exam.codes, exam)
     rows = len(opened.file)
-    return Diagnosis(outcome, np.ones(rows, bool), np.full(rows, "index-stale", object), ledger)
+    return Diagnosis(outcome, np.ones(rows, bool), np.full(rows, "index-stale", object), exam)
+
+
+def _aspects(texts: Mapping[str, str]) -> tuple[Aspect, ...]:
+    return tuple(Aspect(*pair) for pair in texts.items())

@@ -90,7 +90,6 @@ def _diff(args: argparse.Namespace) -> int:
 
 def _scan(args: argparse.Namespace) -> int:
     from dcp_inspect.checkpoint import scan
-    from dcp_inspect.runs.page import scan_page
 
     if args.newest:
         return _newest(args)
@@ -109,7 +108,7 @@ def _scan(args: argparse.Namespace) -> int:
         bounds = {"checked": found.checked, "not_checked": found.not_checked}
         print_json({**verdict, **tables, "stats": found.stats, **bounds})
     else:
-        print(scan_page(found._facts, found, len(found)).text())
+        print(found._page(len(found)).text())
     return FINE if ok else FAULTS_FOUND
 
 

@@ -43,7 +43,7 @@ def _check(args: argparse.Namespace) -> int:
 def _seal(args: argparse.Namespace) -> int:
     from dcp_inspect.check.report import seal_if_sound
 
-    return _report(args, lambda c: seal_if_sound(c._store, c._index, args.overwrite, None))
+    return _report(args, lambda c: seal_if_sound(c._reader, args.overwrite, None))
 
 
 def _report(args: argparse.Namespace, job: Callable[[Checkpoint], Report]) -> int:

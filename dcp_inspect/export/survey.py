@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 
-import numpy as np
-
-from dcp_inspect.check import Casualty, Diagnosis, examine
+from dcp_inspect.check import examine
 from dcp_inspect.check import seal_file as seal
 from dcp_inspect.errors import DamageError
 from dcp_inspect.export.contents import Survey
@@ -16,7 +14,7 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import counted, quoted, some
+from dcp_inspect.wording import counted, some
 
 _PASSED_ON = ("overwrite-suspected", "steps-disagree", "seal-corrupt", "seal-too-new", "seal-stale")
 # A deep check, for a seal or a salvage, reads all of the checkpoint, whatever is selected.
@@ -29,18 +27,17 @@ def survey(
     index, listing = reader.index, reader.store.list()
     has_seal = listing is not None and seal.NAME in listing.files
     deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
-    diagnosis = examine(reader.store, index, deep, executor)
+    diagnosis = examine(reader, deep, executor)
     findings = diagnosis.outcome.findings
     errors = [finding for finding in findings if finding.severity == "error"]
     _require_trusted_metadata(index, errors)
-    lost = _lost(index, diagnosis, errors, set(keys), options.rank)
+    selected = set(keys)
+    lost = {k: e for k, e in diagnosis.lost_keys(options.rank).items() if k in selected}
     blind_spots = {} if _all_named(options, keys) else _blind_spots(index, errors)
     notes = [finding for finding in findings if finding.code in _PASSED_ON]
     if errors and not lost and not blind_spots:
         notes.append(_damage_elsewhere(errors))
-    checked = tuple(
-        phrase for phrase in map(str, diagnosis.outcome.checked) if "the seal" in phrase
-    )
+    checked = tuple(aspect.text for aspect in diagnosis.checked if aspect.id == "seal")
     return Survey(lost, blind_spots, tuple(notes), checked, (*_bounds(index, bool(checked), deep),))
 
 
@@ -56,39 +53,6 @@ def _require_trusted_metadata(index: Index, errors: Sequence[Finding]) -> None:
         ours = finding.file in index.metadata_files and finding.file not in index.unreadable_files
         if ours or finding.code == "index-stale":
             raise _as_error(finding)
-
-
-def _lost(
-    index: Index, diagnosis: Diagnosis, errors: Sequence[Finding], keys: set[str], rank: int | None
-) -> dict[str, DamageError]:
-    causes: dict[tuple[str, str | None], Finding] = {}
-    for finding in errors:
-        for place in (finding.key, finding.file, None):
-            causes.setdefault((finding.code, place), finding)
-    lost = {}
-    for casualty in (*diagnosis.casualties(), *_damaged_copies(index, diagnosis, keys, rank)):
-        key, code = casualty.key, casualty.code
-        if key in keys and key not in lost:
-            places = (key, casualty.file, None)
-            cause = next(causes[code, place] for place in places if (code, place) in causes)
-            what = cause.message.partition(". ")[0].removesuffix(".")
-            named = what if what.startswith(quoted(key)) else f"Cannot read {quoted(key)}: {what}"
-            lost[key] = DamageError(f"{named}. {cause.fix}", code)
-    return lost
-
-
-def _damaged_copies(
-    index: Index, diagnosis: Diagnosis, keys: set[str], rank: int | None
-) -> Iterator[Casualty]:
-    """`rank=` asks for that rank's copy, so another's sound one does not make up for it."""
-    if rank is None or not diagnosis.damaged.any():
-        return
-    theirs = diagnosis.damaged & (index.rank == rank)
-    for key in keys & {*index.keys}:
-        span = index.objects[key] if key in index.objects else index.tensors[key].rows
-        for row in (span.start + np.flatnonzero(theirs[span.start : span.stop])).tolist():
-            file = index.file_names[index.file[row]]
-            yield Casualty(key, None, None, diagnosis.codes[row], file, rank)
 
 
 def _all_named(options: Options, keys: Sequence[str]) -> bool:

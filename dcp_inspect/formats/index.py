@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcp_inspect.errors import DamageError, MissingKeyError
 from dcp_inspect.formats.dtypes import item_size
@@ -130,6 +131,22 @@ class Index:
     @cached_property
     def chunk_count(self) -> int:
         return sum(len(tensor.chunks) for tensor in self.tensors.values())
+
+    def lost_rows(
+        self, rows: slice | Ints = slice(None), starts: Ints | None = None
+    ) -> NDArray[np.bool_]:
+        """Which rows have no file, or end beyond it, going by the listing. No data is read.
+
+        `starts` are their first bytes, where those are known better than by `file_offset`.
+        """
+        sizes = self._file_sizes[self.file[rows]]
+        starts = self.file_offset[rows] if starts is None else starts
+        return (sizes < 0) | (self.file_length[rows] > sizes - starts)
+
+    @cached_property
+    def _file_sizes(self) -> Ints:
+        infos = map(self.listing.get, self.file_names)
+        return np.array([*(info.size if info else UNKNOWN for info in infos), UNKNOWN], np.int64)
 
     def require(self, key: str) -> None:
         if isinstance(key, str) and (key in self.tensors or key in self.objects):

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_inspect.check.files import check_files
-from dcp_inspect.check.ledger import Ledger
+from dcp_inspect.check.files import replaced_files
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
@@ -23,6 +22,7 @@ from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.objects import read_object
 from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, printable, quoted, region, some
 
 _OBJECT_BYTES = 2**16
@@ -89,12 +89,9 @@ def review_files(
 ) -> Iterator[tuple[Finding, list[str]]]:
     """One finding for each file or encoding that fails, with the keys that fail on this rank."""
     index = load.index
-    sizes = [index.listing[name].size if name in index.listing else -1 for name in index.file_names]
-    lost = index.file_offset + index.file_length > np.array([*sizes, -1])[index.file]
     readable = _STOCK_TRANSFORMS if load.target.reads_zstd else (RAW,)
-    ledger = Ledger(store, index, index.listing)
-    check_files(ledger, deep=False)
-    replaced = {fault.file: fault.code for fault in ledger.faults if fault.code in _REPLACED}
+    replaced = replaced_files(Reader(store, index))
+    lost = index.lost_rows()
     lost |= np.array([*(name in replaced for name in index.file_names), False])[index.file]
     foreign = [not all(t.startswith(readable) for t in ts) for ts in index.transform_sets]
     failing = lost | np.array(foreign, bool)[index.transform]
@@ -125,7 +122,7 @@ def _rows(load: Load, key: str) -> tuple[Ints, Ints]:
 
 
 def _failing(
-    index: Index, cause: int, keys: list[str], here: bool, replaced: Mapping[str | None, str]
+    index: Index, cause: int, keys: list[str], here: bool, replaced: Mapping[str, str]
 ) -> Finding:
     severity: Severity = "error" if here else "warning"
     effect = f"The load raises {'' if here else 'on other ranks '}for {some(keys, 3)}."

@@ -1,9 +1,10 @@
-"""The checkpoints below a folder, and the places where one is due but absent."""
+"""The checkpoints below a folder, their steps, and the places where one is due but absent."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,11 +12,41 @@ from dcp_inspect import limits
 from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.locate import checkpoints_below
-from dcp_inspect.runs import steps
 from dcp_inspect.storage.store import Listing, Store
 from dcp_inspect.wording import some
 
 Folders = tuple[str, ...]
+
+_NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,3})?[km](?![a-z])|[0-9]{1,18}(?![0-9]))"
+_FACTORS = {"k": 1_000, "m": 1_000_000}
+_WORD_START = r"(?<![a-z])"
+# Most telling first, so that "epoch=1-step=100" is step 100.
+_TELLING = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?:steps?|iter(?:ation)?s?|updates?)[-_= ]?{_NUMBER}",
+        rf"(?<![0-9]){_NUMBER}[-_ ]?(?:steps?|iters?)(?![a-z])",
+        rf"{_WORD_START}ba{_NUMBER}(?![a-z])",
+        rf"(?:checkpoint|ckpt|chkpt|snapshot)s?[-_=. ]?{_NUMBER}",
+        rf"^{_NUMBER}(?:\.[a-z]+)?$",
+        rf"{_WORD_START}(?:epoch|ep)[-_=]?{_NUMBER}",
+    )
+]
+_EPOCH = _TELLING[-1]
+_LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?:\.[a-z]+)?$")
+# Eight bare digits may be a step, so a date needs separators or a time.
+_TIME = r"[-_ t]?(?:[-_:.]?[0-9]{2}){2,3}"
+_DATE = rf"(?<![0-9])20\d\d(?:[-_.][01]\d[-_.][0-3]\d(?:{_TIME})?|\d{{4}}(?=\D){_TIME})"
+# Numbers at the end of a name that are no step: a date and time, a metric, or a precision.
+_NO_STEP = re.compile(
+    rf"(?:{_DATE}|(?<![a-z0-9])[a-z_]{{0,20}}[-=]?[0-9]{{1,9}}\.[0-9]+|(?:fp|bf|int)(?:8|16|32))"
+    r"(?:\.[a-z]+)?$",
+    re.IGNORECASE,
+)
+# Accelerate numbers the models and optimizers of one step.
+_PART = re.compile(
+    r"(pytorch_model(_fsdp)?|optimizer)(_[0-9]{1,2})?|model|optim|weights|dcp|state|sharded"
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +69,7 @@ class Place:
     @property
     def run(self) -> Folders:
         """The same for all steps of one run."""
-        return (*self.save[:-1], *map(steps.scheme, self.save[-1:]))
+        return (*self.save[:-1], *map(_scheme, self.save[-1:]))
 
 
 def discover(root: Store) -> list[Place]:
@@ -61,6 +92,20 @@ def discover(root: Store) -> list[Place]:
     return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
 
 
+def saves(places: Iterable[Place]) -> list[list[Place]]:
+    """The parts of each save, oldest first. Saves without a step count only if none has one."""
+    grouped: dict[Folders, list[Place]] = {}
+    for place in places:
+        grouped.setdefault(place.save, []).append(place)
+    numbered = [parts for parts in grouped.values() if parts[0].step is not None]
+    return numbered or sorted(grouped.values(), key=lambda parts: max(map(_written, parts)))
+
+
+def _written(place: Place) -> float:
+    listing = place.store.list()
+    return max((info.modified or 0 for info in listing.files.values()), default=0) if listing else 0
+
+
 def below(root: Store, folders: Folders) -> Store:
     return reduce(lambda store, name: store.child(name), folders, root)
 
@@ -74,7 +119,7 @@ def _no_folder(root: Store) -> Exception:
 
 def _in_order(places: list[Place]) -> list[Place]:
     """By epoch first if every step has one, since steps may then start again in each."""
-    epochs = {p.name: steps.epoch(p.save) for p in places if p.step is not None}
+    epochs = {p.name: _epoch(p.save) for p in places if p.step is not None}
     by_epoch = None not in epochs.values()
 
     def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
@@ -84,15 +129,11 @@ def _in_order(places: list[Place]) -> list[Place]:
     return sorted(places, key=order)
 
 
-def _own_step(root: Store) -> int | None:
-    return steps.own_step(os.path.normpath(root.location).split(os.sep))
-
-
 def _place(root: Store, store: Store) -> Place:
     folders = tuple(store.label.removeprefix(root.join("")).split("/"))
-    if found := steps.find_step(folders):
+    if found := _find_step(folders):
         return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
-    depth = max((at + 1 for at, name in enumerate(folders) if not steps.is_part(name)), default=0)
+    depth = max((at + 1 for at, name in enumerate(folders) if not _is_part(name)), default=0)
     return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
 
 
@@ -113,8 +154,8 @@ def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
     runs = {place.run for place in places if place.save and place.step is not None}
     for parent in {run[:-1] for run in runs}:
         for name in (below(root, parent).list() or Listing({}, [])).folders:
-            save, found = (*parent, name), steps.find_step([name])
-            if save in known or (*parent, steps.scheme(name)) not in runs or not found:
+            save, found = (*parent, name), _find_step([name])
+            if save in known or (*parent, _scheme(name)) not in runs or not found:
                 continue
             store = below(root, save)
             listing = store.list()  # raises if it is only that we may not look
@@ -142,10 +183,53 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
         fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
         # A part of another name, such as an export, is due only if it has always been there.
         constant = set.intersection(*held[: fullest + 1]) if fullest else set()
-        due = constant | {part for part in held[fullest] if all(map(steps.is_part, part))}
+        due = constant | {part for part in held[fullest] if all(map(_is_part, part))}
         for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
             for part in due - present if present < held[fullest] else ():
                 store = below(root, (*first.save, *part))
                 store.list()  # raises if it is only that we may not look
                 why = f"{store.quoted()} holds no checkpoint, unlike at step"
                 yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")
+
+
+def _find_step(folders: Sequence[str]) -> tuple[int, int] | None:
+    """The position of the folder that names a step, and that step. The innermost one wins."""
+    named = [(at, name) for at, name in enumerate(folders) if not _is_part(name)][::-1]
+    for at, name in named:
+        if (step := _told_step(name)) is not None:
+            return at, step
+    for at, name in named[:1]:
+        if found := _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ ")):
+            return at, int(found[1])
+    return None
+
+
+def _own_step(root: Store) -> int | None:
+    """Of a folder that was given by itself, whose other ancestors may be called anything."""
+    folders = os.path.normpath(root.location).split(os.sep)
+    return _told_step(next((name for name in reversed(folders) if not _is_part(name)), ""))
+
+
+def _told_step(name: str) -> int | None:
+    name = _NO_STEP.sub("", name) if re.search(_DATE + "$", name, re.IGNORECASE) else name
+    return next((_number(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
+
+
+def _number(text: str) -> int:
+    factor = _FACTORS.get(text[-1].lower())
+    return round(float(text[:-1]) * factor) if factor else int(text)
+
+
+def _epoch(folders: Sequence[str]) -> int | None:
+    found = _EPOCH.search("/".join(folders))
+    return _number(found[1]) if found else None
+
+
+def _is_part(name: str) -> bool:
+    """Whether this names one of a step's checkpoints, and not the step."""
+    return _PART.fullmatch(name) is not None
+
+
+def _scheme(name: str) -> str:
+    """The same for the folders of a run's steps."""
+    return re.sub(r"[0-9]+", "#", name)

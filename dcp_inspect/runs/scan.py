@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
 
-from dcp_inspect.check.report import check
 from dcp_inspect.compare.stats.frames import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.display.frames import TEXT, rows_frame
-from dcp_inspect.display.page import Page
+from dcp_inspect.display.page import MAX_ROWS, Note, Page, Table, Tone
 from dcp_inspect.display.report import FINDINGS
 from dcp_inspect.errors import UsageError
+from dcp_inspect.findings import Aspect
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.progress import progress
-from dcp_inspect.runs.discover import Place, below, discover
-from dcp_inspect.runs.page import ScanFacts, scan_page
-from dcp_inspect.runs.visit import Followed, Visit, Visitor, saves
+from dcp_inspect.runs.discover import Place, below, discover, saves
+from dcp_inspect.runs.visit import Followed, Visit, Visitor
 from dcp_inspect.storage.store import Store
-from dcp_inspect.wording import counted, some
+from dcp_inspect.wording import byte_size, counted, some
 
 _WHERE = {"path": TEXT, "name": TEXT, "step": "Int64"}
 _HEALTH = {
@@ -33,26 +33,43 @@ _HEALTH = {
 }
 _REST = {"modified": "datetime64[ns, UTC]", "codes": "object", "detail": TEXT}
 _USUAL_STATS = ("norm", "nan", "inf")
+_MAX_NOTES = 8
+_NOT_SHOWN = ["path", "errors", "modified", "codes", "detail"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Facts:
+    """What a scan knows beside its rows."""
+
+    root: Store
+    newest: Sequence[Place]  # the parts of the newest sound save
+    count: int
+    faulty: int
+    deep: bool
+    checked: tuple[Aspect, ...]
+    not_checked: tuple[Aspect, ...]
+    findings: pd.DataFrame
+    stats: pd.DataFrame
 
 
 class Scan(pd.DataFrame):
     """A row for each checkpoint of a run. Whatever is derived from it is a plain DataFrame."""
 
     _metadata: ClassVar[list[str]] = ["_facts"]
-    _facts: ScanFacts
+    _facts: _Facts
 
     @property
     def newest_sound(self) -> str | None:
         """The folder of the highest step whose checkpoints are all `ok`. See `checked`."""
-        return self._facts.newest_path
+        return _folder(self._facts.root, self._facts.newest)
 
     @property
     def checked(self) -> tuple[str, ...]:
-        return self._facts.checked
+        return tuple(map(str, self._facts.checked))
 
     @property
     def not_checked(self) -> tuple[str, ...]:
-        return self._facts.not_checked
+        return tuple(map(str, self._facts.not_checked))
 
     @property
     def findings(self) -> pd.DataFrame:
@@ -64,8 +81,27 @@ class Scan(pd.DataFrame):
         """The statistics of each followed tensor in each checkpoint."""
         return self._facts.stats.copy()
 
-    def _page(self) -> Page:
-        return scan_page(self._facts, pd.DataFrame(self))
+    def _page(self, limit: int = MAX_ROWS) -> Page:
+        """The rows may have been edited since the scan, so no column is counted on."""
+        facts, rows = self._facts, pd.DataFrame(self)
+        shown = rows.drop(columns=_NOT_SHOWN, errors="ignore").tail(limit)
+        if "nbytes" in shown.columns and shown["nbytes"].dtype == "int64":
+            shown = shown.assign(nbytes=shown["nbytes"].map(byte_size)).rename(
+                columns={"nbytes": "size"}
+            )
+        title = f"The last {len(shown):,} of {len(rows):,}" if len(shown) < len(rows) else ""
+        parts: list[Table | Note] = [Table.of(title, shown, limit), *_notes(facts.findings)]
+        for label, aspects in (("Checked", facts.checked), ("Not checked", facts.not_checked)):
+            if aspects:
+                parts.append(
+                    Note(label, "; ".join(aspect.text.rstrip(".") for aspect in aspects) + ".")
+                )
+        health = f"{facts.faulty:,} not sound" if facts.faulty else "all sound"
+        lines = [
+            ("run", facts.root.label),
+            ("found", f"{counted(facts.count, 'checkpoint')}, {health}"),
+        ]
+        return Page(*_verdict(facts), lines, parts)
 
     def __repr__(self) -> str:
         return self._page().text()
@@ -82,7 +118,7 @@ def scan(
     executor: Executor | None,
 ) -> Scan:
     columns = _stats_columns(keys, stats)
-    visitor = _visitor(deep, Followed(keys) if columns else None, True, executor)
+    visitor = Visitor(deep, Followed(keys) if columns else None, True, executor)
     places, visits = discover(root), {}
     with progress("Scanning", len(places), " checkpoints") as advance:
         for place in places:
@@ -99,22 +135,11 @@ def scan(
 
 def newest_sound(root: Store, deep: bool, keys: Keys, stats: Iterable[str] | None) -> str | None:
     """What `scan` would name, but looking at no older step."""
-    visitor = _visitor(deep, Followed(keys) if _stats_columns(keys, stats) else None, False, None)
+    visitor = Visitor(deep, Followed(keys) if _stats_columns(keys, stats) else None, False, None)
     newest = _newest(discover(root), lambda place: visitor.visit(place).ok)
     if visitor.followed:
         visitor.followed.require_matches()
     return _folder(root, newest)
-
-
-def _visitor(
-    deep: bool, followed: Followed | None, compare_weights: bool, executor: Executor | None
-) -> Visitor:
-    return Visitor(
-        lambda store, index: check(store, index, deep, executor)._outcome,
-        followed,
-        compare_weights,
-        executor,
-    )
 
 
 def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
@@ -160,46 +185,70 @@ def _row(visit: Visit) -> tuple[Any, ...]:
 
 def _facts(
     root: Store, visits: list[Visit], newest: Sequence[Place], deep: bool, followed: bool
-) -> ScanFacts:
+) -> _Facts:
     findings = [
         (*_where(visit), *(getattr(finding, name) for name in FINDINGS))
         for visit in visits
         for finding in visit.findings
     ]
     stats = [(*_where(visit), *row) for visit in visits for row in visit.stats_rows]
-    checked = ["the metadata and the file listing of each checkpoint"]
-    checked += ["the structure and CRC of every item"] * deep
-    checked += ["the followed tensors for NaN and Inf"] * followed
-    # What `check` says of values is told below, and the folders that it left out have been seen.
-    phrases = (phrase for visit in visits if visit.ok for phrase in visit.not_checked)
-    not_checked = [
-        phrase for phrase in phrases if "stats()" not in phrase and "scan()" not in phrase
-    ]
-    if not followed:
-        not_checked.append("whether the values hold NaN or Inf (keys= or stats= follows them)")
-    elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
-        not_checked.append("the values of the tensors that were not followed")
-    not_checked += _doubts_about_order([visit.place for visit in visits])
-    return ScanFacts(
-        label=root.label,
-        newest_path=_folder(root, newest),
-        newest_names=tuple(place.name for place in newest),
-        newest_step=newest[0].step if newest else None,
+    checked = [Aspect("files", "the metadata and the file listing of each checkpoint")]
+    checked += [Aspect("crcs", "the structure and CRC of every item")] * deep
+    checked += [Aspect("values", "the followed tensors for NaN and Inf")] * followed
+    return _Facts(
+        root=root,
+        newest=newest,
         count=len(visits),
         faulty=sum(not visit.ok for visit in visits),
         deep=deep,
         checked=tuple(checked),
-        not_checked=tuple(dict.fromkeys(not_checked)),
+        not_checked=tuple(dict.fromkeys(_not_checked(visits, followed))),
         findings=rows_frame(_WHERE | FINDINGS, findings),
         stats=rows_frame(_WHERE | BY_TENSOR, stats),
     )
 
 
-def _doubts_about_order(places: list[Place]) -> Iterator[str]:
+def _not_checked(visits: list[Visit], followed: bool) -> Iterator[Aspect]:
+    # What `check` says of values is told below, and the folders that it left out have been seen.
+    aspects = (aspect for visit in visits if visit.ok for aspect in visit.not_checked)
+    yield from (aspect for aspect in aspects if aspect.id not in ("values", "subfolders"))
+    if not followed:
+        yield Aspect("values", "whether the values hold NaN or Inf (keys= or stats= follows them)")
+    elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
+        yield Aspect("values", "the values of the tensors that were not followed")
+    places = [visit.place for visit in visits]
     unnumbered = [place.name for place in places if place.step is None]
     if len(unnumbered) < len(places) and unnumbered:
-        yield f"whether {some(unnumbered, 3)}, with no step in the name, is newer"
+        yield Aspect("order", f"whether {some(unnumbered, 3)}, with no step in the name, is newer")
     elif len(saves(places)) > 1 and unnumbered:
-        yield "the order of steps: no name holds one, so file times stand in"
+        yield Aspect("order", "the order of steps: no name holds one, so file times stand in")
     if len(runs := {place.save[:-1] for place in places if place.step is not None}) > 1:
-        yield f"whether the steps in {counted(len(runs), 'folder')} are of one run"
+        yield Aspect(
+            "one-run", f"whether the steps in {counted(len(runs), 'folder')} are of one run"
+        )
+
+
+def _verdict(facts: _Facts) -> tuple[str, Tone]:
+    if not facts.newest:
+        return ("NO SOUND STEP" if facts.faulty < facts.count else "NO SOUND CHECKPOINT"), "error"
+    findings, names = facts.findings, [place.name for place in facts.newest]
+    own = findings["name"].isin(names) & (findings["severity"] == "warning")
+    step = "" if facts.newest[0].step is None else f" (step {facts.newest[0].step})"
+    depth = "a deep check" if facts.deep else "its metadata and file listing"
+    text = f"Newest sound: {some(names)}{step}, going by {depth}"
+    text += ", and by the followed values" if len(facts.stats) else ""
+    text += f", with {counted(int(own.sum()), 'warning')}" if own.any() else ""
+    return text, "warning" if facts.faulty or own.any() else "good"
+
+
+def _notes(findings: pd.DataFrame) -> Iterator[Note]:
+    """For each code, where it first appears. A fault often repeats at every later step."""
+    serious = findings[findings["severity"] != "info"].sort_values("severity", kind="stable")
+    groups = list(serious.groupby(["severity", "code"], sort=False))
+    for _, group in groups[:_MAX_NOTES]:
+        first, others = group.iloc[0], list(dict.fromkeys(group["name"]))[1:]
+        details = [f"Also in {some(others)}."] if others else []
+        label = f"{first['severity']} {first['code']} in {first['name']}"
+        yield Note(label, first["message"], first["severity"], details)
+    if len(groups) > _MAX_NOTES:
+        yield Note("More", "Other findings are in `.findings`.")

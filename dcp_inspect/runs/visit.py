@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
+from dcp_inspect.check import examine
+from dcp_inspect.check.codes import CODES as DAMAGE_CODES
 from dcp_inspect.compare.diff.weights import unchanged_weights, weight_keys
 from dcp_inspect.compare.stats.frames import tensor_row
 from dcp_inspect.compare.stats.survey import Surveyed, survey, tensor_keys
 from dcp_inspect.compare.stats.tally import Tally
 from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
-from dcp_inspect.findings import Finding, Outcome, Severity
+from dcp_inspect.findings import Aspect, Finding, Severity
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import read_index
 from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs.codes import CODES
 from dcp_inspect.runs.discover import Folders, Place
-from dcp_inspect.storage.store import FileInfo, Store
+from dcp_inspect.storage.store import FileInfo
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
 
 # The first of these codes among a checkpoint's errors gives its status. Any other is damage.
@@ -36,7 +40,7 @@ class Visit:
     place: Place
     files: dict[str, FileInfo]
     findings: list[Finding] = field(default_factory=list)
-    not_checked: tuple[str, ...] = ()
+    not_checked: tuple[Aspect, ...] = ()
     tensors: int | None = None
     world_size: int | None = None
     weights: int | None = None
@@ -85,7 +89,7 @@ class Followed:
 class Visitor:
     """A StorageError passes through, so that a failing mount never makes a step look damaged."""
 
-    check: Callable[[Store, Index], Outcome]
+    deep: bool
     followed: Followed | None
     compare_weights: bool
     executor: Executor | None
@@ -97,18 +101,22 @@ class Visitor:
         if place.absence or listing is None:
             absence = place.absence or f"{place.store.quoted()} went away during the scan"
             message = f"{absence}: the save failed, is still running, or is being deleted."
-            visit.findings.append(Finding("error", "no-checkpoint", message, "Use another step."))
+            visit.findings.append(CODES.finding("no-checkpoint", message, "Use another step."))
             return visit
         try:
             index = read_index(place.store, listing.files)
-            outcome = self.check(place.store, index)
-        except (DamageError, UnsupportedError, UsageError) as error:
-            code = error.code if isinstance(error, DamageError) else "unsupported"
-            visit.findings.append(Finding("error", code, str(error), ""))
+            diagnosis = examine(Reader(place.store, index), self.deep, self.executor)
+        except DamageError as error:
+            visit.findings.append(
+                DAMAGE_CODES.finding(error.code, str(error), "", severity="error")
+            )
+            return visit
+        except (UnsupportedError, UsageError) as error:
+            visit.findings.append(CODES.finding("unsupported", str(error), ""))
             return visit
         visit.files = dict(index.listing)
-        visit.findings = outcome.worst_first()
-        visit.not_checked = tuple(map(str, outcome.not_checked))
+        visit.findings = diagnosis.outcome.worst_first()
+        visit.not_checked = diagnosis.not_checked
         visit.tensors, visit.world_size = len(index.tensors), index.world_size
         if self.followed:
             self._follow(visit, index, self.followed.select(index))
@@ -127,10 +135,11 @@ class Visitor:
         visit.pooled = pooled if keys else None
         if visit.ok and "damaged" in faulty:
             key, whole, _ = faulty["damaged"][0]
-            visit.findings.append(Finding("error", "unreadable-values", str(whole.detail), "", key))
+            visit.findings.append(CODES.finding("unreadable-values", str(whole.detail), "", key))
         visit.findings += [_not_finite(faulty[s], s) for s in ("nan", "inf") if s in faulty]
         if unread := faulty.get("unsupported"):
-            visit.not_checked += (f"the values of {counted(len(unread), 'followed tensor')}",)
+            text = f"the values of {counted(len(unread), 'followed tensor')}"
+            visit.not_checked += (Aspect("unreadable-tensors", text),)
 
     def _compare_with_last(self, visit: Visit, index: Index) -> None:
         place, keys = visit.place, weight_keys(index)
@@ -149,7 +158,7 @@ class Visitor:
                 f"{some(gone, 3)}."
             )
             fix = "If it is an export or a salvage, it may not be enough to resume from."
-            visit.findings.append(Finding("warning", "keys-dropped", message, fix))
+            visit.findings.append(CODES.finding("keys-dropped", message, fix))
         stores = last[0].store, place.store
         visit.unchanged = len(unchanged_weights(stores, last[1], index, keys, self.executor))
         if visit.unchanged == len(keys):
@@ -158,7 +167,7 @@ class Visitor:
                 f"({counted(len(keys), 'tensor')}) is the same as in {quoted(last[0].name)}."
             )
             fix = "Unless the model is frozen, take its state dict anew for each save."
-            visit.findings.append(Finding("warning", "weights-unchanged", message, fix))
+            visit.findings.append(CODES.finding("weights-unchanged", message, fix))
 
 
 def _not_finite(tensors: list[Surveyed], status: str) -> Finding:
@@ -171,18 +180,4 @@ def _not_finite(tensors: list[Surveyed], status: str) -> Finding:
         f"{quoted(key)} at {list(whole.first_bad or ())}{writer}."
     )
     fix = "Resume from an earlier step. stats(by='shard') shows how far it has spread."
-    return Finding("error", f"{status}-values", message, fix, key, item.file, item.rank)
-
-
-def saves(places: Iterable[Place]) -> list[list[Place]]:
-    """The parts of each save, oldest first. Saves without a step count only if none has one."""
-    grouped: dict[Folders, list[Place]] = {}
-    for place in places:
-        grouped.setdefault(place.save, []).append(place)
-    numbered = [parts for parts in grouped.values() if parts[0].step is not None]
-    return numbered or sorted(grouped.values(), key=lambda parts: max(map(_written, parts)))
-
-
-def _written(place: Place) -> float:
-    listing = place.store.list()
-    return max((info.modified or 0 for info in listing.files.values()), default=0) if listing else 0
+    return CODES.finding(f"{status}-values", message, fix, key, item.file, item.rank)

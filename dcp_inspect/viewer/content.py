@@ -114,7 +114,7 @@ class ViewerContent:
 
     @cached_property
     def health(self) -> KeyHealth:
-        return KeyHealth(self.index, examine(self.reader.store, self.index, self.deep))
+        return KeyHealth(self.index, examine(self.reader, self.deep))
 
     def opening(self, key: str | None, color: str | int | None = None, **choices: Any) -> Shown:
         """By default, a damaged tensor or else one that shows the most of the mesh."""

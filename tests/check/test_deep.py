@@ -38,7 +38,7 @@ def test_a_flipped_bit_is_traced_to_its_shard(step10, new, part, code):
     assert where(the(report, code)) == ("error", KEY, FILE, 1)
     assert "[16:32, 0:32]" in the(report, code)["message"]
     assert lost(report) == {(KEY, (16, 0), (16, 32))}
-    diagnosis = examine(checkpoint._store, checkpoint._index, deep=True)
+    diagnosis = examine(checkpoint._reader, deep=True)
     row = checkpoint._index.tensors[KEY].first_row + 1
     assert diagnosis.damaged.nonzero()[0].tolist() == [row]
     assert diagnosis.codes[row] == code

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from dcp_inspect.check.ledger import Fault, Ledger
-from dcp_inspect.check.messages import only
+from dcp_inspect.check.examination import Examination, Fault, only
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index
 from dcp_inspect.wording import counted, quoted, rank_list, some
@@ -34,10 +33,10 @@ _NAMES_A_RANK = re.compile(r"(rank|shard|dp|process|proc|worker|gpu)[_.-]?[0-9]"
 _SETTINGS = re.compile(r"(^|[./])(args|cfg|configs?|hparams|hyper_parameters|param_groups)[./]")
 
 
-def suspect_killed_overwrite(ledger: Ledger) -> None:
-    listing = ledger.listing
-    if ledger.index.metadata_files != (names.METADATA,):
-        _suspect_two_saves(ledger)
+def suspect_killed_overwrite(exam: Examination) -> None:
+    listing = exam.listing
+    if exam.index.metadata_files != (names.METADATA,):
+        _suspect_two_saves(exam)
         return
     if names.METADATA not in listing:
         return
@@ -46,8 +45,8 @@ def suspect_killed_overwrite(ledger: Ledger) -> None:
             f"{quoted(unfinished)} lies beside `.metadata`: a later save into this folder was "
             "killed in its last step, or is still running. The data files may be that save's."
         )
-        ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=unfinished))
-    dated = _dated(ledger, (*ledger.file_rows, names.METADATA))
+        exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=unfinished))
+    dated = _dated(exam, (*exam.file_rows, names.METADATA))
     if names.METADATA in dated and (found := written_after_a_pause(dated)):
         newer, pause = found
         what = (
@@ -56,13 +55,13 @@ def suspect_killed_overwrite(ledger: Ledger) -> None:
             "though a save writes `.metadata` last. Unless you restored them from a copy, a save "
             "over this checkpoint was probably killed, and it is now a mix of two steps."
         )
-        ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=only(newer)))
+        exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=only(newer)))
 
 
-def _suspect_two_saves(ledger: Ledger) -> None:
+def _suspect_two_saves(exam: Examination) -> None:
     """Where each rank writes for itself, no file marks the end of a save."""
-    own = (*ledger.file_rows, *ledger.index.metadata_files)
-    dated = _dated(ledger, [name for name in own if names.writing_rank(name) is not None])
+    own = (*exam.file_rows, *exam.index.metadata_files)
+    dated = _dated(exam, [name for name in own if names.writing_rank(name) is not None])
     if found := written_after_a_pause(dated):
         newer, pause = found
         what = (
@@ -71,11 +70,11 @@ def _suspect_two_saves(ledger: Ledger) -> None:
             "them here later, a save over this checkpoint was probably killed, and it is now a mix "
             "of two steps."
         )
-        ledger.add(Fault("overwrite-suspected", what, _MIXED_FIX, "warning", file=only(newer)))
+        exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=only(newer)))
 
 
-def _dated(ledger: Ledger, files: Iterable[str]) -> dict[str, tuple[float, int]]:
-    infos = {name: ledger.listing[name] for name in files if name in ledger.listing}
+def _dated(exam: Examination, files: Iterable[str]) -> dict[str, tuple[float, int]]:
+    infos = {name: exam.listing[name] for name in files if name in exam.listing}
     return {name: (at, size) for name, (size, at) in infos.items() if at is not None}
 
 
@@ -118,11 +117,11 @@ def _of_ranks(files: list[str]) -> str:
     return f", of {rank_list(ranks)}" if ranks else ""
 
 
-def suspect_mixed_steps(ledger: Ledger, steps: Mapping[int, float]) -> None:
+def suspect_mixed_steps(exam: Examination, steps: Mapping[int, float]) -> None:
     """Parameters may have taken different numbers of steps, but that would not follow the files."""
     optimizers: dict[str, dict[str, set[float]]] = {}
     for row, step in steps.items():
-        item = ledger.item(row)
+        item = exam.item(row)
         owner = re.split(r"(?:^|\.)state\.", item.key, maxsplit=1)[0]
         optimizers.setdefault(owner, {}).setdefault(str(item.file), set()).add(step)
     for owner, by_file in optimizers.items():
@@ -132,7 +131,7 @@ def suspect_mixed_steps(ledger: Ledger, steps: Mapping[int, float]) -> None:
         for file, (step,) in by_file.items():
             by_step.setdefault(step, []).append(file)
         if len(by_step) > 1:
-            ledger.add(_mixed_steps(owner, by_step))
+            exam.add(_mixed_steps(owner, by_step))
 
 
 def _mixed_steps(owner: str, by_step: dict[float, list[str]]) -> Fault:
@@ -147,13 +146,11 @@ def _mixed_steps(owner: str, by_step: dict[float, list[str]]) -> Fault:
     )
     odd = [file for _, files in commonest_first[1:] for file in files]
     outvoted = len(commonest_first[0][1]) > 1
-    return Fault(
-        "steps-disagree", what, _MIXED_FIX, "warning", file=only(odd) if outvoted else None
-    )
+    return Fault("steps-disagree", what, _MIXED_FIX, file=only(odd) if outvoted else None)
 
 
-def suspect_shared_state(ledger: Ledger) -> None:
-    index = ledger.index
+def suspect_shared_state(exam: Examination) -> None:
+    index = exam.index
     if index.dialect.metadata_per_rank or (index.world_size or 1) < 2:
         return
     families: dict[str, list[str]] = {}
@@ -173,7 +170,7 @@ def suspect_shared_state(ledger: Ledger) -> None:
                 "Ignore this if all ranks share that state. Otherwise put the rank into its key, "
                 "as in f'rng_rank{rank}'; check_state() before a save tells which is the case."
             )
-            ledger.add(Fault("rank-state-stored-once", what, fix, "warning", keys[0]))
+            exam.add(Fault("rank-state-stored-once", what, fix, key=keys[0]))
 
 
 def _is_one_ranks_state(index: Index, family: str, keys: list[str]) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dcp_inspect import testing
-from dcp_inspect.check.clues import written_after_a_pause
+from dcp_inspect.check.suspicions import written_after_a_pause
 from tests import corpus
 from tests.check.reports import check, codes, the, where
 

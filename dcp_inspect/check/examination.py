@@ -1,0 +1,246 @@
+"""What one check has found so far: faults, the rows that they cost, and how to tell of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.check.codes import CODES
+from dcp_inspect.errors import DamageError
+from dcp_inspect.findings import Finding, Severity
+from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Index, Item
+from dcp_inspect.formats.names import writing_rank
+from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.storage.store import Store
+from dcp_inspect.wording import counted, quoted, rank_list, region, some
+
+Mask = NDArray[np.bool_]
+T = TypeVar("T")
+
+SEPARATE_FINDINGS = 16
+"""More faults of one code than this become one finding."""
+
+NAMED_CASUALTIES = 8
+RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
+LFS_PULL = "Run `git lfs pull` in the clone."
+
+
+class Casualty(NamedTuple):
+    """A region that cannot be read or trusted. An object, or an unknown extent, has no box."""
+
+    key: str
+    offsets: tuple[int, ...] | None
+    sizes: tuple[int, ...] | None
+    code: str
+    file: str | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """A finding before it is worded. It costs `rows`, and `regions` that no row stands for."""
+
+    code: str
+    what: str
+    fix: str
+    _: KW_ONLY
+    instead: Severity | None = None  # of the code's usual severity
+    key: str | None = None
+    file: str | None = None
+    rank: int | None = None
+    rows: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    regions: tuple[Casualty, ...] = ()
+
+    @property
+    def severity(self) -> Severity:
+        return self.instead or CODES[self.code].severity
+
+    @classmethod
+    def of(cls, error: DamageError, file: str | None, regions: tuple[Casualty, ...] = ()) -> Fault:
+        """The error's own message has the cause and the particular cure."""
+        fix = LFS_PULL if error.code == "lfs-pointer" else RESTORE
+        return cls(error.code, str(error), fix, instead="error", file=file, regions=regions)
+
+
+class Examination:
+    """Arrays have an entry for each row of the index. `checked` maps an aspect's id to its text."""
+
+    def __init__(self, store: Store, index: Index) -> None:
+        self.store, self.index, self.listing = store, index, index.listing
+        self.faults: list[Fault] = []
+        self.checked: dict[str, str] = {}
+        self.not_checked: dict[str, str] = {}
+        self.damaged: Mask = np.zeros(len(index.file), bool)
+        self.codes: NDArray[np.object_] = np.full(len(index.file), None)
+        # Moves, for a tensor in a safetensors blob, once the blob's header has been read.
+        self.start: Ints = index.file_offset.copy()
+        # The CRC-32 of each item's stored bytes, where a deep check has read them.
+        self.crc: Ints = np.full(len(index.file), UNKNOWN)
+        self.row_keys = [*index.tensors, *index.objects]
+        counts = [len(tensor.chunks) for tensor in index.tensors.values()]
+        counts += map(len, index.objects.values())
+        self.key_of_row: Ints = np.repeat(np.arange(len(counts)), np.array(counts, np.int64))
+
+    def add(self, fault: Fault) -> None:
+        self.faults.append(fault)
+        fresh = self.sound(fault.rows)
+        self.damaged[fresh], self.codes[fresh] = True, fault.code
+
+    @property
+    def has_errors(self) -> bool:
+        return any(fault.severity == "error" for fault in self.faults)
+
+    def sound(self, rows: Ints) -> Ints:
+        """Those of `rows` that no fault has claimed yet."""
+        return rows[~self.damaged[rows]]
+
+    def key(self, row: int) -> str:
+        key: str = self.row_keys[self.key_of_row.item(row)]
+        return key
+
+    def keys_of(self, rows: Ints | Mask) -> list[str]:
+        return [self.row_keys[key] for key in np.unique(self.key_of_row[rows]).tolist()]
+
+    def item(self, row: int) -> Item:
+        key = self.key(row)
+        if tensor := self.index.tensors.get(key):
+            return self.index.chunk_item(tensor, row - tensor.first_row)
+        return self.index.object_item(key, row)
+
+    def casualty(self, row: int) -> Casualty:
+        item = self.item(row)
+        offsets, sizes = (item.offsets, item.sizes) if item.dtype else (None, None)
+        return Casualty(item.key, offsets, sizes, self.codes[row], item.file, item.rank)
+
+    def casualties(self) -> Iterator[Casualty]:
+        yield from map(self.casualty, np.flatnonzero(self.lost()).tolist())
+        for fault in self.faults:
+            yield from fault.regions
+
+    def lost(self) -> Mask:
+        """The damaged rows that hold values, and have no intact copy."""
+        if not self.damaged.any():
+            return self.damaged
+        survives = np.zeros(len(self.damaged), bool)
+        survives[self.original[~self.damaged]] = True
+        return self.damaged & ~survives[self.original] & ~self.is_empty
+
+    def intact_keys(self) -> tuple[str, ...]:
+        hit = {*self.keys_of(self.lost())}
+        hit |= {region.key for fault in self.faults for region in fault.regions}
+        return tuple(key for key in self.index.keys if key not in hit)
+
+    @cached_property
+    def original(self) -> Ints:
+        """For each row, the first row of the same key and box. Replicas are neighbours."""
+        rows = np.arange(len(self.damaged))
+        repeats = np.zeros(len(rows), bool)
+        repeats[1:] = self.key_of_row[1:] == self.key_of_row[:-1]
+        for tensor in self.index.tensors.values():
+            if len(tensor.chunks) > 1:
+                boxes = np.hstack([tensor.chunks.offsets, tensor.chunks.sizes])
+                repeats[tensor.rows][1:] = (boxes[1:] == boxes[:-1]).all(axis=1)
+        return np.maximum.accumulate(np.where(repeats, 0, rows))
+
+    @cached_property
+    def is_empty(self) -> Mask:
+        empty = np.zeros(len(self.damaged), bool)
+        for tensor in self.index.tensors.values():
+            empty[tensor.rows] = ~tensor.chunks.sizes.all(axis=1)
+        return empty
+
+    @cached_property
+    def in_blob(self) -> Mask:
+        blobs = [transforms == (IN_SAFETENSORS,) for transforms in self.index.transform_sets]
+        return np.array(blobs, bool)[self.index.transform]
+
+    @cached_property
+    def file_rows(self) -> dict[str, Ints]:
+        """The rows of each file that has any, in the order of their bytes."""
+        index = self.index
+        order = np.lexsort((index.file_offset, index.file))
+        bounds = np.searchsorted(index.file[order], np.arange(len(index.file_names) + 1)).tolist()
+        spans = zip(index.file_names, bounds, bounds[1:], strict=False)
+        return {name: order[first:last] for name, first, last in spans if first < last}
+
+
+def only(things: Collection[T]) -> T | None:
+    """The one thing that a finding is about, if there is just one."""
+    return next(iter(things)) if len(things) == 1 else None
+
+
+def file_name(name: str) -> str:
+    rank = writing_rank(name)
+    return quoted(name) + ("" if rank is None else f" (rank {rank})")
+
+
+def place(key: str, offsets: tuple[int, ...] | None, sizes: tuple[int, ...] | None) -> str:
+    return quoted(key) + (f" {region(offsets, sizes)}" if offsets and sizes else "")
+
+
+def findings(exam: Examination) -> tuple[Finding, ...]:
+    lost = exam.lost()
+    keys = len(exam.index.keys) + len(exam.index.lost_keys)
+    intact = len(exam.intact_keys())
+    remains = f"{intact:,} of {counted(keys, 'key')} {'is' if intact == 1 else 'are'} still whole."
+    return tuple(_finding(exam, fault, lost, remains) for fault in _grouped(exam.faults))
+
+
+def _grouped(faults: list[Fault]) -> Iterator[Fault]:
+    by_code: dict[tuple[str, str], list[Fault]] = {}
+    for fault in faults:
+        by_code.setdefault((fault.code, fault.severity), []).append(fault)
+    for alike in by_code.values():
+        yield from alike if len(alike) <= SEPARATE_FINDINGS else [_merged(alike)]
+
+
+def _merged(faults: list[Fault]) -> Fault:
+    files = dict.fromkeys(fault.file for fault in faults if fault.file)
+    ranks = {rank for rank in map(writing_rank, files) if rank is not None}
+    keys = dict.fromkeys(fault.key for fault in faults if fault.key)
+    where = some(files or keys, 3) + (f", of {rank_list(ranks)}" if ranks else "")
+    return replace(
+        faults[0],
+        what=f"{len(faults):,} faults of this kind, in {where}. The first: {faults[0].what}",
+        key=only(keys) if all(fault.key for fault in faults) else None,
+        file=only(files),
+        rank=None,
+        rows=np.concatenate([fault.rows for fault in faults]),
+        regions=tuple(chain.from_iterable(fault.regions for fault in faults)),
+    )
+
+
+def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Finding:
+    rows = np.sort(fault.rows[lost[fault.rows]])
+    count = len(rows) + len(fault.regions)
+    casualties = chain(map(exam.casualty, rows[:NAMED_CASUALTIES].tolist()), fault.regions)
+    named = list(islice(casualties, NAMED_CASUALTIES))
+    sentences = [fault.what]
+    if count and not (count == 1 and place(*named[0][:3]) in fault.what):
+        sentences.append(_losses(named, count))
+    if copied := int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum()):
+        sentences.append(f"Another file has a copy of {counted(copied, 'affected item')}.")
+    if count or len(fault.rows):
+        sentences.append(remains)
+    key = fault.key or only({*exam.keys_of(rows), *(casualty.key for casualty in fault.regions)})
+    rank = writing_rank(fault.file) if fault.rank is None and fault.file else fault.rank
+    message = " ".join(sentences)
+    return CODES.finding(
+        fault.code, message, fault.fix, key, fault.file, rank, severity=fault.severity
+    )
+
+
+def _losses(named: list[Casualty], count: int) -> str:
+    listed = ", ".join(place(*casualty[:3]) for casualty in named)
+    more = (
+        f" and {count - len(named):,} more, listed in the report's `casualties`"
+        if count > len(named)
+        else ""
+    )
+    return f"Lost: {listed}{more}."
