@@ -24,7 +24,7 @@ if _TYPE_CHECKING:
     )
     from dcp_inspect.live.playground import playground
     from dcp_inspect.live.recording import RecordingPlanner
-    from dcp_inspect.preflight.renaming import RenamingPlanner
+    from dcp_inspect.preflight.planner import RenamingPlanner
     from dcp_inspect.runs.scan import Scan
 
 __version__ = "0.1.0"
@@ -56,7 +56,7 @@ __all__ = [
 _HOMES = {
     "live.playground": ("playground",),
     "live.api": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
-    "preflight.renaming": ("RenamingPlanner",),
+    "preflight.planner": ("RenamingPlanner",),
     "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
     "formats.pickle.placeholder": ("Placeholder",),
     "live.recording": ("RecordingPlanner",),

@@ -225,10 +225,17 @@ class Checkpoint:
     def preflight(
         self, state_dict: Any, *, rename: Rename = None, planner: DefaultLoadPlanner | None = None
     ) -> PreflightReport:
-        """Predict `dcp.load(state_dict, planner=planner)`. Reads no tensor, and changes nothing."""
+        """Predict `dcp.load(state_dict, planner=planner)`. Reads no tensor, and changes nothing.
+
+        `state_dict` is what you would load into, real or on the meta device. With `rename`, a
+        mapping or function from saved keys to the target's, the report is about a load with
+        `RenamingPlanner(rename)`. `planner` is the `DefaultLoadPlanner` that you will load with.
+
+            report = ckpt.preflight({"model": model, "optim": optimizer})
+        """
         from dcp_inspect.preflight.report import preflight
 
-        return preflight(self._store, self._index, state_dict, rename=rename, planner=planner)
+        return preflight(self._reader, state_dict, rename, planner)
 
     def plan_load(
         self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None

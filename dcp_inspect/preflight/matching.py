@@ -10,12 +10,58 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import groupby
+from difflib import SequenceMatcher
+from functools import cached_property, lru_cache
+from itertools import filterfalse, groupby
 from typing import NamedTuple
 
-from dcp_inspect.preflight.edits import Edits, Parts, edits, roots
-from dcp_inspect.preflight.records import Shape
+from dcp_inspect.preflight.load import Shape
+
+Parts = tuple[str, ...]
+Edits = tuple[tuple[Parts, Parts], ...]
+
+WRAPPERS = frozenset(
+    {
+        "module",
+        "_module",
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+        "_fpw_module",
+        "_forward_module",
+        "_dmp_wrapped_module",
+    }
+)
+
+
+def unwrapped(key: str) -> Parts:
+    *path, last = key.split(".")
+    return (*filterfalse(WRAPPERS.__contains__, path), last)
+
+
+def roots(old: Parts, new: Parts) -> tuple[Parts, Parts]:
+    """What is left of two keys without their common ending."""
+    shared, most = 0, min(len(old), len(new))
+    while shared < most and old[-1 - shared] == new[-1 - shared]:
+        shared += 1
+    return old[: len(old) - shared], new[: len(new) - shared]
+
+
+def edits(old: Parts, new: Parts) -> Edits:
+    """The runs of parts that differ. Numbers are masked, so that all layers give the same edits."""
+    old, new = roots(old, new)
+    return _masked_edits(_masked(old), _masked(new))
+
+
+def _masked(parts: Parts) -> Parts:
+    return tuple("N" if part.isdecimal() else part for part in parts)
+
+
+@lru_cache(maxsize=4096)
+def _masked_edits(old: Parts, new: Parts) -> Edits:
+    steps = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return tuple((old[a:b], new[c:d]) for tag, a, b, c, d in steps if tag != "equal")
+
 
 # A group is split until comparing all of its pairs costs this much for each key.
 _PAIRS_PER_KEY = 4
@@ -45,7 +91,7 @@ class Name:
         return frozenset(part + "." * parts[:at].count(part) for at, part in enumerate(parts))
 
 
-class Pair(NamedTuple):
+class NamePair(NamedTuple):
     saved: Name
     wanted: Name
 
@@ -68,7 +114,7 @@ class Matches:
 
 
 def match(saved: Mapping[str, Name], wanted: Mapping[str, Name]) -> Matches:
-    search = _Search()
+    search = _Pairing()
     unread, missing = (
         [name for key, name in own.items() if key not in other and len(name.parts) <= _MOST_PARTS]
         for own, other in ((saved, wanted), (wanted, saved))
@@ -115,15 +161,15 @@ def _is_small(saved: Sequence[Name], wanted: Sequence[Name]) -> bool:
     return len(saved) * len(wanted) <= _PAIRS_PER_KEY * (len(saved) + len(wanted))
 
 
-def _wrapper_score(pair: Pair) -> tuple[int, int]:
+def _wrapper_score(pair: NamePair) -> tuple[int, int]:
     return pair.fits, len(set(pair.saved.key.split(".")) & set(pair.wanted.key.split(".")))
 
 
-def _shared_score(pair: Pair) -> tuple[int, int]:
+def _shared_score(pair: NamePair) -> tuple[int, int]:
     return len(pair.saved.bag & pair.wanted.bag), pair.fits
 
 
-def _keeps_numbers(pair: Pair) -> bool:
+def _keeps_numbers(pair: NamePair) -> bool:
     """Layer 3 is never layer 4, nor `rank_0` `rank_1`. A list around the whole may add a number."""
     old, new = pair
     if old.parts == new.parts:
@@ -136,9 +182,9 @@ def _keeps_numbers(pair: Pair) -> bool:
 
 
 @dataclass
-class _Search:
-    pairs: list[Pair] = field(default_factory=list)
-    ties: list[Pair] = field(default_factory=list)
+class _Pairing:
+    pairs: list[NamePair] = field(default_factory=list)
+    ties: list[NamePair] = field(default_factory=list)
     taken: set[Name] = field(default_factory=set)
 
     def free(self, names: Iterable[Name]) -> list[Name]:
@@ -171,9 +217,11 @@ class _Search:
             self.settle(saved, wanted, _shared_score)
 
     def settle(
-        self, saved: list[Name], wanted: list[Name], score: Callable[[Pair], tuple[int, int]]
+        self, saved: list[Name], wanted: list[Name], score: Callable[[NamePair], tuple[int, int]]
     ) -> None:
-        pairs = sorted((Pair(old, new) for old in saved for new in wanted), key=score, reverse=True)
+        pairs = sorted(
+            (NamePair(old, new) for old in saved for new in wanted), key=score, reverse=True
+        )
         for _, equals in groupby(pairs, score):
             level = [p for p in equals if self.taken.isdisjoint(p) and _keeps_numbers(p)]
             uses = Counter(name for pair in level for name in pair)
@@ -185,7 +233,9 @@ class _Search:
             self.taken.update(uses)
 
 
-def _break_ties(pairs: list[Pair], ties: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+def _break_ties(
+    pairs: list[NamePair], ties: list[NamePair]
+) -> tuple[list[NamePair], list[NamePair]]:
     if not ties:
         return pairs, ties
     rule = {pair: pair.edits for pair in (*pairs, *ties)}
@@ -229,8 +279,8 @@ class _Tree:
 
 
 def _plausible(
-    pairs: list[Pair], saved: Mapping[str, Name], wanted: Mapping[str, Name]
-) -> list[Pair]:
+    pairs: list[NamePair], saved: Mapping[str, Name], wanted: Mapping[str, Name]
+) -> list[NamePair]:
     """Leave out coincidences: a name changes with its subtree, and not into its own twin."""
     if all(old.parts == new.parts for old, new in pairs):
         return pairs
@@ -238,7 +288,7 @@ def _plausible(
     trees = _Tree(saved.values(), explained), _Tree(wanted.values(), explained)
     verdicts: dict[tuple[Parts, Parts], bool] = {((), ()): True}
 
-    def holds(pair: Pair) -> bool:
+    def holds(pair: NamePair) -> bool:
         ends = roots(pair.saved.parts, pair.wanted.parts)
         if ends not in verdicts:
             agree = sum(map(_Tree.mostly_explained, trees, ends))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from dcp_inspect.findings import Finding, Severity
-from dcp_inspect.preflight import optimizer_keys
-from dcp_inspect.preflight.edits import unwrapped
-from dcp_inspect.preflight.optimizer_keys import Groups, recorded_names
-from dcp_inspect.preflight.records import Load
-from dcp_inspect.preflight.rename import target_groups
+from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.optimizer_keys import Groups, recorded_names
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import Explained, Load, explained
+from dcp_inspect.preflight.matching import unwrapped
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _Parameters = Mapping[str, Mapping[str, str]]
@@ -29,33 +27,23 @@ _CREATE_BY_NUMBER = (
 )
 
 
-class Explained(NamedTuple):
-    """A finding, and the missing or unread keys that it accounts for."""
-
-    finding: Finding
-    keys: list[str]
-
-
 @dataclass(frozen=True)
 class _Optimizer:
     load: Load
     prefix: str
     saved: _Parameters
     wanted: _Parameters
-    groups: Groups
+
+    @property
+    def groups(self) -> Groups:
+        return self.load.target.groups.get(self.prefix, {})
 
     @property
     def label(self) -> str:
         return f"the optimizer {quoted(self.prefix[:-1])}" if self.prefix else "the optimizer"
 
-    def title(self, parameter: str, names: Mapping[str, str]) -> str:
-        name = names.get(parameter)
-        return (
-            f"parameter {parameter} ({quoted(name)})" if name else f"parameter {quoted(parameter)}"
-        )
 
-
-def review_optimizers(load: Load, saved_groups: Mapping[str, Groups]) -> Iterator[Explained]:
+def review_optimizers(load: Load) -> Iterator[Explained]:
     """`load` has the found rename applied, so that a wrapper is not taken for lost state."""
     target = load.target
     saved_prefixes = optimizer_keys.prefixes(load.index.keys)
@@ -66,16 +54,14 @@ def review_optimizers(load: Load, saved_groups: Mapping[str, Groups]) -> Iterato
     saved = optimizer_keys.by_parameter(
         optimizer_keys.state_keys(load.source, prefixes | saved_prefixes)
     )
-    groups = target_groups(target)
     for prefix in sorted(prefixes):
         origin = origins.get(prefix, prefix)
         if origin not in saved_prefixes and prefix not in saved:
             continue
         stored = saved.get(origin, {}) | saved.get(prefix, {})
-        optimizer = _Optimizer(load, prefix, stored, wanted.get(prefix, {}), groups.get(prefix, {}))
+        optimizer = _Optimizer(load, prefix, stored, wanted.get(prefix, {}))
         yield from _review_state(optimizer)
-        for finding in _review_groups(optimizer, saved_groups.get(origin, {})):
-            yield Explained(finding, [])
+        yield from _review_groups(optimizer, load.groups.get(origin, {}))
 
 
 def _origins(load: Load) -> dict[str, str]:
@@ -96,12 +82,16 @@ def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
         return
     live = optimizer.load.target.optimizers.get(optimizer.prefix, {})
     names = recorded_names(optimizer.groups) | {n: p.name for n, p in live.items() if p.name}
+
+    def title(parameter: str) -> str:
+        name = f"{parameter} ({quoted(names[parameter])})" if parameter in names else None
+        return f"parameter {name or quoted(parameter)} of {optimizer.label}"
+
     for parameter, slots in wanted.items():
-        title = optimizer.title(parameter, names)
         if parameter not in saved:
-            yield _never_trained(optimizer, title, list(slots.values()))
+            yield _never_trained(optimizer, title(parameter), list(slots.values()))
         elif slots.keys() != saved[parameter].keys():
-            yield _partial(optimizer, title, saved[parameter], slots)
+            yield _partial(title(parameter), saved[parameter], slots)
     dropped = [parameter for parameter in saved if parameter not in wanted]
     held = _endings(optimizer.load) if dropped else set()
     for parameter in dropped:
@@ -109,13 +99,13 @@ def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
         if parameter.isdecimal() or unwrapped(parameter) in held:
             trainable = parameter in live and live[parameter].trainable
             keys = list(saved[parameter].values())
-            yield _dropped(optimizer, optimizer.title(parameter, names), keys, trainable)
+            yield _dropped(title(parameter), keys, trainable)
 
 
 def _endings(load: Load) -> set[tuple[str, ...]]:
     """Whatever could be the name of a parameter that the target has."""
     names = [key for key, entry in load.wanted.items() if entry.shape is not None]
-    for groups in target_groups(load.target).values():
+    for groups in load.target.groups.values():
         names += [str(name) for group in groups.values() for name in group.get("params", ())]
     return {parts[start:] for parts in map(unwrapped, names) for start in range(len(parts))}
 
@@ -130,7 +120,7 @@ def _fresh(optimizer: _Optimizer) -> Explained:
         "no state before its first step."
     )
     fix = _CREATE_BY_NUMBER if all(map(str.isdecimal, optimizer.saved)) else _CREATE_BY_NAME
-    return Explained(Finding("error", "optimizer-state-unread", message, fix, keys[0]), keys)
+    return explained("optimizer-state-unread", message, fix, keys)
 
 
 def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
@@ -152,84 +142,59 @@ def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
         if numbered
         else _CREATE_BY_NAME
     )
-    return Explained(Finding("error", "optimizer-numbering", message, fix, keys[0]), keys)
+    return explained("optimizer-numbering", message, fix, keys)
 
 
 def _never_trained(optimizer: _Optimizer, title: str, keys: list[str]) -> Explained:
-    cause = (
+    message = f"The checkpoint has no state at all for {title}. " + (
         "It never had a gradient before the save: it was frozen or unused, or it is new."
         if optimizer.saved
         else "No parameter has any: it was saved before its first step, or keeps no state."
     )
-    finding = Finding(
-        "warning" if optimizer.load.target.partial else "error",
-        "parameter-state-missing",
-        f"The checkpoint has no state at all for {title} of {optimizer.label}. {cause}",
-        "To start it afresh, load with DefaultLoadPlanner(allow_partial_load=True). Or freeze it.",
-        keys[0],
-    )
-    return Explained(finding, keys)
+    fix = "To start it afresh, load with DefaultLoadPlanner(allow_partial_load=True). Or freeze it."
+    return explained("parameter-state-missing", message, fix, keys, optimizer.load.target.lacking)
 
 
-def _dropped(optimizer: _Optimizer, title: str, keys: list[str], trainable: bool) -> Explained:
-    cause = (
+def _dropped(title: str, keys: list[str], trainable: bool) -> Explained:
+    message = f"The saved state for {title} will be silently dropped. " + (
         "It is trainable, but has had no gradient yet, so it has no state to fill."
         if trainable
         else "It is now frozen, has left the optimizer, or has had no gradient yet."
     )
-    finding = Finding(
-        "error" if trainable else "warning",
-        "parameter-state-unread",
-        f"The saved state for {title} of {optimizer.label} will be silently dropped. {cause}",
-        "If it is to be trained, let it require a gradient, and create its state before the load.",
-        keys[0],
-    )
-    return Explained(finding, keys)
+    fix = "If it is to be trained, let it require a gradient, and create its state before the load."
+    return explained("parameter-state-unread", message, fix, keys, "error" if trainable else None)
 
 
-def _partial(
-    optimizer: _Optimizer, title: str, saved: Mapping[str, str], wanted: Mapping[str, str]
-) -> Explained:
+def _partial(title: str, saved: Mapping[str, str], wanted: Mapping[str, str]) -> Explained:
     lacking = {slot: key for slot, key in wanted.items() if slot not in saved}
     spare = {slot: key for slot, key in saved.items() if slot not in wanted}
     parts = [f"the checkpoint lacks {some(lacking)}"] if lacking else []
     parts += [f"nothing will read its {some(spare)}"] if spare else []
-    keys = [*lacking.values(), *spare.values()]
-    finding = Finding(
-        "error",
-        "parameter-state-partial",
-        f"The state for {title} of {optimizer.label} matches only in part: {', and '.join(parts)}.",
-        "Use the optimizer class and options (amsgrad, momentum) of the run that saved.",
-        keys[0],
-    )
-    return Explained(finding, keys)
+    message = f"The state for {title} matches only in part: {', and '.join(parts)}."
+    fix = "Use the optimizer class and options (amsgrad, momentum) of the run that saved."
+    return explained("parameter-state-partial", message, fix, [*lacking.values(), *spare.values()])
 
 
-def _review_groups(optimizer: _Optimizer, saved: Groups) -> Iterator[Finding]:
+def _review_groups(optimizer: _Optimizer, saved: Groups) -> Iterator[Explained]:
     for number, group in optimizer.groups.items():
         stored = saved.get(number, {})
         if "params" in stored and "params" in group and (fault := _group_fault(stored, group)):
-            yield Finding(
-                fault[0],
-                "parameter-group-mismatch",
-                f"Group {number} of {optimizer.label} {fault[1]}.",
-                "Build the optimizer with the parameters, groups and order of the run that saved.",
-                f"{optimizer.prefix}param_groups.{number}.params",
-            )
+            message = f"Group {number} of {optimizer.label} {fault}."
+            fix = "Build the optimizer with the parameters, groups and order of the run that saved."
+            key = f"{optimizer.prefix}param_groups.{number}.params"
+            yield Explained(CODES.finding("parameter-group-mismatch", message, fix, key), [])
 
 
-def _group_fault(
-    saved: Mapping[str, list[object]], wanted: Mapping[str, list[object]]
-) -> tuple[Severity, str] | None:
+def _group_fault(saved: Mapping[str, list[object]], wanted: Mapping[str, list[object]]) -> str:
     old, new = saved["params"], wanted["params"]
     if all(type(name) is int for name in new) and len(old) != len(new):
         sizes = f"{counted(len(new), 'parameter')} and was saved with {len(old):,}"
-        return "error", f"has {sizes}, which its load_state_dict refuses"
+        return f"has {sizes}, which its load_state_dict refuses"
     if all(type(name) is int for name in (*old, *new)):
         before, now = (
             [unwrapped(str(name)) for name in group.get("param_names", ())]
             for group in (saved, wanted)
         )
         if before != now and sorted(before) == sorted(now):
-            return "error", "has its parameters in another order, so they get one another's state"
-    return None
+            return "has its parameters in another order, so they get one another's state"
+    return ""

@@ -1,24 +1,28 @@
-"""Search for the rename that repairs a load."""
+"""Search for the rename that repairs a load, and tell it as a few rules."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from dcp_inspect.preflight import optimizer_keys
-from dcp_inspect.preflight.edits import unwrapped
-from dcp_inspect.preflight.matching import Matches, Name, match
-from dcp_inspect.preflight.optimizer_keys import Groups, StateKey, recorded_names
-from dcp_inspect.preflight.records import Load, Shape, Target, Wanted
+from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
+from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.optimizer_keys import StateKey, recorded_names
+from dcp_inspect.preflight.load import Load, Shape, Target, Wanted
+from dcp_inspect.preflight.matching import WRAPPERS, Matches, Name, Parts, edits, match, unwrapped
+from dcp_inspect.wording import counted, quoted
 
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _Names = dict[str, dict[str, str]]
 """For each optimizer's prefix, its parameters' numbers to their names."""
 
 
 @dataclass(frozen=True)
-class _Side:
+class _KeySet:
     shapes: Mapping[str, Shape | None]
     known_names: _Names
 
@@ -38,12 +42,12 @@ class _Side:
         }
 
 
-def find_rename(load: Load, saved_groups: Mapping[str, Groups]) -> Matches:
+def find_rename(load: Load) -> Matches:
     """Which flattening torch uses depends on the rename, so both may have to be tried."""
     if not load.missing or not load.unread:
         return Matches()
-    names = {prefix: recorded_names(groups) for prefix, groups in saved_groups.items()}
-    saved = _Side({key: load.shape(key) for key in load.source}, names)
+    names = {prefix: recorded_names(groups) for prefix, groups in load.groups.items()}
+    saved = _KeySet({key: load.shape(key) for key in load.source}, names)
     found = _search(saved, load.wanted, load.target)
     left = load.after(found.rename).missing
     if load.wanted is load.target.entries and any(
@@ -59,20 +63,16 @@ def find_rename(load: Load, saved_groups: Mapping[str, Groups]) -> Matches:
     return found
 
 
-def target_groups(target: Target) -> dict[str, Groups]:
-    return optimizer_keys.parameter_groups({k: w.value for k, w in target.entries.items()})
-
-
-def _search(saved: _Side, entries: Mapping[str, Wanted], target: Target) -> Matches:
-    names = {prefix: recorded_names(groups) for prefix, groups in target_groups(target).items()}
+def _search(saved: _KeySet, entries: Mapping[str, Wanted], target: Target) -> Matches:
+    names = {prefix: recorded_names(groups) for prefix, groups in target.groups.items()}
     for prefix, parameters in target.optimizers.items():
         live = {number: p.name for number, p in parameters.items() if p.name}
         names[prefix] = live | names.get(prefix, {})
-    wanted = _Side({key: entry.shape for key, entry in entries.items()}, names)
+    wanted = _KeySet({key: entry.shape for key, entry in entries.items()}, names)
     return match(_names(saved, wanted), _names(wanted, saved))
 
 
-def _names(side: _Side, other: _Side) -> dict[str, Name]:
+def _names(side: _KeySet, other: _KeySet) -> dict[str, Name]:
     proven = _proven_names(side, other)
     names = {}
     for key, shape in side.shapes.items():
@@ -88,7 +88,7 @@ def _names(side: _Side, other: _Side) -> dict[str, Name]:
     return names
 
 
-def _proven_names(side: _Side, other: _Side) -> _Names:
+def _proven_names(side: _KeySet, other: _KeySet) -> _Names:
     """Names for numbered parameters, where the other side uses names. Position is no proof."""
     numbered, named = side.optimizers(numbered=True), other.optimizers(numbered=False)
     if not named or other.optimizers(numbered=True):
@@ -110,3 +110,71 @@ def _by_unique_shape(
         return {}
     names = {look: name for name, look in named.items()}
     return {number: names[look] for number, look in numbered.items() if counts[look] == 1}
+
+
+class Rule(NamedTuple):
+    change: str
+    keys: int
+    saved: str  # an example
+    target: str
+
+
+def _rules(rename: Mapping[str, str]) -> tuple[Rule, ...]:
+    """The changes that a rename makes, commonest first. One key can undergo several."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, tuple[str, str]] = {}
+    for saved, target in rename.items():
+        for change in _changes(_NUMBER.sub("0", saved), _NUMBER.sub("0", target)):
+            counts[change] += 1
+            examples.setdefault(change, (saved, target))
+    return tuple(Rule(change, count, *examples[change]) for change, count in counts.most_common())
+
+
+@lru_cache(maxsize=4096)
+def _changes(saved: str, target: str) -> list[str]:
+    had, has = (Counter(p for p in key.split(".")[:-1] if p in WRAPPERS) for key in (saved, target))
+    changes = [_change((wrapper,), ()) for wrapper in had - has]
+    changes += [_change((), (wrapper,)) for wrapper in has - had]
+    old, new = unwrapped(saved), unwrapped(target)
+    numbered = [parts[-3:-2] == ("state",) and parts[-2].isdecimal() for parts in (old, new)]
+    if numbered[0] != numbered[1] and "state" in old and "state" in new:
+        old, new = old[: old.index("state")], new[: new.index("state")]
+        changes.append("name the parameters" if numbered[0] else "number the parameters")
+    changes += [_change(*edit) for edit in edits(old, new)]
+    return list(dict.fromkeys(changes)) or ["move a wrapper" if had else "change a number"]
+
+
+def _change(old: Parts, new: Parts) -> str:
+    before, after = (quoted(".".join(parts) + ".") for parts in (old, new))
+    if old and new:
+        return f"replace {before} with {after}"
+    return f"remove {before}" if old else f"insert {after}"
+
+
+class KeyRename(Paged, Mapping[str, str]):
+    """The checkpoint's keys to the target's, for the keys that change. It shows as a few rules."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names, self._rules = names, _rules(names)
+
+    def __getitem__(self, key: str) -> str:
+        return self._names[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        """The changes in words, commonest first."""
+        return tuple(rule.change for rule in self._rules)
+
+    def _table(self, title: str) -> list[Table]:
+        rows = [(r.change, r.keys, f"{r.saved} → {r.target}") for r in self._rules[:MAX_ROWS]]
+        omitted = len(self._rules) - len(rows)
+        return [Table(title, ("rule", "keys", "example"), rows, omitted)] if rows else []
+
+    def _page(self) -> Page:
+        return Page(f"Rename of {counted(len(self), 'key')}", parts=self._table(""))

@@ -1,25 +1,31 @@
-"""The result of `Checkpoint.preflight`."""
+"""`Checkpoint.preflight`: put the reviews together, into a report."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
 from dcp_inspect.display.frames import TEXT, rows_frame
-from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
+from dcp_inspect.display.page import Page
 from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.errors import UsageError
-from dcp_inspect.formats.index import Index
-from dcp_inspect.keys.selecting import Rename
-from dcp_inspect.preflight.edits import Rule
-from dcp_inspect.preflight.predict import Prediction, predict
-from dcp_inspect.preflight.renaming import RenamingPlanner
+from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.keys.selecting import Rename, renamed
+from dcp_inspect.preflight import stored, torch_reader
+from dcp_inspect.preflight.load import Load, Shape, Status, Wanted
+from dcp_inspect.preflight.matching import Matches
+from dcp_inspect.preflight.planner import RenamingPlanner
+from dcp_inspect.preflight.rename import KeyRename, find_rename
 from dcp_inspect.preflight.target import describe_target
-from dcp_inspect.storage.store import Store
-from dcp_inspect.wording import counted
+from dcp_inspect.preflight.tensors import compare
+from dcp_inspect.preflight.unmatched import review_unmatched
+from dcp_inspect.values.reader import Reader
+from dcp_inspect.wording import byte_size, counted, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,44 +41,32 @@ _KEYS = {
     "saved_dtype": TEXT,
     "target_dtype": TEXT,
 }
+_CHECKED = (
+    Aspect("keys", "keys, shapes and dtypes"),
+    Aspect("optimizers", "optimizer state"),
+    Aspect("coverage", "coverage"),
+    Aspect("sizes", "file sizes"),
+)
 
 
-class KeyRename(Paged, Mapping[str, str]):
-    """The checkpoint's keys to the target's, for the keys that change. It shows as a few rules."""
-
-    def __init__(self, names: Mapping[str, str], rules: tuple[Rule, ...]) -> None:
-        self._names, self._rules = names, rules
-
-    def __getitem__(self, key: str) -> str:
-        return self._names[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    @property
-    def rules(self) -> tuple[str, ...]:
-        """The changes in words, commonest first."""
-        return tuple(rule.change for rule in self._rules)
-
-    def _table(self, title: str) -> list[Table]:
-        rows = [(r.change, r.keys, f"{r.saved} → {r.target}") for r in self._rules[:MAX_ROWS]]
-        omitted = len(self._rules) - len(rows)
-        return [Table(title, ("rule", "keys", "example"), rows, omitted)] if rows else []
-
-    def _page(self) -> Page:
-        return Page(f"Rename of {counted(len(self), 'key')}", parts=self._table(""))
+class _KeyFate(NamedTuple):
+    key: str
+    status: Status
+    loads: bool
+    nbytes: int
+    saved_key: str | None
+    saved_shape: Shape | None
+    target_shape: Shape | None
+    saved_dtype: str | None
+    target_dtype: str | None
 
 
 class PreflightReport(Report):
-    """What `dcp.load` would do with a target."""
+    """What `dcp.load` would do with a target: a `Report`, with `.keys` and `.rename`."""
 
-    def __init__(self, prediction: Prediction) -> None:
-        super().__init__(prediction.outcome)
-        self._rows = prediction.rows
-        self._rename = KeyRename(prediction.rename, prediction.rules)
+    def __init__(self, outcome: Outcome, rows: list[_KeyFate], rename: KeyRename) -> None:
+        super().__init__(outcome)
+        self._rows, self._rename = rows, rename
 
     @property
     def keys(self) -> pd.DataFrame:
@@ -98,12 +92,7 @@ class PreflightReport(Report):
 
 
 def preflight(
-    store: Store,
-    index: Index,
-    state_dict: Any,
-    *,
-    rename: Rename = None,
-    planner: DefaultLoadPlanner | None = None,
+    reader: Reader, state_dict: Any, rename: Rename, planner: DefaultLoadPlanner | None
 ) -> PreflightReport:
     planner = DefaultLoadPlanner() if planner is None else planner
     if not isinstance(planner, DefaultLoadPlanner):
@@ -114,9 +103,102 @@ def preflight(
         if rename is not None:
             raise UsageError("Pass either `rename` or a RenamingPlanner, not both.")
         rename = planner.rename
-    prediction = predict(store, index, describe_target(state_dict, planner), rename)
-    if type(planner) not in (DefaultLoadPlanner, RenamingPlanner):
-        outcome = prediction.outcome
-        unknown = (*outcome.not_checked, f"what {type(planner).__name__} overrides")
-        prediction = replace(prediction, outcome=replace(outcome, not_checked=unknown))
-    return PreflightReport(prediction)
+    target = describe_target(state_dict, planner)
+    index = torch_reader.index_for_rank(reader, target.rank)
+    names = renamed(index.keys, rename, {*reader.index.keys, *index.keys})
+    load = Load(index, target, {new: old for old, new in names.items()}, reader.index)
+    stored.read_objects(reader.store, load)
+    matches = find_rename(load)
+    repair = found = KeyRename(matches.rename)
+    if rename:
+        both = {old: matches.rename.get(new, new) for old, new in names.items()}
+        repair = KeyRename({old: new for old, new in both.items() if old != new})
+    statuses, faults, failed = _review_matched(reader, load)
+    findings = (
+        *target.findings,
+        *torch_reader.review_dialect(index, target.rank),
+        *review_unmatched(load, matches, found.rules),
+        *faults,
+    )
+    rows = list(_rows(load, statuses, failed, matches))
+    unknown = tuple(_not_checked(load, type(planner)))
+    title = f"loading {reader.store.quoted()}"
+    return PreflightReport(Outcome(title, findings, _CHECKED, unknown, _facts(rows)), rows, repair)
+
+
+def _review_matched(
+    reader: Reader, load: Load
+) -> tuple[dict[str, Status], list[Finding], set[str | None]]:
+    """Each shared key's status, the findings about them, and the keys that will not be filled."""
+    statuses, findings = {}, []
+    for key in load.matched:
+        statuses[key], finding = compare(load, key)
+        findings += [found for found in (load.wanted[key].defect, finding) if found]
+    fitting = [key for key, status in statuses.items() if status != "shape"]
+    findings += stored.review_coverage(load, fitting)
+    failed: set[str | None] = set()
+    for finding, lost in stored.review_files(reader.store, load, fitting):
+        findings.append(finding)
+        failed.update(lost)
+    present = [key for key in fitting if key not in failed and load.wanted[key].shape is None]
+    findings += stored.review_objects(load, present)
+    failed.update(finding.key for finding in findings if finding.severity == "error")
+    return statuses, findings, failed
+
+
+def _rows(
+    load: Load, statuses: Mapping[str, Status], failed: set[str | None], matches: Matches
+) -> Iterator[_KeyFate]:
+    sources = {new: old for old, new in matches.rename.items()} | matches.misfits
+    for key in load.wanted:
+        loads = key in statuses and key not in failed
+        source = key if key in statuses else sources.get(key)
+        yield _row(load, key, statuses.get(key, "missing"), loads, source)
+    yield from (_row(load, key, "unread", False, key) for key in load.unread)
+    if (everything := load.everything) is not load.index:
+        seen = {*load.index.keys, *load.wanted, *load.source}
+        others = {key: key for key in everything.keys if key not in seen}
+        load = replace(load, index=everything, source=others)
+        yield from (_row(load, key, "unread", False, key) for key in others)
+
+
+def _row(load: Load, key: str, status: Status, loads: bool, source: str | None) -> _KeyFate:
+    wanted = Wanted() if status == "unread" else load.wanted[key]
+    if source is None:
+        nbytes = prod(wanted.shape or ()) * item_size(wanted.dtype or "")
+        return _KeyFate(key, status, loads, nbytes, None, None, wanted.shape, None, wanted.dtype)
+    tensor = load.tensor(source)
+    shape, dtype = (tensor.shape, tensor.dtype) if tensor else (None, None)
+    saved = load.nbytes(source), load.source[source]
+    return _KeyFate(key, status, loads, *saved, shape, wanted.shape, dtype, wanted.dtype)
+
+
+def _facts(rows: list[_KeyFate]) -> tuple[tuple[str, str], ...]:
+    sizes: dict[str, list[int]] = {"loaded": [], "skipped": [], "missing": [], "failing": []}
+    for row in rows:
+        fate = {"unread": "skipped", "missing": "missing"}.get(row.status, "failing")
+        sizes["loaded" if row.loads else fate].append(row.nbytes)
+    return tuple(
+        (fate, f"{counted(len(own), 'key')}, {byte_size(sum(own))}")
+        for fate, own in sizes.items()
+        if own or fate in ("loaded", "skipped")
+    )
+
+
+def _not_checked(load: Load, planner: type) -> Iterator[Aspect]:
+    yield Aspect("values", "the stored values, which check(deep=True) verifies")
+    if custom := load.target.statefuls:
+        yield Aspect("statefuls", f"what load_state_dict of {some(custom)} does with the values")
+    unseen = [
+        key
+        for key in load.matched
+        if stored.worth_reading(key, load.wanted[key])
+        and load.tensor(key) is None
+        and load.source[key] not in load.objects
+    ]
+    if unseen:
+        yield Aspect("classes", f"the classes inside {some(unseen)}")
+    if (load.target.world_size or 1) > 1:
+        yield Aspect("other-ranks", "other ranks' targets: call preflight on each")
+    if planner not in (DefaultLoadPlanner, RenamingPlanner):
+        yield Aspect("planner", f"what {planner.__name__} overrides")

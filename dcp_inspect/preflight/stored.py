@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, clip, coverage
-from dcp_inspect.preflight.dialects import EXPORT
-from dcp_inspect.preflight.modules import class_names, unimportable
-from dcp_inspect.preflight.optimizer_keys import PARAMETER_LISTS
-from dcp_inspect.preflight.records import Load, Wanted
+from dcp_inspect.keys.optimizer_keys import PARAMETER_LISTS
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import Explained, Load, Wanted
+from dcp_inspect.preflight.torch_reader import EXPORT, class_names, unimportable
 from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.objects import read_object
@@ -71,8 +70,7 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
         else "This rank's part is whole, but a rank that holds that part is silently left without"
     )
     local = load.index.dialect.metadata_per_rank
-    return Finding(
-        severity,
+    return CODES.finding(
         "region-unfilled",
         f"No stored chunk{' of this rank' if local else ''} covers {regions} of {quoted(key)}. "
         f"{effect}.",
@@ -81,12 +79,11 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
         else "The save left it out, as no_dist=True does with a DTensor. Save again.",
         key,
         rank=load.target.rank if load.target.world_size and severity == "error" else None,
+        severity=severity,
     )
 
 
-def review_files(
-    store: Store, load: Load, keys: Iterable[str]
-) -> Iterator[tuple[Finding, list[str]]]:
+def review_files(store: Store, load: Load, keys: Iterable[str]) -> Iterator[Explained]:
     """One finding for each file or encoding that fails, with the keys that fail on this rank."""
     index = load.index
     readable = _STOCK_TRANSFORMS if load.target.reads_zstd else (RAW,)
@@ -105,7 +102,7 @@ def review_files(
                 users[number].append(key)
     for number, affected in sorted(anywhere.items()):
         own = here[number]
-        yield _failing(index, number, own or affected, bool(own), replaced), own
+        yield Explained(_failing(index, number, own or affected, bool(own), replaced), own)
 
 
 def _rows(load: Load, key: str) -> tuple[Ints, Ints]:
@@ -134,10 +131,10 @@ def _failing(
             else f"the extension {some(transforms)}, which torch's reader does not have"
         )
         message = f"This checkpoint is stored with {what}. {effect}"
-        return Finding(severity, "format-unloadable", message, EXPORT, keys[0])
+        return CODES.finding("format-unloadable", message, EXPORT, keys[0], severity=severity)
     if cause == UNKNOWN:
         message = f"The metadata lists chunks, but not where they are stored. {effect}"
-        return Finding(severity, "no-storage-entry", message, _CHECK, keys[0])
+        return CODES.finding("no-storage-entry", message, _CHECK, keys[0], severity=severity)
     file, rank = index.file_names[cause], index.file_ranks.item(cause)
     code, state = "file-missing", "is missing"
     if file in replaced:
@@ -149,36 +146,32 @@ def _failing(
             f"ends too early, after {counted(index.listing[file].size, 'byte')}",
         )
     message = f"{quoted(file)} {state}. {effect}"
-    return Finding(
-        severity, code, message, _CHECK, keys[0], file, None if rank == UNKNOWN else rank
+    return CODES.finding(
+        code, message, _CHECK, keys[0], file, None if rank == UNKNOWN else rank, severity=severity
     )
 
 
-@dataclass
-class Objects:
-    """The small objects that were read, by saved key."""
-
-    values: dict[str, Any] = field(default_factory=dict)
-    damage: dict[str, DamageError] = field(default_factory=dict)
-
-    def read(self, store: Store, index: Index, keys: Iterable[str]) -> None:
-        items = [index.items(key)[0] for key in keys if key in index.objects]
-        small = [
-            item
-            for item in items
-            if item.key not in self.values
-            and item.file_length
-            <= (_LIST_BYTES if PARAMETER_LISTS.search(item.key) else _OBJECT_BYTES)
-        ]
-        for batch in batched_by_weight(small, lambda item: item.file_length, _BATCH_BYTES):
-            fetched = Prefetch(store, batch)
-            for item in batch:
-                try:
-                    self.values[item.key] = read_object(fetched, [item])
-                except DamageError as error:
-                    self.damage[item.key] = error
-                except UnsupportedError:
-                    continue  # counted among the objects that were not read
+def read_objects(store: Store, load: Load) -> None:
+    """Put the small objects that matter into `load`."""
+    index = load.index
+    chosen = [load.source[k] for k in load.matched if worth_reading(k, load.wanted[k])]
+    if any("param_groups" in key for key in load.target.entries):
+        chosen += filter(PARAMETER_LISTS.search, index.objects)
+    items = [index.items(key)[0] for key in dict.fromkeys(chosen) if key in index.objects]
+    small = [
+        item
+        for item in items
+        if item.file_length <= (_LIST_BYTES if PARAMETER_LISTS.search(item.key) else _OBJECT_BYTES)
+    ]
+    for batch in batched_by_weight(small, lambda item: item.file_length, _BATCH_BYTES):
+        fetched = Prefetch(store, batch)
+        for item in batch:
+            try:
+                load.objects[item.key] = read_object(fetched, [item])
+            except DamageError as error:
+                load.damage[item.key] = error
+            except UnsupportedError:
+                continue  # counted among the objects that were not read
 
 
 def worth_reading(key: str, wanted: Wanted) -> bool:
@@ -187,19 +180,17 @@ def worth_reading(key: str, wanted: Wanted) -> bool:
     return wanted.shape is None and (wanted.odd_key or not plain)
 
 
-def review_objects(load: Load, keys: Iterable[str], objects: Objects) -> Iterator[Finding]:
+def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
     for key in keys:
         saved, wanted = load.source[key], load.wanted[key]
-        if error := objects.damage.get(saved):
-            yield Finding("error", "object-unreadable", str(error), _CHECK, key)
-        elif saved in objects.values and (
-            absent := unimportable(class_names(objects.values[saved]))
-        ):
+        if error := load.damage.get(saved):
+            yield CODES.finding("object-unreadable", str(error), _CHECK, key)
+        elif absent := unimportable(class_names(load.objects.get(saved))):
             message = f"{quoted(key)} holds {some(absent)}, which this Python cannot import."
             fix = "Install or define that. Or leave the key out, and look at it with read(key)."
-            yield Finding("error", "module-missing", message, fix, key)
+            yield CODES.finding("module-missing", message, fix, key)
         elif wanted.odd_key:
-            yield _odd_key(key, _is_same(wanted.value, objects.values, saved))
+            yield _odd_key(key, _is_same(wanted.value, load.objects, saved))
 
 
 def _is_same(value: Any, values: Mapping[str, Any], key: str) -> bool:
@@ -209,11 +200,11 @@ def _is_same(value: Any, values: Mapping[str, Any], key: str) -> bool:
 
 def _odd_key(key: str, unchanged: bool) -> Finding:
     effect = "It has the saved value already" if unchanged else "It will keep its present value"
-    return Finding(
-        "info" if unchanged else "error",
+    return CODES.finding(
         "non-string-key",
         f"{quoted(key)} is an object under a dict key that is not a string, so torch stores what "
         f"it loads under a new, string key. {effect}.",
         f"Spell the dict keys in {printable(key, 100)} as strings in the target.",
         key,
+        severity="info" if unchanged else "error",
     )

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Finding
-from dcp_inspect.preflight.records import Parameter, Target, Wanted
-from dcp_inspect.preflight.target_tensor import describe_tensor, invalid
+from dcp_inspect.geometry.placements import is_scattered
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import Parameter, Target, Wanted
 from dcp_inspect.values.in_memory.leaves import leaves
 from dcp_inspect.values.in_memory.pieces import describe_error
 from dcp_inspect.values.in_memory.quiet import without_routine_notices
@@ -25,8 +27,11 @@ from dcp_inspect.values.torch_private import (
     ShardedTensor,
     flatten_sharded_tensors,
     flatten_state_dict,
+    local_chunks,
+    local_tensor,
+    spell_placement,
 )
-from dcp_inspect.wording import counted, quoted, some
+from dcp_inspect.wording import counted, quoted, shape_text, some
 
 
 def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
@@ -80,16 +85,16 @@ def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]
         keys = sorted(top, key=str)
         if torch.__version__ >= "2.7" or dist.is_initialized():  # 2.6 sorts only in a group
             message = "torch cannot sort the target's keys."
-            findings.append(invalid(message, "Make them all strings."))
+            findings.append(_invalid(message, "Make them all strings."))
     if not isinstance(top, MutableMapping) and not all(map(_is_stateful, top.values())):
-        findings.append(invalid("torch assigns to the target, which is read-only.", "Use a dict."))
+        findings.append(_invalid("torch assigns to the target, which is read-only.", "Use a dict."))
     state = {}
     for key in keys:
         try:
             state[key] = top[key].state_dict() if _is_stateful(top[key]) else top[key]
         except Exception as error:
             message = f"state_dict() of {quoted(key)} raised {describe_error(error)}"
-            findings.append(invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
+            findings.append(_invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
     return state
 
 
@@ -99,7 +104,7 @@ def _as_state_dict(given: Any, state: dict[Any, Any], findings: list[Finding]) -
         raise UsageError(f"state_dict() of this {name} is no dict. Pass it as {{'name': object}}.")
     message = f"dcp.load takes no bare {name}, so this report is about its state_dict()."
     fix = "Load into that dict and pass it to load_state_dict."
-    findings.append(Finding("info", "bare-target", message, fix))
+    findings.append(CODES.finding("bare-target", message, fix))
     return dict(own)
 
 
@@ -111,7 +116,7 @@ def _flattened(
         twice := [key for key, count in Counter(leaf.key for leaf in found).items() if count > 1]
     ):
         message = f"Several entries of the target flatten to {some(twice)}."
-        findings.append(invalid(message, "Rename one of each.", twice[0]))
+        findings.append(_invalid(message, "Rename one of each.", twice[0]))
         flat: Mapping[str, Any] = {leaf.key: leaf.value for leaf in found}
     else:
         # torch's own steps: the first rebuilds the containers, which can change the keys.
@@ -175,15 +180,14 @@ def _unflattened(entries: dict[str, Wanted], planner: DefaultLoadPlanner) -> dic
                 f"This planner loads {quoted(key)} into a copy of the target, where it is lost."
             )
             fix = "With flatten_state_dict=False, pass flatten_sharded_tensors=False too."
-            entries[key] = entry._replace(defect=invalid(message, fix, key))
+            entries[key] = entry._replace(defect=_invalid(message, fix, key))
     return entries
 
 
 def _review_values(values: Mapping[str, Any]) -> Iterator[Finding]:
     for key, value in values.items():
         if _is_stateful(value) and not isinstance(value, type):
-            yield Finding(
-                "error",
+            yield CODES.finding(
                 "nested-stateful",
                 f"{quoted(key)} is a {type(value).__name__} below the top level, where torch calls "
                 "neither state_dict nor load_state_dict. It takes it for one pickled object, and "
@@ -192,8 +196,7 @@ def _review_values(values: Mapping[str, Any]) -> Iterator[Finding]:
                 key,
             )
     if meta := sum(_is_meta(value) for value in values.values()):
-        yield Finding(
-            "info",
+        yield CODES.finding(
             "meta-target",
             f"The target has {counted(meta, 'tensor')} on the meta device, judged as if allocated.",
             "Before the real load, call to_empty(device=...). torch puts new tensors in the dict "
@@ -223,17 +226,17 @@ class _Obstacles:
 
     def wanted(self, key: str, value: Any) -> Wanted:
         if isinstance(value, torch.Tensor):
-            return describe_tensor(key, value)
+            return _describe_tensor(key, value)
         defect = None
         if key.startswith(self._read_only):
-            defect = invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
+            defect = _invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
         elif _holds_tensor(value, Mapping | list | tuple):
             message = (
                 f"{quoted(key)} is loaded as one object, which replaces it. The tensors that are "
                 "in it now are not filled."
             )
             fix = "Take the values from the dict after the load."
-            defect = Finding("warning", "object-replaced", message, fix, key)
+            defect = CODES.finding("object-replaced", message, fix, key)
         return Wanted(value=value, defect=defect, odd_key=key in self._odd)
 
 
@@ -249,3 +252,49 @@ def _optimizers(top: Mapping[Any, Any], bare: bool) -> dict[str, dict[str, Param
         }
         for key, optimizer in optimizers.items()
     }
+
+
+def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
+    return CODES.finding("target-invalid", message, fix, key)
+
+
+def _describe_tensor(key: str, tensor: torch.Tensor) -> Wanted:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if torch.nn.parameter.is_lazy(tensor):
+        message = f"{quoted(key)} belongs to a lazy module, and has no shape yet."
+        return Wanted((), dtype, defect=_invalid(message, "Run a batch through it first.", key))
+    shape = tuple(tensor.size())
+    try:
+        outside = isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
+        chunks = [] if outside else local_chunks(tensor)
+        boxes = tuple((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks)
+        fault = _fault(tensor, [sizes for _, sizes in boxes]) if boxes else None
+    except Exception as error:  # a subclass can refuse anything
+        boxes, fault = (), (f"cannot say what it holds ({describe_error(error)})", "Repair it.")
+    if isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements):
+        fault = "has a Partial placement", "Redistribute it to Replicate() or Shard()."
+    defect = fault and _invalid(f"{quoted(key)} {fault[0]}.", fault[1], key)
+    return Wanted(shape, dtype, boxes, defect=defect)
+
+
+def _fault(tensor: torch.Tensor, sizes: list[tuple[int, ...]]) -> tuple[str, str] | None:
+    """Why copying into a tensor would raise or go wrong, and the cure."""
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if isinstance(local, ShardedTensor) or hasattr(local, "__create_chunk_list__"):
+        return None
+    if isinstance(tensor, DTensor):
+        placements = [spell_placement(placement, tensor.ndim) for placement in tensor.placements]
+        strided = any(placement.startswith("Strided") for placement in placements)
+        if strided and is_scattered(tensor.shape, tensor.device_mesh.shape, placements):
+            fix = "Load it as Shard() or Replicate(), and redistribute it afterwards."
+            return "has a strided shard, into which torch silently loads the wrong elements", fix
+        if tuple(local.shape) != sizes[0] and (local.numel() or 0 not in sizes[0]):
+            shapes = f"{shape_text(local.shape)} where its layout declares {shape_text(sizes[0])}"
+            return f"has a local tensor of {shapes}", "Give from_local the true shape and stride."
+    if local.layout != torch.strided:
+        return "is sparse, and torch copies only into dense tensors", "Use to_dense()."
+    if local.is_meta or not local.numel():
+        return None
+    if any(step == 0 and n > 1 for step, n in zip(local.stride(), local.shape, strict=True)):
+        return "is expanded, so its elements share memory and cannot be filled", "Use clone()."
+    return None

@@ -7,7 +7,8 @@ from math import prod
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.index import TensorEntry
-from dcp_inspect.preflight.records import Shape, Wanted
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import Load, Shape, Status
 from dcp_inspect.wording import printable, quoted, shape_text
 
 _VOCABULARY = re.compile(r"emb|wte|vocab|head|output|tok|logit", re.IGNORECASE)
@@ -28,10 +29,9 @@ _FLOATS = {
 _COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
-def compare(
-    key: str, saved: TensorEntry | None, wanted: Wanted, ranks: int | None
-) -> tuple[str, Finding | None]:
+def compare(load: Load, key: str) -> tuple[Status, Finding | None]:
     """The status of a key that both sides have."""
+    saved, wanted, ranks = load.tensor(key), load.wanted[key], load.index.world_size
     if (saved is None) != (wanted.shape is None):
         return "shape", _kind_mismatch(key, saved)
     if saved is None or wanted.shape is None or wanted.dtype is None:
@@ -42,7 +42,7 @@ def compare(
             f"is saved as {shape_text(saved.shape)} and the target's is {shape_text(wanted.shape)}"
         )
         message = f"{quoted(key)} {sizes}. Likely reason: {reason}."
-        return "shape", Finding("error", "shape-mismatch", message, fix, key)
+        return "shape", CODES.finding("shape-mismatch", message, fix, key)
     if saved.dtype != wanted.dtype:
         return "dtype", _cast(key, saved.dtype, wanted.dtype)
     return "ok", None
@@ -58,7 +58,7 @@ def _kind_mismatch(key: str, saved: TensorEntry | None) -> Finding:
             "leave the tensor itself unfilled"
         )
         fix = "Put None there, and convert the value after the load."
-    return Finding("error", "kind-mismatch", f"{quoted(key)} {message}.", fix, key)
+    return CODES.finding("kind-mismatch", f"{quoted(key)} {message}.", fix, key)
 
 
 def shape_reason(key: str, saved: Shape, wanted: Shape, ranks: int | None) -> tuple[str, str]:
@@ -110,14 +110,12 @@ def _cast(key: str, saved: str, wanted: str) -> Finding:
     start = f"{quoted(key)} is saved as {printable(saved)} and the target's is {wanted}"
     fix = f"Make the target {printable(saved)}"
     if not (_range(saved) and _range(wanted)):
-        return Finding(
-            "error", "dtype-uncastable", f"{start}: torch cannot copy it.", f"{fix}.", key
-        )
+        return CODES.finding("dtype-uncastable", f"{start}: torch cannot copy it.", f"{fix}.", key)
     if loss := _loss(saved, wanted):
         message = f"{start}, which is narrower. torch casts silently: {loss}."
         fix += ", or use stats() to see whether the values fit."
-        return Finding("warning", "dtype-narrower", message, fix, key)
-    return Finding("info", "dtype-wider", f"{start}, which loses nothing.", "", key)
+        return CODES.finding("dtype-narrower", message, fix, key)
+    return CODES.finding("dtype-wider", f"{start}, which loses nothing.", "", key)
 
 
 def _range(dtype: str) -> tuple[int, float, float] | None:

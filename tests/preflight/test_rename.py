@@ -9,7 +9,7 @@ from torch.distributed.checkpoint import DefaultLoadPlanner
 
 import dcp_inspect as di
 from dcp_inspect.preflight import matching
-from dcp_inspect.preflight.edits import unwrapped
+from dcp_inspect.preflight.matching import unwrapped
 from tests import corpus
 from tests.preflight.support import codes, load, message, network, saved, statuses
 

@@ -10,16 +10,18 @@ from typing import Any
 
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata, ReadItem
 
+from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.selecting import Rename, renamed
-from dcp_inspect.preflight import optimizer_keys
 
 
 class RenamingPlanner(DefaultLoadPlanner):
-    """`dcp.load(state, checkpoint_id=path, planner=RenamingPlanner(report.rename))`
+    """A planner for `dcp.load` that reads the checkpoint under other names.
 
     `rename` maps the checkpoint's keys to the target's, or is a function that does. The parameter
     names inside an optimizer's `param_groups` follow its state keys. The other arguments are
     those of `DefaultLoadPlanner`.
+
+        dcp.load(state, checkpoint_id=path, planner=RenamingPlanner(report.rename))
     """
 
     def __init__(

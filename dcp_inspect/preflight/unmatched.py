@@ -1,26 +1,38 @@
-"""Missing and unread keys, and what a rename would do for them."""
+"""Missing and unread keys: why they are, and what would cure it."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from dcp_inspect.findings import Finding
-from dcp_inspect.formats.index import Index
 from dcp_inspect.keys.roles import tensor_roles
-from dcp_inspect.preflight.dialects import EXPORT
-from dcp_inspect.preflight.edits import Rule, edits, roots, unwrapped
-from dcp_inspect.preflight.matching import Matches
-from dcp_inspect.preflight.ranks import names_a_rank
-from dcp_inspect.preflight.records import Load
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import Explained, Load
+from dcp_inspect.preflight.matching import Matches, edits, roots, unwrapped
+from dcp_inspect.preflight.optimizers import review_optimizers
 from dcp_inspect.preflight.tensors import shape_reason
-from dcp_inspect.wording import byte_size, counted, quoted, shape_text, some
+from dcp_inspect.preflight.torch_reader import EXPORT
+from dcp_inspect.wording import byte_size, counted, quoted, rank_list, shape_text, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
 _LEAVE_OUT = (
     "Remove it from the target, or keep its present value with "
     "DefaultLoadPlanner(allow_partial_load=True)."
 )
+
+_RANK = re.compile(r"(?<![a-z])(?P<group>[a-z]{1,2}p_?|local_?)?rank(?:s|_id)?[_.-]?(?P<n>\d{1,7})")
+# Any other number is a rank's only if each rank wrote the keys with its own, and is no layer's.
+_NUMBER = re.compile(r"(?<!\d)(?P<n>\d{1,7})(?!\d)")
+_TRAINED = re.compile(r"weight|bias|param_groups|(?:^|\.)(?:model|layers|experts|optim\w*)\.")
+_SAME_RANKS = (
+    "Resume on the old number of ranks, or leave these keys out of the target and rebuild that "
+    "state: read(key) gives each old rank's."
+)
+
+_Families = dict[str, dict[int, list[str]]]
+"""A key up to its number -> the number -> the keys"""
 
 
 def ancestors(key: str) -> Iterator[str]:
@@ -30,14 +42,31 @@ def ancestors(key: str) -> Iterator[str]:
         yield key[:at]
 
 
-def review_names(load: Load, matches: Matches, rules: Sequence[Rule]) -> Iterator[Finding]:
+def review_unmatched(load: Load, matches: Matches, rules: Sequence[str]) -> Iterator[Finding]:
+    """`rules` tells `matches.rename` in words."""
+    yield from _review_names(load, matches, rules)
+    repaired = load.after(matches.rename)
+    # These have a counterpart, so that they are not lost, whatever else they look like.
+    placed = {*matches.ties, *matches.misfits, *matches.misfits.values()}
+    placed.update(*matches.ties.values())
+    explained: set[str] = set()
+    for finding, covered in (*review_optimizers(repaired), *_review_ranks(repaired)):
+        if placed.isdisjoint(covered) or finding.code == "optimizer-state-unread":
+            yield finding
+            explained.update(covered)
+    yield from _review_missing(load, [k for k in load.missing if k not in explained], matches)
+    explained |= placed
+    yield from _review_unread(repaired, [k for k in repaired.unread if k not in explained])
+
+
+def _review_names(load: Load, matches: Matches, rules: Sequence[str]) -> Iterator[Finding]:
     """What is to be said of the names as a whole."""
     if matches.rename:
         left = len(load.after(matches.rename).missing)
-        changes = "; ".join(rule.change for rule in rules[:4]) + ("; …" if rules[4:] else "")
+        changes = "; ".join(rules[:4]) + ("; …" if rules[4:] else "")
         rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
         message = f"The checkpoint has {counted(len(matches.rename), 'key')} under other names"
-        yield Finding("error", "rename-needed", f"{message} ({changes}); {rest}.", _APPLY)
+        yield CODES.finding("rename-needed", f"{message} ({changes}); {rest}.", _APPLY)
         yield from _uncertain(load, matches.rename)
     if matches.ties:
         yield _ambiguous(matches.ties)
@@ -59,8 +88,7 @@ def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
     is_everything = not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1
     lone = (next(iter(found.values())) for found in modules.values() if len(found) == 1)
     for saved, key in () if is_everything else dict.fromkeys(lone):
-        yield Finding(
-            "warning",
+        yield CODES.finding(
             "rename-uncertain",
             f"The rename takes {quoted(key)} from {quoted(saved)}, on no more evidence than that "
             "both are left over and have the same shape. No other module follows that rule.",
@@ -80,8 +108,7 @@ def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:
         "".join(f"{part}." for part in root)
         for root in roots(tuple(saved[0].split(".")), tuple(key.split(".")))
     )
-    return Finding(
-        "error",
+    return CODES.finding(
         "rename-ambiguous",
         f"{counted(len(ties), 'key')} with equally good matches got no rename: {choice}.",
         f"Choose, with a rename that turns (say) the prefix {quoted(old)} into {quoted(new)}. "
@@ -92,8 +119,7 @@ def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:
 
 def _nothing_matches(load: Load) -> Finding:
     wanted = f"wants {some(load.wanted, 2)}" if load.wanted else "has no entries"
-    return Finding(
-        "error",
+    return CODES.finding(
         "nothing-matches",
         f"No key matches, so nothing can be loaded. The target {wanted}, and the checkpoint has "
         f"{some(load.source, 2) or 'none'}.",
@@ -114,15 +140,13 @@ def _fallback(load: Load, split: list[str]) -> Finding:
         f"Because {cause}, torch takes this for a checkpoint of torch 2.3. It then asks for "
         f"{some(split, 3)} whole, and not entry by entry as saved."
     )
-    return Finding("error", "flattening-fallback", message, fix)
+    return CODES.finding("flattening-fallback", message, fix)
 
 
-def review_missing(
-    load: Load, keys: Iterable[str], matches: Matches, everything: Index
-) -> Iterator[Finding]:
-    """`everything` has the keys of all ranks of a rank-local save."""
+def _review_missing(load: Load, keys: Iterable[str], matches: Matches) -> Iterator[Finding]:
     sources = {new: old for old, new in matches.rename.items()}
     branches = {parent for key in load.unread for parent in ancestors(key)} if load.missing else ()
+    elsewhere = () if load.everything is load.index else set(load.everything.keys)
     effect = "keeps its present value" if load.target.partial else "makes the load raise"
     for key in keys:
         objects = (p for p in ancestors(key) if p in load.source and load.tensor(p) is None)
@@ -138,16 +162,12 @@ def review_missing(
         elif key in branches:
             hint = " It is one entry in the target, and several in the checkpoint."
             fix = "Give the target the same nested entries: state_dict(keys) shows them."
-        elif everything is not load.index and (
-            key in everything.tensors or key in everything.objects
-        ):
+        elif key in elsewhere:
             hint, fix = " Another rank saved it, but this one will not see that.", EXPORT
         else:
             hint, fix = "", _LEAVE_OUT
         message = f"The checkpoint lacks {quoted(key)}, which {effect}.{hint}"
-        yield Finding(
-            "warning" if load.target.partial else "error", "key-missing", message, fix, key
-        )
+        yield CODES.finding("key-missing", message, fix, key, severity=load.target.lacking)
 
 
 def _misfit(load: Load, key: str, saved: str) -> tuple[str, str]:
@@ -159,7 +179,7 @@ def _misfit(load: Load, key: str, saved: str) -> tuple[str, str]:
     ), fix
 
 
-def review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
+def _review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
     """Skipping a whole branch is normal. Skipping a part of what is loaded may not be."""
     roles = tensor_roles(load.index) if keys else {}
     loads_model = any(roles.get(load.source[key]) == "model" for key in load.matched)
@@ -170,7 +190,7 @@ def review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
         role = roles.get(load.source[key])
         if not hollow.isdisjoint(ancestors(key)):
             groups["hollow"].append(key)
-        elif names_a_rank(key):
+        elif _RANK.search(key.lower()):
             groups["apart"].append(key)
         elif (role == "model" and loads_model) or (role and key.rpartition(".")[0] in parents):
             groups["beside"].append(key)
@@ -185,7 +205,7 @@ def _unread(load: Load, group: str, keys: list[str]) -> Finding:
     if group == "apart":
         branches = sorted({key.partition(".")[0] for key in keys})
         message = f"The target does not ask for {amount}, in {some(branches)}."
-        return Finding("info", "keys-skipped", message, "")
+        return CODES.finding("keys-skipped", message, "")
     if group == "hollow":
         cause, fix = "where the target has an empty dict", "Give that dict an entry for each."
     else:
@@ -195,4 +215,72 @@ def _unread(load: Load, group: str, keys: list[str]) -> Finding:
         )
     subject = "This rank will not" if (load.target.world_size or 1) > 1 else "Nothing will"
     message = f"{subject} read {amount} {cause}: {some(keys)}."
-    return Finding("warning", "keys-unread", message, fix, keys[0])
+    return CODES.finding("keys-unread", message, fix, keys[0])
+
+
+def _review_ranks(load: Load) -> Iterator[Explained]:
+    """Keys that carry a rank's number, when the number of ranks has changed."""
+    wanted, everything = _families(load.wanted), load.everything
+    saved = (
+        _families(load.source if everything is load.index else everything.keys) if wanted else {}
+    )
+    for stem, own in wanted.items():
+        old = saved.get(stem, {})
+        named = _RANK.search(f"{stem.lower()}0")
+        one_each = len(old) == everything.world_size
+        # Ranks count from 0, which the rank of a low-rank adapter does not.
+        if 0 not in old or not (named or (one_each and _is_per_rank(load, own, old))):
+            continue
+        keys = [key for side in (own, old) for numbered in side.values() for key in numbered]
+        keys = [key for key in keys if (key in load.wanted) != (key in load.source)]
+        of_world = not (named and named["group"]) and (one_each or everything.world_size == 1)
+        if finding := _changed(load, own, max(old) + 1, of_world):
+            yield Explained(finding, keys)
+
+
+def _families(keys: Iterable[str]) -> _Families:
+    families: _Families = defaultdict(lambda: defaultdict(list))
+    for key in keys:
+        lowered = key.lower()
+        found = _RANK.search(lowered) or (not _TRAINED.search(lowered) and _NUMBER.search(lowered))
+        if found and len(lowered) == len(key):
+            families[key[: found.start("n")]][int(found["n"])].append(key)
+    return families
+
+
+def _is_per_rank(load: Load, own: dict[int, list[str]], old: dict[int, list[str]]) -> bool:
+    if len(old) == 1 or (load.target.world_size and own.keys() != {load.target.rank}):
+        return False
+    return all(
+        item.rank == number
+        for number, keys in old.items()
+        for item in load.everything.items(load.source.get(keys[0], keys[0]))
+    )
+
+
+def _changed(load: Load, own: dict[int, list[str]], count: int, of_world: bool) -> Finding | None:
+    """`count` is how many ranks the saved keys tell of: all, or a group, as with dp_rank."""
+    highest, world, writers = max(own), load.target.world_size, load.everything.world_size or 0
+    old_world = count if of_world else max(count, writers)
+    if world is None and len(own) <= highest < count:
+        return None  # one rank's target, looked at outside its job
+    new_world = max(world or 0, highest + 1)
+    if highest < count and new_world in (old_world, count, writers if world else 0):
+        return None
+    bound = "at least " if new_world != world and len(own) <= highest else ""
+    fails = highest >= count or (of_world and new_world > count)
+    if fails:
+        effect = f"The load fails on {rank_list(range(count, new_world))}, for want of a key."
+    elif of_world or new_world < count:
+        effect = f"The state of {rank_list(range(new_world, count))} is silently dropped."
+    else:
+        effect = "Unless that group has kept its size, keys will be missing or silently dropped."
+    return CODES.finding(
+        "world-size-changed",
+        f"Keys such as {quoted(own[highest][0])} carry a rank number, and are saved for "
+        f"{rank_list(range(count))}. The world size was {old_world} and is now {bound}{new_world}. "
+        f"{effect}",
+        _SAME_RANKS,
+        own[highest][0],
+        severity="error" if fails and not load.target.partial else "warning",
+    )

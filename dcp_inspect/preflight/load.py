@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from dcp_inspect.findings import Finding
+from dcp_inspect.errors import DamageError
+from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
+from dcp_inspect.preflight.codes import CODES
 
 Shape = tuple[int, ...]
+Status = Literal["ok", "missing", "unread", "shape", "dtype"]
 
 
 class Wanted(NamedTuple):
@@ -23,6 +27,19 @@ class Wanted(NamedTuple):
     value: Any = None  # an object's present value
     defect: Finding | None = None  # what goes wrong if this entry is loaded
     odd_key: bool = False  # a dict key on the way to it is not a string
+
+
+class Explained(NamedTuple):
+    """A finding, and the keys that it accounts for."""
+
+    finding: Finding
+    keys: list[str]
+
+
+def explained(
+    code: str, message: str, fix: str, keys: list[str], severity: Severity | None = None
+) -> Explained:
+    return Explained(CODES.finding(code, message, fix, keys[0], severity=severity), keys)
 
 
 class Parameter(NamedTuple):
@@ -47,6 +64,15 @@ class Target:
     partial: bool = False
     reads_zstd: bool = True  # the reader of torch 2.6 has no extensions
 
+    @property
+    def lacking(self) -> Severity:
+        """How bad it is that the checkpoint lacks a key."""
+        return "warning" if self.partial else "error"
+
+    @cached_property
+    def groups(self) -> dict[str, Groups]:
+        return parameter_groups({key: entry.value for key, entry in self.entries.items()})
+
     def flattened_for(self, saved: Collection[str]) -> Mapping[str, Wanted]:
         """torch flattens the old way if that gives a saved key which the new way does not."""
         for key in self.old_entries:
@@ -62,6 +88,14 @@ class Load:
     index: Index
     target: Target
     source: Mapping[str, str]
+    everything: Index  # unlike `index`, with the keys of all ranks of a rank-local save
+    # The small objects that were read, and those that proved damaged, by saved key.
+    objects: dict[str, Any] = field(default_factory=dict)
+    damage: dict[str, DamageError] = field(default_factory=dict)
+
+    @cached_property
+    def groups(self) -> dict[str, Groups]:
+        return parameter_groups(self.objects)
 
     @cached_property
     def wanted(self) -> Mapping[str, Wanted]:
@@ -95,4 +129,4 @@ class Load:
         if not rename:
             return self
         source = {rename.get(key, key): saved for key, saved in self.source.items()}
-        return Load(self.index, self.target, source)
+        return replace(self, source=source)

@@ -1,0 +1,123 @@
+"""The finding codes of preflight."""
+
+from dcp_inspect.findings import Code, Codes
+
+CODES = Codes(
+    {
+        "key-missing": Code("error", "the checkpoint lacks a key of the target", "warning"),
+        "rename-needed": Code("error", "`.rename` repairs missing keys"),
+        "rename-uncertain": Code(
+            "warning",
+            "`.rename` gives one module alone another name. It may be a new module of the same "
+            "shape, such as a fresh head",
+        ),
+        "rename-ambiguous": Code("error", "missing keys have several equally good matches"),
+        "nothing-matches": Code("error", "no key would be loaded"),
+        "keys-unread": Code(
+            "warning",
+            "saved keys are skipped beside loaded ones, or where the target has an empty dict",
+        ),
+        "keys-skipped": Code("info", "the target leaves out whole branches"),
+        "flattening-fallback": Code(
+            "error", "torch mistakes the checkpoint for one of torch 2.3, and asks for dicts whole"
+        ),
+        "shape-mismatch": Code(
+            "error",
+            "with a likely reason: transposed, padded vocabulary, flat or local shard, stacked "
+            "layers",
+        ),
+        "kind-mismatch": Code("error", "a tensor on one side and an object on the other"),
+        "dtype-narrower": Code("warning", "the silent cast can overflow or round"),
+        "dtype-wider": Code("info", "the cast loses nothing"),
+        "dtype-uncastable": Code("error", "a quantized or packed dtype against another"),
+        "optimizer-state-unread": Code(
+            "error",
+            "the target's optimizer has no state to fill: it is fresh, or gradients kept torch "
+            "from creating it",
+        ),
+        "parameter-state-missing": Code(
+            "error", "a parameter had no gradient before the save", "warning"
+        ),
+        "parameter-state-unread": Code(
+            "warning",
+            "a parameter is now frozen, and its state is dropped. An error if it is seen to be "
+            "trainable",
+            "error",
+        ),
+        "parameter-state-partial": Code(
+            "error", "a parameter's state has other entries, as with another optimizer or `amsgrad`"
+        ),
+        "parameter-group-mismatch": Code(
+            "error", "a group has another size, or its parameters in another order"
+        ),
+        "optimizer-numbering": Code(
+            "error",
+            "one side numbers the parameters, the other names them, and nothing links the two",
+        ),
+        "world-size-changed": Code(
+            "error",
+            "keys carry a rank number. More ranks fail; fewer silently drop state",
+            "warning",
+        ),
+        "region-unfilled": Code(
+            "error",
+            "no stored chunk covers a part of this rank's tensor. A warning if the hole is in "
+            "another rank's part",
+            "warning",
+        ),
+        "file-missing": Code(
+            "error",
+            "a file that this rank needs is absent. A warning if only other ranks need it, as for"
+            " the next four",
+            "warning",
+        ),
+        "file-truncated": Code("error", "it ends too early", "warning"),
+        "lfs-pointer": Code("error", "it is a Git LFS pointer", "warning"),
+        "item-mismatch": Code("error", "it is from another rank or another save", "warning"),
+        "no-storage-entry": Code(
+            "error", "the metadata does not say where a chunk is stored", "warning"
+        ),
+        "corrupt-item": Code("error", "the header of a safetensors file is damaged"),
+        "object-unreadable": Code("error", "a stored object is damaged"),
+        "module-missing": Code(
+            "error",
+            "the metadata or an object names a class that this Python cannot import. Nothing is "
+            "imported to find out",
+        ),
+        "format-unloadable": Code(
+            "error",
+            "torch 1.13, `SerializationFormat.SAFETENSORS`, or an extension that torch's reader "
+            "lacks",
+            "warning",
+        ),
+        "reader-needed": Code("warning", "a Hugging Face folder needs `HuggingFaceStorageReader`"),
+        "key-conflict": Code("error", "safetensors files disagree about a key"),
+        "rank-local-save": Code("warning", "each rank sees only what it wrote"),
+        "rank-metadata-missing": Code(
+            "error", "a rank-local save has no readable metadata for this rank"
+        ),
+        "metadata-stale": Code(
+            "error",
+            "an older `.metadata` hides a rank-local save. A warning if it is not older",
+            "warning",
+        ),
+        "nested-stateful": Code(
+            "error",
+            "a module, optimizer or Stateful below the top level, which torch does not call",
+        ),
+        "non-string-key": Code(
+            "error",
+            'an object under a key such as `0` is loaded under `"0"` instead. Info if it has the '
+            "saved value already",
+            "info",
+        ),
+        "object-replaced": Code("warning", "tensors in a tuple are replaced, not filled"),
+        "target-invalid": Code(
+            "error",
+            "torch cannot load into this: `Partial` or lone strided placements, sparse, expanded "
+            "or lazy tensors, colliding keys, read-only mappings, a `state_dict()` that raises",
+        ),
+        "meta-target": Code("info", "meta tensors are judged as if they were allocated"),
+        "bare-target": Code("info", "`dcp.load` takes a dict, and not this object itself"),
+    }
+)
