@@ -1,19 +1,18 @@
-"""A deep check against plainly reading the files, and a check of a million shards against open."""
+"""A deep check against the release and a plain read, and a check of a million shards."""
 
 import os
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import large_metadata
-from benchmarks.harness import Result, measure
+from benchmarks.harness import Result, against_release, measure, plain_read
 
 IMPORTS = ("dcp_inspect.checkpoint", "dcp_inspect.check.report")
-TOTAL_BYTES = 2.2e9
-# The baseline takes the quickest of these, since a buffer beyond the processor's cache slows it.
-BUFFER_BYTES = (2**18, 2**20, 2**24)
-# name: (ranks, bytes of a shard)
-SHAPES = {"16 MB shards": (4, 16e6), "2 MB shards": (8, 2e6), "one shard": (1, None)}
+TOTAL_BYTES = 2**30
+# name: (ranks, bytes of a float32 shard)
+SHAPES = {"16 MB shards": (4, 16e6), "2 MB shards": (8, 2e6), "one shard of each": (1, None)}
 
 
 def run(work: Path, scale: float) -> list[Result]:
@@ -25,39 +24,27 @@ def _deep(work: Path, scale: float, name: str) -> list[Result]:
     folder = work / "deep"
     measure(_save, folder, TOTAL_BYTES * scale, *SHAPES[name])
     os.sync()
-    reads = (measure(_read, folder, size, runs=2) for size in BUFFER_BYTES)
-    plain = min(reads, key=lambda cost: cost.seconds)
-    ours = measure(_check_deeply, folder, imports=IMPORTS, runs=3)
-    shutil.rmtree(folder)
-    detail = (
-        f"{plain.value / 1e9:.2f} GB: {ours.seconds:.2f} s ({ours.cpu_seconds:.2f} s of CPU) "
-        f"against {plain.seconds:.2f} s ({plain.cpu_seconds:.2f} s)"
+    results = against_release(
+        f"deep check of {name}",
+        _check_deeply,
+        folder,
+        faster=2.5,
+        limit=partial(plain_read, folder),
     )
-    ratio, memory = ours.seconds / plain.seconds, ours.mb_above_imports
-    return [
-        Result(f"deep check of {name}, against a plain read", ratio, "x", detail, at_most=2),
-        Result(f"deep check of {name}, memory above the imports", memory, "MB", "", at_most=512),
-    ]
+    shutil.rmtree(folder)
+    return results
 
 
 def _save(folder: Path, total: float, ranks: int, shard: float | None) -> None:
+    """Two thirds of the bytes are float32, and the rest bfloat16."""
     import torch
 
     from dcp_inspect import testing
 
-    tensor = torch.rand(ranks, int((shard or total) / 4))
-    count = max(1, round(total / tensor.nbytes))
-    testing.healthy(folder, {f"layers.{n}": tensor for n in range(count)}, ranks=ranks)
-
-
-def _read(folder: Path, buffer_bytes: int) -> int:
-    """One thread, into one buffer."""
-    buffer, total = bytearray(buffer_bytes), 0
-    for path in folder.iterdir():
-        with path.open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                total += count
-    return total
+    wide = torch.rand(ranks, int((shard or total / 1.5) / 4))
+    layer = {"master": wide, "weight": wide.bfloat16()}
+    count = max(1, round(total / 1.5 / wide.nbytes))
+    testing.healthy(folder, {f"layers.{n}": layer for n in range(count)}, ranks=ranks)
 
 
 def _check_deeply(folder: Path) -> None:

@@ -5,8 +5,8 @@ returns its path. The source is only read. `source` is a local folder or an open
 `dest` must not exist yet, or be empty.
 """
 
-from dcp_inspect.testing._copies import copy
 from dcp_inspect.testing._files import (
+    copy,
     delete_file,
     keep_ranks,
     lfs_pointers,

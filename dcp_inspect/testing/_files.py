@@ -1,31 +1,53 @@
-"""Damage to whole files."""
+"""The copy that every damage is done to, and damage to its whole files."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from dcp_inspect.check.seal_file import NAME as SEAL
-from dcp_inspect.errors import UsageError
+from dcp_inspect.checkpoint import Checkpoint
+from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
-from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.testing._copies import Source, copied, edited, file_in, folder_of, set_time
-from dcp_inspect.wording import quoted
+from dcp_inspect.formats.index import Index, Item
+from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import stays_inside
+from dcp_inspect.wording import counted, quoted, some
+
+Source = Checkpoint | PathLike
 
 _HOUR_NS = 3600 * 10**9
 
 
-def delete_file(source: Source, dest: PathLike, file: str) -> Path:
-    """Without one file. Deleting ".metadata" gives what `cp dir/*` does."""
+def copy(source: Source, dest: PathLike) -> Path:
+    """A writable copy, with hidden files and modification times. Links become files.
+
+    >>> testing.copy("good", "copy")
+    """
     with copied(source, dest) as folder:
-        file_in(folder, file).unlink()
+        return folder
+
+
+def delete_file(source: Source, dest: PathLike, file: str) -> Path:
+    """Without `file`. Deleting ".metadata" gives what `cp dir/*` does.
+
+    >>> testing.delete_file("good", "bad", "__1_0.distcp")
+    """
+    with copied(source, dest) as folder:
+        _file_in(folder, file).unlink()
     return folder
 
 
 def truncate_file(source: Source, dest: PathLike, file: str, size: int | None = None) -> Path:
-    """With a file cut to `size` bytes, or else to half."""
+    """With `file` cut to `size` bytes, or else to half.
+
+    >>> testing.truncate_file("good", "bad", ".metadata", 100)
+    """
     with copied(source, dest) as folder, edited(folder, file) as stream:
         length = stream.seek(0, 2)
         size = length // 2 if size is None else size
@@ -35,7 +57,10 @@ def truncate_file(source: Source, dest: PathLike, file: str, size: int | None = 
 
 
 def zero_bytes(source: Source, dest: PathLike, file: str, start: int, length: int = 4096) -> Path:
-    """With a run of a file's bytes zeroed, as by a lost disk block. The file does not grow."""
+    """With `length` bytes of `file` zeroed from `start` on, as by a lost disk block.
+
+    >>> testing.zero_bytes("good", "bad", "__1_0.distcp", start=8192)
+    """
     with copied(source, dest) as folder, edited(folder, file) as stream:
         size = stream.seek(0, 2)
         _require_within(file, start, size)
@@ -45,7 +70,10 @@ def zero_bytes(source: Source, dest: PathLike, file: str, start: int, length: in
 
 
 def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = None) -> Path:
-    """As cloned without Git LFS: `files`, or else all data files, are pointers."""
+    """As cloned without Git LFS: `files`, or else all data files, are pointers.
+
+    >>> testing.lfs_pointers("good", "bad", ["__0_0.distcp"])
+    """
     with copied(source, dest) as folder:
         data = (p.name for p in folder.iterdir() if names.is_data(p.name) and p.stat().st_size)
         for name in [files] if isinstance(files, str) else list(data if files is None else files):
@@ -59,14 +87,20 @@ def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = N
 
 
 def unfinished_metadata(source: Source, dest: PathLike) -> Path:
-    """As if the save was killed in its last step: there is only `.metadata.tmp`."""
+    """As if the save was killed in its last step: there is only `.metadata.tmp`.
+
+    >>> testing.unfinished_metadata("good", "bad")
+    """
     with copied(source, dest) as folder:
-        file_in(folder, names.METADATA).rename(folder / f"{names.METADATA}.tmp")
+        _file_in(folder, names.METADATA).rename(folder / f"{names.METADATA}.tmp")
     return folder
 
 
 def keep_ranks(source: Source, dest: PathLike, ranks: Collection[int]) -> Path:
-    """As on one node's own disk: without the files that the other ranks wrote."""
+    """As on one node's own disk: with only the data that `ranks` wrote.
+
+    >>> testing.keep_ranks("good", "bad", [0, 1])
+    """
     with copied(source, dest) as folder:
         for path in list(folder.iterdir()):
             if names.writing_rank(path.name) not in (None, *ranks):
@@ -75,17 +109,23 @@ def keep_ranks(source: Source, dest: PathLike, ranks: Collection[int]) -> Path:
 
 
 def swap_files(source: Source, dest: PathLike, first: str, second: str) -> Path:
-    """With two files under each other's names."""
+    """With the files `first` and `second` under each other's names.
+
+    >>> testing.swap_files("good", "bad", "__0_0.distcp", "__1_0.distcp")
+    """
     with copied(source, dest) as folder:
         for name, other in ((first, second), (second, first)):
-            _replace(folder, name, file_in(folder_of(source), other))
+            _replace(folder, name, _file_in(_folder_of(source), other))
     return folder
 
 
 def take_file(source: Source, dest: PathLike, file: str, other: Source) -> Path:
-    """With one file from the checkpoint `other`, such as another step. No date gives it away."""
+    """With `file` from the checkpoint `other`, such as another step. No date gives it away.
+
+    >>> testing.take_file("good", "bad", "__1_0.distcp", "step-20")
+    """
     with copied(source, dest) as folder:
-        _replace(folder, file, file_in(folder_of(other), file))
+        _replace(folder, file, _file_in(_folder_of(other), file))
     return folder
 
 
@@ -96,17 +136,19 @@ def overwrite(
 
     Files that it does not replace stay. With `killed_after`, only those ranks wrote their data,
     and no metadata was written.
+
+    >>> testing.overwrite("good", "bad", "step-20", killed_after=[0, 1])
     """
     with copied(source, dest) as folder:
         later = max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0) + _HOUR_NS
-        for path in filter(Path.is_file, folder_of(newer).iterdir()):
+        for path in filter(Path.is_file, _folder_of(newer).iterdir()):
             is_data = names.is_data(path.name)
             reached = killed_after is None or (
                 is_data and names.writing_rank(path.name) in killed_after
             )
             if reached and path.name != SEAL:
                 shutil.copyfile(path, folder / path.name)
-                set_time(folder / path.name, later if is_data else later + 10**9)
+                _set_time(folder / path.name, later if is_data else later + 10**9)
     return folder
 
 
@@ -119,3 +161,71 @@ def _replace(folder: Path, name: str, replacement: Path) -> None:
 def _require_within(file: str, position: int, size: int) -> None:
     if not 0 <= position < size:
         raise UsageError(f"{quoted(file)} has {size:,} bytes, so byte {position:,} is not in it.")
+
+
+def _folder_of(source: Source) -> Path:
+    store = source._store if isinstance(source, Checkpoint) else store_at(source)
+    if store.is_remote:
+        raise UsageError(f"{store.quoted()} is not on this machine. Download it first.")
+    if not os.path.isdir(store.location):
+        raise NotFoundError(f"{store.quoted()} is no folder. Give a checkpoint's folder.")
+    return Path(store.location)
+
+
+@contextmanager
+def new_folder(dest: PathLike) -> Iterator[Path]:
+    """If the work fails, nothing is left of it."""
+    folder = Path(dest).expanduser()
+    existed = folder.exists()
+    if existed and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{quoted(dest)} exists already. Give a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder.resolve())
+        if existed:
+            folder.resolve().mkdir()
+        raise
+
+
+@contextmanager
+def copied(source: Source, dest: PathLike) -> Iterator[Path]:
+    origin = _folder_of(source)
+    if Path(dest).expanduser().resolve().is_relative_to(origin.resolve()):
+        raise UsageError(f"{quoted(dest)} is the source or inside it. Give a folder elsewhere.")
+    with new_folder(dest) as folder:
+        for file in filter(Path.is_file, sorted(origin.rglob("*"))):
+            target = folder / file.relative_to(origin)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            _set_time(target, file.stat().st_mtime_ns)
+        yield folder
+
+
+def _set_time(path: Path, nanoseconds: int) -> None:
+    os.utime(path, ns=(nanoseconds, nanoseconds))
+
+
+def _file_in(folder: Path, name: str | None) -> Path:
+    if name is None or not stays_inside(name) or not (folder / name).is_file():
+        present = sorted(path.name for path in folder.iterdir())
+        raise UsageError(f"The checkpoint has no file {quoted(name)}. It has {some(present)}.")
+    return folder / name
+
+
+@contextmanager
+def edited(folder: Path, name: str | None) -> Iterator[BinaryIO]:
+    """A file to change in place. As with a failing disk, its modification time stays."""
+    path = _file_in(folder, name)
+    modified = path.stat().st_mtime_ns
+    with path.open("r+b") as file:
+        yield file
+    _set_time(path, modified)
+
+
+def item_of(index: Index, key: str, shard: int) -> Item:
+    items = index.items(key)
+    if not -len(items) <= shard < len(items):
+        raise UsageError(f"{quoted(key)} has {counted(len(items), 'shard')}, and no shard {shard}.")
+    return items[shard]

@@ -11,7 +11,7 @@ from typing import Any
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.testing._copies import new_folder
+from dcp_inspect.testing._files import new_folder
 
 _SHAPES = {
     "embed.weight": (64, 32),
@@ -33,7 +33,9 @@ def healthy(
     """Save as `ranks` ranks would, with tensors sharded by rows. No process is started.
 
     With no `state_dict`, it is a small model and its Adam state, whose values depend only on
-    `step`. `rank_local` gives what `use_collectives=False` does.
+    `step`. `rank_local` gives what `use_collectives=False` does. `dest` is a new or empty folder.
+
+    >>> good = testing.healthy("good", ranks=4, step=10)
     """
     from dcp_inspect.values.torch_private import flatten_state_dict
 

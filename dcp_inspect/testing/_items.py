@@ -19,7 +19,7 @@ from dcp_inspect.geometry.selection import slices
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.storage.store import Store
-from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.testing._files import Source, copied, edited, item_of
 from dcp_inspect.values.chunk import Chunk, open_chunk
 from dcp_inspect.values.template import crc_places
 from dcp_inspect.wording import quoted
@@ -33,9 +33,11 @@ Part = Literal["values", "header", "directory"]
 def flip_bit(
     source: Source, dest: PathLike, key: str, *, shard: int = 0, part: Part = "values"
 ) -> Path:
-    """With one bit flipped in a stored item's "values", zip "header" or zip "directory".
+    """With one bit of `key` flipped, in the `part` "values", zip "header" or zip "directory".
 
     `shard` counts the key's rows in `ckpt.shards`.
+
+    >>> testing.flip_bit("good", "bad", "model.head.weight", shard=1)
     """
     with copied(source, dest) as folder:
         checkpoint = as_checkpoint(folder)
@@ -70,9 +72,9 @@ def _position(store: Store, item: Item, part: Part) -> int:
 
 
 def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any = ...) -> Path:
-    """As if `tensor[where] = value` had run before the save, so that every checksum is valid.
+    """As if `state[key][where] = value` had run before the save, so every checksum is valid.
 
-    For example `float("nan")` at `(3, 5)`, or `0` or a denormal at `slice(8, 16)`.
+    >>> testing.set_values("good", "bad", "model.head.weight", float("nan"), (3, 5))
     """
 
     def assign(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -89,9 +91,11 @@ def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any 
 def reorder_blocks(
     source: Source, dest: PathLike, key: str, order: Sequence[int], *, dim: int = 0
 ) -> Path:
-    """With a tensor's equal blocks along `dim` in another order, as with mislabelled fused QKV.
+    """With the equal blocks of `key` along `dim` in another order, as in mislabelled fused QKV.
 
     Block `i` of the copy is block `order[i]` of the source.
+
+    >>> testing.reorder_blocks("good", "bad", "model.layers.0.qkv.weight", [1, 0, 2])
     """
 
     def reorder(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -108,7 +112,10 @@ def reorder_blocks(
 
 
 def take_values(source: Source, dest: PathLike, keys: Keys, other: Source) -> Path:
-    """With some tensors' values from `other`, as when later steps hold the first one's weights."""
+    """With the values of `keys` from `other`, as when later steps hold the first one's weights.
+
+    >>> testing.take_values("good", "bad", "model.*", "step-1")
+    """
     donor = as_checkpoint(other)
 
     def tensors(checkpoint: Checkpoint) -> list[str]:

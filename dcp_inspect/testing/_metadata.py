@@ -16,18 +16,24 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Item
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.testing._copies import Source, copied, edited, item_of
+from dcp_inspect.testing._files import Source, copied, edited, item_of
 from dcp_inspect.values.torch_values import torch_dtype
 from dcp_inspect.wording import quoted
 
 
 def drop_chunk(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
-    """With a gap in a tensor. `shard` counts the key's rows in `ckpt.shards`."""
+    """With a gap in a tensor. `shard` counts the key's rows in `ckpt.shards`.
+
+    >>> testing.drop_chunk("good", "bad", "model.head.weight", shard=1)
+    """
     return _with_item(source, dest, key, shard, lambda item: None)
 
 
 def drop_storage_entry(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
-    """With a chunk or an object whose bytes the metadata does not locate."""
+    """With a chunk or object whose bytes the metadata does not locate: that `shard` of `key`.
+
+    >>> testing.drop_storage_entry("good", "bad", "model.head.weight", shard=1)
+    """
     return _with_item(source, dest, key, shard, lambda item: item._replace(file=None))
 
 
@@ -40,7 +46,12 @@ def change_chunk(
     offsets: Sequence[int] | None = None,
     sizes: Sequence[int] | None = None,
 ) -> Path:
-    """With a chunk declared elsewhere or at another size: a gap, an overlap, or out of bounds."""
+    """With that `shard` of `key` declared at other `offsets` or with other `sizes`.
+
+    That gives a gap, an overlap, or a chunk out of bounds.
+
+    >>> testing.change_chunk("good", "bad", "model.head.weight", offsets=(8, 0))
+    """
 
     def change(item: Item) -> Item:
         box = tuple(offsets or item.offsets), tuple(sizes or item.sizes)
@@ -52,7 +63,10 @@ def change_chunk(
 
 
 def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
-    """With a tensor declared as another dtype than its chunks have."""
+    """With the tensor `key` declared as a `dtype` that its chunks do not have.
+
+    >>> testing.change_dtype("good", "bad", "model.head.weight", torch.int32)
+    """
     with copied(source, dest) as folder:
         index = as_checkpoint(folder)._index
         index.tensor(key)
