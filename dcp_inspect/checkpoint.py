@@ -20,8 +20,7 @@ from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.keys.selecting import Keys, Rename, nest, select
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore, Store
-from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.stored_tensor import StoredTensor
+from dcp_inspect.values.reader import Reader, StoredTensor
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:

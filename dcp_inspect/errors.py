@@ -28,6 +28,14 @@ class UsageError(CheckpointError, ValueError):
     """An argument does not make sense, or does not fit this checkpoint."""
 
 
+class NoOneValueError(UsageError):
+    """Ranks or files stored different values, shapes or dtypes under one key."""
+
+
+class ChangedError(CheckpointError):
+    """Files were saved over, replaced or removed after the checkpoint was opened."""
+
+
 class StorageError(CheckpointError, OSError):
     """The storage did not answer or refused. This says nothing about the checkpoint's health."""
 
@@ -56,6 +64,10 @@ class DamageError(CheckpointError):
 
 class MissingFileError(DamageError, FileNotFoundError):
     """A file that the checkpoint needs is absent."""
+
+
+UNREADABLE = (DamageError, UnsupportedError, NoOneValueError)
+"""What can be wrong with one key, as opposed to the storage, the executor or the whole folder."""
 
 
 class LaunchError(Exception):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import threading
+import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from dcp_inspect.errors import UsageError, WorkerError
 
@@ -20,6 +24,25 @@ THREADS = min(4, max(2, os.cpu_count() or 1))
 _TASKS_IN_FLIGHT = 2048
 _BYTES_IN_FLIGHT = 64 * 2**30
 
+_running = threading.local()
+_stops: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
+
+
+def stop_if_abandoned() -> None:
+    """Called for each block. It ends a task on a thread, once nobody waits for its answer."""
+    stop = getattr(_running, "stop", None)
+    if stop and stop.is_set():
+        raise CancelledError
+
+
+def _run(run_id: str, function: Callable[[Task], Answer], task: Task) -> Answer:
+    # The id also keeps Dask from taking a task for one that it has run before.
+    _running.stop = _stops.get(run_id)
+    try:
+        return function(task)
+    finally:
+        _running.stop = None
+
 
 def run_tasks(
     function: Callable[[Task], Answer],
@@ -28,7 +51,7 @@ def run_tasks(
     executor: Executor | None = None,
     advance: Callable[[int], None] = lambda _: None,
     max_bytes: int = _BYTES_IN_FLIGHT,
-) -> Iterator[Answer]:
+) -> Generator[Answer, None, None]:
     """Yield the answers in the order of the tasks, so that no result depends on the executor.
 
     `weight` gives the bytes that a task reads. Where answers are as large, lower `max_bytes`.
@@ -42,6 +65,7 @@ def run_tasks(
     pending: deque[tuple[Future[Answer], int]] = deque()
     max_tasks = _TASKS_IN_FLIGHT if executor else 4 * THREADS
     in_flight = 0
+    stop = _stops[run_id := uuid.uuid4().hex] = threading.Event()
 
     def oldest() -> Answer:
         nonlocal in_flight
@@ -58,7 +82,7 @@ def run_tasks(
                 size = weight(task)
                 while pending and (in_flight + size > max_bytes or len(pending) >= max_tasks):
                     yield oldest()
-                pending.append((pool.submit(function, task), size))
+                pending.append((pool.submit(partial(_run, run_id, function), task), size))
                 in_flight += size
             while pending:
                 yield oldest()
@@ -70,6 +94,7 @@ def run_tasks(
                 ) from error
             raise
         finally:
+            stop.set()
             for future, _ in pending:
                 future.cancel()
 

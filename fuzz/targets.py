@@ -39,6 +39,9 @@ class MemoryStore(Store):
     def list(self) -> Listing:
         return Listing({name: FileInfo(len(data), 0) for name, data in self.files.items()}, [])
 
+    def changed(self, files: object) -> Sequence[str]:
+        return []
+
     def child(self, name: str) -> Store:
         return MemoryStore({})
 

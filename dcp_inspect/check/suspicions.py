@@ -75,7 +75,7 @@ def _suspect_two_saves(exam: Examination) -> None:
 
 def _dated(exam: Examination, files: Iterable[str]) -> dict[str, tuple[float, int]]:
     infos = {name: exam.listing[name] for name in files if name in exam.listing}
-    return {name: (at, size) for name, (size, at) in infos.items() if at is not None}
+    return {name: (at, size) for name, (size, at, _) in infos.items() if at is not None}
 
 
 def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[str], float] | None:

@@ -16,7 +16,8 @@ from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.index import Index
 from dcp_inspect.keys.selecting import KeyPath, renamed, select
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.tensors import plan_read, preferred
+from dcp_inspect.values.replicas import preferred
+from dcp_inspect.values.tensors import plan_read
 from dcp_inspect.wording import quoted
 
 

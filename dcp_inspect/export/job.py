@@ -25,7 +25,7 @@ from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
-from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import THREADS, batched_by_weight, run_tasks
 from dcp_inspect.values.tensors import plan_read

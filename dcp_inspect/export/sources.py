@@ -19,7 +19,7 @@ from dcp_inspect.storage.store import BLOCK_BYTES, Store
 from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
 from dcp_inspect.values.objects import is_json
 from dcp_inspect.values.prefetch import Prefetch
-from dcp_inspect.values.tensors import copies_differ
+from dcp_inspect.values.replicas import copies_differ
 
 T = TypeVar("T")
 _Fingerprint = list[tuple[bytes, int, int]]

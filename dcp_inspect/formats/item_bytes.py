@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import IO
 
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Item
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
+from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
+from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.wording import byte_size, quoted, region, some
 
 # An archive's description is at its start and its directory at its end.
@@ -63,7 +65,7 @@ class ItemBytes:
             self._require_inside(*part)
         parts = self._fetch(ranges)
         if any(len(part) != length for part, (_, length) in zip(parts, ranges, strict=True)):
-            raise self._cut_short()
+            raise self.cut_short()
         return parts
 
     def read_into(self, start: int, buffer: memoryview) -> None:
@@ -71,7 +73,18 @@ class ItemBytes:
         if self.held is not None:
             buffer[:] = self.read(start, len(buffer))
         elif self._fetch_into(start, buffer) != len(buffer):
-            raise self._cut_short()
+            raise self.cut_short()
+
+    def blocks(self, start: int = 0, length: int | None = None) -> Iterator[bytes | memoryview]:
+        """A range, or all of the item, a block at a time."""
+        end, step = self.length if length is None else start + length, self.store.block_bytes
+        return (self.read(at, min(step, end - at)) for at in range(start, end, step))
+
+    def crc(self, start: int = 0, length: int | None = None) -> int:
+        crc = 0
+        for block in self.blocks(start, length):
+            crc = crc32(block, crc)
+        return crc
 
     def describe(self) -> str:
         item = self.item
@@ -104,7 +117,7 @@ class ItemBytes:
         if start < 0 or length < 0 or start + length > self.length:
             raise self.damage("its archive points outside the item")
 
-    def _cut_short(self) -> DamageError:
+    def cut_short(self) -> DamageError:
         refuse_pointer(self.store.read(self._file, 0, POINTER_BYTES), self.store.quoted(self._file))
         end = self.item.file_offset + self.item.file_length
         return self.damage(f"the file is truncated: it ends before byte {end:,}", "file-truncated")
@@ -123,6 +136,7 @@ class _Decompressed(ItemBytes):
         self._spool.close()
 
     def _fetch(self, ranges: Sequence[Range]) -> Sequence[bytes]:
+        stop_if_abandoned()
         parts = []
         for start, length in ranges:
             self._spool.seek(start)
@@ -130,6 +144,7 @@ class _Decompressed(ItemBytes):
         return parts
 
     def _fetch_into(self, start: int, buffer: memoryview) -> int:
+        stop_if_abandoned()
         self._spool.seek(start)
         return int(self._spool.readinto(buffer))  # type: ignore[attr-defined]
 
@@ -162,8 +177,14 @@ def _decompress(stored: ItemBytes, output: IO[bytes]) -> None:
                         f"it decompresses past its limit of {byte_size(limit)}"
                     )
                 output.write(block)
+                stop_if_abandoned()
     except zstandard.ZstdError as error:
         raise stored.damage(f"it does not decompress ({error})") from None
+
+
+def is_encoded(item: Item) -> bool:
+    """Whether the item must be decoded as a whole, as a compressed one must."""
+    return item.transforms not in ((), (RAW,), (IN_SAFETENSORS,))
 
 
 def untransformed(stored: ItemBytes) -> ItemBytes:

@@ -47,6 +47,11 @@ class Selection:
             tuple(s + o * step - at for s, o, step, at in columns), part[1], self.steps
         )
 
+    def narrowed(self, inner: Selection) -> Selection:
+        """The elements that `inner` selects from these."""
+        starts = self.within((inner.starts, inner.counts), (0,) * len(self.starts)).starts
+        return Selection(starts, inner.counts, tuple(map(operator.mul, self.steps, inner.steps)))
+
     def bounds(self, part: Box) -> Box:
         """The box of the tensor that a part of the output spans."""
         inner = self.within(part, (0,) * len(self.starts))
@@ -103,7 +108,15 @@ def slices(box: Box) -> tuple[Any, ...]:
 
 def slices_from(origin: Sequence[int], box: Box) -> tuple[Any, ...]:
     """The index of `box` in an array whose first element is at `origin`."""
-    return slices((tuple(at - start for at, start in zip(box[0], origin, strict=True)), box[1]))
+    return slices(relative(origin, box))
+
+
+def relative(origin: Sequence[int], box: Box) -> Box:
+    return tuple(at - start for at, start in zip(box[0], origin, strict=True)), box[1]
+
+
+def moved(origin: Sequence[int], by: Sequence[int]) -> tuple[int, ...]:
+    return tuple(start + int(step) for start, step in zip(origin, by, strict=True))
 
 
 def span(counts: Sequence[int], strides: Sequence[int]) -> int:

@@ -1,20 +1,60 @@
-"""The CRC-32 of byte ranges. A long range is read in pieces, by several workers."""
+"""CRC-32s of bytes that are read in any order, and by several workers."""
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dcp_inspect.errors import StorageError
-from dcp_inspect.storage.crc import joined_crc
-from dcp_inspect.storage.store import BLOCK_BYTES, Store
+from zlib_ng import zlib_ng
+
+from dcp_inspect.errors import ChangedError
+from dcp_inspect.storage.store import Range, Store, files_kept_open
 from dcp_inspect.tasks import batched_by_weight, run_tasks
 
 PIECE_BYTES = 64 * 2**20
-# A local block should still be in the processor's cache when it is summed.
-_LOCAL_BLOCK_BYTES = 2**20
+
+crc32: Callable[..., int] = zlib_ng.crc32
+joined_crc: Callable[[int, int, int], int] = zlib_ng.crc32_combine
+"""The CRC of two stretches in a row, from the CRC of each and the length of the second."""
+
+
+@dataclass
+class PartialCrc:
+    """Of `length` bytes, as far as they were read: the start, end and CRC of each run of reads."""
+
+    length: int
+    runs: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def add(self, start: int, data: bytes | memoryview) -> None:
+        continues = self.runs and self.runs[-1][1] == start
+        first, _, crc = self.runs.pop() if continues else (start, start, 0)
+        self.runs.append((first, start + len(data), crc32(data, crc)))
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.runs) and self.runs[-1][:2] == (0, self.length)
+
+    def gaps(self) -> list[Range]:
+        """What is still to be read. Of runs that overlap, one is kept."""
+        gaps, kept, reach = [], [], 0
+        for run in sorted(self.runs, key=lambda run: (run[0], -run[1])):
+            if run[0] >= reach:
+                gaps.append((reach, run[0] - reach))
+                kept.append(run)
+                reach = run[1]
+        self.runs = kept
+        return [gap for gap in (*gaps, (reach, self.length - reach)) if gap[1]]
+
+    def completed(self, gap_crcs: Iterable[int]) -> int:
+        """The whole CRC, given that of each gap."""
+        pairs = zip(self.gaps(), gap_crcs, strict=True)
+        filled = [(start, start + length, crc) for (start, length), crc in pairs]
+        whole = 0
+        for start, end, crc in sorted(self.runs + filled):
+            whole = joined_crc(whole, crc, end - start)
+        return whole
 
 
 class Span(NamedTuple):
@@ -47,9 +87,9 @@ def _task_bytes(task: tuple[Store, list[tuple[int, Span]]]) -> int:
 
 def _sum_pieces(task: tuple[Store, list[tuple[int, Span]]]) -> list[tuple[int, int, int]]:
     store, pieces = task
-    block = BLOCK_BYTES if store.is_remote else _LOCAL_BLOCK_BYTES
-    buffer = memoryview(bytearray(min(block, _task_bytes(task))))
-    return [(number, _sum(store, piece, buffer), piece.length) for number, piece in pieces]
+    buffer = memoryview(bytearray(min(store.block_bytes, _task_bytes(task))))
+    with files_kept_open():
+        return [(number, _sum(store, piece, buffer), piece.length) for number, piece in pieces]
 
 
 def _sum(store: Store, span: Span, buffer: memoryview) -> int:
@@ -57,9 +97,9 @@ def _sum(store: Store, span: Span, buffer: memoryview) -> int:
     for at in range(0, span.length, len(buffer)):
         block = buffer[: span.length - at]
         if store.read_into(span.file, span.start + at, block) != len(block):
-            raise StorageError(
-                f"{store.quoted(span.file)} became shorter while it was being checked. Wait for "
-                "the save or the copy to end, and check again."
+            raise ChangedError(
+                f"{store.quoted(span.file)} became shorter while it was being read. Wait for "
+                "the save or the copy to end, and open it again."
             )
-        crc = zlib.crc32(block, crc)
+        crc = crc32(block, crc)
     return crc

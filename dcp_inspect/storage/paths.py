@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ def store_at(path: PathLike, storage_options: Mapping[str, Any] | None = None) -
         raise UsageError(f"A checkpoint is given by its path or URL, not by {type(path).__name__}.")
     typed = os.fsdecode(path)
     if not os.path.lexists(typed):
-        typed = typed.strip().strip("'\"")  # as pasted from a log or a file manager
+        # As pasted from a log or a file manager. A lone quote is part of a name.
+        typed = re.sub(r"""^(['"])(.*)\1$""", r"\2", typed.strip())
     if not typed:
         raise UsageError("The path is empty. Give a checkpoint's folder, or '.' for this one.")
     if typed.startswith("file://"):

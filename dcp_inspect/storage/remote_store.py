@@ -14,13 +14,16 @@ from urllib.parse import unquote
 import fsspec
 
 from dcp_inspect.errors import MissingExtraError, NotFoundError, StorageError, UsageError
-from dcp_inspect.storage.store import FileInfo, Listing, Range, Store
+from dcp_inspect.storage.store import FileInfo, Listing, Range, Store, with_subfolders
+from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.wording import printable, quoted
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|user|auth|cred|sas|connection|header", re.I)
 _REQUEST_BYTES = 8 * 2**20
+_FILES_ASKED_SINGLY = 4
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "created")
 _NOT_DAMAGE = "This says nothing about the checkpoint itself."
 
 
@@ -87,6 +90,23 @@ class RemoteStore(Store):
             return None
         return Listing(files, [_name(entry) for entry in below if entry["type"] == "directory"])
 
+    def changed(self, files: Mapping[str, FileInfo | None]) -> Sequence[str]:
+        # A listing decides, since some filesystems describe one file otherwise than they list it.
+        if len(files) <= _FILES_ASKED_SINGLY and all(map(self._seems_same, files, files.values())):
+            return []
+        listing = self.list()
+        now = with_subfolders(self, listing.files if listing else {}, files)
+        return [name for name, info in files.items() if now.get(name) != info]
+
+    def _seems_same(self, name: str, listed: FileInfo | None) -> bool:
+        try:
+            with self._asking(self.quoted(name)):
+                self.filesystem.invalidate_cache(self._path(name))
+                info = self._info(self.filesystem.info(self._path(name)))
+        except FileNotFoundError:
+            return listed is None
+        return info == listed or bool(listed and info.version and info.version == listed.version)
+
     def child(self, name: str) -> RemoteStore:
         return replace(self, root=self._path(name), label=self.join(name))
 
@@ -106,6 +126,7 @@ class RemoteStore(Store):
             )
 
     def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
+        stop_if_abandoned()
         self._require_inside(name)
         path = self._path(name)
         try:
@@ -144,10 +165,10 @@ class RemoteStore(Store):
         return f"{self.root}/{name}" if self.root else name
 
     def _info(self, entry: Mapping[str, Any]) -> FileInfo:
-        size = entry["size"]
-        if size is None or entry["type"] == "link":  # as in a web server's index
-            size = self.filesystem.size(entry["name"])
-        return FileInfo(int(size), _modified(entry))
+        if entry["size"] is None or entry["type"] == "link":  # as in a web server's index
+            entry = self.filesystem.info(entry["name"])
+        version = next((str(entry[name]) for name in _VERSION_FIELDS if entry.get(name)), None)
+        return FileInfo(int(entry["size"]), _modified(entry), version)
 
     @contextmanager
     def _asking(self, where: str) -> Iterator[None]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import stat
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BufferedIOBase, BufferedReader, FileIO
-from typing import ClassVar, NamedTuple
+from io import BufferedReader, FileIO
+from typing import ClassVar, NamedTuple, TypeVar
 
 from dcp_inspect.errors import DamageError, MissingFileError, StorageError
+from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.wording import quoted
 
 BLOCK_BYTES = 16 * 2**20
@@ -20,11 +23,19 @@ BLOCK_BYTES = 16 * 2**20
 
 Range = tuple[int, int]
 """(start, length)"""
+T = TypeVar("T")
+
+# A file that has gone, or a link that dangles or loops.
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_KEPT_FILES = 32
+_thread = threading.local()
 
 
 class FileInfo(NamedTuple):
     size: int
     modified: float | None
+    version: str | None = None
+    """An ETag or the like, since the times of object stores count whole seconds."""
 
 
 class Listing(NamedTuple):
@@ -43,6 +54,8 @@ class Store(ABC):
     gap_bytes: int
     """Reading through a gap this small is cheaper than asking twice."""
 
+    block_bytes: ClassVar[int] = BLOCK_BYTES
+    """The best size of one read in a scan."""
     is_remote: ClassVar[bool] = False
 
     @property
@@ -53,6 +66,10 @@ class Store(ABC):
     @abstractmethod
     def list(self) -> Listing | None:
         """The folder's own entries, or None if it is no folder."""
+
+    @abstractmethod
+    def changed(self, files: Mapping[str, FileInfo | None]) -> Sequence[str]:
+        """Those of `files` that are no longer as given. None stands for an absent one."""
 
     @abstractmethod
     def child(self, name: str) -> Store: ...
@@ -102,6 +119,8 @@ class LocalStore(Store):
     root: str
     label: str
     gap_bytes: int = 4096
+    # A block should still be in the processor's cache when it is summed.
+    block_bytes: ClassVar[int] = 2**19
 
     @property
     def location(self) -> str:
@@ -119,6 +138,17 @@ class LocalStore(Store):
             raise _refused(self.quoted(), error) from error
         return listing
 
+    def changed(self, files: Mapping[str, FileInfo | None]) -> Sequence[str]:
+        return [name for name, info in files.items() if self._info(name) != info]
+
+    def _info(self, name: str) -> FileInfo | None:
+        try:
+            return _file_info(os.stat(os.path.join(self.root, name)))
+        except OSError as error:
+            if error.errno in _LEADS_NOWHERE:
+                return None
+            raise _refused(self.quoted(name), error) from error
+
     def child(self, name: str) -> LocalStore:
         return LocalStore(os.path.join(self.root, name), self.join(name))
 
@@ -127,44 +157,74 @@ class LocalStore(Store):
         return LocalStore(folder, os.path.dirname(self.label.rstrip("/")) or "."), name
 
     def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
-        parts = []
-        with self._opened(name) as (file, size):
+        def read(file: BufferedReader) -> Sequence[bytes]:
+            parts, size = [], file.seek(0, os.SEEK_END)
             for start, length in ranges:
-                file.seek(start)
+                file.seek(min(start, size))
                 parts.append(file.read(max(0, min(length, size - start))))
-        return parts
+            return parts
+
+        return self._using(name, read)
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> int:
-        with self._opened(name) as (file, _):
+        def read(file: BufferedReader) -> int:
             file.seek(start)
             return file.readinto(buffer)
 
-    @contextmanager
-    def _opened(self, name: str) -> Iterator[tuple[BufferedIOBase, int]]:
+        return self._using(name, read)
+
+    def _using(self, name: str, read: Callable[[BufferedReader], T]) -> T:
+        stop_if_abandoned()
+        try:
+            if (kept := getattr(_thread, "files", None)) is None:
+                with self._open(name) as file:
+                    return read(file)
+            if (self.root, name) not in kept:
+                if len(kept) == _KEPT_FILES:
+                    kept.popitem()[1].close()
+                kept[self.root, name] = self._open(name)
+            return read(kept[self.root, name])
+        except OSError as error:
+            if error.errno in _LEADS_NOWHERE:
+                raise self._missing(name) from None
+            raise _refused(self.quoted(name), error) from error
+
+    def _open(self, name: str) -> BufferedReader:
         self._require_inside(name)
         path = os.path.join(self.root, name)
-        try:
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
-                raise FileNotFoundError(path)
-            # A one-byte buffer completes short reads, and never reads past the range asked for.
-            with BufferedReader(FileIO(path), 1) as file:
-                yield file, status.st_size
-        except (FileNotFoundError, NotADirectoryError):
-            raise self._missing(name) from None
-        except OSError as error:
-            raise _refused(self.quoted(name), error) from error
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise OSError(errno.ENOENT, path)
+        # A one-byte buffer completes short reads, and never reads past the range asked for.
+        return BufferedReader(FileIO(path), 1)
+
+
+@contextmanager
+def files_kept_open() -> Iterator[None]:
+    """Around one task, whose many small reads would otherwise each open a local file."""
+    outer, _thread.files = getattr(_thread, "files", None), {}
+    try:
+        yield
+    finally:
+        for file in _thread.files.values():
+            file.close()
+        _thread.files = outer
 
 
 def _note_entry(entry: os.DirEntry[str], listing: Listing) -> None:
     try:
         status = entry.stat()
-    except FileNotFoundError:  # a dangling link, or a file that has just gone
-        return
-    if stat.S_ISREG(status.st_mode):
-        listing.files[entry.name] = FileInfo(status.st_size, status.st_mtime)
+    except OSError as error:
+        if error.errno in _LEADS_NOWHERE:
+            return
+        raise
+    if info := _file_info(status):
+        listing.files[entry.name] = info
     elif stat.S_ISDIR(status.st_mode):
         listing.folders.append(entry.name)
+
+
+def _file_info(status: os.stat_result) -> FileInfo | None:
+    return FileInfo(status.st_size, status.st_mtime) if stat.S_ISREG(status.st_mode) else None
 
 
 def _refused(where: str, error: OSError) -> StorageError:

@@ -1,9 +1,8 @@
-"""One stored chunk: find its values, then read all of them, a part, or block by block."""
+"""One stored chunk: find its values, then read any selection of them."""
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -19,7 +18,7 @@ from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import BadPickle, loads
 from dcp_inspect.formats.safetensors_header import Stored, read_header
-from dcp_inspect.formats.torchzip.archive import Archive, Record
+from dcp_inspect.formats.torchzip.archive import Archive, Record, wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import (
     Raw,
     TensorSpec,
@@ -28,8 +27,9 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
     row_major_strides,
     tensor_spec,
 )
-from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.geometry.boxes import Box, slabs
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
+from dcp_inspect.storage.checksums import PartialCrc
 from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.wording import printable, quoted, shape_text
 
@@ -40,152 +40,122 @@ _SMALL_ITEM_BYTES = 256 * 1024
 _RANGES_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
-    """The storage is `length` bytes of `source`, from `start`. Only an archive has checksums."""
+    """The storage is `length` bytes of `source`, from `start`. `crc` is the recorded one."""
 
     source: ItemBytes
     spec: TensorSpec
     start: int
     length: int
+    crc: int | None = None
     archive: Archive | None = None
     record: Record | None = None
     big_endian: bool = False
-
-    @property
-    def crc(self) -> int | None:
-        """The recorded CRC-32 of the storage, if there is one."""
-        return self.record.crc if self.archive and self.archive.has_crcs and self.record else None
-
-    def read_into(self, output: Raw, selection: Selection | None = None) -> None:
-        """The CRC is verified if all of the chunk is selected, or its item is in memory anyway."""
-        if selection is not None and selection.counts != self.spec.shape:
-            if self.source.held is not None:
-                self.verify()
-            self._read_part(output, selection)
-        elif output.flags.c_contiguous and self.is_row_major():
-            buffer = output.reshape(-1).view(np.uint8).data
-            crc = 0
-            for at in range(0, self.length, BLOCK_BYTES):
-                self.source.read_into(self.start + at, buffer[at : at + BLOCK_BYTES])
-                crc = self._update(crc, buffer[at : at + BLOCK_BYTES])
-            self._compare(crc)
-            resolve(output, self.spec, self.big_endian)
-        else:
-            for box, values in self.blocks():
-                output[slices(box)] = values
-
-    def is_held_plainly(self) -> bool:
-        """Whether this is a checksummed archive in memory whose storage is just its values."""
-        flags = (self.spec.conjugate, self.spec.negative, self.big_endian)
-        return bool(self.source.held and self.crc and self.is_row_major() and not any(flags))
-
-    def read_twin(self, other: ItemBytes, output: Raw) -> bool:
-        """Read an item that begins just as this plain one does, without parsing its archive.
-
-        Parsing is most of the cost of a small tensor. False if anything is not as expected.
-        """
-        if other.held is None or self.source.held is None:
-            return False
-        end = self.start + self.length
-        values = other.held[self.start : end]
-        descriptor = b"PK\x07\x08" + zlib.crc32(values).to_bytes(4, "little")
-        same_head = bytes(other.held[: self.start]) == bytes(self.source.held[: self.start])
-        if not same_head or other.held[end : end + 8] != descriptor:
-            return False
-        output[...] = np.ndarray(output.shape, output.dtype, values)
-        return True
-
-    def blocks(self, max_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, Raw]]:
-        """All values in storage order, as boxes within the chunk, in arrays that may be strided.
-
-        A wrong CRC raises at the latest after the last block.
-        """
-        spec, dtype = self.spec, raw_dtype(self.spec.dtype)
-        dense = self._is_dense()
-        if not dense:
-            self.verify()
-        if not all(spec.shape):
-            return
-        strides = spec.strides if dense else row_major_strides(spec.shape)
-        crc = 0
-        for box in compact_parts(spec.shape, strides, 0, max(1, max_bytes // dtype.itemsize)):
-            if dense:
-                flat = np.empty(prod(box[1]) * dtype.itemsize, np.uint8)
-                self.source.read_into(self._position(box[0]), flat.data)
-                crc = self._update(crc, flat.data)
-                values = self._view(flat.data, box[1], strides)
-                resolve(values, spec, self.big_endian)
-            else:
-                values = np.empty(box[1], dtype)
-                self._read_part(values, Selection.box(*box))
-            yield box, values
-        if dense:
-            self._compare(crc)
+    is_verified: bool = False
 
     def verify(self) -> None:
-        if self.crc is not None:
-            crc = 0
-            for at in range(0, self.length, BLOCK_BYTES):
-                block = self.source.read(self.start + at, min(BLOCK_BYTES, self.length - at))
-                crc = self._update(crc, block)
-            self._compare(crc)
+        if self.crc is not None and not self.is_verified:
+            self.require_crc(self.source.crc(self.start, self.length))
 
-    def _read_part(self, output: Raw, selection: Selection) -> None:
-        width, origin = output.itemsize, (0,) * output.ndim
+    def require_crc(self, found: int) -> None:
+        if self.crc is not None and found != self.crc:
+            raise wrong_crc(self.source, found, self.crc)
+        self.is_verified = True
+
+    def read_into(
+        self, output: Raw, selection: Selection | None = None, summed: PartialCrc | None = None
+    ) -> None:
+        """All values, verified; or a selection, whose bytes are added to `summed`."""
+        if selection is None:
+            self.verify()
+            selection = Selection.whole(self.spec.shape)
+        if not output.size:
+            return
         strides = [a * b for a, b in zip(self.spec.strides, selection.steps, strict=True)]
-        max_gap = self.source.store.gap_bytes // width
-        parts = compact_parts(selection.counts, strides, max_gap, BLOCK_BYTES // width)
-        for first in parts:
-            at_once = min(_RANGES_AT_ONCE, 2 * BLOCK_BYTES // (span(first[1], strides) * width))
-            batch = [first, *islice(parts, at_once - 1)]
-            ranges = [
-                (
-                    self._position(selection.within(box, origin).starts),
-                    span(box[1], strides) * width,
-                )
-                for box in batch
-            ]
-            for box, data in zip(batch, self.source.read_ranges(ranges), strict=True):
-                output[slices(box)] = self._view(data, box[1], tuple(strides))
+        first = self.spec.storage_offset + _dot(selection.starts, self.spec.strides)
+        if self.source.held is not None:
+            start = self.start + first * output.itemsize
+            output[...] = _view(memoryview(self.source.held)[start:], output, strides)
+        else:
+            order = self.storage_order()
+            self._fill(output.transpose(order), first, [strides[dim] for dim in order], summed)
         resolve(output, self.spec, self.big_endian)
 
-    def _view(
-        self, data: bytes | memoryview, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Raw:
-        dtype = raw_dtype(self.spec.dtype)
-        steps = [s * dtype.itemsize if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
-        return np.ndarray(shape, dtype, data, strides=steps)
+    def storage_order(self) -> list[int]:
+        """The dimensions, from the outermost to the innermost."""
+        moving = [dim for dim, size in enumerate(self.spec.shape) if size > 1]
+        by_stride = iter(sorted(moving, key=lambda dim: -self.spec.strides[dim]))
+        return [next(by_stride) if size > 1 else dim for dim, size in enumerate(self.spec.shape)]
 
-    def _position(self, offsets: tuple[int, ...]) -> int:
-        elements = sum(o * s for o, s in zip(offsets, self.spec.strides, strict=True))
-        return self.start + (self.spec.storage_offset + elements) * dtypes.item_size(
-            self.spec.dtype
+    def is_plain(self) -> bool:
+        """Whether the storage is exactly the values, row-major and little-endian."""
+        spec = self.spec
+        return (
+            prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
+            and _is_row_major(spec.shape, spec.strides)
+            and not (spec.conjugate or spec.negative or self.big_endian)
         )
 
+    def _fill(self, output: Raw, first: int, strides: list[int], summed: PartialCrc | None) -> None:
+        width, store = output.itemsize, self.source.store
+        if output.flags.c_contiguous and _is_row_major(output.shape, strides):
+            buffer = output.reshape(-1).view(np.uint8).data
+            for at in range(0, len(buffer), store.block_bytes):
+                block = buffer[at : at + store.block_bytes]
+                self.source.read_into(self.start + first * width + at, block)
+                if summed:
+                    summed.add(first * width + at, block)
+            return
+        # What a checksum covers has to be read anyway, so then no gap is worth skipping.
+        max_gap = (store.block_bytes if summed else store.gap_bytes) // width
+        parts = compact_parts(output.shape, strides, max_gap, max(1, store.block_bytes // width))
+        for part in parts:
+            at_once = 2 * store.block_bytes // (span(part[1], strides) * width)
+            batch = [part, *islice(parts, max(0, min(_RANGES_AT_ONCE, at_once) - 1))]
+            ranges = [
+                (self.start + (first + _dot(at, strides)) * width, span(sizes, strides) * width)
+                for at, sizes in batch
+            ]
+            found = zip(batch, ranges, self.source.read_ranges(ranges), strict=True)
+            for box, (start, _), data in found:
+                target = output[slices(box)]
+                target[...] = _view(data, target, strides)
+                if summed:
+                    summed.add(start - self.start, data)
+
+    # LEGACY
     def is_row_major(self) -> bool:
-        """Whether the storage is exactly the values, in row-major order."""
-        return self._fills_storage(zip(self.spec.strides[::-1], self.spec.shape[::-1], strict=True))
+        return prod(self.spec.shape) * dtypes.item_size(
+            self.spec.dtype
+        ) == self.length and _is_row_major(self.spec.shape, self.spec.strides)
 
-    def _is_dense(self) -> bool:
-        return self._fills_storage(
-            iter(sorted(zip(self.spec.strides, self.spec.shape, strict=True)))
-        )
+    def blocks(self, max_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, Raw]]:
+        summed, dtype = PartialCrc(self.length), raw_dtype(self.spec.dtype)
+        shape = self.spec.shape
+        for box in (
+            slabs((0,) * len(shape), shape, max(1, max_bytes // dtype.itemsize))
+            if all(shape)
+            else ()
+        ):
+            values = np.empty(box[1], dtype)
+            self.read_into(values, Selection.box(*box), summed)
+            yield box, values
+        self.require_crc(summed.completed([])) if summed.is_complete else self.verify()
 
-    def _fills_storage(self, innermost_first: Iterator[tuple[int, int]]) -> bool:
-        elements = 1
-        for stride, size in innermost_first:
-            if size > 1 and stride != elements:
-                return False
-            elements *= size
-        return elements * dtypes.item_size(self.spec.dtype) == self.length
 
-    def _update(self, crc: int, data: bytes | memoryview) -> int:
-        return crc if self.crc is None else zlib.crc32(data, crc)
+def _dot(offsets: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
 
-    def _compare(self, crc: int) -> None:
-        if self.archive and self.record:
-            self.archive.verify(self.record, crc)
+
+def _is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
+    pairs = zip(shape, strides, row_major_strides(shape), strict=True)
+    return all(size < 2 or stride == dense for size, stride, dense in pairs)
+
+
+def _view(data: bytes | memoryview, like: Raw, strides: Sequence[int]) -> Raw:
+    steps = [s * like.itemsize if n > 1 else 0 for n, s in zip(like.shape, strides, strict=True)]
+    return np.ndarray(like.shape, like.dtype, data, strides=steps)
 
 
 def open_chunk(stored: ItemBytes, headers: Headers | None = None, whole: bool = True) -> Chunk:
@@ -216,10 +186,8 @@ def stored_tensor(archive: Archive, spec: TensorSpec) -> Chunk:
     record = archive.record(b"data/" + spec.storage.encode("utf-8", "replace"))
     if spec.reach > record.length:
         raise archive.source.damage("a tensor needs more bytes than its storage has")
-    start = archive.start(record)
-    return Chunk(
-        archive.source, spec, start, record.length, archive, record, archive.is_big_endian()
-    )
+    place = archive.start(record), record.length, record.crc if archive.has_crcs else None
+    return Chunk(archive.source, spec, *place, archive, record, archive.is_big_endian())
 
 
 def _describe(archive: Archive) -> TensorSpec:

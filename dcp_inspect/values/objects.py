@@ -1,138 +1,226 @@
-"""Decode a checkpoint's non-tensor items and its side files."""
+"""A checkpoint's non-tensor items and its side files: verified, and decoded without running."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
 
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.signatures import is_legacy_torch_save, refuse_pointer
 from dcp_inspect.formats.torchzip.archive import Archive
-from dcp_inspect.formats.torchzip.tensor_spec import TensorSpec
-from dcp_inspect.storage.store import BLOCK_BYTES, Store
-from dcp_inspect.tasks import batched_by_weight
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, TensorSpec, raw_dtype, resolve
+from dcp_inspect.storage.checksums import crc32
+from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.values.chunk import stored_tensor
-from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.replicas import judge
 from dcp_inspect.values.revive import Reviver
-from dcp_inspect.values.tensors import copies_differ
-from dcp_inspect.values.torch_values import as_tensor, empty_raw, require_room
+from dcp_inspect.values.torch_values import as_tensor, empty_raw
 from dcp_inspect.wording import byte_size
+
+ObjectForm = Literal["archive", "pickle", "legacy", "json"]
 
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _TEXT_SUFFIXES = (".txt", ".yaml", ".yml", ".toml", ".md", ".log")
+_HELD_BYTES = 2**20
 
 
-def read_objects(store: Store, copies: Mapping[str, Sequence[Item]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for keys in batched_by_weight(copies, lambda key: copies[key][0].file_length, BLOCK_BYTES):
-        fetched = Prefetch(store, (copies[key][0] for key in keys))
-        values |= {key: read_object(fetched, copies[key]) for key in keys}
-    return values
-
-
-def read_object(fetched: Prefetch, copies: Sequence[Item]) -> Any:
-    """Decode the first intact copy, and require the other intact ones to agree with it."""
-    values: dict[bytes, Any] = {}
-    errors = []
-    for copy in copies:
-        try:
-            source = held_bytes(fetched.bytes_of(copy))
-            if (identity := _identity(source)) not in values:
-                values[identity] = decode(source)
-        except DamageError as error:
-            errors.append(error)
-    if not values:
-        raise errors[0]
-    if len(values) > 1:
-        raise copies_differ(copies)
-    return values.popitem()[1]
-
-
-def held_bytes(stored: ItemBytes) -> ItemBytes:
-    """An object's item, decompressed and in memory."""
-    source = untransformed(stored)
-    if source.length > limits.OBJECT_BYTES:
-        raise source.unsupported(f"it is past the limit of {byte_size(limits.OBJECT_BYTES)}")
-    source.hold()
-    return source
-
-
-def _identity(source: ItemBytes) -> bytes:
-    """Equal for equal copies. Some releases put a random id in each archive, which is left out."""
-    if source.read(0, min(2, source.length)) != b"PK":
-        return bytes(source.read(0, source.length))
-    archive = Archive(source)
-    return b"".join(archive.read(name) for name in archive.records if name.startswith(b"data"))
-
-
-def is_json(source: ItemBytes) -> bool:
-    """Some planners store objects so. Damage turns no archive into it."""
-    if not 0 < source.length <= BLOCK_BYTES or source.read_near_edge(0, 1) == b"P":
-        return False
+def object_form(source: ItemBytes) -> ObjectForm:
+    """Some planners write a bare pickle or JSON. Whatever else is there should be an archive."""
+    head = source.read_near_edge(0, min(16, source.length))
+    if head.startswith(_PICKLE_STARTS):
+        return "legacy" if is_legacy_torch_save(head) else "pickle"
+    if head[:1] in b"P" or source.length > BLOCK_BYTES:
+        return "archive"
     try:
         json.loads(bytes(source.read(0, source.length)))
     except (ValueError, RecursionError):
-        return False
-    return True
+        return "archive"
+    return "json"
+
+
+@dataclass(eq=False)
+class ObjectCopy:
+    """What one rank stored."""
+
+    stored: StoredItem
+
+    def opened(self, reading: Reading) -> ItemBytes:
+        """Its bytes, decompressed but not verified."""
+        source = untransformed(reading.bytes_of(self.stored))
+        if source.length <= _HELD_BYTES:
+            source.hold()
+        return source
+
+    def claim(self, reading: Reading) -> Hashable | None:
+        return None
+
+    def fingerprint(self, reading: Reading) -> Hashable:
+        return verified_fingerprint(self.opened(reading), reading)
+
+
+@dataclass(eq=False)
+class StoredObject:
+    """An object with its copies. Like a tensor source, it is read inside `scan`."""
+
+    copies: Sequence[ObjectCopy]
+
+    @property
+    def nbytes(self) -> int:
+        return max(0, self.copies[0].stored.item.file_length)
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return (copy.stored for copy in self.copies)
+
+    def alternatives(self, reading: Reading) -> Sequence[StoredObject]:
+        """Itself or, where ranks stored different copies, what each rank stored."""
+        if len(self.copies) == 1:
+            return [self]
+        agreement = judge(self.copies, reading)
+        differing = self.copies if agreement.copies_differ else [agreement.the_one()]
+        return [StoredObject([copy]) for copy in differing]
+
+    def verified_bytes(self, reading: Reading) -> ItemBytes:
+        """Decompressed, but not decoded."""
+        source = self._the_one(reading).opened(reading)
+        verified_fingerprint(source, reading)
+        return source
+
+    def unverified_bytes(self, reading: Reading) -> ItemBytes:
+        """For what may be in any form. Copies that cannot be judged are taken by their order."""
+        try:
+            return self._the_one(reading).opened(reading)
+        except DamageError:
+            return self.copies[0].opened(reading)
+
+    def value(self, reading: Reading) -> Any:
+        return decode(self._the_one(reading).opened(reading))
+
+    def _the_one(self, reading: Reading) -> ObjectCopy:
+        return judge(self.copies, reading).the_one() if self.copies[1:] else self.copies[0]
+
+
+def verified_fingerprint(source: ItemBytes, reading: Reading) -> Hashable:
+    """Equal for equal objects. Some releases put a random id in each archive, which is left out."""
+    form = object_form(source)
+    if form != "archive":
+        # It has no checksum. That a small pickle parses is all that can be known.
+        if form == "pickle" and source.length <= BLOCK_BYTES:
+            with suppress(UnsupportedError):
+                _unpickled(source, bytes(source.read(0, source.length)))
+        reading.unverified.add(source.item)
+        return source.length, source.crc()
+    archive, sums = Archive(source), []
+    archive.record(b"data.pkl")
+    for name, record in archive.records.items():
+        archive.verify(record, crc := source.crc(archive.start(record), record.length))
+        sums += [(name, record.length, crc)] if name.startswith(b"data") else []
+    if not archive.has_crcs:
+        reading.unverified.add(source.item)
+    return tuple(sums)
 
 
 def decode(source: ItemBytes) -> Any:
     """A `torch.save` archive or, as some planners write, a bare pickle."""
-    head = source.read_near_edge(0, min(16, source.length))
-    if is_legacy_torch_save(head):
+    form = object_form(source)
+    if form == "legacy":
         raise source.unsupported("it is in the format of torch 1.5; use torch.load if you trust it")
-    if is_json(source):
+    if form == "json":
         raise source.unsupported("a planner stored it as JSON; read(key, raw=True) gives that")
-    archive = None if head.startswith(_PICKLE_STARTS) else Archive(source)
-    pickled = archive.read(b"data.pkl") if archive else bytes(source.read(0, source.length))
-    make_tensor = _TensorMaker(archive) if archive else None
+    _require_within_limit(source)
+    archive = Archive(source) if form == "archive" else None
+    length = archive.record(b"data.pkl").length if archive else source.length
     try:
-        machine = Machine(pickled)
-        value = machine.run()
-        if machine.end != len(pickled):
-            raise BadPickle("other bytes follow its end")
-        return Reviver(make_tensor, len(pickled)).revive(value)
-    except BadPickle as error:
-        raise source.damage(f"its pickle is corrupt: {error}") from None
+        value = _unpickled(
+            source, archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
+        )
+        return Reviver(_TensorMaker(archive) if archive else None, length).revive(value)
     except RecursionError:
         raise source.unsupported("it is nested too deeply") from None
     except UnsupportedError as error:
         raise source.unsupported(str(error).rstrip(".")) from None
 
 
+def whole_bytes(source: ItemBytes) -> bytes:
+    _require_within_limit(source)
+    return bytes(source.read(0, source.length))
+
+
+def _require_within_limit(source: ItemBytes) -> None:
+    if source.length > limits.OBJECT_BYTES:
+        raise source.unsupported(f"it is past the limit of {byte_size(limits.OBJECT_BYTES)}")
+
+
+def _unpickled(source: ItemBytes, pickled: bytes) -> Any:
+    try:
+        machine = Machine(pickled)
+        value = machine.run()
+        if machine.end != len(pickled):
+            raise BadPickle("other bytes follow its end")
+    except BadPickle as error:
+        raise source.damage(f"its pickle is corrupt: {error}") from None
+    return value
+
+
 class _TensorMaker:
-    """Makes the tensors inside an object, each with memory of its own."""
+    """Makes the tensors inside an object. As with `torch.load`, views share their storage."""
 
     def __init__(self, archive: Archive) -> None:
-        self._archive, self._total = archive, 0
+        self._archive = archive
+        self._storages: dict[int, Raw] = {}
+        self._limit = max(limits.EXPANDED_BYTES, limits.DECOMPRESSION_RATIO * archive.source.length)
+        self._total = 0
 
     def __call__(self, spec: TensorSpec) -> Any:
-        chunk = stored_tensor(self._archive, spec)
-        values = empty_raw(spec.shape, spec.dtype, "a tensor in it")
-        self._total += values.nbytes
-        require_room(self._total, "it")
-        chunk.read_into(values)
+        chunk, dtype = stored_tensor(self._archive, spec), raw_dtype(spec.dtype)
+        self._total += prod(spec.shape) * dtype.itemsize
+        if self._total > self._limit:
+            raise UnsupportedError(f"its tensors expand past the limit of {byte_size(self._limit)}")
+        if chunk.start not in self._storages:
+            storage = empty_raw((chunk.length,), "uint8", "a tensor in it")
+            chunk.source.read_into(chunk.start, storage.data)
+            chunk.require_crc(crc32(storage.data))
+            self._storages[chunk.start] = storage
+        if not all(spec.shape):
+            return as_tensor(np.empty(spec.shape, dtype), spec.dtype)
+        strides = [min(stride * dtype.itemsize, chunk.length) for stride in spec.strides]
+        offset = spec.storage_offset * dtype.itemsize
+        values: Raw = np.ndarray(spec.shape, dtype, self._storages[chunk.start], offset, strides)
+        if spec.conjugate or spec.negative or chunk.big_endian:
+            resolve(values := values.copy(), spec, chunk.big_endian)
         return as_tensor(values, spec.dtype)
 
 
-def read_side_file(store: Store, name: str, size: int, raw: bool = False) -> Any:
+def decode_side_file(source: ItemBytes) -> Any:
     """JSON, `torch.save` files and pickles are decoded. Text is a str, and the rest is bytes."""
-    source = held_bytes(ItemBytes(store, Item(name, name, None, 0, size)))
-    data = bytes(source.read(0, size))
-    if raw:
-        return data
-    refuse_pointer(data, store.quoted(name))
+    name, head = source.item.key, source.read_near_edge(0, min(64, source.length))
+    refuse_pointer(head, source.store.quoted(name))
     try:
         if name.endswith(".json"):
-            return json.loads(data)
+            return json.loads(whole_bytes(source))
         if name.endswith(_TEXT_SUFFIXES):
-            return data.decode("utf-8-sig")
+            return whole_bytes(source).decode("utf-8-sig")
     except (ValueError, RecursionError) as error:
         raise source.damage(f"it is not the text that its name promises ({error})") from None
-    saved = name.endswith((".pt", ".pth", ".pkl", ".bin")) and data.startswith((b"PK", b"\x80"))
-    return decode(source) if saved or name.endswith(".pt") else data
+    saved = name.endswith((".pth", ".pkl", ".bin")) and head.startswith((b"PK", b"\x80"))
+    return decode(source) if saved or name.endswith(".pt") else whole_bytes(source)
+
+
+# LEGACY
+def is_json(source: ItemBytes) -> bool:
+    return object_form(source) == "json"
+
+
+def held_bytes(stored: ItemBytes) -> ItemBytes:
+    source = untransformed(stored)
+    source.hold()
+    return source

@@ -11,21 +11,24 @@ from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage.store import Store
 
 _SMALL_ITEM_BYTES = 2**20
+_MOST_BYTES = 32 * 2**20
 
 
 class Prefetch:
     """Reads the small ones of `items` now: neighbours together, and remote files at the same time.
 
-    The caller bounds their total size. Damage is not raised here, but when an item is used.
+    Damage is not raised here, but when an item is used.
     """
 
     def __init__(self, store: Store, items: Iterable[Item]) -> None:
         self._store = store
         self._held: dict[tuple[str | None, int, int], memoryview] = {}
         by_file: dict[str, set[tuple[int, int]]] = {}
+        room = _MOST_BYTES
         for item in items:
-            small = 0 < item.file_length <= _SMALL_ITEM_BYTES and item.file_offset >= 0
+            small = 0 < item.file_length <= min(room, _SMALL_ITEM_BYTES) and item.file_offset >= 0
             if small and item.file is not None and IN_SAFETENSORS not in item.transforms:
+                room -= item.file_length
                 by_file.setdefault(item.file, set()).add((item.file_offset, item.file_length))
         if store.is_remote and len(by_file) > 1:
             with ThreadPoolExecutor(16) as pool:

@@ -1,53 +1,67 @@
-"""Values by key: tensors, slices, objects, side files and whole state dicts."""
+"""A checkpoint's values by key: as sources to stream, or read into memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import SliceError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata
-from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import Index
-from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.index import Index, Item
 from dcp_inspect.formats.pickle.collector import collector_paused
-from dcp_inspect.geometry.selection import parse_index
-from dcp_inspect.progress import progress
+from dcp_inspect.geometry.selection import Selection, parse_index
+from dcp_inspect.storage.snapshot import Snapshot
 from dcp_inspect.storage.store import Store
-from dcp_inspect.values.objects import held_bytes, read_objects, read_side_file
-from dcp_inspect.values.tensors import TensorReader, plan_read, preferred, require_agreed
-from dcp_inspect.values.torch_values import as_tensor, require_room
-from dcp_inspect.wording import quoted, rank_list, shape_text
+from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_file, whole_bytes
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.replicas import preferred
+from dcp_inspect.values.scanning import Unit, answered, fill, scan
+from dcp_inspect.values.source import Source
+from dcp_inspect.values.stored import Shard, require_agreed, stored_source
+from dcp_inspect.values.torch_values import as_tensor, empty_raw, require_room
+from dcp_inspect.wording import counted, printable, quoted, rank_list, shape_text
 
 if TYPE_CHECKING:
     import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reader:
     store: Store
     index: Index
 
+    def source(
+        self, key: str, selection: Selection | None = None, rank: int | None = None
+    ) -> Source:
+        """Raises for what the metadata shows: gaps, overlaps, and ranks that disagree in shape."""
+        return stored_source(self.index_for(key, rank), key, self.located, selection, rank)
+
+    def shards(self, key: str) -> Sequence[Source]:
+        """A source for each of a tensor's rows in the index, whether or not they tile it."""
+        return [Shard.of(self.located(item)) for item in self.index.items(key)]
+
+    def object(self, key: str, rank: int | None = None) -> StoredObject:
+        items = preferred(self.index_for(key, rank).items(key), rank)
+        return StoredObject([ObjectCopy(self.located(item)) for item in items])
+
+    def located(self, item: Item) -> StoredItem:
+        return StoredItem(self._snapshot, item, self.index.listing.get(item.file or ""))
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        # One metadata file tells of a new save. A rank-local save may have thousands.
+        index = self.index
+        return Snapshot(self.store, {n: index.listing.get(n) for n in index.metadata_files[:1]})
+
     @collector_paused()
     def read(self, keys: Sequence[str], rank: int | None = None) -> dict[str, Any]:
-        assemblies, objects = [], {}
-        for key in keys:
-            self.require_holder(key, rank)
-            index = self.index_for(key, rank)
-            if key in index.objects:
-                objects[key] = preferred(index.items(key), rank)
-            else:
-                assemblies.append(plan_read(index, key, rank=rank))
-        total = sum(prod(a.shape) * item_size(a.dtype) for a in assemblies)
-        require_room(total, quoted(keys[0]) if len(keys) == 1 else f"Reading {len(keys):,} keys")
-        values = read_objects(self.store, objects)
-        with progress("Reading", total) as advance:
-            arrays = TensorReader(self.store, advance, threads=True).read_many(assemblies)
-        for assembly, array in zip(assemblies, arrays, strict=True):
-            values[assembly.key] = as_tensor(array, assembly.dtype)
+        is_object = {key: key in self.index_for(key, rank).objects for key in keys}
+        sources = {key: self.source(key, rank=rank) for key in keys if not is_object[key]}
+        objects = {key: self.object(key, rank) for key in keys if is_object[key]}
+        values = read_tensors(sources) | _each(objects, StoredObject.value)
         return {key: values[key] for key in keys}
 
     def slice(self, key: str, subscript: Any) -> torch.Tensor:
@@ -57,17 +71,13 @@ class Reader:
         except SliceError as error:
             where = f"{quoted(key)} ({shape_text(tensor.shape)})"
             raise SliceError(f"Cannot index {where}: {error}.") from None
-        assembly = plan_read(self.index, key, selection)
-        with progress("Reading", prod(shape) * item_size(tensor.dtype)) as advance:
-            values = TensorReader(self.store, advance, threads=True).read(assembly)
-        return as_tensor(values, tensor.dtype).reshape(shape)
+        return read_tensors({key: self.source(key, selection)}, verify=False)[key].reshape(shape)
 
     def stored_bytes(self, key: str, rank: int | None = None) -> bytes:
-        self.require_holder(key, rank)
-        if key not in self.index.objects:
+        if key not in self.index_for(key, rank).objects:
             raise UsageError(f"raw=True is for objects, and {quoted(key)} is a tensor.")
-        source = held_bytes(ItemBytes(self.store, preferred(self.index.items(key), rank)[0]))
-        return bytes(source.read(0, source.length))
+        stored: bytes = _each({key: self.object(key, rank)}, _raw)[key]
+        return stored
 
     def side_files(self) -> tuple[str, ...]:
         used = {*self.index.file_names, *self.index.metadata_files}
@@ -75,7 +85,9 @@ class Reader:
         return tuple(sorted(name for name in others if not names.is_checkpoint([name])))
 
     def side_file(self, name: str, raw: bool) -> Any:
-        return read_side_file(self.store, name, self.index.listing[name].size, raw)
+        item = Item(name, name, None, 0, self.index.listing[name].size)
+        file = StoredObject([ObjectCopy(self.located(item))])
+        return _each({name: file}, _raw if raw else _side_value)[name]
 
     def require_holder(self, key: str, rank: int | None) -> None:
         self.index.require(key)
@@ -85,8 +97,75 @@ class Reader:
 
     def index_for(self, key: str, rank: int | None) -> Index:
         """Where ranks disagree on a key's shape, only the chosen rank's own metadata has it."""
+        self.require_holder(key, rank)
         own = f"__{rank}.metadata"
         if key in self.index.conflicts and own in self.index.metadata_files:
-            return dcp_metadata.read_index(self.store, self.index.listing, [own])
+            if own not in self._own_indexes:
+                index = dcp_metadata.read_index(self.store, self.index.listing, [own])
+                self._own_indexes[own] = index
+            return self._own_indexes[own]
         require_agreed(self.index, key)
         return self.index
+
+    @cached_property
+    def _own_indexes(self) -> dict[str, Index]:
+        return {}
+
+
+def read_tensors(sources: Mapping[str, Source], verify: bool = True) -> dict[str, torch.Tensor]:
+    what = quoted(next(iter(sources))) if len(sources) == 1 else f"Reading {len(sources):,} keys"
+    require_room(sum(source.nbytes for source in sources.values()), what)
+    arrays = {key: empty_raw(s.shape, s.dtype, quoted(key)) for key, s in sources.items()}
+    fill([(source, arrays[key]) for key, source in sources.items()], verify)
+    return {key: as_tensor(arrays[key], source.dtype) for key, source in sources.items()}
+
+
+def _each(
+    objects: Mapping[str, StoredObject], get: Callable[[StoredObject, Reading], Any]
+) -> dict[str, Any]:
+    units = [Unit([stored], key) for key, stored in objects.items()]
+    total = sum(unit.nbytes for unit in units)
+    with scan(lambda unit, reading: get(unit.inputs[0], reading), units, "Reading", total) as found:
+        return {unit.detail: answered(answer) for unit, answer in found}
+
+
+def _raw(stored: StoredObject, reading: Reading) -> bytes:
+    return whole_bytes(stored.unverified_bytes(reading))
+
+
+def _side_value(stored: StoredObject, reading: Reading) -> Any:
+    return decode_side_file(stored.unverified_bytes(reading))
+
+
+class StoredTensor:
+    """Index it with integers, slices, `...` and None to read just that part. `[...]` reads all."""
+
+    def __init__(self, reader: Reader, key: str) -> None:
+        self._reader = reader
+        self._entry = reader.index.tensor(key)
+
+    @property
+    def key(self) -> str:
+        return self._entry.key
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._entry.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._entry.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self._entry.dtype
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._reader.slice(self.key, index)
+
+    def __repr__(self) -> str:
+        shards = counted(len(self._entry.chunks), "shard")
+        return (
+            f"<stored tensor {quoted(self.key)}: {printable(self.dtype)} "
+            f"{shape_text(self.shape)} in {shards}; index it to read>"
+        )

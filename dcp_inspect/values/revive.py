@@ -94,6 +94,10 @@ class Reviver:
         spec = _or_original(lambda: tensor_spec(value), None) if self._make_tensor else None
         if spec and self._make_tensor:
             return self._make_tensor(spec)
+        data = _or_original(lambda: _latin1(value), None) if name == "_codecs.encode" else None
+        if data is not None:
+            value.call_args = ()  # its text is as large as the bytes, and no longer needed
+            return self.revive(data)
         value.call_args = self.revive(value.call_args, depth)
         value.saved_state = self.revive(value.saved_state, depth)
         value.contents = self.revive(value.contents, depth)
@@ -140,7 +144,8 @@ def _exactly(value: Any, *kinds: type) -> Any:
     return value
 
 
-def _latin1(_: Placeholder, text: Any, encoding: Any) -> bytes:
+def _latin1(value: Placeholder) -> bytes:
+    text, encoding = value.call_args or ()
     if _exactly(encoding, str) != "latin1":
         raise ValueError
     return str.encode(text, "latin-1")
@@ -208,7 +213,6 @@ def _of(kind: Any, *allowed: type) -> Callable[..., Any]:
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "_codecs.encode": _latin1,
     "_io.BytesIO": _bytes_io,
     "builtins.bytearray": _of(bytearray, bytes),
     "builtins.bytes": _of(bytes, bytes),
@@ -224,6 +228,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "collections.deque": lambda v, _=(), limit=None: collections.deque(v.contents or (), limit),
     "datetime.date": _of(datetime.date, bytes),
     "datetime.datetime": _of(datetime.datetime, bytes, datetime.timezone),
+    "datetime.time": _of(datetime.time, bytes, datetime.timezone),
     "datetime.timedelta": _of(datetime.timedelta, int),
     "datetime.timezone": _of(datetime.timezone, datetime.timedelta, str),
     "numpy.dtype": _numpy_dtype,

@@ -6,12 +6,11 @@ Such archives differ only in their values, their serialization id, and the CRCs 
 from __future__ import annotations
 
 import struct
-import zlib
 from dataclasses import dataclass
 from itertools import pairwise
 
 from dcp_inspect.formats.torchzip.archive import DIRECTORY_ENTRY, Archive, Record
-from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.checksums import crc32, joined_crc
 from dcp_inspect.values.chunk import Chunk
 
 _CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY, _CRC_BYTES = 4, 16, 4
@@ -31,10 +30,10 @@ class Template:
         if self.constants.unpack(data) != self.expected:
             return None
         view = memoryview(data)
-        crcs = tuple([zlib.crc32(view[part]) for part in self.varying])
+        crcs = tuple([crc32(view[part]) for part in self.varying])
         if self.sums.unpack_from(data) != crcs * 2:
             return None
-        return crcs[0], zlib.crc32(view[self.varying[0].stop :], self.head_term ^ crcs[0])
+        return crcs[0], crc32(view[self.varying[0].stop :], self.head_term ^ crcs[0])
 
 
 def template_of(chunk: Chunk) -> Template | None:
@@ -54,7 +53,7 @@ def template_of(chunk: Chunk) -> Template | None:
     constants = struct.Struct("<" + "".join(f"{n}{'sx'[i % 2]}" for i, n in enumerate(lengths)))
     gaps = (b.start - a.stop for a, b in pairwise([slice(0), *fields]))
     sums = struct.Struct("<" + "".join(f"{gap}xI" for gap in gaps))
-    head_term = joined_crc(zlib.crc32(data[: chunk.start]), 0, chunk.length)
+    head_term = joined_crc(crc32(data[: chunk.start]), 0, chunk.length)
     return Template(constants, constants.unpack(data), sums, varying, head_term)
 
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import metadata as md
 import dcp_inspect as di
 from dcp_inspect.export import bands, job, streaming
 from dcp_inspect.export.zips import ZipLayout
-from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.values.torch_private import StorageInfo
 from tests import corpus

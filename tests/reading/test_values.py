@@ -20,7 +20,7 @@ import dcp_inspect as di
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.pickle.unpickle import loads
 from dcp_inspect.storage.store import LocalStore
-from dcp_inspect.values import chunk, tensors
+from dcp_inspect.values import scanning
 from tests import corpus
 from tests.reading.crafting import archive, edited_metadata, with_item
 
@@ -82,7 +82,7 @@ def test_any_strides_and_any_slice(tmp_path_factory, data):
     steps = st.integers(1, 3)
     index = tuple(slice(data.draw(st.integers(0, n)), None, data.draw(steps)) for n in tensor.shape)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunk, "BLOCK_BYTES", data.draw(st.sampled_from([16, 100, 2**20])))
+        patch.setattr(LocalStore, "block_bytes", data.draw(st.sampled_from([16, 100, 2**20])))
         assert corpus.same_bits(ckpt.read("item"), tensor)
         assert corpus.same_bits(ckpt["item"][index], tensor[index])
 
@@ -136,7 +136,7 @@ def test_neighbouring_small_items_are_read_together(tmp_path, requested):
 
 
 def test_large_reads_on_threads_give_the_same(monkeypatch):
-    monkeypatch.setattr(tensors, "_BATCH_BYTES", 64)
+    monkeypatch.setattr(scanning, "BATCH_BYTES", 64)
     values = di.open(corpus.path("fsdp2_tp_2x2")).state_dict(flat=True)
     assert all(corpus.same_bits(values[k], v) for k, v in corpus.expected("fsdp2_tp_2x2").items())
 

@@ -22,7 +22,8 @@ from dcp_inspect.keys.selecting import Keys, Rename, renamed, select
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.tasks import batched_by_weight, run_tasks
-from dcp_inspect.values.tensors import plan_read, require_agreed
+from dcp_inspect.values.stored import require_agreed
+from dcp_inspect.values.tensors import plan_read
 from dcp_inspect.wording import quoted, shape_text
 
 DIFFERENCES = ("different", "reordered", "shape", "dtype", "removed", "added")

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import struct
-import zlib
 from typing import NamedTuple
 
 from dcp_inspect import limits
+from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.wording import quoted
 
 END = struct.Struct("<4s4H2IH")
@@ -60,13 +61,12 @@ class Archive:
         """A whole record, verified."""
         record = self.record(name)
         data = self.source.read_near_edge(self.start(record), record.length)
-        self.verify(record, zlib.crc32(data))
+        self.verify(record, crc32(data))
         return data
 
     def verify(self, record: Record, crc: int) -> None:
         if self.has_crcs and crc != record.crc:
-            reason = f"its bytes have the CRC-32 {crc:08x}, but {record.crc:08x} was recorded"
-            raise self.source.damage(reason, "checksum-mismatch")
+            raise wrong_crc(self.source, crc, record.crc)
 
     def is_big_endian(self) -> bool:
         record = self.records.get(b"byteorder")
@@ -119,6 +119,11 @@ class Archive:
         if len(records) != count:
             raise self.source.damage("its zip directory has another number of records than it says")
         return records
+
+
+def wrong_crc(source: ItemBytes, found: int, recorded: int) -> DamageError:
+    reason = f"its bytes have the CRC-32 {found:08x}, but {recorded:08x} was recorded"
+    return source.damage(reason, "checksum-mismatch")
 
 
 def _widened(extra: bytes, values: tuple[int, ...]) -> list[int]:

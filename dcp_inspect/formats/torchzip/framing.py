@@ -20,7 +20,7 @@ from dcp_inspect.formats.torchzip.archive import (
     Archive,
     Record,
 )
-from dcp_inspect.storage.crc import joined_crc
+from dcp_inspect.storage.checksums import joined_crc
 
 _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08

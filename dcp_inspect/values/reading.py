@@ -1,0 +1,166 @@
+"""What one task keeps while it reads: fetched items, open chunks, running checksums, scratch."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.torchzip.tensor_spec import Raw
+from dcp_inspect.geometry.boxes import Box, Boxes, clip, slabs
+from dcp_inspect.geometry.selection import relative, slices_from
+from dcp_inspect.storage.checksums import PartialCrc, Span
+from dcp_inspect.storage.snapshot import Snapshot
+from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store
+from dcp_inspect.tasks import stop_if_abandoned
+from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
+from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.template import Template, template_of
+
+T = TypeVar("T")
+
+_STAGED_READ_BYTES = 2**17
+
+
+class StoredItem(NamedTuple):
+    """An item, with what the listing said of its file when the checkpoint was opened."""
+
+    snapshot: Snapshot
+    item: Item
+    listed: FileInfo | None
+
+
+class OpenChecksum(NamedTuple):
+    """A storage that was only partly read. Other tasks may have read the rest."""
+
+    store: Store
+    item: Item
+    span: Span
+    recorded: int
+    summed: PartialCrc
+
+
+@dataclass
+class _Folder:
+    fetched: Prefetch
+    headers: Headers
+
+
+class Reading:
+    """With `verify` off, an item's checksum counts only if all of the item is read anyway.
+
+    `ahead` are the items worth fetching together. `scratch` is a folder for temporary files.
+    """
+
+    def __init__(
+        self, ahead: Iterable[StoredItem] = (), verify: bool = True, scratch: str | None = None
+    ) -> None:
+        self.verify = verify
+        self.unverified: set[Item] = set()
+        """The items read in this unit of work that have no checksum."""
+        self._scratch_folder = scratch
+        self._scratch: IO[bytes] | None = None
+        self._kept: dict[tuple[int, str], tuple[object, Any]] = {}
+        self._open: dict[tuple[int, Span], OpenChecksum] = {}
+        self._twins: dict[tuple[object, ...], tuple[Chunk, Template | None]] = {}
+        wanted: dict[Snapshot, list[Item]] = {}
+        for snapshot, item, _ in ahead:
+            wanted.setdefault(snapshot, []).append(item)
+        self._folders = {s: _Folder(Prefetch(s.store, items), {}) for s, items in wanted.items()}
+
+    def kept(self, owner: object, name: str, make: Callable[[], T]) -> T:
+        """What a source has worked out, made once for this unit of work."""
+        if (id(owner), name) not in self._kept:
+            self._kept[id(owner), name] = owner, make()
+        value: T = self._kept[id(owner), name][1]
+        return value
+
+    def forget(self, owner: object, name: str) -> None:
+        self._kept.pop((id(owner), name), None)
+
+    def bytes_of(self, stored: StoredItem) -> ItemBytes:
+        return self._folder(stored.snapshot).fetched.bytes_of(stored.item)
+
+    def chunk(self, stored: StoredItem, whole: bool) -> Chunk:
+        """Parsing is most of the cost of a small tensor, so one like an earlier one skips it."""
+        item, data = stored.item, self.bytes_of(stored)
+        form = (item.dtype, item.sizes, item.file_length, item.transforms)
+        first, template = self._twins.get(form, (None, None))
+        if first and template and data.held is not None and (crcs := template.match(data.held)):
+            return replace(first, source=data, crc=crcs[0], is_verified=True)
+        chunk = open_chunk(data, self._folder(stored.snapshot).headers, whole)
+        if first is None and not item.transforms and data.held is not None:
+            self._twins[form] = chunk, template_of(chunk)
+        return chunk
+
+    def summed(self, chunk: Chunk) -> PartialCrc:
+        """Where the reads of a chunk's storage are added up."""
+        assert chunk.crc is not None
+        store, item = chunk.source.store, chunk.source.item
+        place = Span(str(item.file), item.file_offset + chunk.start, chunk.length)
+        if (id(store), place) not in self._open:
+            summed = PartialCrc(chunk.length)
+            self._open[id(store), place] = OpenChecksum(store, item, place, chunk.crc, summed)
+        return self._open[id(store), place].summed
+
+    def stage(self, tiles: Iterable[tuple[Box, Raw]]) -> Staged:
+        if self._scratch is None:
+            self._scratch = tempfile.SpooledTemporaryFile(  # noqa: SIM115
+                BLOCK_BYTES // 2, dir=self._scratch_folder
+            )
+        return Staged(tiles, self._scratch)
+
+    def end_unit(self) -> list[OpenChecksum]:
+        """Drop what one unit of work has kept. Returns the checksums that it left open."""
+        left = [one for one in self._open.values() if self.verify and not one.summed.is_complete]
+        if self._scratch:
+            self._scratch.close()
+        self._open, self._kept, self._scratch, self.unverified = {}, {}, None, set()
+        return left
+
+    def _folder(self, snapshot: Snapshot) -> _Folder:
+        if snapshot not in self._folders:
+            self._folders[snapshot] = _Folder(Prefetch(snapshot.store, ()), {})
+        return self._folders[snapshot]
+
+
+class Staged:
+    """Tiles that came in any order, in a scratch file, to be read back by rows."""
+
+    def __init__(self, tiles: Iterable[tuple[Box, Raw]], file: IO[bytes]) -> None:
+        self._file, self._starts, boxes = file, [], []
+        for box, values in tiles:
+            boxes.append(box)
+            self._starts.append(file.seek(0, 2))
+            file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        self._tiles = Boxes.of(boxes, values.ndim)
+        # A small slab may cross every tile, so enough rows are fetched to make each read count.
+        numel = min(BLOCK_BYTES, len(boxes) * _STAGED_READ_BYTES) // values.itemsize
+        shape = self._tiles.ends.max(axis=0).tolist()
+        self._windows = Boxes.of(slabs([0] * values.ndim, shape, max(1, numel)), values.ndim)
+        self._last: tuple[Box, Raw] | None = None
+
+    def read_into(self, output: Raw, box: Box) -> None:
+        rows, shared = clip(self._windows, *box)
+        for window, part in zip(self._windows[rows], shared, strict=True):
+            if self._last is None or self._last[0] != window:
+                self._last = window, self._load(window, output.dtype)
+            output[slices_from(box[0], part)] = self._last[1][slices_from(window[0], part)]
+
+    def _load(self, window: Box, dtype: np.dtype[Any]) -> Raw:
+        stop_if_abandoned()
+        values = np.empty(window[1], dtype)
+        rows, shared = clip(self._tiles, *window)
+        for row, part in zip(rows.tolist(), shared, strict=True):
+            # A row-major slab meets a row-major tile in one run of its bytes.
+            origin, sizes = self._tiles.box(row)
+            first = int(np.ravel_multi_index(relative(origin, part)[0], sizes))
+            target = values[slices_from(window[0], part)]
+            self._file.seek(self._starts[row] + first * dtype.itemsize)
+            target[...] = np.ndarray(part[1], dtype, self._file.read(target.nbytes))
+        return values

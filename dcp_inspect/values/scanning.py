@@ -1,0 +1,233 @@
+"""Go through values: in batches, on any executor, verified, and all from one save."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import chain, product
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
+from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.torchzip.archive import wrong_crc
+from dcp_inspect.formats.torchzip.tensor_spec import Raw
+from dcp_inspect.geometry.boxes import Boxes
+from dcp_inspect.geometry.selection import slices
+from dcp_inspect.progress import progress
+from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.storage.snapshot import Watched, require_unchanged, unchanged
+from dcp_inspect.storage.store import BLOCK_BYTES, Store, files_kept_open
+from dcp_inspect.tasks import batched_by_weight, run_tasks
+from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem
+from dcp_inspect.values.source import Source
+
+BATCH_BYTES = BLOCK_BYTES
+
+
+class Readable(Protocol):
+    """A tensor source, or an object."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def stored_items(self) -> Iterator[StoredItem]: ...
+
+
+Input = TypeVar("Input", bound=Readable)
+Detail = TypeVar("Detail")
+Answer = TypeVar("Answer")
+
+
+@dataclass(slots=True)
+class Unit(Generic[Input, Detail]):
+    """The least that one worker does: some inputs, with whatever else its work needs to know."""
+
+    inputs: Sequence[Input]
+    detail: Detail
+
+    @property
+    def nbytes(self) -> int:
+        return sum(source.nbytes for source in self.inputs)
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return (stored for source in self.inputs for stored in source.stored_items())
+
+
+@dataclass
+class _Batch:
+    work: Callable[[Any, Reading], Any]
+    units: list[Unit[Any, Any]]
+    nbytes: int
+    verify: bool
+    scratch: str | None
+
+    def run(self) -> list[tuple[Any, list[OpenChecksum]]]:
+        # Slices of items are not worth the whole items, unless those have to be verified.
+        ahead = (stored for unit in self.units for stored in unit.stored_items())
+        small = sum(s.item.file_length for u in self.units for s in u.stored_items())
+        worthwhile = self.verify or small < 2 * self.nbytes + 2048 * len(self.units)
+        with files_kept_open():
+            reading = Reading(ahead if worthwhile else (), self.verify, self.scratch)
+            return [self._answer(unit, reading) for unit in self.units]
+
+    def _answer(self, unit: Unit[Any, Any], reading: Reading) -> tuple[Any, list[OpenChecksum]]:
+        try:
+            return self.work(unit, reading), reading.end_unit()
+        except UNREADABLE as error:
+            error.__context__ = None  # as its traceback, this would keep buffers alive
+            return error.with_traceback(None), []
+        finally:
+            reading.end_unit()
+
+
+@contextmanager
+def scan(
+    work: Callable[[Unit[Input, Detail], Reading], Answer],
+    units: Iterable[Unit[Input, Detail]],
+    label: str,
+    total_bytes: int,
+    executor: Executor | None = None,
+    *,
+    verify: bool = True,
+    scratch: str | None = None,
+) -> Iterator[Iterator[tuple[Unit[Input, Detail], Answer | CheckpointError]]]:
+    """Gives each unit, in order, with what `work` returned or with why it cannot be read.
+
+    An answer comes only once all that its unit read is verified. Leaving the block stops the
+    workers, and raises `ChangedError` if a file that was read is no longer the one that was opened:
+    so publish a result only after it. `total_bytes` is the sum of the units' `nbytes`.
+    """
+    watched: Watched = {}
+    sent: deque[_Batch] = deque()
+    is_long = total_bytes > 2 * BATCH_BYTES
+
+    def batches() -> Iterator[_Batch]:
+        for group in batched_by_weight(units, lambda unit: unit.nbytes, BATCH_BYTES):
+            for snapshot, item, listed in (s for unit in group for s in unit.stored_items()):
+                if snapshot not in watched and is_long:
+                    require_unchanged(snapshot.store, snapshot.metadata)  # before hours are spent
+                files = watched.setdefault(snapshot, {})
+                if item.file is not None:
+                    files[item.file] = listed
+            sent.append(_Batch(work, group, sum(unit.nbytes for unit in group), verify, scratch))
+            yield sent[-1]
+
+    def results(advance: Callable[[int], None]) -> Generator[Any, None, None]:
+        pending = batches()
+        first = next(pending, None)
+        tasks = chain([first], pending) if first else ()
+        threads = executor or is_long or any(snapshot.store.is_remote for snapshot in watched)
+        answers = (
+            run_tasks(_Batch.run, tasks, lambda batch: batch.nbytes, executor, advance)
+            if threads
+            else (batch.run() for batch in tasks)
+        )
+        waiting: list[tuple[Unit[Any, Any], Any, list[OpenChecksum]]] = []
+        with closing(answers):
+            for found in answers:
+                for unit, (answer, left_open) in zip(sent.popleft().units, found, strict=True):
+                    if left_open or waiting:
+                        waiting.append((unit, answer, left_open))
+                    else:
+                        yield unit, answer
+        wrong = _wrong_checksums((one for *_, left in waiting for one in left), executor)
+        for unit, answer, left_open in waiting:
+            faults = (_fault(one, wrong) for one in left_open if (one.store, one.span) in wrong)
+            yield unit, next(faults, answer)
+
+    with (
+        unchanged(watched),
+        progress(label, total_bytes) as advance,
+        closing(results(advance)) as answers,
+    ):
+        yield answers
+
+
+def _wrong_checksums(
+    checksums: Iterable[OpenChecksum], executor: Executor | None
+) -> dict[tuple[Store, Span], int]:
+    """Join what the units read of each storage, and read only the rest."""
+    by_store: dict[Store, dict[Span, OpenChecksum]] = {}
+    for one in checksums:
+        if (first := by_store.setdefault(one.store, {}).setdefault(one.span, one)) is not one:
+            first.summed.runs += one.summed.runs
+    wrong: dict[tuple[Store, Span], int] = {}
+    for store, found in by_store.items():
+        gaps = {
+            span: [Span(span.file, span.start + at, length) for at, length in one.summed.gaps()]
+            for span, one in found.items()
+        }
+        spans = [gap for of_one in gaps.values() for gap in of_one]
+        with progress("Verifying", sum(span.length for span in spans)) as advance:
+            crcs = iter(span_crcs(store, spans, executor, advance))
+        for span, one in found.items():
+            if (crc := one.summed.completed([next(crcs) for _ in gaps[span]])) != one.recorded:
+                wrong[store, span] = crc
+    return wrong
+
+
+def _fault(one: OpenChecksum, wrong: dict[tuple[Store, Span], int]) -> DamageError:
+    return wrong_crc(ItemBytes(one.store, one.item), wrong[one.store, one.span], one.recorded)
+
+
+def answered(answer: Answer | CheckpointError) -> Answer:
+    """For a job that ends at its first fault."""
+    if isinstance(answer, CheckpointError):
+        raise answer
+    return answer
+
+
+def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
+    """The smallest boxes, in row-major order, that no natural part of any source reaches across.
+
+    Each makes a unit of work that reads nothing twice. Only `leading_dims` dimensions are cut.
+    """
+    tilings, shape = [source.boxes for source in sources], sources[0].shape
+    if not all(shape) or any(len(boxes) == 1 for boxes in tilings):
+        return Boxes.whole(shape)[: all(shape)]
+    starts = np.concatenate([boxes.offsets for boxes in tilings])
+    ends = np.concatenate([boxes.ends for boxes in tilings])
+    bands = []
+    for dim, size in enumerate(shape):
+        order = np.argsort(starts[:, dim], kind="stable")
+        low, reach = starts[order, dim][1:], np.maximum.accumulate(ends[order, dim])[:-1]
+        cuts = low[low >= reach].tolist() if leading_dims is None or dim < leading_dims else []
+        bands.append([(a, b - a) for a, b in zip([0, *cuts], [*cuts, size], strict=True)])
+    table = np.array(list(product(*bands)), np.int64)
+    return Boxes(table[:, :, 0], table[:, :, 1])
+
+
+def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
+    """Read each source into its array."""
+    units = [
+        Unit([part], output[slices(box)])
+        for source, output in targets
+        if output.size
+        for part, box in _natural_parts(source)
+    ]
+    # Small items that lie side by side are fetched together, whichever tensors they are of.
+    units.sort(key=_place)
+    total = sum(output.nbytes for _, output in targets)
+    with scan(_fill, units, "Reading", total, verify=verify) as answers:
+        for _, answer in answers:
+            answered(answer)
+
+
+def _natural_parts(source: Source) -> Iterable[tuple[Source, Any]]:
+    if type(source).boxes is Source.boxes:
+        return [(source, source.whole)]
+    return zip(source.split(source.boxes), source.boxes, strict=True)
+
+
+def _place(unit: Unit[Source, Raw]) -> tuple[str, int]:
+    first = next(unit.stored_items(), None)
+    return (first.item.file or "", first.item.file_offset) if first else ("", 0)
+
+
+def _fill(unit: Unit[Source, Raw], reading: Reading) -> None:
+    unit.inputs[0].read_into(unit.detail, unit.inputs[0].whole, reading)

@@ -1,0 +1,192 @@
+"""The tensor source: all that read, stats, diff, export and the viewer know of a tensor.
+
+A source holds no open file and no value that it has read, so it can be pickled. All such state is
+in the `Reading` that is passed to it. Values come as `Raw` arrays, which keep every bit.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.item_bytes import is_encoded
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
+from dcp_inspect.geometry.boxes import Box, Boxes, clip, intersect, slabs
+from dcp_inspect.geometry.selection import Selection, moved, relative, slices_from
+from dcp_inspect.storage.store import BLOCK_BYTES, LocalStore
+from dcp_inspect.values.reading import Reading, StoredItem
+
+_REMOTE_COLUMNS = 4
+
+
+@dataclass(eq=False)
+class Source(ABC):
+    """Any box may be read at any time. In row-major order, each stored byte is read only once.
+
+    Use it inside `scan`, which completes the checksums that reading leaves open.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @abstractmethod
+    def sliced(self, selection: Selection) -> Source:
+        """A source of just these elements, which holds no more than it needs for them."""
+
+    @abstractmethod
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        """Fill an array of the box's sizes, which may be strided."""
+
+    @abstractmethod
+    def stored_items(self) -> Iterator[StoredItem]:
+        """The items that reading it may touch."""
+
+    @property
+    def boxes(self) -> Boxes:
+        """Its natural parts, which tile it. Work that is cut along them reads nothing twice."""
+        return Boxes.whole(self.shape)
+
+    @property
+    def whole(self) -> Box:
+        return (0,) * len(self.shape), self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * item_size(self.dtype)
+
+    @property
+    def abreast(self) -> int:
+        """How many parts a row-major slab may cross."""
+        return 1
+
+    def split(self, boxes: Boxes) -> Iterator[Source]:
+        return (self if box == self.whole else self.sliced(Selection.box(*box)) for box in boxes)
+
+    def read(self, box: Box, reading: Reading) -> Raw:
+        """A new, contiguous array."""
+        values = np.empty(box[1], raw_dtype(self.dtype))
+        self.read_into(values, box, reading)
+        return values
+
+    def slabs(self, reading: Reading, max_numel: int | None = None) -> Iterator[tuple[Box, Raw]]:
+        """All values, in the order that suits the source. Each array is dense in some order."""
+        for box in row_major_slabs([self], max_numel):
+            yield box, self.read(box, reading)
+
+    def claim(self, reading: Reading) -> Hashable | None:
+        """What its recorded checksums say, unverified. Sound sources that claim alike are equal."""
+        return None
+
+    def alternatives(self, reading: Reading) -> Sequence[Source]:
+        """Itself or, where ranks stored different copies, what each rank stored, in their order."""
+        return [self]
+
+
+def row_major_slabs(sources: Sequence[Source], max_numel: int | None = None) -> Iterable[Box]:
+    """Boxes in which to read sources of one shape side by side."""
+    if max_numel is None:
+        stores = (stored.snapshot.store for source in sources for stored in source.stored_items())
+        block = max((store.block_bytes for store in stores), default=LocalStore.block_bytes)
+        nbytes = min(BLOCK_BYTES, block * max(source.abreast for source in sources))
+        max_numel = nbytes // max(1, *(item_size(source.dtype) for source in sources))
+    return slabs(*sources[0].whole, max(1, max_numel)) if all(sources[0].shape) else ()
+
+
+def staged_read(source: Source, output: Raw, box: Box, reading: Reading) -> None:
+    """For a source that is slow to read by rows: go through its own slabs once, and keep them."""
+    numel = BLOCK_BYTES // output.itemsize
+    reading.kept(source, "staged", lambda: reading.stage(source.slabs(reading, numel))).read_into(
+        output, box
+    )
+
+
+@dataclass(eq=False)
+class Tiled(Source):
+    """Parts that lie side by side, each in its box of `places`: stored chunks, or a `cat`."""
+
+    parts: Sequence[Source]
+    places: Boxes
+
+    @staticmethod
+    def of(shape: tuple[int, ...], dtype: str, parts: Sequence[Source], places: Boxes) -> Source:
+        return parts[0] if len(parts) == 1 else Tiled(shape, dtype, parts, places)
+
+    def sliced(self, selection: Selection) -> Source:
+        places = selection.project(self.places)
+        rows = np.flatnonzero(places.sizes.all(axis=1))
+        parts = [
+            self.parts[row].sliced(selection.within(place, self.places.box(row)[0]))
+            for row, place in zip(rows.tolist(), places[rows], strict=True)
+        ]
+        return Tiled.of(selection.counts, self.dtype, parts, places[rows])
+
+    def split(self, boxes: Boxes) -> Iterator[Source]:
+        owners, rows, shared = intersect(boxes, self.places)
+        bounds = owners.searchsorted(np.arange(len(boxes) + 1)).tolist()
+        within = Boxes(shared.offsets - self.places.offsets[rows], shared.sizes)
+        parts = [
+            part if box == part.whole else part.sliced(Selection.box(*box))
+            for part, box in zip(map(self.parts.__getitem__, rows.tolist()), within, strict=True)
+        ]
+        places = Boxes(shared.offsets - boxes.offsets[owners], shared.sizes)
+        for (_, sizes), first, last in zip(boxes, bounds, bounds[1:], strict=False):
+            yield Tiled.of(sizes, self.dtype, parts[first:last], places[first:last])
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        rows, shared = clip(self.places, *box)
+        for row, place in zip(rows.tolist(), shared, strict=True):
+            part, target = self.parts[row], output[slices_from(box[0], place)]
+            within = relative(self.places.offsets[row].tolist(), place)
+            if within != part.whole and self._is_crowded:
+                staged_read(part, target, within, reading)
+            else:
+                part.read_into(target, within, reading)
+
+    def slabs(self, reading: Reading, max_numel: int | None = None) -> Iterator[tuple[Box, Raw]]:
+        for part, (origin, _) in zip(self.parts, self.places, strict=True):
+            for (offsets, sizes), values in part.slabs(reading, max_numel):
+                yield (moved(origin, offsets), sizes), values
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return (stored for part in self.parts for stored in part.stored_items())
+
+    def claim(self, reading: Reading) -> Hashable | None:
+        claims = tuple(part.claim(reading) for part in self.parts)
+        return None if None in claims else (tuple(self.places), claims)
+
+    def alternatives(self, reading: Reading) -> Sequence[Source]:
+        choices = [part.alternatives(reading) for part in self.parts]
+        return [
+            Tiled(self.shape, self.dtype, [c[min(n, len(c) - 1)] for c in choices], self.places)
+            for n in range(max(map(len, choices), default=1))
+        ]
+
+    @cached_property
+    def boxes(self) -> Boxes:
+        if all(type(part).boxes is Source.boxes for part in self.parts):
+            return self.places
+        pairs = zip(self.parts, self.places, strict=True)
+        found = ((moved(at, box[0]), box[1]) for part, (at, _) in pairs for box in part.boxes)
+        return Boxes.of(found, len(self.shape))
+
+    @cached_property
+    def abreast(self) -> int:
+        if not self.parts:
+            return 1
+        starts, ends = np.sort(self.places.offsets[:, 0]), np.sort(self.places.ends[:, 0])
+        begun, ended = (np.searchsorted(edges, starts, "right") for edges in (starts, ends))
+        return int((begun - ended).max()) * max(part.abreast for part in self.parts)
+
+    @cached_property
+    def _is_crowded(self) -> bool:
+        """Half-read parts would each cost a decompressed copy, or a small request for each slab."""
+        return self.abreast > 1 and any(
+            is_encoded(item) or (snapshot.store.is_remote and self.abreast > _REMOTE_COLUMNS)
+            for snapshot, item, _ in self.stored_items()
+        )

@@ -1,0 +1,232 @@
+"""A stored tensor as a source: its chunks side by side, each stored once or by several ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from dcp_inspect.errors import DamageError, NoOneValueError
+from dcp_inspect.formats import names
+from dcp_inspect.formats.index import Index, Item, TensorEntry
+from dcp_inspect.formats.item_bytes import is_encoded
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
+from dcp_inspect.geometry.boxes import Box, Boxes, coverage, slabs
+from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.storage.checksums import crc32
+from dcp_inspect.values.chunk import Chunk
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.replicas import Agreement, judge, preferred
+from dcp_inspect.values.source import Source, Tiled, row_major_slabs, staged_read
+from dcp_inspect.wording import quoted, region, shape_text, some
+
+
+@dataclass(eq=False)
+class Shard(Source):
+    """One stored copy of one chunk, or the `selection` of it."""
+
+    stored: StoredItem
+    selection: Selection
+
+    @staticmethod
+    def of(stored: StoredItem, selection: Selection | None = None) -> Shard:
+        selection = selection or Selection.whole(stored.item.sizes)
+        return Shard(selection.counts, str(stored.item.dtype), stored, selection)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.stored.item.sizes
+
+    def sliced(self, selection: Selection) -> Shard:
+        return Shard.of(self.stored, self.selection.narrowed(selection))
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        yield self.stored
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        if box[1] == self.shape:
+            self._read(self._chunk(reading, self.is_whole), output, self.selection, reading)
+        elif reading.kept(self, "by rows", lambda: self._reads_by_rows(reading)):
+            part = self.selection.narrowed(Selection.box(*box))
+            self._read(self._chunk(reading), output, part, reading)
+        else:
+            staged_read(self, output, box, reading)
+        if all(at + size == end for at, size, end in zip(*box, self.shape, strict=True)):
+            reading.forget(self, "chunk")
+
+    def slabs(self, reading: Reading, max_numel: int | None = None) -> Iterator[tuple[Box, Raw]]:
+        if not all(self.shape):
+            return
+        chunk, dtype = self._chunk(reading, self.is_whole), raw_dtype(self.dtype)
+        order = chunk.storage_order()
+        back = sorted(range(len(order)), key=order.__getitem__)
+        numel = max(1, max_numel or chunk.source.store.block_bytes // dtype.itemsize)
+        for offsets, sizes in slabs(self.whole[0], [self.shape[dim] for dim in order], numel):
+            values = np.empty(sizes, dtype).transpose(back)
+            box = tuple(offsets[dim] for dim in back), values.shape
+            self._read(chunk, values, self.selection.narrowed(Selection.box(*box)), reading)
+            yield box, values
+        reading.forget(self, "chunk")
+
+    def claim(self, reading: Reading) -> Hashable | None:
+        chunk = self._chunk(reading)
+        if is_encoded(self.stored.item):
+            reading.forget(self, "chunk")  # or the copies of all ranks would stay decompressed
+        form = chunk.spec._replace(storage=""), chunk.big_endian, self.selection
+        return None if chunk.crc is None else (chunk.crc, chunk.length, form)
+
+    def fingerprint(self, reading: Reading) -> Hashable:
+        chunk = self._chunk(reading)
+        if reading.verify or self.is_whole:
+            chunk.verify()
+        if self.is_whole and chunk.crc is not None and chunk.is_plain():
+            return chunk.crc
+        crc = 0
+        for box in row_major_slabs([self]):
+            crc = crc32(self.read(box, reading).reshape(-1).view(np.uint8).data, crc)
+        return crc
+
+    def _chunk(self, reading: Reading, at_once: bool = False) -> Chunk:
+        return reading.kept(self, "chunk", lambda: reading.chunk(self.stored, at_once))
+
+    def _reads_by_rows(self, reading: Reading) -> bool:
+        chunk = self._chunk(reading)
+        return chunk.source.held is not None or chunk.storage_order() == [*range(len(self.shape))]
+
+    def _read(self, chunk: Chunk, output: Raw, part: Selection, reading: Reading) -> None:
+        if chunk.crc is None:
+            reading.unverified.add(self.stored.item)
+        elif chunk.source.held is not None or is_encoded(self.stored.item):
+            chunk.verify()  # all of it is at hand
+        wanted = (reading.verify or self.is_whole) and chunk.crc is not None
+        summed = reading.summed(chunk) if wanted and not chunk.is_verified else None
+        if summed and not summed.is_complete:
+            chunk.read_into(output, part, summed)
+        else:
+            chunk.read_into(output, part)
+        if summed and summed.is_complete:
+            chunk.require_crc(summed.runs[-1][2])
+
+
+@dataclass(eq=False)
+class Replicated(Source):
+    """A chunk that several ranks stored, in their order."""
+
+    copies: Sequence[Shard]
+
+    def agreement(self, reading: Reading) -> Agreement[Shard]:
+        return reading.kept(self, "agreement", lambda: judge(self.copies, reading))
+
+    def sliced(self, selection: Selection) -> Source:
+        copies = [copy.sliced(selection) for copy in self.copies]
+        return Replicated(selection.counts, self.dtype, copies)
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return (copy.stored for copy in self.copies)
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        self.agreement(reading).the_one().read_into(output, box, reading)
+
+    def slabs(self, reading: Reading, max_numel: int | None = None) -> Iterator[tuple[Box, Raw]]:
+        return self.agreement(reading).the_one().slabs(reading, max_numel)
+
+    def claim(self, reading: Reading) -> Hashable | None:
+        try:
+            claims = {copy.claim(reading) for copy in self.copies}
+        except DamageError:
+            return None
+        return claims.pop() if len(claims) == 1 else None
+
+    def alternatives(self, reading: Reading) -> Sequence[Source]:
+        agreement = self.agreement(reading)
+        return self.copies if agreement.copies_differ else [agreement.the_one()]
+
+
+def stored_source(
+    index: Index,
+    key: str,
+    locate: Callable[[Item], StoredItem],
+    selection: Selection | None = None,
+    rank: int | None = None,
+) -> Source:
+    """Raises unless the chunks cover the selection exactly once. `rank` chooses among copies."""
+    tensor = index.tensor(key)
+    if selection is None:
+        _require_known_shape(index, tensor)
+        selection = Selection.whole(tensor.shape)
+        is_one_chunk = len(tensor.chunks) == 1 and all(tensor.shape)
+        if is_one_chunk and tensor.chunks.box(0) == (selection.starts, tensor.shape):
+            return Shard.of(locate(index.chunk_item(tensor, 0)), selection)
+    projected = selection.project(tensor.chunks)
+    rows = np.flatnonzero(projected.sizes.all(axis=1)).tolist()
+    found = zip((index.chunk_item(tensor, row) for row in rows), projected[rows], strict=True)
+    parts: list[Source] = []
+    places = []
+    for (offsets, sizes), group in groupby(found, lambda pair: (pair[0].offsets, pair[0].sizes)):
+        items, (place, *_) = zip(*group, strict=True)
+        _require_in_bounds(tensor, offsets, sizes)
+        within = selection.within(place, offsets)
+        copies = [Shard.of(locate(item), within) for item in preferred(items, rank)]
+        parts.append(Replicated(place[1], tensor.dtype, copies) if copies[1:] else copies[0])
+        places.append(place)
+    _require_covered(index, tensor, selection, places)
+    return Tiled.of(selection.counts, tensor.dtype, parts, Boxes.of(places, len(tensor.shape)))
+
+
+def require_agreed(index: Index, key: str) -> None:
+    if key in index.conflicts:
+        cure = (
+            "Pass rank= to read one rank's."
+            if index.dialect.metadata_per_rank
+            else "Open one file."
+        )
+        raise NoOneValueError(
+            f"{quoted(key)} has no one value: {some(index.conflicts[key])} and an earlier file "
+            f"give it different shapes or dtypes. {cure}"
+        )
+
+
+def _require_known_shape(index: Index, tensor: TensorEntry) -> None:
+    """Safetensors shards do not say how large the tensor is, so a lost one may hide its end."""
+    if not index.dialect.self_describing_files or not index.unreadable_files or not tensor.shape:
+        return
+    groups = {names.shard_group(index.file_names[file]) for file in index.file[tensor.rows]}
+    for name, cause in index.unreadable_files.items():
+        if names.shard_group(name) in groups - {None}:
+            raise DamageError(
+                f"{quoted(tensor.key)} may be larger than the {shape_text(tensor.shape)} that can "
+                f"be seen; a slice with explicit bounds still reads. {cause}",
+                cause.code,
+            )
+
+
+def _require_in_bounds(tensor: TensorEntry, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+    if any(o < 0 or o + n > end for o, n, end in zip(offsets, sizes, tensor.shape, strict=True)):
+        raise DamageError(
+            f"Cannot read {quoted(tensor.key)}: its chunk {region(offsets, sizes)} lies outside "
+            f"its shape {shape_text(tensor.shape)}. Run check() for what is affected.",
+            "chunk-out-of-bounds",
+        )
+
+
+def _require_covered(
+    index: Index, tensor: TensorEntry, selection: Selection, parts: list[Box]
+) -> None:
+    ndim = len(tensor.shape)
+    gaps, overlaps = coverage(Boxes.of(parts, ndim), (0,) * ndim, selection.counts)
+    faults = (
+        (gaps, "no chunk covers", "chunk-gap"),
+        (overlaps, "several chunks claim", "chunk-overlap"),
+    )
+    for regions, verb, code in faults:
+        if len(regions):
+            more = f" and {len(regions) - 1:,} more regions" if len(regions) > 1 else ""
+            cause = next(iter(index.unreadable_files.values()), "Run check() for the likely cause.")
+            raise DamageError(
+                f"Cannot read {quoted(tensor.key)}: {verb} "
+                f"{region(*selection.bounds(regions.box(0)))}{more}. Slices elsewhere still read. "
+                f"{cause}",
+                code,
+            )
