@@ -124,7 +124,7 @@ class Job:
         # A task holds a few slabs however much it reads, so it is their number that is bounded.
         answers = run_tasks(copy_bands, tasks, lambda _: 1, self.executor, max_bytes=limit)
         total = sum(tensor.nbytes for tensor in self.tensors)
-        with closing(answers), progress("Exporting", total) as advance:  # type: ignore[type-var]
+        with closing(answers), progress("Exporting", total) as advance:
             for answer in answers:
                 for key, error in answer.failed.items():
                     self.losses.add(key, error)

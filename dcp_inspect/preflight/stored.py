@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dcp_inspect.check.files import replaced_files
-from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.errors import CheckpointError, DamageError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, clip, coverage
@@ -18,15 +18,14 @@ from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Explained, Load, Wanted
 from dcp_inspect.preflight.torch_reader import EXPORT, class_names, unimportable
 from dcp_inspect.storage.store import Store
-from dcp_inspect.tasks import batched_by_weight
-from dcp_inspect.values.objects import read_object
-from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.objects import ObjectCopy, StoredObject
 from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import counted, printable, quoted, region, some
 
 _OBJECT_BYTES = 2**16
 _LIST_BYTES = 2**24
-_BATCH_BYTES = 2**25
 _STOCK_TRANSFORMS = (RAW, "stream.zstd/")
 _REPLACED = {
     "lfs-pointer": "is a Git LFS pointer: run `git lfs pull`",
@@ -163,15 +162,18 @@ def read_objects(store: Store, load: Load) -> None:
         for item in items
         if item.file_length <= (_LIST_BYTES if PARAMETER_LISTS.search(item.key) else _OBJECT_BYTES)
     ]
-    for batch in batched_by_weight(small, lambda item: item.file_length, _BATCH_BYTES):
-        fetched = Prefetch(store, batch)
-        for item in batch:
-            try:
-                load.objects[item.key] = read_object(fetched, [item])
-            except DamageError as error:
-                load.damage[item.key] = error
-            except UnsupportedError:
-                continue  # counted among the objects that were not read
+    located = Reader(store, index).located
+    units = [Unit([StoredObject([ObjectCopy(located(item))])], item.key) for item in small]
+    with scan(_decoded, units, "Reading objects", sum(unit.nbytes for unit in units)) as answers:
+        for unit, answer in answers:
+            if isinstance(answer, DamageError):
+                load.damage[unit.detail] = answer
+            elif not isinstance(answer, CheckpointError):  # those count as not read
+                load.objects[unit.detail] = answer
+
+
+def _decoded(unit: Unit[StoredObject, str], reading: Reading) -> Any:
+    return unit.inputs[0].value(reading)
 
 
 def worth_reading(key: str, wanted: Wanted) -> bool:
