@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.layout import Layout
+from dcp_inspect.catalog.plots import PlotKind
 from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
@@ -104,7 +105,7 @@ class Checkpoint:
 
     def layout(self, key: str) -> Layout:
         """The meshes and placements that explain a tensor's chunks, and who holds which box."""
-        return Layout(self._inventory.layouts[key])
+        return Layout(key, self._inventory.layouts[key])
 
     def read(self, key: str, *, rank: int | None = None, raw: bool = False) -> Any:
         """A whole tensor, a decoded object, or a side file. Checksums are verified.
@@ -128,7 +129,7 @@ class Checkpoint:
         self,
         key: str | None = None,
         *,
-        kind: str | None = None,
+        kind: PlotKind | None = None,
         ax: Axes | None = None,
         candidate: int | None = None,
         dims: Sequence[int] | int | None = None,
@@ -147,19 +148,8 @@ class Checkpoint:
         """
         from dcp_inspect.catalog.plots.choice import plot
 
-        return plot(
-            self._reader,
-            self._inventory,
-            key,
-            kind=kind,
-            ax=ax,
-            candidate=candidate,
-            dims=dims,
-            depth=depth,
-            file=file,
-            stat=stat,
-            stats=stats,
-        )
+        options = {"key": key, "candidate": candidate, "dims": dims, "depth": depth, "file": file}
+        return plot(self._reader, self._inventory, kind, ax, **options, stat=stat, stats=stats)
 
     def explore(
         self,

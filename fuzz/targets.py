@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import dcp_inspect as di
-from dcp_inspect.catalog.layouts import infer_layouts
+from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.check import seal_file as seal
 from dcp_inspect.formats import recorded
 from dcp_inspect.formats.index import Item
@@ -106,7 +106,7 @@ def use_pickle(data: bytes) -> None:
 def use_recorded(data: bytes) -> None:
     store = MemoryStore(files_of("formats/recorded_v1"))
     index = replace(read_index(store, store.list().files), recorded=data.decode("latin-1"))
-    infer_layouts(index).describe()
+    Layouts(index).describe()
 
 
 def object_seeds() -> list[bytes]:

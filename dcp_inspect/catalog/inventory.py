@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dcp_inspect.catalog.layouts import Layouts, infer_layouts
+from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.display.frames import RANK, TEXT, make_frame, objects, rows_frame, shared_tuples
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dtypes import item_size
@@ -59,7 +60,7 @@ class Inventory:
 
     @cached_property
     def layouts(self) -> Layouts:
-        return infer_layouts(self.index, self.declared_mesh)
+        return Layouts(self.index, self.declared_mesh)
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -76,13 +77,18 @@ class Inventory:
         nbytes: Ints = self.chunk_numel * self._for_chunks(np.array(widths, np.int64))
         return nbytes
 
+    def row_keys(self) -> NDArray[np.object_]:
+        """The key of each row of the index."""
+        of_objects = objects(key for key, rows in self.index.objects.items() for _ in rows)
+        return np.concatenate([self._for_chunks(objects(self.index.tensors)), of_objects])
+
     def tensor_rows(self, keys: Iterable[str]) -> list[tuple[Any, ...]]:
         """Rows in the order of TENSORS."""
         rows = []
         for key in keys:
             tensor, layout = self.index.tensors[key], self.layouts[key]
             stored = (tensor.shape, tensor.dtype, tensor.numel, tensor.nbytes, len(tensor.chunks))
-            inferred = (layout.grid, layout.mesh_shape, layout.placements, layout.evidence)
+            inferred = (layout.grid, *layout.pair, layout.evidence)
             rows.append((key, *stored, *inferred, self.roles[key]))
         return rows
 
@@ -92,7 +98,7 @@ class Inventory:
     def shards(self) -> pd.DataFrame:
         offsets, sizes = self._chunk_tuples
         columns = {
-            "key": self._for_chunks(objects(self.index.tensors)),
+            "key": self.row_keys()[: self.index.chunk_count],
             "offsets": offsets.copy(),
             "sizes": sizes.copy(),
             "numel": self.chunk_numel.copy(),
@@ -101,9 +107,8 @@ class Inventory:
         return make_frame(_SHARDS, columns | self._places(slice(0, self.index.chunk_count)))
 
     def objects(self) -> pd.DataFrame:
-        keys = [key for key, rows in self.index.objects.items() for _ in rows]
-        places = self._places(slice(self.index.chunk_count, None))
-        return make_frame(_OBJECTS, {"key": keys, **places})
+        rows = slice(self.index.chunk_count, None)
+        return make_frame(_OBJECTS, {"key": self.row_keys()[rows], **self._places(rows)})
 
     def files(self) -> pd.DataFrame:
         index = self.index

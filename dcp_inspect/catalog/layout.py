@@ -1,31 +1,107 @@
-"""The public view of one tensor's layout."""
+"""One tensor's layout, with sentences on what is known of it and why a mesh does not fit."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from numbers import Integral
+from typing import TYPE_CHECKING, Literal
 
-from dcp_inspect.catalog.layouts import Evidence, TensorLayout
+import numpy as np
+
 from dcp_inspect.display.frames import RANK, make_frame, shared_tuples
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
-from dcp_inspect.geometry.candidates import Holdings
-from dcp_inspect.wording import number_runs, region, shape_text
+from dcp_inspect.errors import UsageError
+from dcp_inspect.geometry.boxes import coverage
+from dcp_inspect.geometry.candidates import (
+    Candidate,
+    Holdings,
+    JobMesh,
+    Observation,
+    distinct,
+    writer_holdings,
+)
+from dcp_inspect.geometry.grid import Grid, Shape
+from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.wording import counted, number_runs, rank_list, region, shape_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
 _HOLDERS = {"rank": RANK, "offsets": "object", "sizes": "object", "wrote": "bool"}
 _MAX_CANDIDATES = 12
+_MAX_SPELLED_RANKS = 32
+_SUPPORT = {
+    "declared": "These placements on the declared mesh reproduce the chunks.",
+    "inferred": (
+        "Only this layout reproduces the chunks, among row-major meshes of up to three "
+        "dimensions. A mesh with permuted ranks could look the same."
+    ),
+    "ambiguous": (
+        "Several layouts reproduce the chunks; the first is the plainest that agrees with the "
+        "other tensors. Pass mesh= if you know the mesh."
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TensorLayout:
+    """What is concluded from one observation. Tensors that look alike share it."""
+
+    seen: Observation
+    evidence: Evidence
+    likeliest: Candidate | None
+    search: Callable[[], Iterable[Candidate]]
+    explain: Callable[[TensorLayout], str]
+
+    @cached_property
+    def _found(self) -> list[Candidate]:
+        return list(distinct(self.search()))
+
+    @property
+    def candidates(self) -> list[tuple[Shape, tuple[str, ...]]]:
+        return [candidate.pair for candidate in self._found]
+
+    @property
+    def pair(self) -> tuple[Shape | None, tuple[str, ...] | None]:
+        """The likeliest mesh shape and placements, which cost no search."""
+        return self.likeliest.pair if self.likeliest else (None, None)
+
+    @property
+    def grid(self) -> Shape | None:
+        return self.seen.grid.shape if self.seen.grid else None
+
+    @property
+    def note(self) -> str:
+        return self.explain(self)
+
+    def candidate(self, number: int) -> Candidate | None:
+        if not isinstance(number, Integral):
+            raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
+        if number and not -len(self._found) <= number < len(self._found):
+            raise UsageError(
+                f"The tensor has {counted(len(self._found), 'candidate')}, so there is no "
+                f"candidate {number}. They are counted from 0."
+            )
+        return self._found[number] if number else self.likeliest
+
+    def holdings(self, number: int = 0) -> Holdings:
+        """Which ranks hold which box under a candidate. With none, just the writers."""
+        candidate = self.candidate(number)
+        return candidate.holdings() if candidate else writer_holdings(self.seen)
 
 
 class Layout(Paged):
-    """How one tensor was spread over ranks, and how well that is known."""
+    """How one tensor was spread over ranks, and how well that is known.
 
-    def __init__(self, record: TensorLayout) -> None:
-        self._record = record
+    mesh_shape, placements = ckpt.layout("model.embed.weight").candidates[0]
+    """
 
-    @property
-    def key(self) -> str:
-        return self._record.key
+    def __init__(self, key: str, record: TensorLayout) -> None:
+        self.key, self._record = key, record
 
     @property
     def evidence(self) -> Evidence:
@@ -59,9 +135,9 @@ class Layout(Paged):
 
     def _page(self) -> Page:
         record = self._record
-        facts = [("shape", shape_text(record.shape))]
-        if record.mesh is not None and record.placements is not None:
-            facts += [("mesh", str(record.mesh)), ("placements", ", ".join(record.placements))]
+        facts = [("shape", shape_text(record.seen.shape))]
+        if likeliest := record.likeliest:
+            facts += [("mesh", str(likeliest.mesh)), ("placements", ", ".join(likeliest.pair[1]))]
         parts: list[Table | Note] = [Note(self.evidence, self.note), _boxes(record.holdings())]
         if len(candidates := self.candidates) > 1:
             rows = [(shape_text(shape), ", ".join(p)) for shape, p in candidates[:_MAX_CANDIDATES]]
@@ -84,3 +160,118 @@ def _boxes(held: Holdings) -> Table:
     return Table(
         "Boxes", ("box", "written by", "presumably held by"), rows, len(by_box) - len(rows)
     )
+
+
+def whole_note(seen: Observation, world_size: int) -> str:
+    writers = seen.known_writers.tolist()
+    if not writers:
+        return "It is stored whole. If it was merged from shards, no trace of them is left."
+    if world_size == 1:
+        return "It is stored whole, by the only rank that left a file."
+    if seen.every_holder_wrote:
+        return (
+            f"It is stored whole, by {rank_list(writers)}. In a rank-local save all holders write."
+        )
+    return (
+        f"It is stored whole, by {rank_list(writers)}. A tensor that all ranks replicate and one "
+        "that a single rank owns look alike."
+    )
+
+
+def candidate_note(likeliest: Candidate, evidence: Evidence) -> Iterator[str]:
+    if evidence == "recorded":
+        yield "RecordingPlanner stored this layout, and it reproduces the chunks."
+        return
+    yield _SUPPORT[evidence]
+    seen, job_size = likeliest.seen, likeliest.job.mesh.size
+    if len(seen.known_writers) < len(seen.writers):
+        yield "Not every chunk's writer is known, so which rank held which box is a guess."
+    elif seen.every_holder_wrote or len(seen.writers) == job_size:
+        yield "Which rank held which box is certain, since each wrote its own."
+    else:
+        yield "Only the writers are certain: a rank whose box another wrote leaves no trace."
+    if likeliest.copies.size < job_size:
+        yield f"It seems to live on {rank_list(likeliest.copies.ravel().tolist())} alone."
+
+
+def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
+    """For a tensor that fits none of `jobs`, which are all the row-major meshes."""
+    grid = seen.grid
+    if grid is None or not seen.could_be_dtensor:
+        return _why_no_dtensor(seen)
+    if grid.is_whole:
+        return "It is stored whole, by ranks that form no slice of a mesh."
+    if not any(grid.arrangements(job.shape) for job in jobs):
+        return (
+            f"Its chunks form {_described(grid)}, but DTensor does not cut a tensor of this shape "
+            f"that way on any mesh of {counted(jobs[0].mesh.size, 'rank')} that was tried."
+        )
+    return (
+        f"Its chunks form {_described(grid)}, as a DTensor's would, but their writers follow no "
+        f"row-major mesh. If its ranks were permuted, pass them as mesh={_example(seen, grid)}."
+    )
+
+
+def why_not_on(seen: Observation, job: JobMesh) -> str:
+    """For a tensor that does not fit one mesh. The text continues a sentence."""
+    if seen.grid is None or not seen.could_be_dtensor:
+        return "it is not laid out as a DTensor"
+    for arrangement in seen.grid.arrangements(job.shape)[:1]:
+        boxes = shard_boxes(seen.shape, job.shape, arrangement.placements)
+        held, written = boxes[job.positions(seen.known_writers)], seen.chunks[seen.known]
+        moved = (held.offsets != written.offsets) & (held.sizes > 0)
+        for row in np.flatnonzero((moved | (held.sizes != written.sizes)).any(axis=1))[:1]:
+            return (
+                f"[{', '.join(map(str, arrangement.placements))}] gives the right chunks, but rank "
+                f"{seen.known_writers[row]} wrote {region(*written.box(row))} and would hold "
+                f"{region(*held.box(row))}; the order of the dimensions or of the ranks may differ"
+            )
+    return (
+        f"its chunks form {_described(seen.grid)}, and no placements on that mesh cut the shape "
+        f"{seen.shape} at the same offsets"
+    )
+
+
+def _why_no_dtensor(seen: Observation) -> str:
+    if len(seen.chunks) == 0:
+        return "It has no chunks."
+    if seen.grid is not None:
+        counts = np.bincount(seen.known_writers)
+        return (
+            f"Its chunks form {_described(seen.grid)}, but rank {counts.argmax()} wrote "
+            f"{counts.max()} of them, and placements give each rank one. LocalShardsWrapper, "
+            "ShardedTensor and Megatron's stacked layers are saved like this."
+        )
+    if not _tiles(seen):
+        return "Its chunks leave gaps, overlap or pass its bounds; check() says where."
+    return (
+        "Its chunks cover it but form no grid, which a ShardedTensor allows and DTensor does not."
+    )
+
+
+def _tiles(seen: Observation) -> bool:
+    chunks = seen.chunks
+    if chunks.ndim != len(seen.shape):
+        return False
+    if (chunks.offsets < 0).any() or (chunks.sizes < 0).any() or (chunks.ends > seen.shape).any():
+        return False
+    distinct = chunks[chunks.distinct()] if seen.every_holder_wrote else chunks
+    return not any(map(len, coverage(distinct, [0] * chunks.ndim, seen.shape)))
+
+
+def _described(grid: Grid) -> str:
+    return (
+        f"a {shape_text(grid.shape)} grid"
+        if len(grid.shape) > 1
+        else counted(prod(grid.shape), "piece")
+    )
+
+
+def _example(seen: Observation, grid: Grid) -> str:
+    """The writers in the order of the grid, where they can be the whole of a small mesh."""
+    count = len(seen.writers)
+    complete = count == prod(grid.shape) and sorted(seen.writers.tolist()) == list(range(count))
+    if not complete or count > _MAX_SPELLED_RANKS:
+        return "[[...], [...]]"
+    order = np.lexsort(seen.chunks.offsets.T[::-1])
+    return f"{seen.writers[order].reshape([n for n in grid.shape if n > 1]).tolist()} or the like"

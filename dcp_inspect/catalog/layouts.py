@@ -3,132 +3,60 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from math import prod
-from typing import Literal
 
 import numpy as np
 
-from dcp_inspect.catalog import known_meshes
-from dcp_inspect.catalog.layout_notes import candidate_note, whole_note, why_irregular, why_not_on
+from dcp_inspect.catalog.known_meshes import confirmed_records, declared_job, whole_recorded_job
+from dcp_inspect.catalog.layout import (
+    Evidence,
+    TensorLayout,
+    candidate_note,
+    whole_note,
+    why_irregular,
+    why_not_on,
+)
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import UNKNOWN, Index
 from dcp_inspect.geometry.candidates import (
     Candidate,
-    Holdings,
     JobMesh,
     Observation,
     candidates_on,
-    writer_holdings,
+    distinct,
 )
-from dcp_inspect.geometry.grid import Shape
 from dcp_inspect.geometry.inference import Survey, flattenings, observe
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh, MeshSpec
 from dcp_inspect.wording import counted, quoted
 
-Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
 _GUESSED = ("inferred", "ambiguous", "irregular")
-
-
-@dataclass(frozen=True, eq=False)
-class _Conclusion:
-    """What is concluded from one observation. Tensors that look alike share it."""
-
-    seen: Observation
-    evidence: Evidence
-    likeliest: Candidate | None
-    search: Callable[[], Iterable[Candidate]]
-
-    @cached_property
-    def candidates(self) -> list[Candidate]:
-        return list(_distinct(self.search()))
-
-
-@dataclass(frozen=True, eq=False)
-class TensorLayout:
-    """One tensor's layout. Only `candidates` and a later candidate's details cost a search."""
-
-    key: str
-    _conclusion: _Conclusion
-    _layouts: Layouts
-
-    @property
-    def shape(self) -> Shape:
-        return self._conclusion.seen.shape
-
-    @property
-    def evidence(self) -> Evidence:
-        return self._conclusion.evidence
-
-    @property
-    def candidates(self) -> list[tuple[Shape, tuple[str, ...]]]:
-        return [candidate.pair for candidate in self._conclusion.candidates]
-
-    @property
-    def mesh(self) -> Mesh | None:
-        return self.candidate_mesh(0)
-
-    @property
-    def mesh_shape(self) -> Shape | None:
-        return self._conclusion.likeliest.pair[0] if self._conclusion.likeliest else None
-
-    @property
-    def placements(self) -> tuple[str, ...] | None:
-        return self._conclusion.likeliest.pair[1] if self._conclusion.likeliest else None
-
-    @property
-    def grid(self) -> Shape | None:
-        return self._conclusion.seen.grid.shape if self._conclusion.seen.grid else None
-
-    @property
-    def note(self) -> str:
-        return self._layouts._note(self._conclusion)
-
-    def candidate_mesh(self, number: int) -> Mesh | None:
-        """With global ranks. Where several slices hold the tensor, the first of them."""
-        candidate = self._candidate(number)
-        return candidate.mesh if candidate else None
-
-    def holdings(self, number: int = 0) -> Holdings:
-        """Which ranks hold which box under a candidate. With none, just the writers."""
-        candidate = self._candidate(number)
-        return candidate.holdings() if candidate else writer_holdings(self._conclusion.seen)
-
-    def _candidate(self, number: int) -> Candidate | None:
-        if number == 0:
-            return self._conclusion.likeliest
-        candidates = self._conclusion.candidates
-        if not -len(candidates) <= number < len(candidates):
-            raise UsageError(
-                f"{quoted(self.key)} has {counted(len(candidates), 'candidate')}, so there is no "
-                f"candidate {number}. They are counted from 0."
-            )
-        return candidates[number]
 
 
 class Layouts(Mapping[str, TensorLayout]):
     """The layout of every tensor, and the mesh of the job as a whole."""
 
-    def __init__(self, index: Index, declared: Mesh | None) -> None:
+    def __init__(self, index: Index, declared: MeshSpec | None = None) -> None:
+        """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
         self._index = index
         self._seen = _observations(index)
         self._survey = Survey(self._seen, _world_size(index, self._seen.values()))
-        self._conclusions: dict[Observation, _Conclusion] = {}
-        self._recorded, self._record_problem = known_meshes.confirmed_records(index, self._seen)
+        self._known: dict[Observation | Candidate, TensorLayout] = {}
+        self._recorded, self._record_problem = confirmed_records(index, self._seen)
         self._declared: JobMesh | None = None
         if declared is not None:
-            self._declared = known_meshes.declared_job(declared, index, self._survey)
+            self._declared = declared_job(Mesh.parse(declared), index, self._survey)
             self._require_some_fit(self._declared)
 
     def __getitem__(self, key: str) -> TensorLayout:
         self._index.tensor(key)
-        if recorded := self._recorded.get(key):
-            conclusion = _Conclusion(recorded.seen, "recorded", recorded, lambda: [recorded])
-            return TensorLayout(key, conclusion, self)
-        return TensorLayout(key, self._find(self._seen[key]), self)
+        source = self._recorded.get(key) or self._seen[key]
+        if source not in self._known:
+            self._known[source] = self._conclude(source)
+        return self._known[source]
 
     def __contains__(self, key: object) -> bool:
         return key in self._seen
@@ -153,20 +81,13 @@ class Layouts(Mapping[str, TensorLayout]):
     def mesh(self) -> Mesh | None:
         return self._job.mesh if self._job else None
 
-    @cached_property
-    def meshes(self) -> list[Mesh]:
-        """Every mesh that explains as much as the likeliest does, which comes first."""
-        if self.evidence == "ambiguous":
-            return [job.mesh for job in self._survey.best_meshes()]
-        return [self._job.mesh] if self._job else []
-
     def describe(self) -> str:
         """One line for a summary."""
         return "; ".join([self._headline(), *self._caveats()])
 
     @cached_property
     def _recorded_job(self) -> JobMesh | None:
-        return known_meshes.whole_recorded_job(self._recorded.values(), self._survey.world_size)
+        return whole_recorded_job(self._recorded.values(), self._survey.world_size)
 
     @cached_property
     def _job(self) -> JobMesh | None:
@@ -200,20 +121,20 @@ class Layouts(Mapping[str, TensorLayout]):
         on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
         return chain(on_recorded, self._survey.candidates(seen))
 
-    def _find(self, seen: Observation) -> _Conclusion:
-        if seen not in self._conclusions:
-            self._conclusions[seen] = self._conclude(seen)
-        return self._conclusions[seen]
-
-    def _conclude(self, seen: Observation) -> _Conclusion:
+    def _conclude(self, seen: Observation | Candidate) -> TensorLayout:
+        if isinstance(seen, Candidate):
+            return TensorLayout(seen.seen, "recorded", seen, partial(list, [seen]), self._note)
         if declared := next(self._on_declared(seen), None):
             evidence: Evidence = "unsharded" if seen.is_whole else "declared"
-            return _Conclusion(seen, evidence, declared, lambda: self._on_declared(seen))
-        found = list(islice(_distinct(self._searched(seen)), 1 if seen.is_whole else 2))
+            return TensorLayout(
+                seen, evidence, declared, partial(self._on_declared, seen), self._note
+            )
+        found = list(islice(distinct(self._searched(seen)), 1 if seen.is_whole else 2))
         evidence = ("irregular", "inferred", "ambiguous")[len(found)]
         if seen.is_whole and seen.could_be_dtensor:
             evidence = "unsharded"
-        return _Conclusion(seen, evidence, next(iter(found), None), lambda: self._searched(seen))
+        search = partial(self._searched, seen)
+        return TensorLayout(seen, evidence, next(iter(found), None), search, self._note)
 
     def _require_some_fit(self, job: JobMesh) -> None:
         testable = {k: s for k, s in self._seen.items() if s.could_be_dtensor and not s.is_whole}
@@ -264,26 +185,21 @@ class Layouts(Mapping[str, TensorLayout]):
             yield self._record_problem
 
     def _is_elsewhere(self, layout: TensorLayout, job: JobMesh) -> bool:
-        likeliest = layout._conclusion.likeliest
+        likeliest = layout.likeliest
         return layout.evidence in _GUESSED and likeliest is not None and likeliest.job is not job
 
-    def _note(self, conclusion: _Conclusion) -> str:
-        seen, evidence = conclusion.seen, conclusion.evidence
+    def _note(self, layout: TensorLayout) -> str:
+        seen, evidence = layout.seen, layout.evidence
         sentences = []
         if self._declared and evidence in _GUESSED and seen.could_be_dtensor:
             sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
         if evidence == "unsharded":
             sentences.append(whole_note(seen, self._survey.world_size))
-        elif conclusion.likeliest is None:
+        elif layout.likeliest is None:
             sentences.append(why_irregular(seen, self._survey.ranking))
         else:
-            sentences += candidate_note(conclusion.likeliest, evidence)
+            sentences += candidate_note(layout.likeliest, evidence)
         return " ".join(sentences)
-
-
-def infer_layouts(index: Index, mesh: MeshSpec | None = None) -> Layouts:
-    """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
-    return Layouts(index, None if mesh is None else Mesh.parse(mesh))
 
 
 def _observations(index: Index) -> dict[str, Observation]:
@@ -304,11 +220,3 @@ def _world_size(index: Index, observations: Iterable[Observation]) -> int:
     if index.world_size is not None and index.world_size <= MAX_RANKS:
         return max(index.world_size, 1)
     return min(max((len(seen.chunks) for seen in observations), default=1) or 1, MAX_RANKS)
-
-
-def _distinct(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-    pairs = set()
-    for candidate in candidates:
-        if candidate.pair not in pairs:
-            pairs.add(candidate.pair)
-            yield candidate

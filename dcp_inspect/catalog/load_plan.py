@@ -18,12 +18,11 @@ from dcp_inspect.display.page import Note, Page, Paged, Table
 from dcp_inspect.errors import MissingKeyError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Index, TensorEntry
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.geometry.placements import (
     Placements,
     PlacementsSpec,
-    format_placements,
     is_scattered,
     resolve_placements,
     shard_boxes,
@@ -47,6 +46,10 @@ COLUMNS = {
     "chunk_bytes": "int64",
     "files": "object",
 }
+_TRAFFIC = {"saving_rank": RANK, "loading_rank": RANK, "bytes_read": "int64"}
+_MAX_TRAFFIC_PAIRS = 2**25
+_MAX_PLOTTED_RANKS = 128
+_SHOWN_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,15 +63,6 @@ class TensorPlan:
     bytes_read: Ints
     chunk_bytes: Ints
     is_scattered: bool
-
-
-class Resharding(NamedTuple):
-    """One tensor's old layout and its new one."""
-
-    plan: TensorPlan
-    writers: Ints
-    wanted: Boxes
-    mesh: Mesh
 
 
 class Traffic(NamedTuple):
@@ -123,18 +117,8 @@ class Plan:
         steps = [max(1, -(-count // max_side)) if max_side else 1 for count in (savers, loaders)]
         matrix = np.zeros((-(-savers // steps[0]) + 1, -(-loaders // steps[1])), np.int64)
         traffic = Traffic(matrix, (steps[0], steps[1]))
-        (_add_parts if _reads_parts(self.index) else _add_items)(traffic, self)
+        (_add_parts if self.index.dialect.loads_by_slices else _add_items)(traffic, self)
         return traffic
-
-    def resharding(self, key: str) -> Resharding:
-        tensor = self.index.tensor(key)
-        if key not in self.tensors:
-            raise MissingKeyError(
-                f"{quoted(key)} is not in this plan, which has {some(self.tensors)}. "
-                "Plan again with other keys=."
-            )
-        wanted = shard_boxes(tensor.shape, self.mesh.shape, self.tensors[key].placements)
-        return Resharding(self.tensors[key], self.index.rank[tensor.rows], wanted, self.mesh)
 
     def warnings(self) -> Iterator[str]:
         """Reasons why the real load would not go as the figures suggest."""
@@ -163,7 +147,9 @@ class Plan:
             )
 
 
-def make_plan(index: Index, mesh: MeshSpec, placements: PlacementsSpec, keys: Keys = None) -> Plan:
+def plan_load(
+    index: Index, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
+) -> LoadPlan:
     parsed = Mesh.parse(mesh)
     chosen = select(list(index.tensors), keys)
     if len(chosen) * parsed.size > _MAX_PLAN_ROWS:
@@ -178,12 +164,10 @@ def make_plan(index: Index, mesh: MeshSpec, placements: PlacementsSpec, keys: Ke
         for key in chosen:
             tensors[key] = planner.plan(index.tensors[key], resolved[key])
             advance(1)
-    return Plan(index, parsed, tensors)
-
-
-def _reads_parts(index: Index) -> bool:
-    """Hugging Face files are mapped into memory and sliced. Everything else is read by the item."""
-    return index.dialect.loads_by_slices
+    plan = Plan(index, parsed, tensors)
+    result = LoadPlan(plan.frame(), copy=False)
+    object.__setattr__(result, "_plan", plan)
+    return result
 
 
 def _stored_lengths(index: Index, tensor: TensorEntry) -> Ints:
@@ -225,13 +209,7 @@ class _Planner:
 
     def plan(self, tensor: TensorEntry, placements: Placements) -> TensorPlan:
         chunks, width = tensor.chunks, item_size(tensor.dtype)
-        signature = (
-            tensor.shape,
-            width,
-            placements,
-            chunks.offsets.tobytes(),
-            chunks.sizes.tobytes(),
-        )
+        signature = (tensor.shape, width, placements, *chunks.signature)
         if signature not in self._shapes:
             wanted = shard_boxes(tensor.shape, self._mesh.shape, placements)
             reads = self._finder.find(tensor.shape, chunks, wanted)
@@ -239,7 +217,7 @@ class _Planner:
             whole = reads.total(chunks.numel * width)
             self._shapes[signature] = (reads, wanted.numel * width, whole, scattered)
         reads, needed, whole, scattered = self._shapes[signature]
-        read = needed if _reads_parts(self._index) else self._stored_bytes(tensor, reads)
+        read = needed if self._index.dialect.loads_by_slices else self._stored_bytes(tensor, reads)
         return TensorPlan(tensor, placements, reads, needed, read, whole, scattered)
 
     def _stored_bytes(self, tensor: TensorEntry, reads: Reads) -> Ints:
@@ -273,21 +251,6 @@ class _FileLists:
             numbers = sorted(set(files.tolist()) - {UNKNOWN})
             self._tuples[signature] = tuple(self._index.file_names[number] for number in numbers)
         return self._tuples[signature]
-
-
-_TRAFFIC = {"saving_rank": RANK, "loading_rank": RANK, "bytes_read": "int64"}
-_MAX_TRAFFIC_PAIRS = 2**25
-_MAX_PLOTTED_RANKS = 128
-_SHOWN_ROWS = 8
-
-
-def plan_load(
-    index: Index, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
-) -> LoadPlan:
-    plan = make_plan(index, mesh, placements, keys)
-    result = LoadPlan(plan.frame(), copy=False)
-    object.__setattr__(result, "_plan", plan)
-    return result
 
 
 class LoadPlan(pd.DataFrame):
@@ -325,7 +288,14 @@ class LoadPlan(pd.DataFrame):
         """Draw one tensor's saved chunks over the boxes that the loading ranks want."""
         from dcp_inspect.catalog.plots.load_plan import layout_figure
 
-        return layout_figure(self._plan.resharding(key))
+        plan = self._plan
+        writers = plan.index.rank[plan.index.tensor(key).rows]
+        if key not in plan.tensors:
+            raise MissingKeyError(
+                f"{quoted(key)} is not in this plan, which has {some(plan.tensors)}. "
+                "Plan again with other keys=."
+            )
+        return layout_figure(plan.tensors[key], writers, plan.mesh)
 
     def _page(self) -> Page:
         page = self.summary()._page()
@@ -427,7 +397,7 @@ def _read(plans: list[TensorPlan]) -> int:
 
 
 def _costs(plans: list[TensorPlan]) -> tuple[str, str, str]:
-    placements = ", ".join(format_placements(plans[0].placements))
+    placements = ", ".join(map(str, plans[0].placements))
     return placements, byte_size(_needed(plans)), byte_size(_read(plans))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.catalog.inventory import Inventory
-from dcp_inspect.catalog.layouts import Evidence, TensorLayout
+from dcp_inspect.catalog.layout import Evidence, TensorLayout
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index, TensorEntry
@@ -141,8 +141,6 @@ def shard_map(
 ) -> ShardMap:
     index = inventory.index
     tensor, layout = index.tensor(key), inventory.layouts[key]
-    if not isinstance(candidate, Integral):
-        raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
     mesh, placements, held = _explanation(index, layout, candidate)
     lost = index.lost_rows(tensor.rows)
     first, box_of_chunk = _distinct_boxes(tensor.chunks, lost)
@@ -197,7 +195,7 @@ def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:
 def _explanation(
     index: Index, layout: TensorLayout, number: int
 ) -> tuple[RankGrid, tuple[str | None, ...], Holdings]:
-    chosen, no_mesh = layout._candidate(number), rank_grid(None, _world_size(index))
+    chosen, no_mesh = layout.candidate(number), rank_grid(None, _world_size(index))
     if chosen is None:
         return no_mesh, (), layout.holdings()
     if index.world_size is None and layout.evidence == "unsharded":

@@ -1,86 +1,125 @@
-"""The facts that a summary shows."""
+"""What a checkpoint says of itself: the facts, their page, and the table of its tensors."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from copy import deepcopy
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.formats import dtypes, names
-from dcp_inspect.formats.index import IN_SAFETENSORS, Index, TensorEntry
+from dcp_inspect.formats.index import IN_SAFETENSORS, Index
 from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, printable, shape_text, some
 
-
-class Share(NamedTuple):
-    tensors: int
-    numel: int
-    nbytes: int
+_TENSOR_COLUMNS = ("key", "shape", "dtype", "size", "shards", "mesh", "placements", "evidence")
+_STANDARD_MODULES = ("torch", "pathlib", "collections", "builtins", "copyreg", "uuid", "numpy")
 
 
-@dataclass(frozen=True)
-class Overview:
-    path: str
-    format: str
-    producer: str
-    size: int
-    files: int
-    side_files: tuple[str, ...]
-    tensors: int
-    shards: int
-    objects: int
-    nbytes: int
-    parameters: int
-    roles: dict[str, Share]
-    dtypes: dict[str, Share]
-    world_size: int | None
-    mesh: tuple[int, ...] | None
-    mesh_evidence: str
-    mesh_description: str
-    evidence: dict[str, int]
-    cautions: tuple[str, ...]
+class Summary(Paged):
+    """Size, parameter count, dtypes, roles, ranks, mesh and producer, from the metadata alone."""
+
+    def __init__(self, reader: Reader, inventory: Inventory) -> None:
+        self._inventory, self._facts = inventory, _facts(reader, inventory)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary as plain data, ready for JSON."""
+        return deepcopy(self._facts)
+
+    def _page(self, tensor_rows: int = 0) -> Page:
+        facts = self._facts
+        lines = [line for line in _lines(facts).items() if line[1]]
+        parts: list[Note | Table] = [Note("Caution", text, "warning") for text in facts["cautions"]]
+        tone: Tone = "warning" if parts else "plain"
+        if tensor_rows:
+            rows = self._inventory.tensor_rows(islice(self._inventory.index.tensors, tensor_rows))
+            parts.append(tensor_table("Tensors", rows, facts["tensors"] - len(rows), folded=True))
+        return Page(f"Checkpoint {facts['path']}", tone, lines, parts)
+
+    def _repr_html_(self) -> str:
+        return self._page(MAX_ROWS).html()
 
 
-def summarize(reader: Reader, inventory: Inventory) -> Overview:
+def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     index, layouts = inventory.index, inventory.layouts
-    by_role: dict[str, list[TensorEntry]] = {role: [] for role in ROLES}
-    by_dtype: dict[str, list[TensorEntry]] = {}
+    roles: dict[str, Counter[str]] = {role: Counter(tensors=0, numel=0, nbytes=0) for role in ROLES}
+    by_dtype: dict[str, Counter[str]] = defaultdict(Counter)
     for key, tensor in index.tensors.items():
-        by_role[inventory.roles[key]].append(tensor)
-        by_dtype.setdefault(tensor.dtype, []).append(tensor)
-    roles = {role: _share(tensors) for role, tensors in by_role.items()}
-    shares = {dtype: _share(tensors) for dtype, tensors in by_dtype.items()}
-    return Overview(
-        path=reader.store.label,
-        format=_format(index),
-        producer=describe_producer(index, reader.store.parent()[1]),
-        size=sum(info.size for info in index.listing.values()),
-        files=len(index.listing),
-        side_files=reader.side_files(),
-        tensors=len(index.tensors),
-        shards=index.chunk_count,
-        objects=len(index.objects),
-        nbytes=sum(share.nbytes for share in roles.values()),
-        parameters=roles["model"].numel,
-        roles=roles,
-        dtypes=dict(sorted(shares.items(), key=lambda pair: -pair[1].nbytes)),
-        world_size=index.world_size,
-        mesh=layouts.mesh.shape if layouts.mesh else None,
-        mesh_evidence=layouts.evidence,
-        mesh_description=layouts.describe(),
-        evidence=dict(Counter(layout.evidence for layout in layouts.values()).most_common()),
-        cautions=tuple(_cautions(index)),
-    )
+        numel, nbytes = tensor.numel, tensor.nbytes
+        for share in (roles[inventory.roles[key]], by_dtype[tensor.dtype]):
+            share["tensors"] += 1
+            share["numel"] += numel
+            share["nbytes"] += nbytes
+    largest_first = sorted(by_dtype, key=lambda dtype: -by_dtype[dtype]["nbytes"])
+    framework = _framework(index, reader.store.parent()[1])
+    return {
+        "path": reader.store.label,
+        "format": _format(index),
+        "producer": "; ".join(filter(None, [framework, _torch_release(index)])),
+        "size": sum(info.size for info in index.listing.values()),
+        "files": len(index.listing),
+        "side_files": reader.side_files(),
+        "tensors": len(index.tensors),
+        "shards": index.chunk_count,
+        "objects": len(index.objects),
+        "nbytes": sum(share["nbytes"] for share in roles.values()),
+        "parameters": roles["model"]["numel"],
+        "roles": {role: dict(share) for role, share in roles.items()},
+        "dtypes": {dtype: dict(by_dtype[dtype]) for dtype in largest_first},
+        "world_size": index.world_size,
+        "mesh": layouts.mesh.shape if layouts.mesh else None,
+        "mesh_evidence": layouts.evidence,
+        "mesh_description": layouts.describe(),
+        "evidence": dict(Counter(layout.evidence for layout in layouts.values()).most_common()),
+        "cautions": tuple(_cautions(index)),
+    }
 
 
-def _share(tensors: list[TensorEntry]) -> Share:
-    return Share(len(tensors), sum(t.numel for t in tensors), sum(t.nbytes for t in tensors))
+def _lines(facts: dict[str, Any]) -> dict[str, str]:
+    def sizes(shares: dict[str, dict[str, int]]) -> str:
+        return ", ".join(f"{k} {byte_size(v['nbytes'])}" for k, v in shares.items() if v["tensors"])
+
+    counts = (counted(facts[f"{noun}s"], noun) for noun in ("tensor", "shard", "object"))
+    roles, ranks = sizes(facts["roles"]), facts["world_size"]
+    return {
+        "size": f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}",
+        "contents": "{} in {}, {}; {} of values".format(*counts, byte_size(facts["nbytes"])),
+        "parameters": _parameters(facts["parameters"], facts["roles"]),
+        "roles": roles and f"{roles} (told from key names)",
+        "dtypes": sizes(facts["dtypes"]),
+        "ranks": f"{ranks:,}" if ranks else "unknown: the file names hold none",
+        "mesh": facts["mesh_description"],
+        "layouts": ", ".join(f"{count:,} {word}" for word, count in facts["evidence"].items()),
+        "format": facts["format"],
+        "producer": facts["producer"],
+        "side files": some(facts["side_files"], 8),
+        "health": "not checked: only the metadata was read",
+    }
+
+
+def _parameters(count: int, roles: dict[str, dict[str, int]]) -> str:
+    if not roles["model"]["tensors"]:
+        numel = sum(share["numel"] for share in roles.values())
+        return f"no key is named like a model's; {counted(numel, 'element')} in all"
+    scales = ((10**12, "T"), (10**9, "B"), (10**6, "M"))
+    short = next((f" ({count / size:.3g}{unit})" for size, unit in scales if count >= size), "")
+    return f"{count:,}{short}, counting buffers and each copy of a tied weight"
+
+
+def tensor_table(
+    title: str, rows: Sequence[tuple[Any, ...]], omitted: int = 0, folded: bool = False
+) -> Table:
+    """`rows` are those of the `tensors` frame."""
+    shown = []
+    for key, shape, dtype, _, nbytes, shards, _, mesh, placements, evidence, _ in rows:
+        layout = (shape_text(mesh), ", ".join(placements)) if mesh else (None, None)
+        shown.append((key, shape_text(shape), dtype, byte_size(nbytes), shards, *layout, evidence))
+    return Table(title, _TENSOR_COLUMNS, shown, omitted, folded)
 
 
 def _format(index: Index) -> str:
@@ -116,104 +155,8 @@ def _cautions(index: Index) -> list[str]:
     return cautions
 
 
-class Summary(Paged):
-    """Size, parameter count, dtypes, roles, ranks, mesh and producer, from the metadata alone."""
-
-    def __init__(self, reader: Reader, inventory: Inventory) -> None:
-        self._inventory = inventory
-        self._overview = summarize(reader, inventory)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The summary as plain data, ready for JSON."""
-        overview = self._overview
-        facts = {field.name: getattr(overview, field.name) for field in fields(overview)}
-        for name in ("roles", "dtypes"):
-            facts[name] = {label: share._asdict() for label, share in facts[name].items()}
-        return facts | {"evidence": dict(overview.evidence)}
-
-    def _page(self) -> Page:
-        return summary_page(self._overview)
-
-    def _repr_html_(self) -> str:
-        rows = self._inventory.tensor_rows(islice(self._inventory.index.tensors, MAX_ROWS))
-        table = tensor_table("Tensors", rows, self._overview.tensors - len(rows), folded=True)
-        return summary_page(self._overview, [table]).html()
-
-
-_TENSOR_COLUMNS = ("key", "shape", "dtype", "size", "shards", "mesh", "placements", "evidence")
-
-
-def summary_page(overview: Overview, tables: Sequence[Table] = ()) -> Page:
-    o = overview
-    contents = (
-        counted(o.tensors, "tensor"),
-        counted(o.shards, "shard"),
-        counted(o.objects, "object"),
-    )
-    roles = [
-        f"{role} {byte_size(share.nbytes)}" for role, share in o.roles.items() if share.tensors
-    ]
-    dtypes = [f"{dtype} {byte_size(share.nbytes)}" for dtype, share in o.dtypes.items()]
-    facts = [
-        ("size", f"{byte_size(o.size)} in {counted(o.files, 'file')}"),
-        ("contents", "{} in {}, {}".format(*contents) + f"; {byte_size(o.nbytes)} of values"),
-        ("parameters", _parameters(o)),
-        ("roles", ", ".join(roles) + " (told from key names)" if roles else ""),
-        ("dtypes", ", ".join(dtypes)),
-        ("ranks", f"{o.world_size:,}" if o.world_size else "unknown: the file names hold none"),
-        ("mesh", o.mesh_description),
-        ("layouts", ", ".join(f"{count:,} {word}" for word, count in o.evidence.items())),
-        ("format", o.format),
-        ("producer", o.producer),
-        ("side files", some(o.side_files, 8)),
-        ("health", "not checked: only the metadata was read"),
-    ]
-    notes = [Note("Caution", caution, "warning") for caution in o.cautions]
-    tone: Tone = "warning" if notes else "plain"
-    return Page(f"Checkpoint {o.path}", tone, [f for f in facts if f[1]], [*notes, *tables])
-
-
-def _parameters(overview: Overview) -> str:
-    count = overview.parameters
-    if not overview.roles["model"].tensors:
-        numel = sum(share.numel for share in overview.roles.values())
-        return f"no key is named like a model's; {counted(numel, 'element')} in all"
-    scales = ((10**12, "T"), (10**9, "B"), (10**6, "M"))
-    short = next((f" ({count / size:.3g}{unit})" for size, unit in scales if count >= size), "")
-    return f"{count:,}{short}, counting buffers and each copy of a tied weight"
-
-
-def tensor_table(
-    title: str, rows: Sequence[tuple[Any, ...]], omitted: int = 0, folded: bool = False
-) -> Table:
-    """`rows` are those of the `tensors` frame."""
-    shown = [
-        (
-            key,
-            shape_text(shape),
-            dtype,
-            byte_size(nbytes),
-            shards,
-            shape_text(mesh) if mesh else None,
-            ", ".join(placements) if placements else None,
-            evidence,
-        )
-        for key, shape, dtype, _, nbytes, shards, _, mesh, placements, evidence, _ in rows
-    ]
-    return Table(title, _TENSOR_COLUMNS, shown, omitted, folded)
-
-
-_STANDARD_MODULES = ("torch", "pathlib", "collections", "builtins", "copyreg", "uuid", "numpy")
-
-
-def describe_producer(index: Index, folder: str) -> str:
-    """One phrase that carries its evidence. No checkpoint names its writer."""
-    framework = _framework(index, folder)
-    writer = _torch_release(index)
-    return f"{framework}; {writer}" if framework else writer
-
-
 def _framework(index: Index, folder: str) -> str | None:
+    """No checkpoint names its writer, so each phrase carries its evidence."""
     packages = {name.partition(".")[0] for name in index.classes}
     fields = _fields(index)
     if "megatron" in packages or "mcore_data" in fields:

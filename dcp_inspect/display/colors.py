@@ -16,6 +16,8 @@ RANK_COLORS = (
 UNKNOWN_COLOR = "#dddddd"
 DAMAGE_COLOR = "#cc3311"
 ROLE_COLORS = {"model": "#004488", "optimizer": "#ddaa33", "other": "#999999"}
+CONTENT_COLORS = ROLE_COLORS | {"objects": "#77bbaa"}
+INK, FAINT_INK, RULE, PAPER = "#1a1a1a", "#5c5c5c", "#b5b5b5", "#ffffff"
 
 _DARK_TEXT, _LIGHT_TEXT = "#000000", "#ffffff"
 
@@ -35,6 +37,11 @@ def text_color(background: str) -> str:
 def tint(color: str, strength: float = 0.3) -> str:
     """The colour thinned with white, as a replica of a rank's box is drawn."""
     return "#" + "".join(f"{round(255 * (1 - strength * (1 - c))):02x}" for c in _rgb(color))
+
+
+def rank_fill(rank: int, solid: bool) -> str:
+    """Pale for what is only presumed, and behind the hatching of what is lost."""
+    return rank_color(rank) if solid else tint(rank_color(rank))
 
 
 def _rgb(color: str) -> list[float]:

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.display.colors import DAMAGE_COLOR
-from dcp_inspect.display.text import LINE_HEIGHT, text_width, wrapped
+from dcp_inspect.display.colors import DAMAGE_COLOR, FAINT_INK, INK, RULE
+from dcp_inspect.display.text import BODY, LINE_HEIGHT, SMALL, SMALL_LINE, text_width, wrapped
 
-INK, FAINT_INK, RULE, PAPER = "#1a1a1a", "#5c5c5c", "#b5b5b5", "#ffffff"
-BODY, SMALL = 9.0, 7.5  # font sizes
 TICK_LENGTH = 3.0
-SMALL_LINE = SMALL * LINE_HEIGHT
 
 Floats = NDArray[np.float64]
 
@@ -213,6 +210,10 @@ def stacked(parts: Iterable[Drawing], gap: float = 3.0) -> Drawing:
         if part.height:
             drawing.add(part, 0, drawing.height + gap * bool(drawing.height))
     return drawing
+
+
+def headed(heading: str, drawing: Drawing) -> Drawing:
+    return stacked([paragraph(heading, 300, BODY, FAINT_INK, bold=True), drawing], 4)
 
 
 def tiled(tiles: Sequence[Drawing], per_row: int, gap: float) -> Drawing:

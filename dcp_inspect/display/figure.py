@@ -1,24 +1,23 @@
-"""From drawings to a matplotlib Figure, without pyplot, a backend switch or rcParams."""
+"""Figures, without pyplot or a backend switch: of our own drawings, and with ordinary axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from io import BytesIO
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import EngFormatter
 from matplotlib.transforms import Bbox
 
-from dcp_inspect.display.colors import DAMAGE_COLOR
+from dcp_inspect.display.colors import DAMAGE_COLOR, INK, PAPER
 from dcp_inspect.display.drawing import (
-    BODY,
-    INK,
-    PAPER,
     Drawing,
     Label,
     Room,
@@ -28,7 +27,7 @@ from dcp_inspect.display.drawing import (
     paragraph,
     stacked,
 )
-from dcp_inspect.display.text import font
+from dcp_inspect.display.text import BODY, font, wrapped
 from dcp_inspect.errors import UsageError
 
 _POINTS_PER_INCH = 72
@@ -38,11 +37,9 @@ _MARGIN, _PANEL_GAP, _BLEED = 10.0, 22.0, 2.0
 _NARROWEST_PAGE = 400.0
 _SMALLEST_ROOM = Room(240.0, 130.0)
 _CAPTIONS_HEIGHT = 80.0
-_ALIGNMENTS: dict[float, Literal["left", "center", "right"]] = {
-    0: "left",
-    0.5: "center",
-    1: "right",
-}
+_ALIGNMENTS: dict[float, Any] = {0: "left", 0.5: "center", 1: "right"}
+LITERAL: dict[str, Any] = {"usetex": False, "parse_math": False}
+"""Text properties for whatever a checkpoint says, which must never be run as TeX."""
 
 
 class Plot(NamedTuple):
@@ -75,12 +72,66 @@ def room_in(ax: Axes | None, default: Room) -> Room:
     """The space for a plot's panel. In very small axes, a larger drawing is scaled down."""
     if ax is None:
         return default
+    (width, height), least = _size_of(ax), _SMALLEST_ROOM
+    return Room(max(width - 2 * _BLEED, least.width), max(height - _CAPTIONS_HEIGHT, least.height))
+
+
+def _size_of(ax: Axes) -> Room:
     if not isinstance(ax, Axes):
         raise UsageError(f"`ax` takes one matplotlib Axes, not {type(ax).__name__}.")
     pixels = ax.get_position(original=True).transformed(ax.figure.transSubfigure).size
-    width, height = np.array(pixels) * _POINTS_PER_INCH / ax.figure.dpi
-    least = _SMALLEST_ROOM
-    return Room(max(width - 2 * _BLEED, least.width), max(height - _CAPTIONS_HEIGHT, least.height))
+    return Room(*np.array(pixels) * _POINTS_PER_INCH / ax.figure.dpi)
+
+
+def byte_ticks() -> EngFormatter:
+    return EngFormatter("B", usetex=False, useMathText=False)
+
+
+class Chart:
+    """Ordinary axes for bars, lines and heat maps, in the style that the user's rcParams set.
+
+    `room` is the size of the axes in points at a font size of 10, to choose what fits.
+    """
+
+    def __init__(self, ax: Axes | None, room: Room) -> None:
+        scale = rcParams["font.size"] / 10
+        self._is_own = ax is None
+        self.room = room if ax is None else Room(*np.divide(_size_of(ax), scale))
+        if ax is None:
+            width, height = np.multiply(room, scale / _POINTS_PER_INCH)
+            figure = new_figure((width, height), "constrained")
+            figure.set_facecolor(rcParams["figure.facecolor"])
+            ax = figure.add_subplot()
+        self.ax = ax
+
+    def finish(
+        self,
+        title: str,
+        facts: Sequence[str] = (),
+        warnings: Sequence[str] = (),
+        notes: Sequence[str] = (),
+        share: float = 0.85,
+    ) -> Figure:
+        """Add the captions, within `share` of the width. A user's own figure gets no notes."""
+        ax, width, font_size = self.ax, self.room.width * share, rcParams["font.size"]
+        for text in ax.findobj(Text):
+            text.set_usetex(False)
+
+        def caption(texts: Sequence[str], beside: Any, up: bool, **style: Any) -> tuple[Any, int]:
+            lines = [line for text in texts for line in wrapped(text, width, 8.5, most=3)]
+            if not lines:
+                return beside, 0
+            style |= {"va": "bottom" if up else "top", "size": "small", **LITERAL}
+            where = {"xycoords": (ax.transAxes, beside), "textcoords": "offset fontsize"}
+            shift = (0, 0.5 if up else -0.5)
+            return ax.annotate("\n".join(lines), (0, up), shift, **where, **style), len(lines)
+
+        lowest, warned = caption(warnings, ax.transAxes, True, color=DAMAGE_COLOR)
+        _, told = caption(facts, lowest, True)
+        pad = font_size * (1 + 1.1 * (warned + told) + 0.4 * bool(warned))
+        ax.set_title("\n".join(wrapped(title, width, 12)), loc="left", pad=pad, **LITERAL)
+        caption(notes if self._is_own else (), ax.xaxis.label, False, alpha=0.7)
+        return ax.figure.figure
 
 
 def render(plot: Plot, ax: Axes | None = None) -> Figure:
@@ -169,9 +220,8 @@ class _ScaledText(Text):
             horizontalalignment=_ALIGNMENTS[label.align],
             verticalalignment="baseline" if label.upright else "center",
             rotation=0 if label.upright else 90,
-            usetex=False,
-            parse_math=False,
             in_layout=False,
+            **LITERAL,
         )
         self._planned = label
         self._fitted_to: tuple[float, float, type] | None = None

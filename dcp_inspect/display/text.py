@@ -14,6 +14,8 @@ from matplotlib.textpath import TextToPath
 from dcp_inspect.wording import printable
 
 LINE_HEIGHT = 1.35  # in font sizes
+BODY, SMALL = 9.0, 7.5  # font sizes
+SMALL_LINE = SMALL * LINE_HEIGHT
 _HINTING_SLACK = 1.05
 _LONGEST_TEXT = 600
 _MEASURED_AT = 100

@@ -58,6 +58,11 @@ class Boxes:
         volumes: Ints = self.sizes.prod(axis=1)
         return volumes
 
+    @property
+    def signature(self) -> tuple[bytes, bytes]:
+        """Equal for equal boxes with as many dimensions, and hashable."""
+        return self.offsets.tobytes(), self.sizes.tobytes()
+
     def distinct(self) -> Ints:
         """The first row of each different box, in row order."""
         table = np.hstack([self.offsets, self.sizes, np.zeros((len(self), 1), np.int64)])

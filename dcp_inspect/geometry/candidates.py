@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations, product
@@ -242,3 +242,12 @@ def _trivial_shards(fit: Placements, mesh_shape: Shape, axis: int, ndim: int) ->
             factors[dim] = factors.get(dim, 1) * mesh_shape[later]
             shards.append(Placement(dim, factors[dim]))
     return shards
+
+
+def distinct(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    """The first candidate of each mesh shape and placements."""
+    pairs = set()
+    for candidate in candidates:
+        if candidate.pair not in pairs:
+            pairs.add(candidate.pair)
+            yield candidate

@@ -32,7 +32,7 @@ def observe(
     grids: dict[tuple[Shape, bytes, bytes], tuple[Grid | None, dict[bytes, Observation]]] = {}
     observations = []
     for shape, chunks, writers in tensors:
-        signature = (shape, chunks.offsets.tobytes(), chunks.sizes.tobytes())
+        signature = (shape, *chunks.signature)
         if signature not in grids:
             grids[signature] = (find_grid(shape, chunks), {})
         grid, by_writers = grids[signature]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
@@ -13,7 +12,8 @@ import numpy as np
 from dcp_inspect.errors import MissingKeyError, UsageError
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.wording import counted, near_names, printable, quoted, shape_text, some
+from dcp_inspect.keys.selecting import matches
+from dcp_inspect.wording import counted, quoted, shape_text, some
 
 
 class Placement(NamedTuple):
@@ -249,19 +249,10 @@ def _rule(pattern: object, spec: object, mesh: Mesh) -> Placements:
 
 
 def _matching(pattern: object, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    if isinstance(pattern, re.Pattern):
-        text, keys = str(pattern.pattern), list(filter(pattern.search, shapes))
-    elif isinstance(pattern, str):
-        text = pattern
-        keys = [text] if text in shapes else [k for k in shapes if fnmatch.fnmatchcase(k, text)]
-    else:
-        given = printable(repr(pattern), 80)
-        raise UsageError(f"A key pattern is a key, a glob or a compiled regex, not {given}.")
-    if not keys and pattern != "*":
-        near = near_names(text, shapes.keys())
-        offer = f" Did you mean {some(near)}?" if near else ""
+    try:
+        return list(shapes) if pattern == "*" else matches(shapes, pattern)
+    except MissingKeyError as error:
         raise MissingKeyError(
-            f"The placement pattern {quoted(text)} matches no tensor.{offer} "
+            f"A placement pattern matches no tensor. {error} "
             "A string is a key or a glob; pass a regex as re.compile(...)."
-        )
-    return keys
+        ) from None

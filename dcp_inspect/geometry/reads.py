@@ -67,15 +67,7 @@ class ReadFinder:
 
     def find(self, shape: Sequence[int], chunks: Boxes, wanted: Boxes) -> Reads:
         cells, stored, reach = _in_cells(shape, chunks, wanted)
-        tables = (
-            cells.offsets,
-            cells.sizes,
-            stored.offsets,
-            stored.sizes,
-            reach.offsets,
-            reach.sizes,
-        )
-        signature = (len(chunks), len(wanted), *(table.tobytes() for table in tables))
+        signature = (len(chunks), len(wanted), cells.signature, stored.signature, reach.signature)
         if signature not in self._known:
             self._known[signature] = _reads(cells, stored, reach)
         return self._known[signature]

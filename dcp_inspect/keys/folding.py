@@ -21,6 +21,11 @@ class Fold:
     numbers: list[tuple[int, ...]] = field(default_factory=list)
 
     @property
+    def layers(self) -> list[int | None]:
+        """Each member's layer, which is its first number."""
+        return [numbers[0] if numbers else None for numbers in self.numbers]
+
+    @property
     def label(self) -> str:
         """Such as 'layers.{0..31}.attn.wq'."""
         slots = [_slot_label(set(values)) for values in zip(*self.numbers, strict=True)]
@@ -37,6 +42,11 @@ def fold_keys(keys: Iterable[str]) -> list[Fold]:
         fold.members.append(position)
         fold.numbers.append(tuple(map(int, parts[1::2])))
     return list(folds.values())
+
+
+def masked_parts(parts: Iterable[str], mask: str = "N") -> tuple[str, ...]:
+    """A key's dotted parts, alike for all layers. Unlike a fold, this keeps `model_0` as a name."""
+    return tuple(mask if part.isdecimal() else part for part in parts)
 
 
 def _slot_label(values: set[int]) -> str:

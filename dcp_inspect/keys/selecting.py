@@ -23,19 +23,20 @@ def select(names: Sequence[str], keys: Keys) -> list[str]:
     patterns = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     if not patterns:
         raise MissingKeyError("`keys` is empty, so it selects nothing. Leave it out to take all.")
-    known = set(names)
-    chosen: set[str] = set()
-    for pattern in patterns:
-        chosen.update(_matches(names, known, pattern))
+    known = dict.fromkeys(names)
+    chosen = {name for pattern in patterns for name in matches(known, pattern)}
     return [name for name in names if name in chosen]
 
 
-def _matches(names: Sequence[str], known: set[str], pattern: object) -> list[str]:
+def matches(names: Mapping[str, object], pattern: object) -> list[str]:
+    """What one key, glob or compiled regex selects, which must be something."""
     if isinstance(pattern, re.Pattern):
         found, text = list(filter(pattern.search, names)), pattern.pattern
     elif not isinstance(pattern, str):
-        raise UsageError(f"`keys` takes globs and compiled regexes, not {type(pattern).__name__}.")
-    elif pattern in known:
+        raise UsageError(
+            f"Keys are chosen by globs and compiled regexes, not {type(pattern).__name__}."
+        )
+    elif pattern in names:
         return [pattern]
     else:
         found, text = list(filter(re.compile(fnmatch.translate(pattern)).match, names)), pattern
@@ -51,7 +52,7 @@ def _matches(names: Sequence[str], known: set[str], pattern: object) -> list[str
     raise MissingKeyError(f"No key matches {quoted(text)}. {hint}")
 
 
-def _outer_levels(names: Sequence[str], glob: str) -> list[str]:
+def _outer_levels(names: Iterable[str], glob: str) -> list[str]:
     """What is to be put before a glob such as "model.*", where the keys are nested deeper."""
     start = glob.removesuffix("*")
     parts = (name.partition(f".{start}") for name in names if glob.endswith(".*"))

@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache
 from itertools import filterfalse, groupby
 from typing import NamedTuple
 
+from dcp_inspect.keys.folding import masked_parts
 from dcp_inspect.preflight.load import Shape
 
 Parts = tuple[str, ...]
@@ -50,11 +51,7 @@ def roots(old: Parts, new: Parts) -> tuple[Parts, Parts]:
 def edits(old: Parts, new: Parts) -> Edits:
     """The runs of parts that differ. Numbers are masked, so that all layers give the same edits."""
     old, new = roots(old, new)
-    return _masked_edits(_masked(old), _masked(new))
-
-
-def _masked(parts: Parts) -> Parts:
-    return tuple("N" if part.isdecimal() else part for part in parts)
+    return _masked_edits(masked_parts(old), masked_parts(new))
 
 
 @lru_cache(maxsize=4096)

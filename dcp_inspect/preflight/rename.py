@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from typing import NamedTuple
 
 from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
 from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.folding import masked_parts
 from dcp_inspect.keys.optimizer_keys import StateKey, recorded_names
 from dcp_inspect.preflight.load import Load, Shape, Target, Wanted
 from dcp_inspect.preflight.matching import WRAPPERS, Matches, Name, Parts, edits, match, unwrapped
 from dcp_inspect.wording import counted, quoted
 
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _Names = dict[str, dict[str, str]]
 """For each optimizer's prefix, its parameters' numbers to their names."""
 
@@ -124,7 +123,9 @@ def _rules(rename: Mapping[str, str]) -> tuple[Rule, ...]:
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
     for saved, target in rename.items():
-        for change in _changes(_NUMBER.sub("0", saved), _NUMBER.sub("0", target)):
+        for change in _changes(
+            *(".".join(masked_parts(k.split("."), "0")) for k in (saved, target))
+        ):
             counts[change] += 1
             examples.setdefault(change, (saved, target))
     return tuple(Rule(change, count, *examples[change]) for change, count in counts.most_common())

@@ -9,12 +9,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from html import escape
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dcp_inspect.catalog.shard_map import ShardMap, shard_map
-from dcp_inspect.catalog.summary import summarize, summary_page, tensor_table
+from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.display.page import Note, Page
 from dcp_inspect.display.report import outcome_page
 from dcp_inspect.errors import UsageError
@@ -107,10 +106,7 @@ def _document(content: ViewerContent, key: str | None, values: bool) -> str:
 
 
 def _summary(content: ViewerContent) -> Page:
-    overview = summarize(content.reader, content.inventory)
-    rows = content.inventory.tensor_rows(islice(content.index.tensors, _TABLE_ROWS))
-    table = tensor_table("Tensors", rows, overview.tensors - len(rows), folded=True)
-    page = summary_page(overview, [table])
+    page = Summary(content.reader, content.inventory)._page(_TABLE_ROWS)
     verdict = payload.verdict(content.health.diagnosis.outcome, content.deep)
     facts = [fact for fact in page.facts if fact[0] != "health"]
     facts.append(("health", f"{verdict['text']}; the findings are below the viewer"))

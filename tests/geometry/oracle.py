@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.tensor import Replicate, Shard, _utils
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from dcp_inspect.formats.dialects.dcp_metadata import DCP
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.storage.store import FileInfo
@@ -68,7 +69,7 @@ def saved(tensors, world_size, lowest=False, **fields):
     return index_of(chunks, world_size, **fields)
 
 
-def index_of(tensors, world_size, dialect="dcp", **fields):
+def index_of(tensors, world_size, dialect=DCP, **fields):
     """An index of `{key: (shape, [(offsets, sizes, writer), ...])}`, with a file for each rank."""
     entries, files, lengths = {}, [], []
     for key, (shape, chunks) in tensors.items():
@@ -107,7 +108,7 @@ def assert_reproduces(index, key, layout):
         assert set(boxes) == set(stored), (key, mesh_shape, placements)
         held = layout.holdings(number)
         box_of = dict(zip(held.ranks.tolist(), held.boxes, strict=True))
-        assert [box_of[rank] for rank in layout.candidate_mesh(number).ranks.ravel()] == boxes
+        assert [box_of[rank] for rank in layout.candidate(number).mesh.ranks.ravel()] == boxes
         for chunk, writer in zip(stored, writers, strict=True):
             assert writer == UNKNOWN or box_of[writer] == chunk, (key, mesh_shape, placements)
         assert held.ranks[held.wrote].tolist() == sorted(set(writers) - {UNKNOWN})

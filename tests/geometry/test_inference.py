@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dcp_inspect.catalog.layout import Layout
-from dcp_inspect.catalog.layouts import infer_layouts
+from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.recorded import RecordedLayout, encode
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
@@ -45,17 +45,18 @@ def jobs(draw, sizes, max_dims, max_ranks):
 def test_the_truth_is_among_candidates_that_all_reproduce_the_save(job, lowest):
     mesh_shape, tensors = job
     index = saved(tensors, int(np.prod(mesh_shape)), lowest)
-    layouts = infer_layouts(index)
+    layouts = Layouts(index)
     for key, (_, _, placements) in tensors.items():
         layout = layouts[key]
         assert (mesh_shape, placements) in layout.candidates
-        assert layout.candidates[0] == (layout.mesh.shape, layout.placements)
+        assert layout.candidates[0] == layout.pair
         assert_reproduces(index, key, layout)
         several = "ambiguous" if len(layout.candidates) > 1 else "inferred"
         assert layout.evidence == (several if len(index.tensors[key].chunks) > 1 else "unsharded")
     if layouts.evidence != "unsharded":
-        assert mesh_shape in [mesh.shape for mesh in layouts.meshes]
-        assert (layouts.evidence == "inferred") == (len(layouts.meshes) == 1)
+        best = [job.shape for job in layouts._survey.best_meshes()]
+        assert mesh_shape in best
+        assert (layouts.evidence == "inferred") == (len(best) == 1)
 
 
 @settings(max_examples=60)
@@ -65,7 +66,7 @@ def test_a_declared_mesh_may_be_permuted_and_have_dimensions_of_size_one(job, lo
     world = int(np.prod(mesh_shape))
     ranks = np.reshape(random.sample(range(world), world), mesh_shape)
     index = saved({key: (s, ranks, p) for key, (s, _, p) in tensors.items()}, world, lowest)
-    layouts = infer_layouts(index, ranks)
+    layouts = Layouts(index, ranks)
     for key, (_, _, placements) in tensors.items():
         assert (mesh_shape, placements) in layouts[key].candidates
         assert layouts[key].evidence in ("declared", "unsharded")
@@ -106,19 +107,19 @@ ORDINARY_JOBS = {
 def test_the_first_candidate_is_the_truth_in_ordinary_jobs(name, lowest):
     mesh_shape, tensors = ORDINARY_JOBS[name]
     index = saved(tensors, int(np.prod(mesh_shape)), lowest)
-    for layouts in (infer_layouts(index), infer_layouts(index, mesh_shape)):
+    for layouts in (Layouts(index), Layouts(index, mesh_shape)):
         assert layouts.mesh.shape == mesh_shape
         assert ("pipeline stages" in layouts.describe()) == name.startswith("pp")
         for key, (_, ranks, placements) in tensors.items():
-            assert layouts[key].mesh.ranks.tolist() == ranks.tolist(), key
-            assert layouts[key].placements == placements, key
+            assert layouts[key].likeliest.mesh.ranks.tolist() == ranks.tolist(), key
+            assert layouts[key].pair[1] == placements, key
 
 
 def test_experts_on_a_mesh_of_their_own_do_not_reshape_the_dense_mesh():
     tensors = transformer([row_major(8)], *[(S0,)] * 3)
     placements = ("StridedShard(0, 4)", S0)
     tensors["model.layers.0.moe.experts.w1"] = ((8, 4, 4), row_major(2, 4), placements)
-    layouts = infer_layouts(saved(tensors, 8))
+    layouts = Layouts(saved(tensors, 8))
     for key, (_, ranks, placements) in tensors.items():
         assert layouts[key].candidates[0] == (ranks.shape, placements)
     assert layouts.describe().endswith("1 tensor on other meshes")
@@ -127,15 +128,15 @@ def test_experts_on_a_mesh_of_their_own_do_not_reshape_the_dense_mesh():
 def test_one_huge_tensor_does_not_make_replicas_look_like_stages():
     tensors = {"model.embed.weight": ((40000, 16), row_major(2, 2), (R, S0))}
     tensors |= transformer([row_major(2, 2)], *[(R, S0)] * 3)
-    layouts = infer_layouts(saved(tensors, 4))
-    assert {layout.placements for layout in layouts.values()} == {(R, S0)}
+    layouts = Layouts(saved(tensors, 4))
+    assert {layout.pair[1] for layout in layouts.values()} == {(R, S0)}
 
 
 def test_a_stage_mesh_may_be_declared_without_its_pipeline_dimension():
-    layouts = infer_layouts(saved(ORDINARY_JOBS["pp x fsdp"][1], 8), {"dp": 2})
+    layouts = Layouts(saved(ORDINARY_JOBS["pp x fsdp"][1], 8), {"dp": 2})
     last = layouts["model.layers.7.up.weight"]
     assert last.candidates == [((2,), (S0,))]
-    assert (last.evidence, last.mesh.ranks.tolist(), last.mesh.names) == (
+    assert (last.evidence, last.likeliest.mesh.ranks.tolist(), last.likeliest.mesh.names) == (
         "declared",
         [6, 7],
         ("dp",),
@@ -148,11 +149,11 @@ def test_torchtitans_five_dimensions_with_flattening_and_experts():
     tensors["model.layers.3.experts.w1"] = ((8, 4, 4), sparse[1], ("StridedShard(0, 4)", S0))
     tensors["model.layers.3.experts.w2"] = ((4, 4, 4), sparse[1], (S1, S0))
     index = saved(tensors, 16)
-    layouts = infer_layouts(index, {"pp": 2, "dp_replicate": 1, "dp_shard": 2, "cp": 2, "tp": 2})
+    layouts = Layouts(index, {"pp": 2, "dp_replicate": 1, "dp_shard": 2, "cp": 2, "tp": 2})
     for key in list(tensors)[-5:]:
         _, ranks, placements = tensors[key]
         number = layouts[key].candidates.index((ranks.shape, placements))
-        assert layouts[key].candidate_mesh(number).ranks.tolist() == ranks.tolist()
+        assert layouts[key].candidate(number).mesh.ranks.tolist() == ranks.tolist()
         assert layouts[key].evidence == "declared"
     assert_reproduces(index, "model.layers.3.experts.w2", layouts["model.layers.3.experts.w2"])
 
@@ -160,7 +161,7 @@ def test_torchtitans_five_dimensions_with_flattening_and_experts():
 def test_a_key_that_the_declared_mesh_does_not_fit_keeps_its_own_evidence():
     tensors = transformer([row_major(2, 3)], *[(R, S0)] * 3)
     tensors["odd"] = ((6, 6), row_major(3, 2), (S0, S1))
-    layouts = infer_layouts(saved(tensors, 6), (2, 3))
+    layouts = Layouts(saved(tensors, 6), (2, 3))
     odd = layouts["odd"]
     assert (odd.evidence, odd.candidates) == ("inferred", [((3, 2), (S0, S1))])
     assert "declared mesh does not fit" in odd.note
@@ -179,15 +180,15 @@ def test_a_key_that_the_declared_mesh_does_not_fit_keeps_its_own_evidence():
 )
 def test_a_declared_mesh_that_does_not_fit_says_why(mesh, cause):
     with pytest.raises(UsageError, match=cause):
-        infer_layouts(saved({"w": ((6, 6), row_major(2, 3), (S0, S1))}, 6), mesh)
+        Layouts(saved({"w": ((6, 6), row_major(2, 3), (S0, S1))}, 6), mesh)
 
 
 def test_a_larger_mesh_is_accepted_if_idle_ranks_left_no_files():
     tensors = {key: ((), row_major(2, 2), (R, R)) for key in ("step", "scale")}
     tensors["w"] = ((4,), row_major(2, 2), (R, S0))
     index = replace(saved(tensors, 4, lowest=True), listing={}, world_size=2)
-    layouts = infer_layouts(index, (2, 2))
-    assert layouts["w"].placements == (R, S0)
+    layouts = Layouts(index, (2, 2))
+    assert layouts["w"].pair[1] == (R, S0)
     assert "only 2 ranks left files" in layouts.describe()
 
 
@@ -206,8 +207,8 @@ def test_a_larger_mesh_is_accepted_if_idle_ranks_left_no_files():
     ],
 )
 def test_chunks_that_no_mesh_explains_are_irregular(chunks, cause):
-    layouts = infer_layouts(index_of({"w": ((4,), chunks)}, 2))
-    layout = Layout(layouts["w"])
+    layouts = Layouts(index_of({"w": ((4,), chunks)}, 2))
+    layout = Layout("w", layouts["w"])
     assert (layout.evidence, layout.candidates, layouts.mesh) == ("irregular", [], None)
     assert layout.holders()["rank"].tolist() == sorted(chunk[2] for chunk in chunks)
     assert re.search(cause, layout.note)
@@ -220,8 +221,8 @@ NUMBERS = st.tuples(st.integers(-1, 4), st.integers(-1, 4))
 @given(NUMBERS, st.lists(st.tuples(NUMBERS, NUMBERS, st.integers(0, 3)), max_size=4), st.booleans())
 def test_arbitrary_chunks_never_crash_or_get_a_false_candidate(shape, chunks, known):
     shape = tuple(map(abs, shape))
-    layouts = infer_layouts(index_of({"w": (shape, chunks)}, 4 if known else None))
-    assert layouts["w"].evidence in repr(Layout(layouts["w"]))
+    layouts = Layouts(index_of({"w": (shape, chunks)}, 4 if known else None))
+    assert layouts["w"].evidence in repr(Layout("w", layouts["w"]))
     assert layouts.describe()
     for candidate in layouts["w"].candidates:
         boxes = {box for box in shard_boxes(shape, *candidate) if all(box[1])}
@@ -230,7 +231,7 @@ def test_arbitrary_chunks_never_crash_or_get_a_false_candidate(shape, chunks, kn
 
 def test_empty_shards_may_start_where_older_releases_put_them():
     chunks = [((0,), (2,), 0), ((2,), (2,), 1), ((4,), (1,), 2), ((6,), (0,), 3)]
-    layout = infer_layouts(index_of({"w": ((5,), chunks)}, 4))["w"]
+    layout = Layouts(index_of({"w": ((5,), chunks)}, 4))["w"]
     assert layout.candidates[0] == ((4,), (S0,))
     assert layout.holdings().chunks.tolist() == [0, 1, 2, 3]
 
@@ -242,13 +243,13 @@ def test_fsdp1_records_no_empty_shards():
 
     tensors = {key: rows(2, 2, 2, 2) for key in "abc"} | {"d": rows(2, 2, 1), "e": rows(1, 1)}
     for mesh in (None, 4):
-        layouts = infer_layouts(index_of(tensors, 4), mesh)
+        layouts = Layouts(index_of(tensors, 4), mesh)
         assert {layout.candidates[0] for layout in layouts.values()} == {((4,), (S0,))}
 
 
 def test_unknown_writers_leave_the_order_of_ranks_open():
     index = saved({"w": ((4, 6), row_major(2, 3), (S0, S1))}, 6)
-    layouts = infer_layouts(replace(index, file_ranks=np.full(6, -1), world_size=None))
+    layouts = Layouts(replace(index, file_ranks=np.full(6, -1), world_size=None))
     assert set(layouts["w"].candidates) == {((2, 3), (S0, S1)), ((3, 2), (S1, S0))}
     assert "is a guess" in layouts["w"].note
     assert "ranks are unknown" in layouts.describe()
@@ -273,11 +274,11 @@ def test_a_record_counts_only_where_it_reproduces_the_chunks():
         partial=([ranks], names, (S0, "Partial(sum)")),
     )
     index = saved(tensors, 4, recorded=text)
-    layouts = infer_layouts(index)
+    layouts = Layouts(index)
     assert [layout.evidence == "recorded" for layout in layouts.values()] == [1, 1, 0, 0]
     assert layouts["sliced"].candidates == [((2,), (S0,))]
     assert layouts["sliced"].holdings().ranks.tolist() == [0, 1, 2, 3]
-    assert layouts["false"].placements == (S0, R)
+    assert layouts["false"].pair[1] == (S0, R)
     assert (layouts.mesh.ranks.tolist(), layouts.mesh.names) == (ranks.tolist(), names)
     assert "does not give the chunks of 2 tensors" in layouts.describe()
     for key in tensors:
@@ -288,20 +289,20 @@ def test_a_mesh_recorded_whole_beats_one_stitched_from_sub_meshes():
     ranks, names = row_major(2, 2), ("dp", "tp")
     tensors = {"embed": ((4,), ranks, (S0, R)), "w": ((4, 4), ranks, (S0, S1))}
     text = record(embed=(ranks.T, names[:1], (S0,)), w=([ranks], names, (S0, S1)))
-    assert infer_layouts(saved(tensors, 4, recorded=text)).describe() == "dp=2 × tp=2 (recorded)"
+    assert Layouts(saved(tensors, 4, recorded=text)).describe() == "dp=2 × tp=2 (recorded)"
 
 
 def test_recorded_stages_add_up_to_the_jobs_mesh():
     tensors = {"a": ((4,), [0, 1], (S0,)), "b": ((4,), [2, 3], (S0,))}
     text = record(a=([[0, 1]], ("dp",), (S0,)), b=([[2, 3]], ("dp",), (S0,)))
     assert (
-        infer_layouts(saved(tensors, 4, recorded=text)).describe()
+        Layouts(saved(tensors, 4, recorded=text)).describe()
         == "dp=2 (recorded), on each of 2 groups of ranks"
     )
 
 
 @pytest.mark.parametrize("text", ["", "{]", '{"version": 99}', '{"version": 1, "meshes": 3}'])
 def test_a_damaged_record_falls_back_to_inference(text):
-    layouts = infer_layouts(saved({"w": ((4,), [0, 1], (S0,))}, 2, recorded=text))
+    layouts = Layouts(saved({"w": ((4,), [0, 1], (S0,))}, 2, recorded=text))
     assert layouts["w"].evidence == "inferred"
     assert "could not be read" in layouts.describe()

@@ -208,7 +208,7 @@ def test_the_traffic_plot_labels_its_cells_and_fits_given_axes():
     figure = new_figure((6, 5))
     assert plan.plot_traffic(ax=figure.add_subplot()) is figure
     for drawn in (figure, plan.plot_traffic()):
-        assert texts(drawn).count("3.4 kB") == len(plan.traffic()) + 1  # and once on the scale
+        assert texts(drawn).count("3.4 kB") == len(plan.traffic())
 
 
 def test_the_traffic_plot_sums_the_ranks_of_a_large_job():

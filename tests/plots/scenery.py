@@ -3,11 +3,14 @@
 from math import prod
 
 import numpy as np
+from matplotlib.axis import Axis, Tick
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 import dcp_inspect as di
 from dcp_inspect.checkpoint import Checkpoint
+from dcp_inspect.display.figure import _ScaledText
+from dcp_inspect.formats.dialects.dcp_metadata import DCP
 from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.geometry.placements import shard_boxes
@@ -49,7 +52,7 @@ def imagined(tensors, ranks, mesh=None, missing=()):
         ends[file] += length
     names = tuple(f"__{rank}_0.distcp" for rank in range(ranks))
     index = Index(
-        "dcp",
+        DCP,
         tuple(entries),
         entries,
         {},
@@ -70,11 +73,17 @@ def one_tensor(shape, mesh, placements, **options):
 
 
 def labels(figure):
-    return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
+    """Axes also keep ticks beyond their limits, which are not drawn."""
+    rendered(figure)
+    ticks = dict.fromkeys(figure.findobj(Tick), False)
+    ticks |= {tick: True for axis in figure.findobj(Axis) for tick in axis._update_ticks()}
+    unseen = {tick.label1 for tick in ticks if not ticks[tick]}
+    unseen |= {tick.label2 for tick in ticks if not ticks[tick]}
+    return [t for t in figure.findobj(Text) if t.get_visible() and t.get_text() and t not in unseen]
 
 
 def words(figure):
-    return " ".join(text.get_text() for text in labels(figure))
+    return " ".join(text.get_text() for text in labels(figure)).replace("\n", " ")
 
 
 def rendered(figure):
@@ -94,7 +103,8 @@ def label_faults(figure):
     pairs = np.argwhere(np.triu((shared > 0.5).all(axis=2), 1))
     faults = [f"{texts[a].get_text()!r} covers {texts[b].get_text()!r}" for a, b in pairs]
     for text, start, end in zip(texts, low, high, strict=True):
-        for bounds in {figure.bbox, (text.axes or figure).bbox}:
+        drawn_by_us = isinstance(text, _ScaledText)
+        for bounds in {figure.bbox, (text.axes if drawn_by_us else figure).bbox}:
             if (start < bounds.min - 0.5).any() or (end > bounds.max + 0.5).any():
                 faults.append(f"{text.get_text()!r} is cut")
     return faults

@@ -9,8 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import dcp_inspect as di
-from dcp_inspect.catalog.byte_counts import file_map, module_bytes, rank_bytes
-from dcp_inspect.catalog.layer_stats import layer_series
+from dcp_inspect.catalog.plots.charts import layer_series, module_bytes
+from dcp_inspect.catalog.plots.file_map import file_map
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.display.colors import DAMAGE_COLOR, ROLE_COLORS, rank_color, tint
 from dcp_inspect.formats.index import UNKNOWN
@@ -82,16 +82,19 @@ def test_the_mesh_gives_each_ranks_bytes_in_its_colour():
         assert rank_color(row.rank) in colors_behind(figure, byte_size(row.nbytes))
 
 
-def test_bars_are_in_proportion_to_the_bytes_by_role():
+def test_bars_are_on_ordinary_axes_of_bytes():
     checkpoint = di.sample()
-    ranks = checkpoint.ranks
-    for kind in ("ranks", "modules"):
-        ax = checkpoint.plot(kind=kind).axes[0]
-        model, optimizer = (pixel_count(ax, ROLE_COLORS[role]) for role in ("model", "optimizer"))
-        expected = ranks.optimizer_nbytes.sum() / ranks.model_nbytes.sum()
-        assert optimizer / model == pytest.approx(expected, rel=0.05)
-    objects = rank_bytes(checkpoint._inventory).by_content[:, -1]
-    assert objects.sum() == checkpoint.objects.file_length.sum()
+    ranks, ax = checkpoint.ranks, checkpoint.plot(kind="ranks").axes[0]
+    bars = {bars.get_label(): bars for bars in ax.containers}
+    assert [bar.get_center()[0] for bar in bars["model"]] == pytest.approx(range(8))
+    assert bars["optimizer"].datavalues.tolist() == ranks.optimizer_nbytes.tolist()
+    assert bars["objects"].datavalues.sum() == checkpoint.objects.file_length.sum()
+    before = pixel_count(ax, ROLE_COLORS["optimizer"])
+    ax.set_ylim(0, 4 * ax.get_ylim()[1])
+    assert pixel_count(ax, ROLE_COLORS["optimizer"]) == pytest.approx(before / 4, rel=0.1)
+    model, optimizer = checkpoint.plot(kind="modules").axes[0].containers
+    assert model.datavalues.sum() == ranks.model_nbytes.sum()
+    assert [bar.get_x() for bar in optimizer] == model.datavalues.tolist()
 
 
 def test_one_overloaded_rank_among_thousands_is_not_averaged_away():
@@ -99,15 +102,15 @@ def test_one_overloaded_rank_among_thousands_is_not_averaged_away():
     tensors = {"even": pieces((2000,), *chunks), "big": pieces((250,), ((0,), (250,), 1234))}
     figure = imagined(tensors, 2000).plot(kind="ranks")
     assert "most 1 kB (rank 1234)" in words(figure)
-    assert "1 kB" in [text.get_text() for text in figure.axes[0].texts]
+    assert figure.axes[0].containers[0].datavalues.max() == 1004
 
 
 def test_modules_fold_layers_and_take_their_optimizer_state():
     checkpoint = di.sample()
     inventory, tensors = checkpoint._inventory, checkpoint.tensors
-    modules = dict(module_bytes(inventory, tensors.key, None))
+    modules = module_bytes(inventory, tensors.key, None)
     up = tensors[tensors.key.str.contains(".up.", regex=False)].groupby("role").nbytes.sum()
-    assert modules["model.layers.{0,1}.up"] == (up["model"], up["optimizer"], 0)
+    assert modules["model.layers.{0,1}.up"].tolist() == [up["model"], up["optimizer"], 0]
     assert sum(map(sum, modules.values())) == tensors.nbytes.sum()
     assert "model.layers" in dict(module_bytes(inventory, tensors.key, 2))
 
@@ -115,7 +118,7 @@ def test_modules_fold_layers_and_take_their_optimizer_state():
 def test_modules_that_do_not_fit_are_summed():
     tensors = {f"m{n}.weight": pieces((25,), ((0,), (25,), 0)) for n in range(100)}
     shown = words(imagined(tensors, 1).plot(kind="modules"))
-    assert "(77 smaller modules) 7.7 kB (77%)" in shown
+    assert "(77 smaller modules)" in shown and "7.7 kB (77%)" in shown
 
 
 def test_a_byte_map_follows_the_frames():
@@ -161,9 +164,10 @@ def test_statistics_by_layer(tmp_path):
     frame = checkpoint.stats()
     series = {one.name: one for one in layer_series(frame, "max")}
     layers = series["layers.{0..11}.w.weight"].by_layer
-    assert [layers[n].value for n in range(12)] == list(range(-3, 9))
-    assert series["layers.0.experts.{0,1}.weight"].by_layer[0].value == -5
+    assert [layers[n] for n in range(12)] == list(range(-3, 9))
+    assert series["layers.0.experts.{0,1}.weight"].by_layer[0] == -5
     figure = checkpoint.plot(stat="max")
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[n, n - 3] for n in range(12)]
     assert "-3 to 8" in words(figure) and "'layers.7.w.weight'" in words(figure)
     assert pixel_count(figure.axes[0], DAMAGE_COLOR) > 20 and label_faults(figure) == []
     (tmp_path / "ckpt" / "__0_0.distcp").unlink()

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.byte_counts import CONTENTS, FileMap
-from dcp_inspect.catalog.plots.bars import CONTENT_COLORS, content_swatches
-from dcp_inspect.display.colors import text_color, tint
+from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.display.colors import CONTENT_COLORS, INK, PAPER, text_color, tint
 from dcp_inspect.display.drawing import (
     CLASH,
     HOLLOW,
-    INK,
     LOST,
-    PAPER,
-    SMALL,
     Drawing,
     Floats,
     Rect,
@@ -27,9 +24,11 @@ from dcp_inspect.display.drawing import (
     widened,
 )
 from dcp_inspect.display.figure import Plot, render, room_in
-from dcp_inspect.display.text import drawable, text_width
-from dcp_inspect.geometry.boxes import Boxes, Ints, intersect
-from dcp_inspect.wording import byte_size, counted, quoted
+from dcp_inspect.display.text import SMALL, drawable, text_width
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.index import IN_SAFETENSORS
+from dcp_inspect.geometry.boxes import Boxes, Ints, coverage, intersect
+from dcp_inspect.wording import byte_size, counted, near_names, quoted, some
 
 _ROW, _ROW_GAP = 26.0, 4.0
 _ITEMS_IN_A_ROW = 3
@@ -37,8 +36,60 @@ _NARROWEST_LABEL = 40.0
 _CHOSEN = Style(INK, 2.0)
 
 
-def file_figure(file: FileMap, key: str | None = None, ax: Axes | None = None) -> Figure:
-    """The items of `key` stand out."""
+@dataclass(frozen=True, eq=False)
+class FileMap:
+    """One file's items, in the order of their offsets."""
+
+    name: str
+    size: int | None  # None if the file is missing
+    keys: tuple[str, ...]
+    contents: tuple[str, ...]  # each item's role, or "objects"
+    spans: Boxes
+    unused: Boxes  # bytes of the file that belong to no item
+    overlaps: Boxes
+    places_known: bool  # False: the metadata gives only lengths, so the items are laid end to end
+
+    @property
+    def extent(self) -> int:
+        return max(self.size or 0, int(self.spans.ends.max(initial=0)))
+
+
+def file_map(inventory: Inventory, name: str) -> FileMap:
+    index = inventory.index
+    if name not in index.file_names:
+        offered = near_names(name, index.file_names) or index.file_names
+        raise UsageError(
+            f"The metadata places no item in a file named {quoted(name)}. "
+            f"Its data files include {some(offered, 3) or 'none'}; the `files` frame lists them."
+        )
+    rows = np.flatnonzero(index.file == index.file_names.index(name))
+    rows = rows[np.argsort(index.file_offset[rows], kind="stable")]
+    starts, lengths = index.file_offset[rows], index.file_length[rows]
+    transforms = (index.transform_sets[n] for n in np.unique(index.transform[rows]))
+    places_known = not any(IN_SAFETENSORS in transform for transform in transforms)
+    spans = Boxes(
+        (starts if places_known else lengths.cumsum() - lengths)[:, None], lengths[:, None]
+    )
+    size = index.listing[name].size if name in index.listing else None
+    keys = tuple(inventory.row_keys()[rows])
+    contents = tuple(inventory.roles.get(key, "objects") for key in keys)
+    unused = coverage(spans, [0], [size or 0])[0]
+    overlaps = coverage(spans, [0], [int(spans.ends.max(initial=0))])[1]
+    return FileMap(name, size, keys, contents, spans, unused, overlaps, places_known)
+
+
+def file_figure(
+    inventory: Inventory, ax: Axes | None, key: str | None = None, file: str | None = None
+) -> Figure:
+    """By default the first data file, or the first with an item of `key`. Those stand out."""
+    index = inventory.index
+    names = index.file_names if key is None else [item.file for item in index.items(key)]
+    if (name := next(filter(None, names), None) if file is None else file) is None:
+        raise UsageError("The metadata names no file for this, so none can be mapped. Run check().")
+    return _figure(file_map(inventory, str(name)), key, ax)
+
+
+def _figure(file: FileMap, key: str | None, ax: Axes | None) -> Figure:
     room = room_in(ax, Room(620.0, 14 * (_ROW + _ROW_GAP)))
     count = min(int(room.height // (_ROW + _ROW_GAP)), -(-len(file.keys) // _ITEMS_IN_A_ROW))
     length = max(-(-file.extent // max(count, 1)), 1)
@@ -57,14 +108,12 @@ def file_figure(file: FileMap, key: str | None = None, ax: Axes | None = None) -
     items, rects = wrap(file.spans)
     chosen = np.array([file.keys[item] == key for item in items], bool)
     solid = (chosen | (key is None)) & (file.spans.ends[items, 0] <= (file.size or 0))
-    fills = [
-        CONTENT_COLORS[content] if is_solid else tint(CONTENT_COLORS[content], 0.4)
-        for content, is_solid in zip(file.contents[items], solid, strict=True)
-    ]
+    colors = [CONTENT_COLORS[file.contents[item]] for item in items]
+    fills = [c if is_solid else tint(c, 0.4) for c, is_solid in zip(colors, solid, strict=True)]
     crowded = len(rects) and np.median(rects[:, 2]) < 3
     drawing.boxes(rects, fills, Style("none" if crowded else PAPER))
     drawing.boxes(widened(rects[chosen]), "none", _CHOSEN)
-    swatches = content_swatches(np.isin(range(len(CONTENTS)), file.contents))
+    swatches = [Swatch(*entry) for entry in CONTENT_COLORS.items() if entry[0] in file.contents]
     for spans, swatch in _remarkable(file):
         if spans.numel.any():
             drawing.boxes(widened(wrap(spans)[1]), swatch.fill, swatch.style)

@@ -9,24 +9,29 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.plots.cells import MOST_LABELLED_CELLS, Cells, mesh_cells
-from dcp_inspect.catalog.plots.shards import owners, rank_fill, shards_panel
+from dcp_inspect.catalog.plots.mesh import MOST_LABELLED_CELLS, Cells, mesh_cells
+from dcp_inspect.catalog.plots.shards import owners, shards_panel
 from dcp_inspect.catalog.shard_map import Bools, ShardMap
-from dcp_inspect.display.colors import rank_color, text_color, tint
-from dcp_inspect.display.drawing import (
-    BODY,
-    CLASH,
+from dcp_inspect.display.colors import (
     FAINT_INK,
-    HOLLOW,
     INK,
-    LOST,
     PAPER,
+    rank_color,
+    rank_fill,
+    text_color,
+    tint,
+)
+from dcp_inspect.display.drawing import (
+    CLASH,
+    HOLLOW,
+    LOST,
     PLAIN,
     PRESUMED,
     Drawing,
     Room,
     Style,
     Swatch,
+    headed,
     paragraph,
     stacked,
 )
@@ -52,48 +57,48 @@ class _Part(Enum):
 
 
 def tensor_figure(
-    scene: ShardMap, ax: Axes | None = None, *, shards: bool = True, mesh: bool = True
+    tensor: ShardMap, ax: Axes | None = None, *, shards: bool = True, mesh: bool = True
 ) -> Figure:
-    crowded = max(len(scene.boxes), scene.mesh.cells.size) > 32 or scene.slab_count > 4
+    crowded = max(len(tensor.boxes), tensor.mesh.cells.size) > 32 or tensor.slab_count > 4
     room = room_in(ax, _LARGE_ROOM if crowded else _ROOM)
     panels: list[Drawing] = []
     swatches: list[Swatch] = []
     if shards:
-        panels.append(_headed("Stored shards", shards_panel(scene, room)))
-    if mesh and scene.mesh.cells.size:
-        drawing, swatches = holders_panel(scene, room)
-        panels.append(_headed("Device mesh" if scene.mesh.mesh else "Ranks", drawing))
-    if len(scene.gaps) or scene.lost.any():
+        panels.append(headed("Stored shards", shards_panel(tensor, room)))
+    if mesh and tensor.mesh.cells.size:
+        drawing, swatches = holders_panel(tensor, room)
+        panels.append(headed("Device mesh" if tensor.mesh.mesh else "Ranks", drawing))
+    if len(tensor.gaps) or tensor.lost.any():
         swatches.append(Swatch("missing", PAPER, LOST))
-    if len(scene.overlaps):
+    if len(tensor.overlaps):
         swatches.append(Swatch("stored more than once", PAPER, CLASH))
-    notes = [scene.note] if ax is None else []
-    return render(Plot(scene.key, _facts(scene), panels, swatches, [*_faults(scene)], notes), ax)
+    notes = [tensor.note] if ax is None else []
+    return render(Plot(tensor.key, _facts(tensor), panels, swatches, [*_faults(tensor)], notes), ax)
 
 
-def holders_panel(scene: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
+def holders_panel(tensor: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
     """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
-    cells = mesh_cells(scene.mesh, room, _LARGEST_CELL)
-    drawing, held = cells.drawing, _held_boxes(scene, cells.ranks)
-    parts = [_part(scene, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
-    lost = np.isin(cells.ranks, scene.writers[scene.lost])
-    fills = _paint_cells(scene, cells, parts, held, lost)
+    cells = mesh_cells(tensor.mesh, room, _LARGEST_CELL)
+    drawing, held = cells.drawing, _held_boxes(tensor, cells.ranks)
+    parts = [_part(tensor, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
+    lost = np.isin(cells.ranks, tensor.writers[tensor.lost])
+    fills = _paint_cells(tensor, cells, parts, held, lost)
     for at, rank in enumerate(cells.ranks) if len(parts) <= MOST_LABELLED_CELLS else ():
-        name, holding = f"rank {rank}", _holding(scene, held[at])
+        name, holding = f"rank {rank}", _holding(tensor, held[at])
         wordings = [[name, holding], [name, *holding.split()]] if holding else []
         ink = FAINT_INK if parts[at] is _Part.IDLE else text_color(fills[at])
         backing = fills[at] if lost[at] else None
         drawing.label_box(cells.rect(at), [*wordings, [name], [str(rank)]], ink, backing)
     width = max(drawing.width, 230)
-    captions = [paragraph(line, width, color=INK) for line in _axis_meanings(scene)]
+    captions = [paragraph(line, width, color=INK) for line in _axis_meanings(tensor)]
     below = stacked([*captions, paragraph(cells.hint, width)], 1)
     return stacked([drawing, below], 6), [part.value for part in _Part if part in parts]
 
 
 def _paint_cells(
-    scene: ShardMap, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
+    tensor: ShardMap, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
 ) -> list[str]:
-    owner_of, outlined = owners(scene), min(cells.size) > 8
+    owner_of, outlined = owners(tensor), min(cells.size) > 8
     fills: list[str] = []
     looks: dict[Style, list[int]] = {}
     for at, (rank, part) in enumerate(zip(cells.ranks.tolist(), parts, strict=True)):
@@ -101,7 +106,7 @@ def _paint_cells(
         if part is _Part.WRITER:
             fill = rank_fill(rank, not lost[at])
         elif part in (_Part.REPLICA, _Part.COPIER):
-            fill = rank_fill(owner_of[scene.holders.boxes[held[at][0]]], False)
+            fill = rank_fill(owner_of[tensor.holders.boxes[held[at][0]]], False)
         if part is _Part.COPIER:
             style = style._replace(edge=rank_color(rank))
         fills.append(fill)
@@ -112,41 +117,37 @@ def _paint_cells(
     return fills
 
 
-def _headed(heading: str, drawing: Drawing) -> Drawing:
-    return stacked([paragraph(heading, 200, BODY, FAINT_INK, bold=True), drawing], 4)
-
-
-def _held_boxes(scene: ShardMap, ranks: Ints) -> list[range]:
-    """Each rank's rows of `scene.holders`."""
-    starts, ends = (np.searchsorted(scene.holders.ranks, ranks + step) for step in (0, 1))
+def _held_boxes(tensor: ShardMap, ranks: Ints) -> list[range]:
+    """Each rank's rows of `tensor.holders`."""
+    starts, ends = (np.searchsorted(tensor.holders.ranks, ranks + step) for step in (0, 1))
     return list(map(range, starts.tolist(), ends.tolist()))
 
 
-def _part(scene: ShardMap, rank: int, rows: range) -> _Part:
-    held = scene.holders
-    solid = [r for r in rows if held.boxes[r] >= 0 and scene.boxes.sizes[held.boxes[r]].all()]
+def _part(tensor: ShardMap, rank: int, rows: range) -> _Part:
+    held = tensor.holders
+    solid = [r for r in rows if held.boxes[r] >= 0 and tensor.boxes.sizes[held.boxes[r]].all()]
     if not solid:
         return _Part.EMPTY if rows else _Part.IDLE
-    if any(scene.writers[held.boxes[row]] == rank for row in solid):
+    if any(tensor.writers[held.boxes[row]] == rank for row in solid):
         return _Part.WRITER
     return _Part.COPIER if held.wrote[solid[0]] else _Part.REPLICA
 
 
-def _holding(scene: ShardMap, rows: range) -> str:
+def _holding(tensor: ShardMap, rows: range) -> str:
     if len(rows) != 1:
         return counted(len(rows), "shard") if rows else ""
-    number = scene.holders.boxes[rows[0]]
-    if number < 0 or not scene.boxes.sizes[number].all():
+    number = tensor.holders.boxes[rows[0]]
+    if number < 0 or not tensor.boxes.sizes[number].all():
         return "empty"
-    return region(*scene.boxes.box(number)) if scene.shape else ""
+    return region(*tensor.boxes.box(number)) if tensor.shape else ""
 
 
-def _axis_meanings(scene: ShardMap) -> Iterator[str]:
-    mesh = scene.mesh
+def _axis_meanings(tensor: ShardMap) -> Iterator[str]:
+    mesh = tensor.mesh
     if mesh.mesh is None:
         yield "No mesh explains this tensor, so the ranks are in order."
         return
-    for axis, (name, spelled) in enumerate(zip(mesh.axis_names, scene.placements, strict=True)):
+    for axis, (name, spelled) in enumerate(zip(mesh.axis_names, tensor.placements, strict=True)):
         size = mesh.mesh.shape[axis]
         way = {mesh.row_axis: ", down", mesh.column_axis: ", across"}.get(axis, ", by block")
         if spelled is None:
@@ -158,26 +159,26 @@ def _axis_meanings(scene: ShardMap) -> Iterator[str]:
         yield f"{name} ({size}{way if size > 1 else ''}): {meaning}"
 
 
-def _facts(scene: ShardMap) -> list[str]:
-    stored = f"{byte_size(scene.nbytes.sum())} in {counted(len(scene.boxes), 'shard')}"
-    evidence = f"Layout: {scene.evidence}"
-    lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(scene.evidence, "")
-    lead = f"candidate {scene.candidate}: " if scene.candidate else lead
-    if scene.mesh.mesh is not None:
-        sizes = zip(scene.mesh.mesh.shape, scene.placements, strict=True)
+def _facts(tensor: ShardMap) -> list[str]:
+    stored = f"{byte_size(tensor.nbytes.sum())} in {counted(len(tensor.boxes), 'shard')}"
+    evidence = f"Layout: {tensor.evidence}"
+    lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(tensor.evidence, "")
+    lead = f"candidate {tensor.candidate}: " if tensor.candidate else lead
+    if tensor.mesh.mesh is not None:
+        sizes = zip(tensor.mesh.mesh.shape, tensor.placements, strict=True)
         if used := [(size, placement) for size, placement in sizes if placement]:
             shape, placements = zip(*used, strict=True)
             evidence += f" · {lead}[{', '.join(placements)}] on a mesh of {shape_text(shape)}"
-    return [f"{shape_text(scene.shape)} · {scene.dtype} · {stored}", evidence]
+    return [f"{shape_text(tensor.shape)} · {tensor.dtype} · {stored}", evidence]
 
 
-def _faults(scene: ShardMap) -> Iterator[str]:
-    boxes = scene.boxes
-    beyond = ((boxes.offsets < 0) | (boxes.ends > np.array(scene.shape, np.int64))).any(axis=1)
+def _faults(tensor: ShardMap) -> Iterator[str]:
+    boxes = tensor.boxes
+    beyond = ((boxes.offsets < 0) | (boxes.ends > np.array(tensor.shape, np.int64))).any(axis=1)
     for what, found in (
-        ("No shard covers", scene.gaps),
-        ("Several shards cover", scene.overlaps),
-        ("A missing or short file loses", boxes[scene.lost]),
+        ("No shard covers", tensor.gaps),
+        ("Several shards cover", tensor.overlaps),
+        ("A missing or short file loses", boxes[tensor.lost]),
         ("The tensor's shape does not contain", boxes[beyond & (boxes.numel > 0)]),
     ):
         if len(found):

@@ -7,68 +7,53 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
+from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.load_plan import Resharding, Traffic
-from dcp_inspect.catalog.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
+from dcp_inspect.catalog.load_plan import TensorPlan, Traffic
+from dcp_inspect.catalog.plots.shards import Projection, mark_offsets, no_elements, project
 from dcp_inspect.catalog.shard_map import Slab, default_dims
-from dcp_inspect.display.colors import rank_color, text_color, tint
+from dcp_inspect.display.colors import INK, PAPER, rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
-    BODY,
-    FAINT_INK,
     HOLLOW,
-    INK,
-    PAPER,
-    SMALL,
-    SMALL_LINE,
     Drawing,
     Floats,
     Rect,
     Room,
     Style,
     Swatch,
-    paragraph,
-    stacked,
+    headed,
 )
-from dcp_inspect.display.figure import Plot, render, room_in
-from dcp_inspect.display.text import text_width
+from dcp_inspect.display.figure import Chart, Plot, byte_ticks, render
 from dcp_inspect.geometry.boxes import Boxes, Ints, clip
-from dcp_inspect.geometry.placements import format_placements
+from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.geometry.placements import format_placements, shard_boxes
 from dcp_inspect.wording import byte_size, counted, number_runs, shape_text
 
 _LAYOUT_ROOM = Room(320.0, 280.0)
-_TRAFFIC_ROOM = Room(440.0, 340.0)
-_LARGEST_CELL = Room(64.0, 36.0)
-_SCALE_WIDTH = 70.0
-_SHADES = 64
 _MOST_LABELS = 128
 _OLD_EDGE = Style(INK, 1.0)
 
 
-def layout_figure(move: Resharding) -> Figure:
-    tensor, plan = move.plan.tensor, move.plan
-    old, new = tensor.chunks, move.wanted
+def layout_figure(plan: TensorPlan, writers: Ints, mesh: Mesh) -> Figure:
+    tensor = plan.tensor
+    old, new = tensor.chunks, shard_boxes(tensor.shape, mesh.shape, plan.placements)
     both = Boxes(np.vstack([old.offsets, new.offsets]), np.vstack([old.sizes, new.sizes]))
     dims = default_dims(tensor.shape, both)
     view = project(Slab("", (0,) * old.ndim, tensor.shape), dims, both, _LAYOUT_ROOM)
-    drawings = {
-        "Saved, by writer": _panel(view, old, move.writers),
-        "Loaded, under the saved chunks": _panel(view, new, move.mesh.ranks.ravel(), outlined=old),
-    }
     panels = [
-        stacked([paragraph(heading, 300, BODY, FAINT_INK, bold=True), drawing], 4)
-        for heading, drawing in drawings.items()
+        headed("Saved, by writer", _panel(view, old, writers)),
+        headed("Loaded, under the saved chunks", _panel(view, new, mesh.ranks.ravel(), old)),
     ]
     needed, read = byte_size(plan.bytes_needed.sum()), byte_size(plan.bytes_read.sum())
     facts = [
         f"{shape_text(tensor.shape)} · from {counted(len(old), 'chunk')} to "
-        f"[{', '.join(format_placements(plan.placements))}] on a mesh of {move.mesh}",
+        f"[{', '.join(format_placements(plan.placements))}] on a mesh of {mesh}",
         f"{read} in {counted(int(plan.reads.counts.sum()), 'read')}, for the {needed} needed",
     ]
     swatches = [Swatch("a saved chunk", PAPER, _OLD_EDGE)]
     warnings = ["These placements scatter a rank's elements; torch would load wrong data."]
-    notes = list(_layout_notes(move, dims))
+    notes = list(_layout_notes(plan, dims))
     return render(Plot(tensor.key, facts, panels, swatches, warnings * plan.is_scattered, notes))
 
 
@@ -79,11 +64,9 @@ def _in_view(view: Projection, boxes: Boxes) -> tuple[Ints, Boxes]:
 
 
 def _panel(view: Projection, boxes: Boxes, ranks: Ints, outlined: Boxes | None = None) -> Drawing:
-    drawing = Drawing()
     if 0 in view.shape:
-        drawing.boxes(box := Rect(0, 0, *ROOMY_BOX), PAPER, HOLLOW)
-        drawing.label_box(box, [["no elements"]], FAINT_INK)
-        return drawing
+        return no_elements()
+    drawing = Drawing()
     drawing.boxes(view.area, PAPER, HOLLOW)
     rows, parts = _in_view(view, boxes)
     holders: dict[object, list[int]] = {}
@@ -121,8 +104,8 @@ def _wordings(ranks: Sequence[int]) -> list[list[str]]:
     return [[f"ranks {number_runs(ranks, 4)}"], [number_runs(ranks, 3)], [f"{min(ranks)}…"]]
 
 
-def _layout_notes(move: Resharding, dims: tuple[int, ...]) -> Iterator[str]:
-    counts, ndim = move.plan.reads.counts, move.wanted.ndim
+def _layout_notes(plan: TensorPlan, dims: tuple[int, ...]) -> Iterator[str]:
+    counts, ndim = plan.reads.counts, len(plan.tensor.shape)
     fewest, most = int(counts.min()), int(counts.max())
     span = counted(most, "chunk") if fewest == most else f"{fewest:,} to {counted(most, 'chunk')}"
     yield f"A rank reads from every saved chunk that its box touches: here {span}."
@@ -131,49 +114,29 @@ def _layout_notes(move: Resharding, dims: tuple[int, ...]) -> Iterator[str]:
 
 
 def traffic_figure(traffic: Traffic, ax: Axes | None = None) -> Figure:
-    matrix, (saving_step, loading_step) = traffic
-    savers = [*(str(row * saving_step) for row in range(len(matrix) - 1)), "unknown"]
-    if len(matrix) > 1 and not matrix[-1].any():
-        matrix, savers = matrix[:-1], savers[:-1]
-    loaders = [str(column * loading_step) for column in range(matrix.shape[1])]
-    drawing = _heat_map(matrix, savers, loaders, room_in(ax, _TRAFFIC_ROOM))
-    facts = [f"{byte_size(matrix.sum())} are read. A white cell is a pair that exchanges nothing."]
+    matrix, (down, across) = traffic
+    chart = Chart(ax, Room(480.0, 400.0))
+    ax, has_unknown = chart.ax, len(matrix) == 1 or matrix[-1].any()
+    matrix = matrix if has_unknown else matrix[:-1]
+    rows, columns = matrix.shape
+    extent = (-0.5, columns * across - 0.5, rows * down - 0.5, -0.5)
+    shades = ListedColormap(colormaps["Blues"](np.linspace(0.2, 1, 64)))
+    values, most = np.ma.masked_equal(matrix, 0), max(matrix.max(), 1)
+    image = ax.imshow(values, shades, vmin=0, vmax=most, aspect="auto", extent=extent)
+    image.set_interpolation("nearest")
+    ax.figure.colorbar(image, ax.inset_axes((1.03, 0, 0.04, 1)), format=byte_ticks())
+    if chart.room.width > 55 * (columns + 2) and chart.room.height > 15 * (rows + 6):
+        for row, column in np.argwhere(matrix):
+            ink = text_color(to_hex(shades(matrix[row, column] / most)))
+            size = byte_size(matrix[row, column])
+            ax.text(
+                column * across, row * down, size, ha="center", va="center", color=ink, size="small"
+            )
+    ax.set(xlabel="loading rank", ylabel="saving rank")
+    ax.locator_params(integer=True, min_n_ticks=1)
+    facts = [f"{byte_size(matrix.sum())} are read. A blank cell is a pair that exchanges nothing."]
     if traffic.steps != (1, 1):
-        facts.append(f"A cell sums {saving_step} saving by {loading_step} loading ranks.")
-    return render(Plot("Traffic from saving to loading ranks", facts, [drawing]), ax)
-
-
-def _heat_map(matrix: Ints, savers: list[str], loaders: list[str], room: Room) -> Drawing:
-    left = SMALL_LINE + 8 + max(text_width(name, SMALL) for name in savers[-2:])
-    top = 2 * SMALL_LINE + 4
-    width = min((room.width - left - _SCALE_WIDTH) / len(loaders), _LARGEST_CELL.width)
-    height = min((room.height - top) / len(savers), _LARGEST_CELL.height)
-    area, drawing = Rect(left, top, width * len(loaders), height * len(savers)), Drawing()
-    rows, columns = np.nonzero(matrix)
-    corners = (left + columns * width, top + rows * height)
-    rects = np.column_stack(np.broadcast_arrays(*corners, width, height))
-    shades = [to_hex(color) for color in colormaps["Blues"](np.linspace(0.2, 1, _SHADES))]
-    counts, most = matrix[rows, columns].tolist(), int(matrix.max())
-    fills = [shades[count * (_SHADES - 1) // most] for count in counts]
-    drawing.boxes(rects, fills)
-    drawing.boxes(area, "none", HOLLOW)
-    if len(rects) <= _MOST_LABELS:
-        for rect, count, fill in zip(rects, counts, fills, strict=True):
-            drawing.label_box(Rect(*rect), [[byte_size(count)]], text_color(fill))
-    drawing.ticks_across(top, [(left + (n + 0.5) * width, s) for n, s in enumerate(loaders)])
-    drawing.ticks_down(left, [(top + (n + 0.5) * height, s) for n, s in enumerate(savers)])
-    drawing.text(left + area.width / 2, 0, "loading rank", align=0.5)
-    drawing.side_text(0, top + area.height / 2, "saving rank")
-    drawing.add(_color_scale(shades, most, min(area.height, 140)), left + area.width + 14, top)
-    return drawing
-
-
-def _color_scale(shades: list[str], most: int, height: float) -> Drawing:
-    drawing, step = Drawing(), height / len(shades)
-    # Each band runs on under the next, which leaves no seams.
-    bands = [[0, n * step, 10, height - n * step] for n in range(len(shades))]
-    drawing.boxes(bands, shades[::-1])
-    drawing.text(14, 0, byte_size(most))
-    if height > 2 * SMALL_LINE:
-        drawing.text(14, height - SMALL_LINE, "0")
-    return drawing
+        facts.append(f"A cell sums {down} saving by {across} loading ranks.")
+    if has_unknown:
+        facts.append("The last row is for files whose writer is unknown.")
+    return chart.finish("Traffic from saving to loading ranks", facts, share=0.8)

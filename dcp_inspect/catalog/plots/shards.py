@@ -1,25 +1,29 @@
-"""A tensor cut into its stored boxes, each in the colour of the rank that wrote it."""
+"""A tensor laid on the page and cut into its boxes, each in the colour of its writer."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain, islice
 from math import ceil, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.catalog.plots.projection import ROOMY_BOX, Projection, mark_offsets, project
 from dcp_inspect.catalog.shard_map import ShardMap, Slab, cut_points
-from dcp_inspect.display.colors import DAMAGE_COLOR, UNKNOWN_COLOR, rank_color, text_color, tint
+from dcp_inspect.display.colors import (
+    DAMAGE_COLOR,
+    FAINT_INK,
+    INK,
+    PAPER,
+    UNKNOWN_COLOR,
+    rank_fill,
+    text_color,
+)
 from dcp_inspect.display.drawing import (
     CLASH,
-    FAINT_INK,
     HOLLOW,
-    INK,
     LOST,
-    PAPER,
-    SMALL,
-    SMALL_LINE,
+    TICK_LENGTH,
     Drawing,
     Floats,
     Rect,
@@ -30,10 +34,12 @@ from dcp_inspect.display.drawing import (
     tiled,
     widened,
 )
-from dcp_inspect.display.text import elided
-from dcp_inspect.geometry.boxes import Ints, clip
+from dcp_inspect.display.text import SMALL, SMALL_LINE, elided, text_width
+from dcp_inspect.geometry.boxes import Boxes, Ints, clip
 from dcp_inspect.wording import counted, number_runs, rank_list, region
 
+_ROOMY_BOX = Room(100.0, 50.0)
+_STRIP_HEIGHT = 60.0
 _MOST_SLABS = 12
 _MOST_LABELS = 256
 _MOST_LISTED = 4
@@ -41,72 +47,127 @@ _MOST_THICKENED = 32
 _THINNEST_STRIPE = 1.5
 
 
-def owners(scene: ShardMap) -> Ints:
+class Projection(NamedTuple):
+    """From a tensor's indices to points."""
+
+    area: Rect
+    shape: tuple[int, ...]
+    across: int | None
+    down: int | None
+
+    def rects(self, boxes: Boxes) -> Floats:
+        rects = np.tile(np.array(self.area, np.float64), (len(boxes), 1))
+        for side, dim in enumerate((self.across, self.down)):
+            if dim is not None:
+                scale = self.area[side + 2] / self.shape[dim]
+                rects[:, side] += boxes.offsets[:, dim] * scale
+                rects[:, side + 2] = boxes.sizes[:, dim] * scale
+        return rects
+
+
+def project(slab: Slab, dims: tuple[int, ...], boxes: Boxes, room: Room) -> Projection:
+    """Each side is as long as its cuts need, so the picture is not in the tensor's proportions."""
+    down, across = (None, None, *dims)[-2:]
+    shape = slab.sizes
+    if across is None:
+        return Projection(Rect(0, 0, _ROOMY_BOX.width, _STRIP_HEIGHT), shape, None, None)
+    overhang = text_width(str(shape[across]), SMALL) / 2
+    left = 4.0 if down is None else SMALL_LINE + text_width(str(shape[down]), SMALL) + 8
+    top = (3 if slab.label else 2) * SMALL_LINE + TICK_LENGTH + 2
+
+    def pieces(dim: int) -> int:
+        return len(cut_points(boxes, dim, shape[dim])) - 1
+
+    width = min(room.width - left - overhang, max(pieces(across), 2.4) * _ROOMY_BOX.width)
+    height = _STRIP_HEIGHT
+    if down is not None:
+        height = min(room.height - top, max(pieces(down), 3) * _ROOMY_BOX.height)
+    return Projection(Rect(left, top, max(width, 50), max(height, 36)), shape, across, down)
+
+
+def mark_offsets(drawing: Drawing, view: Projection, boxes: Boxes) -> None:
+    area = view.area
+
+    def ticks(dim: int, start: float, extent: float) -> list[tuple[float, str]]:
+        length = view.shape[dim]
+        points = cut_points(boxes, dim, length).tolist()
+        return [(start + extent * point / length, str(point)) for point in points]
+
+    if view.across is not None:
+        drawing.ticks_across(area.y, ticks(view.across, area.x, area.width))
+        top = area.y - 2 * SMALL_LINE - TICK_LENGTH - 1
+        drawing.text(area.x + area.width / 2, top, f"dim {view.across}", align=0.5)
+    if view.down is not None:
+        drawing.ticks_down(area.x, ticks(view.down, area.y, area.height))
+        drawing.side_text(0, area.y + area.height / 2, f"dim {view.down}")
+
+
+def owners(tensor: ShardMap) -> Ints:
     """Whose colour each box has: its writer's or, if that is unknown, its first holder's."""
-    held = scene.holders
-    first_holder = np.full(len(scene.boxes) + 1, -1, np.int64)
+    held = tensor.holders
+    first_holder = np.full(len(tensor.boxes) + 1, -1, np.int64)
     first_holder[held.boxes[::-1]] = held.ranks[::-1]
-    return np.where(scene.writers >= 0, scene.writers, first_holder[:-1])
+    return np.where(tensor.writers >= 0, tensor.writers, first_holder[:-1])
 
 
-def rank_fill(rank: int, solid: bool) -> str:
-    """Pale for what is only presumed, and behind the hatching of what is lost."""
-    return rank_color(rank) if solid else tint(rank_color(rank))
+def no_elements() -> Drawing:
+    drawing, box = Drawing(), Rect(0, 0, *_ROOMY_BOX)
+    drawing.boxes(box, PAPER, HOLLOW)
+    drawing.label_box(box, [["no elements"]], FAINT_INK)
+    return drawing
 
 
-def shards_panel(scene: ShardMap, room: Room) -> Drawing:
-    if 0 in scene.shape:
-        picture = Drawing()
-        box = Rect(0, 0, *ROOMY_BOX)
-        picture.boxes(box, PAPER, HOLLOW)
-        picture.label_box(box, [["no elements"]], FAINT_INK)
-        return picture
-    slabs = list(islice(scene.slabs(), _MOST_SLABS))
-    if len(slabs) == 1 and (corner := _corner(scene, room)):
+def shards_panel(tensor: ShardMap, room: Room) -> Drawing:
+    if 0 in tensor.shape:
+        return no_elements()
+    slabs = list(islice(tensor.slabs(), _MOST_SLABS))
+    if len(slabs) == 1 and (corner := _corner(tensor, room)):
         slabs = [slabs[0]._replace(label="whole"), corner]
-    per_row = ceil(sqrt(len(slabs))) if len(scene.dims) == 2 else 1
+    per_row = ceil(sqrt(len(slabs))) if len(tensor.dims) == 2 else 1
     each = Room(room.width / per_row - 8, room.height / ceil(len(slabs) / per_row) - 8)
-    tiles, labelled = zip(*(_slab(scene, slab, each) for slab in slabs), strict=True)
+    tiles, labelled = zip(*(_slab(tensor, slab, each) for slab in slabs), strict=True)
     picture = tiled(tiles, per_row, 8)
-    unnamed = np.setdiff1d(np.flatnonzero(scene.boxes.numel), [*chain(*labelled)]).astype(np.int64)
+    unnamed = np.setdiff1d(np.flatnonzero(tensor.boxes.numel), [*chain(*labelled)]).astype(np.int64)
     width = max(picture.width, 220)
-    return stacked([picture, *(paragraph(text, width) for text in _captions(scene, unnamed))], 4)
+    return stacked([picture, *(paragraph(text, width) for text in _captions(tensor, unnamed))], 4)
 
 
-def _corner(scene: ShardMap, room: Room) -> Slab | None:
+def _corner(tensor: ShardMap, room: Room) -> Slab | None:
     """The first few shards, if the whole tensor has too many to label."""
-    down, across = (None, None, *scene.dims)[-2:]
-    cuts = {dim: cut_points(scene.boxes, dim, scene.shape[dim]) for dim in scene.dims}
+    down, across = (None, None, *tensor.dims)[-2:]
+    cuts = {dim: cut_points(tensor.boxes, dim, tensor.shape[dim]) for dim in tensor.dims}
     thinnest = ((down, room.height / (SMALL_LINE + 2)), (across, room.width / 20))
     if all(dim is None or len(cuts[dim]) - 1 <= most for dim, most in thinnest):
         return None
-    sizes = list(scene.shape)
+    sizes = list(tensor.shape)
     for dim, points in cuts.items():
         sizes[dim] = int(points[: (3 if dim == across and down is not None else 9)][-1])
     return Slab("its start, enlarged", (0,) * len(sizes), tuple(sizes))
 
 
-def _slab(scene: ShardMap, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
+def _slab(tensor: ShardMap, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
     """One slab's picture, and the boxes that got a label."""
     drawing = Drawing()
-    numbers, parts = clip(scene.boxes, slab.offsets, slab.sizes)
-    view = project(slab, scene.dims, parts, room)
+    numbers, parts = clip(tensor.boxes, slab.offsets, slab.sizes)
+    view = project(slab, tensor.dims, parts, room)
     mark_offsets(drawing, view, parts)
-    rects, lost = view.rects(parts), scene.lost[numbers]
-    owner = owners(scene)[numbers]
-    certain = (owner == scene.writers[numbers]) & ~lost
+    rects, lost = view.rects(parts), tensor.lost[numbers]
+    owner = owners(tensor)[numbers]
+    certain = (owner == tensor.writers[numbers]) & ~lost
     fills = [rank_fill(*pair) for pair in zip(owner.tolist(), certain.tolist(), strict=True)]
     if not _fill(drawing, rects, fills) and slab.label:
         slab = slab._replace(label=f"{slab.label} (grey: too thin)")
     title = elided(slab.label, view.area.width + 20, SMALL, bold=True)
     drawing.text(view.area.x, 0, title, color=INK, bold=True)
     drawing.boxes(widened(rects[lost]), "none", LOST)
-    _mark_faults(drawing, scene, slab, view)
+    _mark_faults(drawing, tensor, slab, view)
     labelled = []
     for at in _roomy(rects):
         number, fill = int(numbers[at]), fills[at]
-        backing = fill if lost[at] or len(scene.overlaps) else None
-        if drawing.label_box(Rect(*rects[at]), _wordings(scene, number), text_color(fill), backing):
+        backing = fill if lost[at] or len(tensor.overlaps) else None
+        if drawing.label_box(
+            Rect(*rects[at]), _wordings(tensor, number), text_color(fill), backing
+        ):
             labelled.append(number)
     return drawing, labelled
 
@@ -122,10 +183,10 @@ def _fill(drawing: Drawing, rects: Floats, fills: list[str]) -> bool:
     return few
 
 
-def _mark_faults(drawing: Drawing, scene: ShardMap, slab: Slab, view: Projection) -> None:
+def _mark_faults(drawing: Drawing, tensor: ShardMap, slab: Slab, view: Projection) -> None:
     for boxes, fill, style, word in (
-        (scene.gaps, PAPER, LOST, "not stored"),
-        (scene.overlaps, "none", CLASH, "overlap"),
+        (tensor.gaps, PAPER, LOST, "not stored"),
+        (tensor.overlaps, "none", CLASH, "overlap"),
     ):
         faults = view.rects(clip(boxes, slab.offsets, slab.sizes)[1])
         drawing.boxes(widened(faults), fill, style)
@@ -138,50 +199,50 @@ def _roomy(rects: Floats) -> Ints:
     return roomy if len(roomy) <= _MOST_LABELS else roomy[:0]
 
 
-def _wordings(scene: ShardMap, number: int) -> Iterator[list[str]]:
+def _wordings(tensor: ShardMap, number: int) -> Iterator[list[str]]:
     """What to write in a box, fullest first."""
-    held = scene.holders
+    held = tensor.holders
     holds = (held.boxes == number) & (held.ranks >= 0)
     wrote, copies = (
         held.ranks[holds & held.wrote].tolist(),
         held.ranks[holds & ~held.wrote].tolist(),
     )
-    where = [region(*scene.boxes.box(number))] if scene.shape else []
+    where = [region(*tensor.boxes.box(number))] if tensor.shape else []
     if not wrote:
         yield from ([f"rank {copies[0]}?", *where], [f"{copies[0]}?"]) if copies else ()
         yield from (["rank unknown", *where], where or ["?"])
         return
     name = f"rank {wrote[0]}" if len(wrote) == 1 else f"ranks {number_runs(wrote, 3)}"
-    if scene.lost[number]:
+    if tensor.lost[number]:
         name += ": lost"
     if copies:
         yield [name, *where, f"presumably also {number_runs(copies, 4)}"]
         yield [name, *where, f"also {number_runs(copies, 3)}?"]
     yield from ([name, *where], [name, *" ".join(where).split()], ["  ".join([name, *where])])
-    yield from ([name], [str(scene.writers[number])])
+    yield from ([name], [str(tensor.writers[number])])
 
 
-def _captions(scene: ShardMap, unnamed: Ints) -> Iterator[str]:
+def _captions(tensor: ShardMap, unnamed: Ints) -> Iterator[str]:
     """Say in words what the picture has no room for."""
-    if scene.slab_count > _MOST_SLABS:
+    if tensor.slab_count > _MOST_SLABS:
         yield (
-            f"These are the first {_MOST_SLABS} of {scene.slab_count:,} slabs. "
+            f"These are the first {_MOST_SLABS} of {tensor.slab_count:,} slabs. "
             "Choose other dimensions with dims=."
         )
     if len(unnamed):
         few = len(unnamed) <= _MOST_LISTED
-        listed = [_described(scene, n) for n in (unnamed if few else unnamed[[0, 1, -1]])]
+        listed = [_described(tensor, n) for n in (unnamed if few else unnamed[[0, 1, -1]])]
         if not few:
             listed.insert(2, "…")
         yield f"{counted(len(unnamed), 'shard')} without a label: {'; '.join(listed)}."
-    empty = scene.boxes.numel == 0
+    empty = tensor.boxes.numel == 0
     if empty.any():
-        held = scene.holders
+        held = tensor.holders
         writers = held.ranks[np.append(empty, False)[held.boxes] & held.wrote & (held.ranks >= 0)]
         whose = f", written by {rank_list(writers)}" if len(writers) else ""
         yield f"{counted(int(empty.sum()), 'empty shard')}{whose}."
 
 
-def _described(scene: ShardMap, number: int) -> str:
-    where, writer = region(*scene.boxes.box(number)), scene.writers[number]
+def _described(tensor: ShardMap, number: int) -> str:
+    where, writer = region(*tensor.boxes.box(number)), tensor.writers[number]
     return f"rank {writer} {where}" if writer >= 0 else where
