@@ -122,9 +122,9 @@ class Chart:
             if not lines:
                 return beside, 0
             style |= {"va": "bottom" if up else "top", "size": "small", **LITERAL}
-            where = {"xycoords": (ax.transAxes, beside), "textcoords": "offset fontsize"}
+            style |= {"xycoords": (ax.transAxes, beside), "textcoords": "offset fontsize"}
             shift = (0, 0.5 if up else -0.5)
-            return ax.annotate("\n".join(lines), (0, up), shift, **where, **style), len(lines)
+            return ax.annotate("\n".join(lines), (0, up), shift, **style), len(lines)
 
         lowest, warned = caption(warnings, ax.transAxes, True, color=DAMAGE_COLOR)
         _, told = caption(facts, lowest, True)

@@ -189,7 +189,10 @@ class _Packer:
             digest.update(column.tobytes())
         # Where a box has several copies, damage decides which one is shown.
         digest.update(self._content.health.diagnosis.damaged[tensor.rows].tobytes())
-        recorded = layout.evidence == "recorded" and (layout.mesh, layout.placements)
+        recorded = layout.evidence == "recorded" and (
+            layout.likeliest and layout.likeliest.mesh,
+            layout.pair[1],
+        )
         return tensor.shape, digest.digest(), recorded
 
     def _drawing(self, first: ShardMap) -> int | None:

@@ -114,7 +114,7 @@ def test_exact_keys_win_and_the_catch_all_comes_last():
         ("S(2), R", UsageError, r"Shard\(2\) does not fit"),
         ({"a.*": [Shard(0)]}, UsageError, "1 placement, but the mesh 2×2 has 2"),
         ({"a.*": {"cp": Shard(0)}}, UsageError, "no dimension named 'cp'"),
-        ({3: "R, R"}, UsageError, "not 3"),
+        ({3: "R, R"}, UsageError, "not int"),
     ],
 )
 def test_rules_that_cannot_apply_are_refused(spec, error, cause):

@@ -4,6 +4,7 @@ from math import prod
 
 import numpy as np
 from matplotlib.axis import Axis, Tick
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
@@ -87,6 +88,8 @@ def words(figure):
 
 
 def rendered(figure):
+    if not isinstance(figure.canvas, FigureCanvasAgg):
+        FigureCanvasAgg(figure).draw()
     if figure.stale:
         figure.canvas.draw()
     return np.asarray(figure.canvas.buffer_rgba())

@@ -172,6 +172,7 @@ def _choose_scale(ax: Axes, values: Floats) -> None:
     elif len(sizes) and sizes.max() > 100 * (typical := np.median(sizes)):
         decades = np.log10(sizes.max()) - np.log10(typical)
         ax.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(typical)), linscale=decades / 2)
+        ax.locator_params("y", numticks=6)
 
 
 def _fitted(names: Iterable[str], chart: Chart) -> list[str]:

@@ -124,7 +124,7 @@ def traffic_figure(traffic: Traffic, ax: Axes | None = None) -> Figure:
     values, most = np.ma.masked_equal(matrix, 0), max(matrix.max(), 1)
     image = ax.imshow(values, shades, vmin=0, vmax=most, aspect="auto", extent=extent)
     image.set_interpolation("nearest")
-    ax.figure.colorbar(image, ax.inset_axes((1.03, 0, 0.04, 1)), format=byte_ticks())
+    ax.figure.colorbar(image, ax=ax, format=byte_ticks())
     if chart.room.width > 55 * (columns + 2) and chart.room.height > 15 * (rows + 6):
         for row, column in np.argwhere(matrix):
             ink = text_color(to_hex(shades(matrix[row, column] / most)))
@@ -139,4 +139,4 @@ def traffic_figure(traffic: Traffic, ax: Axes | None = None) -> Figure:
         facts.append(f"A cell sums {down} saving by {across} loading ranks.")
     if has_unknown:
         facts.append("The last row is for files whose writer is unknown.")
-    return chart.finish("Traffic from saving to loading ranks", facts, share=0.8)
+    return chart.finish("Traffic from saving to loading ranks", facts, share=0.75)
