@@ -15,15 +15,13 @@ if _TYPE_CHECKING:
     from dcp_inspect.compare.diff.report import Diff
     from dcp_inspect.display.report import Report
     from dcp_inspect.formats.pickle.placeholder import Placeholder
-    from dcp_inspect.live.api import (
-        check_resume,
-        check_state,
-        launch,
-        roundtrip,
-        roundtrip_matrix,
-    )
+    from dcp_inspect.live.launcher.launch import launch
     from dcp_inspect.live.playground import playground
     from dcp_inspect.live.recording import RecordingPlanner
+    from dcp_inspect.live.state.review import check_state
+    from dcp_inspect.live.trips.matrix import roundtrip_matrix
+    from dcp_inspect.live.trips.resume import check_resume
+    from dcp_inspect.live.trips.roundtrip import roundtrip
     from dcp_inspect.preflight.planner import RenamingPlanner
     from dcp_inspect.runs.scan import Scan
 
@@ -55,7 +53,11 @@ __all__ = [
 # Imported on first use, because some need torch, which takes seconds.
 _HOMES = {
     "live.playground": ("playground",),
-    "live.api": ("check_resume", "check_state", "launch", "roundtrip", "roundtrip_matrix"),
+    "live.launcher.launch": ("launch",),
+    "live.state.review": ("check_state",),
+    "live.trips.roundtrip": ("roundtrip",),
+    "live.trips.matrix": ("roundtrip_matrix",),
+    "live.trips.resume": ("check_resume",),
     "preflight.planner": ("RenamingPlanner",),
     "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
     "formats.pickle.placeholder": ("Placeholder",),

@@ -72,3 +72,7 @@ def near_names(wanted: str, names: Collection[str], limit: int = 3) -> list[str]
     parts = set(wanted.split("."))
     likeliest = sorted(names, key=lambda name: len(parts ^ set(name.split("."))))[:500]
     return difflib.get_close_matches(wanted[:300], [n for n in likeliest if len(n) < 1000], limit)
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -36,7 +36,7 @@ from dcp_inspect.wording import byte_size, counted, printable, shape_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from dcp_inspect.live.trips.reports import RoundTripReport
+    from dcp_inspect.live.trips.roundtrip import RoundTripReport
 
 _MOST_DRAWN_RANKS = 256
 _MOST_DIMENSIONS = 8
@@ -89,7 +89,7 @@ class Playground(SettingsWidget):
 
     def run(self) -> RoundTripReport:
         """Launch real ranks, save and load with torch, and compare every element."""
-        from dcp_inspect.live.api import roundtrip_matrix
+        from dcp_inspect.live.trips.matrix import roundtrip_matrix
 
         (save, load), shape = self._sides.values(), self.shape
         if max(_rank_count(save.mesh), _rank_count(load.mesh)) > _MOST_RUN_RANKS:

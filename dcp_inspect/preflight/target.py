@@ -20,9 +20,7 @@ from dcp_inspect.geometry.placements import is_scattered
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Parameter, Target, Wanted
 from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.pieces import describe_error
-from dcp_inspect.values.in_memory.quiet import without_routine_notices
-from dcp_inspect.values.in_memory.untouched import optimizers_untouched
+from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.values.torch_private import (
     ShardedTensor,
     flatten_sharded_tensors,
@@ -31,7 +29,7 @@ from dcp_inspect.values.torch_private import (
     local_tensor,
     spell_placement,
 )
-from dcp_inspect.wording import counted, quoted, shape_text, some
+from dcp_inspect.wording import counted, describe_error, quoted, shape_text, some
 
 
 def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:

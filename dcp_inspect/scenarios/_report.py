@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import Page, Table
 from dcp_inspect.display.report import Report, outcome_page
-from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.live.api import roundtrip
-from dcp_inspect.live.trips.reports import RoundTripReport
-
-if TYPE_CHECKING:
-    import pandas as pd
+from dcp_inspect.findings import Aspect, Outcome
+from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.launcher.protocol import Device
+from dcp_inspect.live.trips.roundtrip import RoundTripReport, roundtrip
 
 _RIGHT = "right"
 _CASES = {"case": TEXT, "keys": "int64", "expected": TEXT, "found": TEXT, "ok": "bool"}
@@ -39,26 +39,28 @@ class Scenario:
     obstacle: Callable[[str], str | None] = lambda device: None  # why it cannot run here
 
 
-class _Row(NamedTuple):
-    case: str
-    keys: int
-    expected: str
-    found: str
-    ok: bool
-
-
 class ScenarioReport(Report):
-    """`reports` has each case's round trip by name. `skipped` says why nothing ran, or is None."""
+    """What `scenarios.run` returns. `reports` has each case's round trip by name. `skipped` says
+    why nothing ran, or is None."""
 
-    def __init__(
-        self,
-        outcome: Outcome,
-        rows: Sequence[_Row],
-        reports: Mapping[str, RoundTripReport],
-        skipped: str | None,
-    ) -> None:
-        super().__init__(outcome)
-        self._rows, self.reports, self.skipped = rows, reports, skipped
+    def __init__(self, name: str, scenario: Scenario, device: Device) -> None:
+        self.skipped = scenario.obstacle(device)
+        self.reports: dict[str, RoundTripReport] = {}
+        self._rows, findings = [], []
+        for one in () if self.skipped else scenario.cases:
+            report = self.reports[one.name] = one.run(device=device)
+            errors = [f.code for f in report._outcome.findings if f.severity == "error"]
+            codes = list(dict.fromkeys(errors)) or [_RIGHT]
+            found, ok = ", ".join(codes), one.expected in codes
+            self._rows.append((one.name, len(report._keys), one.expected, found, ok))
+            if not ok:
+                message = f"'{one.name}' should give '{one.expected}', and gave '{found}'."
+                fix = "Read that case in `.reports`."
+                findings.append(CODES.finding("unexpected-outcome", message, fix))
+        if self.skipped:
+            findings.append(CODES.finding("skipped", f"Nothing was run: {self.skipped}.", ""))
+        not_checked = (Aspect("cases", "every case"),) if self.skipped else ()
+        super().__init__(Outcome(f"{name}: {scenario.about}", tuple(findings), (), not_checked))
 
     @property
     def cases(self) -> pd.DataFrame:
@@ -69,31 +71,3 @@ class ScenarioReport(Report):
         if self.skipped:
             return Page(f"SKIPPED: {self._outcome.title}", "info", [("reason", self.skipped)])
         return outcome_page(self._outcome, [Table("Cases", list(_CASES), self._rows)])
-
-
-def run(name: str, scenario: Scenario, device: str) -> ScenarioReport:
-    outcome = Outcome(f"{name}: {scenario.about}")
-    if reason := scenario.obstacle(device):
-        note = Finding("info", "skipped", f"Nothing was run: {reason}.", "")
-        skipped = replace(outcome, findings=(note,), not_checked=("every case",))
-        return ScenarioReport(skipped, [], {}, reason)
-    reports = {one.name: one.run(device=device) for one in scenario.cases}
-    rows = [_row(one, reports[one.name]) for one in scenario.cases]
-    findings = tuple(
-        Finding(
-            "error",
-            "unexpected-outcome",
-            f"'{row.case}' should give '{row.expected}', and gave '{row.found}'.",
-            "Read that case in `.reports`.",
-        )
-        for row in rows
-        if not row.ok
-    )
-    return ScenarioReport(replace(outcome, findings=findings), rows, reports, None)
-
-
-def _row(one: Case, report: RoundTripReport) -> _Row:
-    plain = report.to_dict()
-    errors = [found["code"] for found in plain["findings"] if found["severity"] == "error"]
-    codes = list(dict.fromkeys(errors)) or [_RIGHT]
-    return _Row(one.name, len(plain["keys"]), one.expected, ", ".join(codes), one.expected in codes)

@@ -5,6 +5,7 @@ Importing this module imports torch.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ __all__ = [
     "default_store",
     "flatten_sharded_tensors",
     "flatten_state_dict",
+    "import_dynamo",
     "local_chunks",
     "local_tensor",
     "sharded_tensor",
@@ -48,6 +50,11 @@ __all__ = [
 ]
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def import_dynamo() -> None:
+    """It takes seconds, and the first optimizer step or DTensor operation would import it."""
+    import_module("torch._dynamo")
 
 
 def spell_placement(placement: Placement, ndim: int | None = None) -> str:

@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
 from dcp_inspect.live.launcher.devices import backend_config, choose
-from dcp_inspect.live.launcher.relay import Relay
+from dcp_inspect.live.launcher.monitor import OutputRelay
 from tests.live.processes import eventually, noted_pids, running
 
 
@@ -144,7 +144,7 @@ def test_output_is_labelled_and_includes_that_of_native_code(capsys):
 
 
 def test_lines_that_arrive_in_pieces_are_not_mixed(capsys):
-    relay, accent = Relay(), "é".encode()
+    relay, accent = OutputRelay(), "é".encode()
     relay.feed(0, "stdout", b"caf" + accent[:1])
     relay.feed(1, "stdout", b"[Gloo] Rank 1 is connected to 3 peer ranks. Expected: 3\n\r50%\r")
     relay.feed(0, "stdout", accent[1:] + b"\n")

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_inspect as di
-from dcp_inspect.live.trips import crews
+from dcp_inspect.live.trips import runner
 from tests import versions
 from tests.live.processes import errors
 
@@ -15,8 +15,8 @@ LAYOUTS = [(2, "Shard(0)"), (2, [Shard(1)]), ({"dp": 1, "tp": 2}, "R, S(0)"), (3
 
 
 def test_sixteen_pairs_take_two_launches_for_each_world_size(monkeypatch):
-    sizes, run = [], crews.run
-    monkeypatch.setattr(crews, "run", lambda fn, n, *rest: sizes.append(n) or run(fn, n, *rest))
+    sizes, run = [], runner.launch
+    monkeypatch.setattr(runner, "launch", lambda fn, n, *rest: sizes.append(n) or run(fn, n, *rest))
     matrix = di.roundtrip_matrix(LAYOUTS)
     assert sizes == [2, 3, 2, 3]
     assert matrix.ok and matrix.pairs.ok.tolist() == [True] * 16

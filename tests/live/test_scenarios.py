@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.scenarios import _fsdp1, _report
+from dcp_inspect.scenarios import _report, _training
 
 NEEDS_GPU = "fsdp1-cpu-offload"
 
@@ -34,14 +34,14 @@ def test_offload_is_skipped_without_an_accelerator():
 
 def test_a_changed_state_dict_config_fails_the_scenario():
     def build(mesh):
-        state = _fsdp1._full_type(_fsdp1.ShardingStrategy.FULL_SHARD, mesh)
-        _fsdp1.FSDP.set_state_dict_type(
-            state["trainer"].model, _fsdp1.StateDictType.FULL_STATE_DICT
+        state = _training._full_type(_training.ShardingStrategy.FULL_SHARD, mesh)
+        _training.FSDP.set_state_dict_type(
+            state["trainer"].model, _training.StateDictType.FULL_STATE_DICT
         )
         return state
 
-    case = _report.case("meddling", build, 2, verify=_fsdp1._unchanged)
-    report = _report.run("trial", _report.Scenario("", [case]), "cpu")
+    case = _report.case("meddling", build, 2, verify=_training._unchanged)
+    report = _report.ScenarioReport("trial", _report.Scenario("", [case]), "cpu")
     assert not report.ok and report.cases.found[0] == "verify-failed"
 
 

@@ -26,7 +26,7 @@ _CACHED_FUNCTION = type(lru_cache(print))
 _UNPICKLED_BADLY = re.compile(r"float[48]_|uint(16|32|64)|complex32|bits")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.code_files: set[str] = set()
@@ -50,7 +50,7 @@ def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
     return lru_cache(**parameters)(function)
 
 
-class _CallPickler(_Pickler):
+class _CallPickler(_CodePickler):
     def __init__(self, file: IO[bytes], cleanup: ExitStack) -> None:
         super().__init__(file)
         self.definitions: Definitions = {}
@@ -127,7 +127,7 @@ def write_result(file: IO[bytes], value: object, definitions: Definitions) -> No
     # Sent back by value, a class would overwrite the methods of the caller's original.
     identities = {id(definition): identity for identity, definition in definitions.items()}
 
-    class ResultPickler(_Pickler):
+    class ResultPickler(_CodePickler):
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in identities:
                 return _definition, (identities[id(obj)],)

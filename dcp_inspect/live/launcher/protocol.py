@@ -3,13 +3,21 @@
 import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+Device = Literal["auto", "cpu", "cuda"]
+Stream = Literal["stdout", "stderr"]
+DEFAULT_TIMEOUT = 600.0
 STACK_SIGNAL = signal.SIGUSR2
 RELEASE = "release"
 LINGER_SECONDS = 10.0
 """How long a rank outlives its function. Leaving at once would cut off peers that are still
 receiving; never leaving would hide, until the timeout, that a peer waits for it in vain."""
+
+
+def device_problem(device: object) -> str | None:
+    known = device in get_args(Device)
+    return None if known else f'device must be "auto", "cpu" or "cuda", not {device!r}.'
 
 
 class Frame(NamedTuple):
@@ -19,12 +27,12 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchOrder:
     """The function and the results may be large, so they travel as files in `folder`."""
 
     folder: Path
     world_size: int
-    device: str
+    device: Device
     timeout: float | None
     environment: dict[str, str]
     cwd: str
@@ -43,20 +51,18 @@ class Job:
 
 
 class Devices(NamedTuple):
-    device: str
-    backend: str
+    """What a rank runs on. It sends this once it is ready to call the function."""
+
+    device: Literal["cpu", "cuda"]
+    backend: Literal["gloo", "nccl"]
 
 
 class Started(NamedTuple):
     pid: int
 
 
-class Ready(NamedTuple):
-    devices: Devices
-
-
 class Output(NamedTuple):
-    stream: str  # "stdout" or "stderr"
+    stream: Stream
     data: bytes
 
 
@@ -77,4 +83,4 @@ class Exited(NamedTuple):
     code: int  # negative for a signal
 
 
-Event = Started | Ready | Output | Returned | Raised | Exited
+Event = Started | Devices | Output | Returned | Raised | Exited

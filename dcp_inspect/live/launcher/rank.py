@@ -24,9 +24,8 @@ from dcp_inspect.live.launcher.protocol import (
     LINGER_SECONDS,
     STACK_SIGNAL,
     Frame,
-    Job,
+    LaunchOrder,
     Raised,
-    Ready,
     Returned,
 )
 
@@ -37,20 +36,20 @@ _PR_SET_PDEATHSIG = 1
 _CALL_HINT = "launch calls fn(*args) and passes no rank: ask torch.distributed.get_rank()."
 
 
-def run_rank(job: Job, rank: int, channel: Connection[Any, Any]) -> None:
+def run_rank(order: LaunchOrder, rank: int, channel: Connection[Any, Any]) -> None:
     failing = "could not start:"
     try:
-        _leave_stack_on_death(job, rank)
-        _become(job, rank)
-        chosen = devices.join_group(job, rank)
+        _leave_stack_on_death(order, rank)
+        _become(order, rank)
+        chosen = devices.join_group(order, rank)
         failing = "could not unpickle the function or its arguments:"
-        with job.call_file.open("rb") as file:
+        with order.call_file.open("rb") as file:
             fn, args, definitions = pickling.read_call(file)
-        channel.send(Ready(chosen))
+        channel.send(chosen)
         failing = "raised"
         value = fn(*args)
         failing = "returned a value that cannot be pickled:"
-        with job.result_file(rank).open("wb") as file:
+        with order.result_file(rank).open("wb") as file:
             pickling.write_result(file, value, definitions)
     except BaseException as error:  # CheckpointException is not an Exception
         report = _describe(error, failing, rank)
@@ -64,7 +63,7 @@ def run_rank(job: Job, rank: int, channel: Connection[Any, Any]) -> None:
         channel.poll(LINGER_SECONDS)
 
 
-def _become(job: Job, rank: int) -> None:
+def _become(order: LaunchOrder, rank: int) -> None:
     """Replace what the server froze with what a new process of the caller would have."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -72,19 +71,19 @@ def _become(job: Job, rank: int) -> None:
         open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for fd in (1, 2)
     )
-    os.chdir(job.cwd)
-    sys.path[:], sys.argv[:] = job.sys_path, job.argv
+    os.chdir(order.cwd)
+    sys.path[:], sys.argv[:] = order.sys_path, order.argv
     importlib.invalidate_caches()
     os.environ.clear()
-    os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(order.environment, RANK=str(rank), LOCAL_RANK=str(rank))
     threads = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)  # as torchrun does
     torch.default_generator.seed()
     np.random.seed()
 
 
-def _leave_stack_on_death(job: Job, rank: int) -> None:
-    stack = os.open(job.stack_file(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+def _leave_stack_on_death(order: LaunchOrder, rank: int) -> None:
+    stack = os.open(order.stack_file(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack)
     faulthandler.register(STACK_SIGNAL, stack)
     for fatal in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

@@ -22,7 +22,7 @@ _PLUMBING = re.compile(r"_.*|<.*|wrapper|wrapped|inner(_func)?|decorate_context"
 _LAUNCHER = os.path.dirname(__file__)
 
 
-class Place(NamedTuple):
+class UserLine(NamedTuple):
     """A line of the user's, and what it called: for example 'save (gather)'."""
 
     frame: Frame
@@ -51,14 +51,14 @@ def _unescaped(text: str) -> str:
     return text.encode().decode("unicode_escape", "replace")
 
 
-def place(stack: list[Frame]) -> Place | None:
+def user_line(stack: list[Frame]) -> UserLine | None:
     """None if the stack is not inside the launched function."""
     runner = [i for i, frame in enumerate(stack) if frame.name == "run_rank"]
     stack = stack[runner[0] + 1 :] if runner else stack
     for is_foreign in (is_installed, _is_runtime):
         own = [i for i, frame in enumerate(stack) if not is_foreign(frame.file)]
         if own:
-            return Place(stack[own[-1]], _call(stack[own[-1] + 1 :]))
+            return UserLine(stack[own[-1]], _call(stack[own[-1] + 1 :]))
     return None
 
 
@@ -89,19 +89,19 @@ def _is_runtime(file: str) -> bool:
     return standard or file.startswith(("<frozen", _LAUNCHER)) or "-packages/torch/" in file
 
 
-def grouped(places: Mapping[int, Place | str]) -> str:
+def grouped(places: Mapping[int, UserLine | str]) -> str:
     """'ranks 0, 1, 3 in all_reduce at line 7; rank 2 at line 9', then those lines."""
-    groups: dict[Place | str, list[int]] = {}
+    groups: dict[UserLine | str, list[int]] = {}
     for rank in sorted(places):
         groups.setdefault(places[rank], []).append(rank)
     summary = "; ".join(
-        f"{rank_list(ranks)} {where.phrase() if isinstance(where, Place) else where}"
+        f"{rank_list(ranks)} {where.phrase() if isinstance(where, UserLine) else where}"
         for where, ranks in groups.items()
     )
     listings = [
         f"{rank_list(ranks)}:\n{where.listing()}"
         for where, ranks in groups.items()
-        if isinstance(where, Place)
+        if isinstance(where, UserLine)
     ]
     return "\n".join([f"{summary}.", *listings])
 

@@ -1,4 +1,4 @@
-"""Findings from all ranks' inventories."""
+"""Findings from what all ranks hold."""
 
 from __future__ import annotations
 
@@ -6,89 +6,74 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import combinations
 from typing import TypeVar
 
-from dcp_inspect.findings import Finding, Severity
+from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.boxes import Box, Boxes, coverage
-from dcp_inspect.values.in_memory.records import Holding, Inventory
+from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.records import Holding, by_key
+from dcp_inspect.live.state.conversation import RankState
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
 
-# code: (severity, consequence, fix)
-_DEFECTS: dict[str, tuple[Severity, str, str]] = {
+# code: (consequence, fix)
+_DEFECTS: dict[str, tuple[str, str]] = {
     "partial-placement": (
-        "error",
         "Each rank holds only a summand, which DCP refuses or stores as if it were the value.",
         "Reduce it first: `tensor.redistribute(placements=[Replicate(), ...])`.",
     ),
     "strided-shard": (
-        "error",
         "A rank's elements are not one block, but DCP treats them as one: it refuses the save, "
         "or silently puts them in the wrong places.",
         "Redistribute it to Shard or Replicate, or keep the Shard that the strided one goes with.",
     ),
     "local-shape": (
-        "error",
         "A save succeeds, and what it wrote cannot be loaded.",
         "Cut as torch.chunk does, and pass the true `shape=` and `stride=` to `from_local`.",
     ),
     "meta-tensor": (
-        "error",
         "It has no values to save.",
         "Materialise it with `to_empty(device=...)` and initialise it.",
     ),
     "unpicklable-value": (
-        "error",
         "The save fails while writing, and leaves no .metadata.",
         "Store plain data that describes it.",
     ),
     "duplicate-key": (
-        "error",
         "DCP joins nested keys with dots, and refuses a repeat.",
         "Rename one of them.",
     ),
     "nested-stateful": (
-        "warning",
         "DCP calls `state_dict` only at the top level: this one is pickled whole, and a load "
         "replaces it instead of filling it.",
         "Move it to the top level, or store its `state_dict()`.",
     ),
     "non-string-key": (
-        "warning",
         "A load stores the value under the key's string, and leaves the original entry as it was.",
         "Use string keys, or convert them back after loading.",
     ),
     "unreadable-value": (
-        "warning",
         "Its values were not compared.",
         "Check this key yourself, or store it as a plain tensor.",
     ),
 }
 
 
-def ranks_by(values: Mapping[int, _T], feature: Callable[[_T], _K]) -> dict[_K, list[int]]:
+def _ranks_by(values: Mapping[int, _T], feature: Callable[[_T], _K]) -> dict[_K, list[int]]:
     groups: dict[_K, list[int]] = {}
     for rank, value in values.items():
         groups.setdefault(feature(value), []).append(rank)
     return groups
 
 
-def by_key(per_rank: Mapping[int, Mapping[str, _T]]) -> dict[str, dict[int, _T]]:
-    table: dict[str, dict[int, _T]] = {}
-    for rank, entries in per_rank.items():
-        for key, entry in entries.items():
-            table.setdefault(key, {})[rank] = entry
-    return table
-
-
-def stateful_faults(ranks: Mapping[int, Inventory]) -> Iterator[Finding]:
+def stateful_faults(ranks: Mapping[int, RankState]) -> Iterator[Finding]:
     """What would make a save or a load hang or raise before it reaches any tensor."""
-    raised = by_key({rank: inventory.raised for rank, inventory in ranks.items()})
+    raised = by_key({rank: own.raised for rank, own in ranks.items()})
     for key, errors in raised.items():
         message = f"{quoted(key)}.state_dict() raised on {rank_list(errors)}: {errors[min(errors)]}"
         fix = "Mend it: in a save, the other ranks would wait for these."
-        yield Finding("error", "state-dict-failed", message, fix, key, rank=min(errors))
-    stopped = by_key({rank: inventory.stopped for rank, inventory in ranks.items()})
+        yield CODES.finding("state-dict-failed", message, fix, key, rank=min(errors))
+    stopped = by_key({rank: own.stopped for rank, own in ranks.items()})
     for key, stops in stopped.items():
         if key in raised:
             continue
@@ -99,52 +84,44 @@ def stateful_faults(ranks: Mapping[int, Inventory]) -> Iterator[Finding]:
         if lacking:
             message = f"{runs}, but the key is missing on {rank_list(lacking)}. This would hang."
             fix = "Give every rank of that group the same Stateful under the same key."
-            yield Finding("error", "stateful-missing", message, fix, key, rank=min(lacking))
+            yield CODES.finding("stateful-missing", message, fix, key, rank=min(lacking))
         else:
             message = f"{runs} on rank {min(stops)} with no match on {rank_list(first.absent)}."
             fix = "Make the same collective calls on every rank, or a save will hang or abort."
-            yield Finding("error", "collective-mismatch", message, fix, key, rank=first.absent[0])
+            yield CODES.finding("collective-mismatch", message, fix, key, rank=first.absent[0])
 
 
-def order_faults(ranks: Mapping[int, Inventory]) -> Iterator[Finding]:
-    orders = ranks_by(ranks, lambda own: tuple(k for k in own.statefuls if k in own.communicating))
+def order_faults(ranks: Mapping[int, RankState]) -> Iterator[Finding]:
+    orders = _ranks_by(ranks, lambda own: tuple(k for k in own.statefuls if k in own.communicating))
     for one, other in combinations(orders, 2):
         mine, theirs = [k for k in one if k in other], [k for k in other if k in one]
         if mine != theirs:
             key = next(a for a, b in zip(mine, theirs, strict=True) if a != b)
-            yield Finding(
-                "error",
-                "stateful-order",
+            message = (
                 f"Statefuls that run collectives come in different orders: {some(mine)} on "
                 f"{rank_list(orders[one])}, but {some(theirs)} on {rank_list(orders[other])}. "
-                "`save` calls them in that order, so it would store wrong values, hang or abort.",
-                "Build the dict in one order on every rank, or save `dict(sorted(state.items()))`.",
-                key,
-                rank=orders[other][0],
+                "`save` calls them in that order, so it would store wrong values, hang or abort."
             )
+            fix = "Build the dict in one order on all ranks, or save `dict(sorted(state.items()))`."
+            yield CODES.finding("stateful-order", message, fix, key, rank=orders[other][0])
             return
 
 
 def defects(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
     faulty = {rank: holding.defect for rank, holding in held.items() if holding.defect}
-    for code, ranks in ranks_by(faulty, lambda defect: defect.code).items():
-        severity, consequence, fix = _DEFECTS[code]
-        message = f"{quoted(key)} {faulty[ranks[0]].detail} on {rank_list(ranks)}. {consequence}"
-        yield Finding(severity, code, message, fix, key, rank=ranks[0])
+    for code, ranks in _ranks_by(faulty, lambda defect: defect[0]).items():
+        consequence, fix = _DEFECTS[code]
+        message = f"{quoted(key)} {faulty[ranks[0]][1]} on {rank_list(ranks)}. {consequence}"
+        yield CODES.finding(code, message, fix, key, rank=ranks[0])
 
 
 def disagreements(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
-    kinds = ranks_by(held, lambda holding: holding.kind)
+    kinds = _ranks_by(held, lambda holding: holding.kind)
     if len(kinds) > 1:
-        listed = [f"{kind} on {rank_list(ranks)}" for kind, ranks in kinds.items()]
-        yield Finding(
-            "error",
-            "shapes-differ",
-            f"{quoted(key)} is {_first_few(listed)}. DCP keeps one rank's and drops the others.",
-            "If it is sharded, make it a DTensor. Otherwise put the rank in the key.",
-            key,
-            rank=list(kinds.values())[1][0],
-        )
+        listed = _first_few([f"{kind} on {rank_list(ranks)}" for kind, ranks in kinds.items()])
+        message = f"{quoted(key)} is {listed}. DCP keeps one rank's and drops the others."
+        fix = "If it is sharded, make it a DTensor. Otherwise put the rank in the key."
+        yield CODES.finding("shapes-differ", message, fix, key, rank=list(kinds.values())[1][0])
         return
     copies: dict[Box, dict[int, str | None]] = {}
     for rank, holding in held.items():
@@ -152,7 +129,7 @@ def disagreements(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
             copies.setdefault(box, {})[rank] = digest
     for box, digests in copies.items():
         if len(set(digests.values()) - {None}) > 1:
-            yield _values_differ(key, held, box, list(ranks_by(digests, str).values()))
+            yield _values_differ(key, held, box, list(_ranks_by(digests, str).values()))
             break
     shape = next(iter(held.values())).shape
     if shape is not None and not any(holding.defect for holding in held.values()):
@@ -163,36 +140,30 @@ def _values_differ(
     key: str, held: Mapping[int, Holding], box: Box, groups: list[list[int]]
 ) -> Finding:
     shape = held[groups[0][0]].shape
-    if shape is None:
-        listed = [f"{held[ranks[0]].layout} on {rank_list(ranks)}" for ranks in groups]
-    else:
-        listed = [f"one on {rank_list(ranks)}" for ranks in groups]
+    listed = [f"{held[g[0]].layout if shape is None else 'one'} on {rank_list(g)}" for g in groups]
     where = f" in {region(*box)}" if shape and box[1] != shape else ""
-    return Finding(
-        "error",
-        "values-differ",
+    message = (
         f"{quoted(key)} has {len(groups)} different values{where}: {_first_few(listed)}. "
-        "DCP stores one of them, and every rank gets that one back.",
-        "Put the rank or the pipeline stage in the key, or make the ranks agree before saving.",
-        key,
-        rank=min(reversed(groups), key=len)[0],
+        "DCP stores one of them, and every rank gets that one back."
     )
+    fix = "Put the rank or the pipeline stage in the key, or make the ranks agree before saving."
+    return CODES.finding("values-differ", message, fix, key, rank=min(groups[::-1], key=len)[0])
 
 
 def _tiling_faults(key: str, shape: tuple[int, ...], boxes: Boxes) -> Iterator[Finding]:
     if (boxes.offsets < 0).any() or (boxes.ends > shape).any():
         message = f"{quoted(key)} has shards outside its shape {shape}. The save would be refused."
-        yield Finding("error", "shards-outside", message, "Correct the shards' offsets.", key)
+        yield CODES.finding("shards-outside", message, "Correct the shards' offsets.", key)
     gaps, overlaps = coverage(boxes, (0,) * len(shape), shape)
     if len(gaps):
         message = f"No rank holds {quoted(key)}{_first_few([region(*box) for box in gaps])}."
         fix = "Every rank that has a shard must pass this key and take part in the save."
-        yield Finding("error", "shards-missing", message, fix, key)
+        yield CODES.finding("shards-missing", message, fix, key)
     if len(overlaps):
         where = _first_few([region(*box) for box in overlaps])
         message = f"Different shards of {quoted(key)} overlap in {where}."
         fix = "Give the key one layout on all ranks, or a name for each layout."
-        yield Finding("error", "shards-overlap", message, fix, key)
+        yield CODES.finding("shards-overlap", message, fix, key)
 
 
 def uneven_keys(table: Mapping[str, Mapping[int, Holding]], world: int) -> Iterator[Finding]:
@@ -200,7 +171,7 @@ def uneven_keys(table: Mapping[str, Mapping[int, Holding]], world: int) -> Itera
         message = (
             f"{counted(len(partial), 'key is', 'keys are')} on some ranks only: {some(partial, 3)}."
         )
-        yield Finding("info", "keys-differ", f"{message} DCP saves the union.", "")
+        yield CODES.finding("keys-differ", f"{message} DCP saves the union.", "")
 
 
 def _first_few(parts: list[str], limit: int = 4) -> str:

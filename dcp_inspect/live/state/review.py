@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
+from dcp_inspect.display.report import Report
 from dcp_inspect.errors import UsageError
-from dcp_inspect.findings import Finding, Outcome
+from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.records import Holding, by_key
 from dcp_inspect.live.state import faults
-from dcp_inspect.live.state.board import AbsentError, Board
-from dcp_inspect.live.state.gate import resolve
+from dcp_inspect.live.state.conversation import AbsentError, Conversation, RankState, resolve
+from dcp_inspect.live.state.holdings import holding
 from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.pieces import holding
-from dcp_inspect.values.in_memory.quiet import without_routine_notices
-from dcp_inspect.values.in_memory.records import Defect, Holding, Inventory
+from dcp_inspect.values.in_memory.untouched import without_routine_notices
 from dcp_inspect.wording import counted, rank_list
 
 Purpose = Literal["save", "rank-local save", "load"]
@@ -31,7 +32,7 @@ _HARMLESS: dict[Purpose, set[str]] = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StateVerdict:
     """The same on every rank. If `blocked`, DCP would hang or raise in a Stateful."""
 
     findings: tuple[Finding, ...]
@@ -40,46 +41,43 @@ class Verdict:
     first_holder: Mapping[str, int] = field(default_factory=dict)  # by digest
 
 
-@dataclass(frozen=True)
-class Review:
-    verdict: Verdict
+class RankReview(NamedTuple):
+    verdict: StateVerdict
     resolved: dict[Any, Any]
     holdings: dict[str, Holding]
 
 
-def review(state: object, board: Board, purpose: Purpose) -> Review:
+def review(state: object, talk: Conversation, purpose: Purpose) -> RankReview:
     if not isinstance(state, Mapping):
         raise UsageError(
             f"A state dict is needed, not a {type(state).__name__}. Put modules and optimizers in "
             "a dict, as in {'model': model}."
         )
-    inventory = Inventory()
+    mine = RankState()
     try:
-        resolved = resolve(state, board, inventory)
+        resolved = resolve(state, talk, mine)
         for leaf in leaves(resolved):
             held = holding(leaf, digests=purpose != "load")
-            if leaf.key in inventory.holdings:
-                held = held._replace(defect=Defect("duplicate-key", "is the name of two values"))
-            inventory.holdings[leaf.key] = held
-        verdict = board.decide("inventory", inventory, partial(_judge, purpose))
+            if leaf.key in mine.holdings:
+                held = held._replace(defect=("duplicate-key", "is the name of two values"))
+            mine.holdings[leaf.key] = held
+        verdict = talk.decide("state", mine, partial(_judge, purpose))
     except AbsentError as absent:
-        message = f"No word from {rank_list(absent.ranks)} in {board.timeout:g} s."
+        message = f"No word from {rank_list(absent.ranks)} in {talk.timeout:g} s."
         fix = "Call check_state, like save, on every rank. If they are only slow, raise timeout=."
-        finding = Finding(
-            "error", "rank-absent", message, fix, rank=min(absent.ranks, default=None)
-        )
-        return Review(Verdict((finding,), blocked=True), {}, {})
-    return Review(verdict, resolved, inventory.holdings)
+        finding = CODES.finding("rank-absent", message, fix, rank=min(absent.ranks, default=None))
+        return RankReview(StateVerdict((finding,), blocked=True), {}, {})
+    return RankReview(verdict, resolved, mine.holdings)
 
 
-def _judge(purpose: Purpose, ranks: dict[int, Inventory]) -> Verdict:
+def _judge(purpose: Purpose, ranks: dict[int, RankState]) -> StateVerdict:
     findings = list(faults.stateful_faults(ranks))
     if purpose != "load":  # which sorts its keys
         findings += faults.order_faults(ranks)
     blocked = bool(findings)
     # Where a Stateful failed on one rank, the shards of the others would seem to have gaps.
     failed = tuple(f"{key}." for own in ranks.values() for key in (*own.stopped, *own.raised))
-    table = faults.by_key({rank: inventory.holdings for rank, inventory in ranks.items()})
+    table = by_key({rank: own.holdings for rank, own in ranks.items()})
     table = {key: held for key, held in table.items() if not key.startswith(failed)}
     first_holder: dict[str, int] = {}
     for key, held in table.items():
@@ -92,25 +90,47 @@ def _judge(purpose: Purpose, ranks: dict[int, Inventory]) -> Verdict:
     if purpose != "load":
         findings += faults.uneven_keys(table, len(ranks))
     relevant = tuple(finding for finding in findings if finding.code not in _HARMLESS[purpose])
-    return Verdict(relevant, blocked, len(table), first_holder)
+    return StateVerdict(relevant, blocked, len(table), first_holder)
 
 
-@without_routine_notices()
-def check(
-    state: object, group: dist.ProcessGroup | None, timeout: float, use_collectives: bool
-) -> Outcome:
+def check_state(
+    state_dict: Mapping[str, Any],
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    use_collectives: bool = True,
+    timeout: float = 120.0,
+) -> Report:
+    """Find what would make a save hang, fail or lose data. Every rank gets the same report.
+
+        report = di.check_state(state)  # on every rank, before dcp.save(state, ...)
+
+    Args:
+        state_dict: What you will save. Each Stateful's `state_dict` is called once, as in the
+            save, but no collective that would hang is allowed to start.
+        process_group, use_collectives: As you pass them to the save.
+        timeout: Seconds after which a silent rank is reported.
+    """
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    board = Board(group, timeout)
-    verdict = review(state, board, "save" if use_collectives else "rank-local save").verdict
-    title = f"{counted(verdict.key_count, 'key')} on {counted(len(board.ranks), 'rank')}"
+    talk = Conversation(process_group, timeout)
+    with without_routine_notices():
+        verdict = review(state_dict, talk, "save" if use_collectives else "rank-local save").verdict
     if any(finding.code == "rank-absent" for finding in verdict.findings):
-        return Outcome("not every rank took part", verdict.findings, (), ("the state itself",))
-    checked = ["the collectives and order of Statefuls", "placements, shapes and coverage"]
-    not_checked = ["whether it loads back, which `roundtrip` tries", "NaN and Inf"]
-    (checked if use_collectives else not_checked).append("that copies on different ranks are equal")
+        everything = (Aspect("state", "the state itself"),)
+        return Report(Outcome("not every rank took part", verdict.findings, (), everything))
+    checked = [
+        Aspect("statefuls", "the collectives and order of Statefuls"),
+        Aspect("layouts", "placements, shapes and coverage"),
+    ]
+    not_checked = [
+        Aspect("load", "whether it loads back, which `roundtrip` tries"),
+        Aspect("finite", "NaN and Inf"),
+    ]
+    replicas = Aspect("replicas", "that copies on different ranks are equal")
+    (checked if use_collectives else not_checked).append(replicas)
     if verdict.blocked:
-        not_checked.append("the contents of any Stateful that could not finish")
+        not_checked.append(Aspect("contents", "the contents of any Stateful that could not finish"))
     if not dist.is_initialized():
-        not_checked.append("other ranks, since there is no process group")
-    return Outcome(title, verdict.findings, tuple(checked), tuple(not_checked))
+        not_checked.append(Aspect("ranks", "other ranks, since there is no process group"))
+    title = f"{counted(verdict.key_count, 'key')} on {counted(len(talk.ranks), 'rank')}"
+    return Report(Outcome(title, verdict.findings, tuple(checked), tuple(not_checked)))

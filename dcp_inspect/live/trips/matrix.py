@@ -1,49 +1,111 @@
-"""Many saves against many loads."""
+"""Many saves against many loads, and their heat map."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from dcp_inspect.display.colors import DAMAGE_COLOR
+from dcp_inspect.display.figure import new_figure
+from dcp_inspect.display.frames import TEXT, rows_frame
+from dcp_inspect.display.report import Report
+from dcp_inspect.display.text import drawable
 from dcp_inspect.errors import UsageError
-from dcp_inspect.findings import Outcome
+from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.geometry.placements import Placements, parse_placements, shard_boxes
-from dcp_inspect.live.trips.records import Side, Trip
-from dcp_inspect.live.trips.verdict import Judged
-from dcp_inspect.wording import counted
+from dcp_inspect.geometry.placements import parse_placements, shard_boxes
+from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
+from dcp_inspect.live.records import (
+    Storage,
+    Trip,
+    TripSettings,
+    TripSide,
+)
+from dcp_inspect.live.trips.roundtrip import RoundTripReport, as_dicts
+from dcp_inspect.live.trips.runner import run_trips
+from dcp_inspect.live.trips.verdict import BIT_FOR_BIT
+from dcp_inspect.wording import byte_size, counted
+
+_PAIRS = {
+    "save": TEXT,
+    "load": TEXT,
+    "ok": "bool",
+    "keys": "int64",
+    "wrong_keys": "int64",
+    "codes": "object",
+    "save_seconds": "float64",
+    "load_seconds": "float64",
+    "bytes_read": "Int64",
+}
+_LEGENDS = {"bytes_read": "bytes read by all ranks", "load_seconds": "seconds", "ok": None}
+_CELL_INCHES = 0.62
+_MAX_GRID_INCHES = 14.0
 
 
-class PairRow(NamedTuple):
-    save: str
-    load: str
-    ok: bool
-    keys: int
-    wrong_keys: int
-    codes: tuple[str, ...]
-    save_seconds: float | None
-    load_seconds: float | None
-    bytes_read: int | None
+def roundtrip_matrix(
+    saves: Sequence[Any],
+    loads: Sequence[Any] | None = None,
+    *,
+    build: Callable[..., Any] | None = None,
+    shape: Sequence[int] = (50, 30),
+    planner: Any = None,
+    load_planner: Any = None,
+    writer: Storage = None,
+    reader: Storage = None,
+    async_save: bool = False,
+    use_collectives: bool = True,
+    path: str | os.PathLike[str] | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    device: Device = "auto",
+    in_group: bool | None = None,
+) -> MatrixReport:
+    """A round trip from each of `saves` to each of `loads`, in two launches for each world size.
+
+        matrix = di.roundtrip_matrix([(4, "Shard(0)"), ((2, 2), "Shard(0), Shard(1)")])
+
+    Args:
+        saves, loads: Lists of `(mesh, placements)` pairs. `loads` defaults to `saves`.
+        build: Builds your own state instead of one test tensor. An entry may then be a mesh
+            alone, which calls `build(mesh)`; a pair calls `build(mesh, placements)`.
+        shape: That of the test tensor.
+
+    The other arguments are those of `roundtrip`.
+    """
+    savers = _sides(saves, build, tuple(shape), planner, writer)
+    loaders = _sides(saves if loads is None else loads, build, tuple(shape), load_planner, reader)
+    settings = TripSettings(timeout, device, in_group, async_save, use_collectives)
+    return MatrixReport(run_trips(savers, loaders, path, settings))
 
 
-def mesh_label(mesh: Mesh) -> str:
-    text = counted(mesh.size, "rank") if mesh.names is None and len(mesh.shape) == 1 else str(mesh)
-    return text if mesh.is_row_major else f"{text} {mesh.ranks.tolist()}"
-
-
-def sides(
-    entries: Sequence[Any], build: Callable[..., Any] | None, shape: Sequence[int]
-) -> list[Side]:
-    """Each entry is `(mesh, placements)` or, with the user's `build`, possibly a mesh alone."""
+def _sides(
+    entries: Any, build: Any, shape: tuple[int, ...], planner: Any, storage: Storage
+) -> list[TripSide]:
     if not isinstance(entries, list | tuple) or not entries or _is_pair(entries):
         raise UsageError(
             "Give a list of (mesh, placements) pairs, as in [(4, 'Shard(0)'), ((2, 2), "
             "'Shard(0), Shard(1)')], or a list of meshes together with build=."
         )
-    found = [_side(entry, build, tuple(shape)) for entry in entries]
-    return list({side.label: side for side in found}.values())
+    sides = []
+    for entry in entries:
+        if build is not None and not _is_pair(entry):
+            mesh, placements = Mesh.parse(entry), None
+        elif isinstance(entry, list | tuple) and len(entry) == 2:
+            mesh, placements = Mesh.parse(entry[0]), parse_placements(entry[1])
+            if build is None:
+                shard_boxes(shape, mesh.shape, placements)  # refuses a misfit before any launch
+        else:
+            raise UsageError(
+                f"{entry!r} is not a (mesh, placements) pair. A mesh alone needs build=."
+            )
+        sides.append(TripSide(build, mesh, planner, storage, placements, shape))
+    return list({side.label: side for side in sides}.values())
 
 
 def _is_pair(entry: Any) -> bool:
@@ -55,60 +117,83 @@ def _is_pair(entry: Any) -> bool:
         return False
 
 
-def _side(entry: Any, build: Callable[..., Any] | None, shape: tuple[int, ...]) -> Side:
-    if build is not None and not _is_pair(entry):
-        mesh = Mesh.parse(entry)
-        return Side(build, mesh, mesh_label(mesh))
-    if not isinstance(entry, list | tuple) or len(entry) != 2:
-        raise UsageError(f"{entry!r} is not a (mesh, placements) pair. A mesh alone needs build=.")
-    mesh, placements = Mesh.parse(entry[0]), parse_placements(entry[1])
-    if build is None:
-        shard_boxes(shape, mesh.shape, placements)  # refuses a misfit before anything is launched
-    label = f"{mesh_label(mesh)} [{', '.join(map(str, placements))}]"
-    return Side(partial(_build_with, build, placements, shape), mesh, label)
+class MatrixReport(Report):
+    """What `roundtrip_matrix` returns. `reports` has each pair's own, in the order of `pairs`."""
+
+    def __init__(self, trips: Sequence[Trip]) -> None:
+        self.reports = tuple(map(RoundTripReport, trips))
+        self._pairs = list(map(_pair_row, trips, self.reports))
+        findings = tuple(
+            replace(found, message=f"From {trip.save.label} to {trip.load.label}: {found.message}")
+            for trip, report in zip(trips, self.reports, strict=True)
+            for found in report._outcome.findings
+            if found.severity != "info"
+        )
+        title = f"{sum(map(bool, self.reports)):,} of {counted(len(trips), 'round trip')} passed"
+        bounded = sum(bool(report.not_checked) for report in self.reports)
+        gaps = Aspect("keys", f"some keys of {counted(bounded, 'pair')}, as their own reports say")
+        checked = Aspect("values", f"each pair, {BIT_FOR_BIT}")
+        super().__init__(Outcome(title, findings, (checked,), (gaps,) if bounded else ()))
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """One row for each save and load: its verdict, codes, times and the bytes read."""
+        return rows_frame(_PAIRS, self._pairs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"pairs": as_dicts(_PAIRS, self._pairs)}
+
+    def plot(self, value: Literal["bytes_read", "load_seconds", "ok"] = "bytes_read") -> Figure:
+        """A heat map of the column `value`, as in `matrix.plot("ok")`. Failed pairs are red."""
+        if value not in _LEGENDS:
+            raise UsageError(f"value must be one of {', '.join(_LEGENDS)}, not {value!r}.")
+        return _heat_map(as_dicts(_PAIRS, self._pairs), value, self._outcome.title)
 
 
-def _build_with(
-    build: Callable[..., Any] | None, placements: Placements, shape: tuple[int, ...], mesh: Any
-) -> Any:
-    from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
+def _pair_row(trip: Trip, report: RoundTripReport) -> tuple[Any, ...]:
+    codes = {f.code: None for f in report._outcome.worst_first() if f.severity != "info"}
+    wrong = sum(row.status not in ("equal", "cast") for row in report._keys)
+    seconds = [
+        max(filter(None, (result.seconds for result in results.values())), default=None)
+        for results in (trip.saved, trip.loaded)
+    ]
+    read = [result.file_bytes for result in trip.loaded.values()]
+    total = None if None in read or not read else sum(filter(None, read))
+    labels = trip.save.label, trip.load.label
+    return *labels, report.ok, len(report._keys), wrong, tuple(codes), *seconds, total
 
-    if build is not None:
-        return build(mesh, torch_placements(placements))
-    return {"tensor": distributed(counting(shape), mesh, placements)}
 
-
-def pair_row(trip: Trip, judged: Judged) -> PairRow:
-    def slowest(phase: str) -> float | None:
-        seconds = (row.seconds for row in judged.ranks if row.phase == phase)
-        return max(filter(None, seconds), default=None)
-
-    read = [row.file_bytes for row in judged.ranks if row.phase == "load"]
-    serious = [f.code for f in judged.outcome.worst_first() if f.severity != "info"]
-    return PairRow(
-        trip.save.side.label,
-        trip.load.side.label,
-        judged.outcome.ok,
-        len(judged.keys),
-        sum(row.status not in ("equal", "cast") for row in judged.keys),
-        tuple(dict.fromkeys(serious)),
-        slowest("save"),
-        slowest("load"),
-        None if None in read or not read else sum(filter(None, read)),
+def _heat_map(pairs: list[dict[str, Any]], value: str, title: str) -> Figure:
+    saves, loads = (
+        [drawable(label, 70) for label in dict.fromkeys(pair[side] for pair in pairs)]
+        for side in ("save", "load")
     )
-
-
-def overall(pairs: Sequence[PairRow], judged: Sequence[Judged]) -> Outcome:
-    findings = tuple(
-        replace(finding, message=f"From {pair.save} to {pair.load}: {finding.message}")
-        for pair, one in zip(pairs, judged, strict=True)
-        for finding in one.outcome.findings
-        if finding.severity != "info"
+    numbers = [float(pair[value] or 0) if pair["ok"] else np.nan for pair in pairs]
+    values, legend = np.reshape(numbers, (len(saves), len(loads))), _LEGENDS[value]
+    inches = min(_CELL_INCHES, _MAX_GRID_INCHES / max(values.shape))
+    left, below = (0.065 * max(map(len, labels)) for labels in (saves, loads))
+    size = (left + inches * len(loads) + 2.0, 0.65 * below + inches * len(saves) + 1.3)
+    figure = new_figure(size, "constrained")
+    axes = figure.subplots()
+    top = float(np.nanmax(values, initial=0.0)) or 1.0
+    colours = colormaps["Blues"].with_extremes(bad=DAMAGE_COLOR)
+    image = axes.imshow(
+        values, cmap=colours, vmin=0, vmax=top if legend else 4 * top, aspect="auto"
     )
-    title = f"{sum(pair.ok for pair in pairs):,} of {counted(len(pairs), 'round trip')} passed"
-    bounded = sum(bool(one.outcome.not_checked) for one in judged)
-    limits = (
-        [f"some keys of {counted(bounded, 'pair')}, as their own reports say"] if bounded else []
-    )
-    checked = "each pair, bit for bit, against the saving ranks' memory"
-    return Outcome(title, findings, (checked,), tuple(limits))
+    spell = byte_size if value == "bytes_read" else "{:.2g}".format
+    for position, pair in enumerate(pairs) if inches > 0.3 else ():
+        (row, column), ok = divmod(position, len(loads)), pair["ok"]
+        text = "✗" if not ok else spell(pair[value]) if legend and pair[value] is not None else "✓"
+        colour = "white" if not ok or (legend and numbers[position] > 0.6 * top) else "black"
+        axes.text(column, row, text, ha="center", va="center", color=colour, size=8 if ok else 12)
+    style: dict[str, Any] = {"size": min(8.0, 45 * inches), "parse_math": False, "usetex": False}
+    slanted: dict[str, Any] = style | {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(range(len(loads)), loads, **slanted)
+    axes.set_yticks(range(len(saves)), saves, **style)
+    axes.hlines(np.arange(1, len(saves)) - 0.5, -0.5, len(loads) - 0.5, "white")
+    axes.vlines(np.arange(1, len(loads)) - 0.5, -0.5, len(saves) - 0.5, "white")
+    axes.set(xlabel="loaded on", ylabel="saved on")
+    figure.suptitle(title, fontsize=11)
+    if legend:
+        figure.colorbar(image, label=legend)
+    return figure

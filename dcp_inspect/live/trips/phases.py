@@ -7,7 +7,8 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,42 +20,35 @@ from torch.distributed.tensor import DTensor
 from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.live.state.board import Board
-from dcp_inspect.live.state.review import review
+from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.records import Phase, RankResult, TripSettings
+from dcp_inspect.live.state.conversation import Conversation
+from dcp_inspect.live.state.holdings import holding
+from dcp_inspect.live.state.review import Purpose, RankReview, review
 from dcp_inspect.live.trips import truth
-from dcp_inspect.live.trips.compare import differences
-from dcp_inspect.live.trips.records import Options, RankResult, Task
 from dcp_inspect.live.trips.scramble import scramble
+from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
 from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.pieces import describe_error, holding
-from dcp_inspect.values.in_memory.quiet import without_routine_notices
-from dcp_inspect.wording import quoted, rank_list
+from dcp_inspect.values.in_memory.untouched import without_routine_notices
+from dcp_inspect.wording import describe_error, quoted, rank_list
 
 _PATIENCE_SECONDS = 1800.0
 
 
-class _Where(NamedTuple):
-    mesh: DeviceMesh
-    group: dist.ProcessGroup | None  # None if the mesh has every rank
-
-
 @without_routine_notices()
-def run_tasks(tasks: list[Task], options: Options, device: str) -> list[RankResult | None]:
+def run_phases(phases: list[Phase], settings: TripSettings, device: str) -> list[RankResult | None]:
     """Every rank of the world calls this, and gets None where a mesh leaves it out."""
-    places: dict[Mesh, _Where] = {}
+    created = cache(partial(_create, device=device))
     results: list[RankResult | None] = []
-    for task in tasks:
-        mesh = task.side.mesh
-        if mesh not in places:
-            places[mesh] = _create(mesh, device)
-        phase = _save if task.phase == "save" else _load
-        results.append(
-            phase(task, options, places[mesh]) if dist.get_rank() in mesh.ranks else None
-        )
+    for phase in phases:
+        mesh, group = created(phase.side.mesh)  # all ranks take part in creating groups
+        takes_part = dist.get_rank() in phase.side.mesh.ranks
+        results.append(_RankPhase(phase, settings, mesh, group).run() if takes_part else None)
     return results
 
 
-def _create(mesh: Mesh, device: str) -> _Where:
+def _create(mesh: Mesh, device: str) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
+    """The group is None if the mesh has every rank."""
     whole = mesh.size == dist.get_world_size()
     if 0 not in mesh.ranks and torch.__version__ < "2.7":
         # Its DCP sends every plan to global rank 0, whichever group it is given.
@@ -62,29 +56,7 @@ def _create(mesh: Mesh, device: str) -> _Where:
             f"A mesh that leaves out rank 0 needs a newer torch than {torch.__version__}."
         )
     group = None if whole else dist.new_group(sorted(mesh.ranks.ravel().tolist()))
-    return _Where(DeviceMesh(device, mesh.ranks.tolist(), mesh_dim_names=mesh.names), group)
-
-
-def _save(task: Task, options: Options, where: _Where) -> RankResult:
-    built, result = task.side.build(where.mesh), RankResult(where.mesh.device_type)
-    state = _as_state_dict(built)
-    _train(built, where, options, after_save=False)
-    board = Board(where.group, options.timeout or _PATIENCE_SECONDS)
-    seen = review(state, board, "save" if options.use_collectives else "rank-local save")
-    result.findings, result.holdings = list(seen.verdict.findings), seen.holdings
-    if seen.verdict.blocked:
-        return result
-    truth.write(task.truth, dist.get_rank(), seen)
-    del seen
-    writer = (task.side.storage or dcp.FileSystemWriter)(str(task.path))
-    arguments = {"storage_writer": writer, "planner": _planner(task), "process_group": where.group}
-    _count_writes(writer, result)
-    with _timed(task, result):
-        _call_save(state, arguments, options)
-    if result.finished:
-        _verify(task, built, options, result)
-        result.losses = _train(built, where, options, after_save=True)
-    return result
+    return DeviceMesh(device, mesh.ranks.tolist(), mesh_dim_names=mesh.names), group
 
 
 def rank_local_obstacle() -> str | None:
@@ -93,46 +65,121 @@ def rank_local_obstacle() -> str | None:
     return f"a rank-local save needs torch 2.9, not {torch.__version__}"
 
 
-def _call_save(state: Any, arguments: dict[str, Any], options: Options) -> None:
-    save: Callable[..., Any] = dcp.async_save if options.async_save else dcp.save
-    if not options.use_collectives:
-        if reason := rank_local_obstacle():
+class _RankPhase:
+    """One save or one load, on this rank."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        settings: TripSettings,
+        mesh: DeviceMesh,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self.phase, self.settings, self.mesh, self.group = phase, settings, mesh, group
+        self.result, side = RankResult(mesh.device_type), phase.side
+        if side.build is None:
+            self.built: Any = {"tensor": distributed(counting(side.shape), mesh, side.placements)}
+        elif side.placements is None:
+            self.built = side.build(mesh)
+        else:
+            self.built = side.build(mesh, torch_placements(side.placements))
+        self.state = _as_state_dict(self.built)
+
+    def run(self) -> RankResult:
+        (self._save if self.phase.name == "save" else self._load)()
+        if self.result.finished:
+            self._verify()
+            self.result.losses = self._train(after_save=True)
+        return self.result
+
+    def _review(self, purpose: Purpose) -> RankReview:
+        talk = Conversation(self.group, self.settings.timeout or _PATIENCE_SECONDS)
+        seen = review(self.state, talk, purpose)
+        self.result.findings, self.result.holdings = list(seen.verdict.findings), seen.holdings
+        return seen
+
+    def _save(self) -> None:
+        self._train(after_save=False)
+        collectives = self.settings.use_collectives
+        seen = self._review("save" if collectives else "rank-local save")
+        if seen.verdict.blocked:
+            return
+        if not collectives and (reason := rank_local_obstacle()):
             raise UnsupportedError(f"Nothing was saved: {reason}.")
-        arguments["use_collectives"] = False
-    pending = save(state, **arguments)
-    if options.async_save:
-        getattr(pending, "upload_completion", pending).result()
-    if not options.use_collectives:
-        dist.barrier(arguments["process_group"])  # nothing else says that all ranks have finished
+        truth.write(self.phase.truth, dist.get_rank(), seen)
+        del seen
+        writer = (self.phase.side.storage or dcp.FileSystemWriter)(str(self.phase.path))
+        _count_writes(writer, self.result)
+        save: Callable[..., Any] = dcp.async_save if self.settings.async_save else dcp.save
+        extra = {} if collectives else {"use_collectives": False}
+        with self._calling_dcp() as shared:
+            pending = save(self.state, storage_writer=writer, **shared, **extra)
+            if self.settings.async_save:
+                getattr(pending, "upload_completion", pending).result()
+            if not collectives:
+                dist.barrier(self.group)  # nothing else says that all ranks have finished
+
+    def _load(self) -> None:
+        if self._review("load").verdict.blocked:
+            return
+        state, result = self.state, self.result
+        saved = truth.Truth(self.phase.truth, dist.get_rank())
+        # A resumed run must start as the real one would, and a fresh model is wrong enough.
+        offered = {} if self.settings.training else scramble(state, saved)
+        before = truth.differences(_resolved(state), saved)
+        result.unproven = {key for key, difference in before.items() if not difference.wrong}
+        reader = (self.phase.side.storage or dcp.FileSystemReader)(str(self.phase.path))
+        _count_reads(reader, result)
+        with self._calling_dcp() as shared:
+            dcp.load(state, storage_reader=reader, **shared)
+        if result.finished:
+            resolved, result.holdings = _resolved(state), {}
+            for leaf in leaves(resolved):  # of a repeated key, the first is the one that was built
+                result.holdings.setdefault(leaf.key, holding(leaf, digests=False))
+            result.differences = truth.differences(resolved, saved)
+            result.findings += _ignored(offered, result)
+
+    @contextmanager
+    def _calling_dcp(self) -> Iterator[dict[str, Any]]:
+        """Yields the arguments that save and load share, and times the call. DCP raises its own
+        exception on every rank, so all can go on to the next phase."""
+        name, planner = self.phase.name, self.phase.side.planner
+        planner = planner() if callable(planner) else copy.deepcopy(planner)
+        started = time.perf_counter()
+        try:
+            yield {"planner": planner, "process_group": self.group}
+        except dcp.CheckpointException as failure:
+            rank = min(failure.failures)
+            cause = describe_error(failure.failures[rank][0])
+            message = f"dcp.{name} failed on {rank_list(failure.failures)}: {cause}"
+            fix = "Torch names only its first problem. Other findings, if any, give the keys."
+            self.result.findings.append(CODES.finding(f"{name}-failed", message, fix, rank=rank))
+        else:
+            self.result.finished, self.result.seconds = True, time.perf_counter() - started
+
+    def _verify(self) -> None:
+        try:
+            if self.settings.verify:
+                self.settings.verify(self.built)
+        except AssertionError as error:
+            message = f"An assertion failed after the {self.phase.name}: {describe_error(error)}"
+            fix = "See the `verify` function."
+            self.result.findings.append(CODES.finding("verify-failed", message, fix))
+
+    def _train(self, after_save: bool) -> list[float | None]:
+        if self.settings.training is None:
+            return []
+        step, before, after = self.settings.training
+        numbers = range(before, before + after) if after_save else range(before)
+        return [_number(step(self.built, self.mesh, number)) for number in numbers]
 
 
-def _load(task: Task, options: Options, where: _Where) -> RankResult:
-    built, result = task.side.build(where.mesh), RankResult(where.mesh.device_type)
-    state = _as_state_dict(built)
-    seen = review(state, Board(where.group, options.timeout or _PATIENCE_SECONDS), "load")
-    result.findings, result.holdings = list(seen.verdict.findings), seen.holdings
-    if seen.verdict.blocked:
-        return result
-    del seen
-    saved = truth.Truth(task.truth, dist.get_rank())
-    # A resumed run must start as the real one would, and a fresh model is wrong enough.
-    offered = {} if options.training else scramble(state, saved)
-    before = differences(_resolved(state), saved)
-    result.unproven = {key for key, difference in before.items() if not difference.wrong}
-    reader = (task.side.storage or dcp.FileSystemReader)(str(task.path))
-    _count_reads(reader, result)
-    with _timed(task, result):
-        dcp.load(state, storage_reader=reader, planner=_planner(task), process_group=where.group)
-    if result.finished:
-        resolved = _resolved(state)
-        result.holdings = {}
-        for leaf in leaves(resolved):  # of a repeated key, the first is the one that was built
-            result.holdings.setdefault(leaf.key, holding(leaf, digests=False))
-        result.differences = differences(resolved, saved)
-        result.findings += _ignored(offered, result)
-        _verify(task, built, options, result)
-        result.losses = _train(built, where, options, after_save=True)
-    return result
+def _number(loss: Any) -> float | None:
+    if isinstance(loss, DTensor):
+        loss = loss.full_tensor()
+    if isinstance(loss, torch.Tensor):
+        loss = loss.detach()
+    return None if loss is None else float(loss)
 
 
 def _as_state_dict(built: Any) -> Any:
@@ -155,27 +202,6 @@ def _as_state_dict(built: Any) -> Any:
 def _resolved(state: Mapping[Any, Any]) -> dict[Any, Any]:
     ordered = ((key, state[key]) for key in sorted(state, key=str))
     return {key: one.state_dict() if isinstance(one, Stateful) else one for key, one in ordered}
-
-
-def _planner(task: Task) -> Any:
-    planner = task.side.planner
-    return planner() if callable(planner) else copy.deepcopy(planner)
-
-
-@contextmanager
-def _timed(task: Task, result: RankResult) -> Iterator[None]:
-    """DCP raises its own exception on every rank, so all can go on to the next task."""
-    started = time.perf_counter()
-    try:
-        yield
-    except dcp.CheckpointException as failure:
-        rank = min(failure.failures)
-        cause = describe_error(failure.failures[rank][0])
-        message = f"dcp.{task.phase} failed on {rank_list(failure.failures)}: {cause}"
-        fix = "Torch names only its first problem. Other findings, if any, give the keys."
-        result.findings.append(Finding("error", f"{task.phase}-failed", message, fix, rank=rank))
-    else:
-        result.finished, result.seconds = True, time.perf_counter() - started
 
 
 def _count_writes(writer: Any, result: RankResult) -> None:
@@ -210,36 +236,9 @@ def _ignored(offered: dict[str, Any], result: RankResult) -> Iterator[Finding]:
         # A constant, such as a format version, is rightly never loaded.
         is_state = result.holdings[key].shape is not None or id(owner) not in taken
         lost = name.lstrip("_") in attributes or (is_state and bool(attributes))
-        yield Finding(
-            "error" if lost else "info",
-            "load-ignored",
+        message = (
             f"{type(owner).__name__}.load_state_dict ignores {quoted(key)}: given another value, "
-            "it kept its own. The values match only because both sides built the same one.",
-            f"Restore {quoted(name)} in load_state_dict, unless it is a constant.",
-            key,
+            "it kept its own. The values match only because both sides built the same one."
         )
-
-
-def _verify(task: Task, state: Any, options: Options, result: RankResult) -> None:
-    try:
-        if options.verify:
-            options.verify(state)
-    except AssertionError as error:
-        message = f"An assertion failed after the {task.phase}: {describe_error(error)}"
-        fix = "See the `verify` function."
-        result.findings.append(Finding("error", "verify-failed", message, fix))
-
-
-def _train(state: Any, where: _Where, options: Options, after_save: bool) -> list[float | None]:
-    if options.training is None:
-        return []
-    step, before, after = options.training
-    losses: list[float | None] = []
-    for number in range(before, before + after) if after_save else range(before):
-        loss = step(state, where.mesh, number)
-        if isinstance(loss, DTensor):
-            loss = loss.full_tensor()
-        if isinstance(loss, torch.Tensor):
-            loss = loss.detach()
-        losses.append(None if loss is None else float(loss))
-    return losses
+        fix = f"Restore {quoted(name)} in load_state_dict, unless it is a constant."
+        yield CODES.finding("load-ignored", message, fix, key, severity="error" if lost else "info")

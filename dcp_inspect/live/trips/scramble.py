@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from dcp_inspect.live.trips.compare import comparable, scrambled
-from dcp_inspect.live.trips.truth import Truth
-from dcp_inspect.values.in_memory.digests import object_digest
+from dcp_inspect.live.state.holdings import object_digest
+from dcp_inspect.live.trips.truth import Truth, comparable, scrambled
 from dcp_inspect.values.in_memory.leaves import Leaf, leaves, rebuilt
 from dcp_inspect.values.in_memory.pieces import local_part
 

@@ -1,12 +1,13 @@
-"""The saving ranks' memory, written down without DCP, for the loading ranks to compare with."""
+"""The saving ranks' memory, written down without DCP, and a loading rank's state against it."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +15,16 @@ from numpy.typing import NDArray
 
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
-from dcp_inspect.live.state.review import Review
-from dcp_inspect.values.in_memory.digests import on_cpu, raw_bytes
-from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.pieces import local_part
-from dcp_inspect.values.in_memory.records import Holding
+from dcp_inspect.live.records import Holding, KeyDifference
+from dcp_inspect.live.state.holdings import holding, object_digest
+from dcp_inspect.live.state.review import RankReview
+from dcp_inspect.values.in_memory.leaves import Leaf, leaves
+from dcp_inspect.values.in_memory.pieces import LocalPiece, local_part, on_cpu, raw_bytes
 
 _Name = str | tuple[int, str, Box]
 """A piece's digest, so that equal copies are stored once, or else (rank, key, box)."""
-
-
-class _Place(NamedTuple):
-    file: str
-    start: int
+_Place = tuple[str, int]
+"""A file, and the offset in it."""
 
 
 def _names(rank: int, key: str, holding: Holding) -> list[_Name]:
@@ -34,7 +32,7 @@ def _names(rank: int, key: str, holding: Holding) -> list[_Name]:
     return [digest or (rank, key, box) for box, digest in pairs]
 
 
-def write(folder: Path, rank: int, seen: Review) -> None:
+def write(folder: Path, rank: int, seen: RankReview) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     places: dict[_Name, _Place] = {}
     with (folder / f"{rank}.bin").open("wb") as file:
@@ -46,7 +44,7 @@ def write(folder: Path, rank: int, seen: Review) -> None:
             for name, piece in zip(_names(rank, leaf.key, holding), pieces, strict=True):
                 first = seen.verdict.first_holder[name] if isinstance(name, str) else rank
                 if first == rank and name not in places:
-                    places[name] = _Place(f"{rank}.bin", file.tell())
+                    places[name] = (f"{rank}.bin", file.tell())
                     file.write(raw_bytes(on_cpu(piece.tensor)).data)
     (folder / f"{rank}.index").write_bytes(pickle.dumps((seen.holdings, places)))
 
@@ -63,10 +61,10 @@ class Truth:
         for saver in sorted(savers, key=lambda saver: (saver != rank, saver)):
             holdings, places = pickle.loads((folder / f"{saver}.index").read_bytes())
             self._places.update(places)
-            for key, holding in holdings.items():
-                if self._held.setdefault(key, holding).kind == holding.kind:
+            for key, held in holdings.items():
+                if self._held.setdefault(key, held).kind == held.kind:
                     pieces = self._pieces.setdefault(key, {})
-                    for box, name in zip(holding.boxes, _names(saver, key, holding), strict=True):
+                    for box, name in zip(held.boxes, _names(saver, key, held), strict=True):
                         pieces.setdefault(box, name)
 
     def fits(self, key: str, shape: tuple[int, ...] | None) -> bool:
@@ -101,3 +99,61 @@ def _dtype(holding: Holding) -> torch.dtype:
     name = holding.dtype or ""
     dtype: torch.dtype = torch.float32 if name.startswith("q") else getattr(torch, name)
     return dtype
+
+
+def scrambled(expected: torch.Tensor) -> torch.Tensor:
+    """Differs in every element. It depends on the truth alone, so tied tensors get it only once."""
+    other = on_cpu(expected)
+    raw_bytes(other)[...] ^= 1 if other.dtype == torch.bool else 0x55
+    return other
+
+
+def comparable(leaf: Leaf, truth: Truth) -> bool:
+    held = holding(leaf, digests=False)
+    return bool(held.boxes) and truth.fits(leaf.key, held.shape)
+
+
+def differences(state: Mapping[Any, Any], truth: Truth) -> dict[str, KeyDifference]:
+    """For each key that this rank holds a part of, and that was saved with the same shape."""
+    found: dict[str, KeyDifference] = {}
+    for leaf in leaves(state):
+        if not comparable(leaf, truth):
+            continue
+        if isinstance(leaf.value, torch.Tensor):
+            pieces = local_part(leaf.key, leaf.value).pieces
+            parts = [_piece_difference(p, truth.tensor(leaf.key, p.box)) for p in pieces]
+        else:
+            parts = [KeyDifference(int(object_digest(leaf.value) != truth.object_digest(leaf.key)))]
+        # A key repeats where a load has added "0" beside a stale 0.
+        found[leaf.key] = KeyDifference.total([found.get(leaf.key, KeyDifference()), *parts])
+    return found
+
+
+def _piece_difference(piece: LocalPiece, saved: torch.Tensor) -> KeyDifference:
+    actual = on_cpu(piece.tensor)
+    expected = saved.to(actual.dtype)
+    rounded = expected is not saved and bool(_unequal(expected.to(saved.dtype), saved).any())
+    wrong = _unequal(actual, expected)
+    if not wrong.any():
+        return KeyDifference(rounded=rounded)
+    untouched = ~_unequal(actual, scrambled(expected))
+    within = np.unravel_index(int(wrong.argmax()), tuple(actual.shape))
+    first = tuple(int(start + index) for start, index in zip(piece.offsets, within, strict=True))
+    gap = _largest_gap(actual, expected, wrong & ~untouched)
+    return KeyDifference(int(wrong.sum()), int(untouched.sum()), gap, first, rounded)
+
+
+def _unequal(one: torch.Tensor, other: torch.Tensor) -> Any:
+    """A flat mask. NaN equals itself here, and -0.0 does not equal 0.0."""
+    width = min(one.element_size(), 8)
+    left, right = (raw_bytes(tensor).view(f"u{width}") for tensor in (one, other))
+    return (left != right).any(axis=1)
+
+
+def _largest_gap(actual: torch.Tensor, expected: torch.Tensor, mask: Any) -> float:
+    if not mask.any():
+        return 0.0
+    wide = torch.complex128 if actual.is_complex() else torch.float64
+    left, right = (tensor.flatten().to(wide).numpy()[mask] for tensor in (actual, expected))
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.abs(left - right), nan=np.inf, posinf=np.inf).max())

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
 from typing import NamedTuple
 
-from dcp_inspect.findings import Finding, Outcome
-from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.live.state.faults import by_key
-from dcp_inspect.live.trips.records import Difference, Results, Trip
-from dcp_inspect.values.in_memory.records import Holding
+from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.records import Holding, KeyDifference, RankResults, Trip, by_key
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
+BIT_FOR_BIT = "bit for bit, against the saving ranks' memory"
 
-class KeyRow(NamedTuple):
+
+class TripKeyRow(NamedTuple):
     key: str
     status: str
     shape: tuple[int, ...] | None
@@ -28,34 +27,18 @@ class KeyRow(NamedTuple):
     proven: bool
 
 
-class RankRow(NamedTuple):
-    phase: str
-    rank: int
-    device: str
-    seconds: float | None
-    nbytes: int
-    file_bytes: int | None
-
-
-@dataclass(frozen=True)
-class Judged:
-    outcome: Outcome
-    keys: list[KeyRow]
-    ranks: list[RankRow]
-
-
-class _Key(NamedTuple):
+class _BothSides(NamedTuple):
     name: str
     saved: Mapping[int, Holding]
     loaded: Mapping[int, Holding]
-    differences: Mapping[int, Difference]
+    differences: Mapping[int, KeyDifference]
 
     @property
     def wrong_ranks(self) -> tuple[int, ...]:
         return tuple(rank for rank, difference in self.differences.items() if difference.wrong)
 
 
-def judge(trip: Trip) -> Judged:
+def judge(trip: Trip) -> tuple[Outcome, list[TripKeyRow]]:
     findings = [*_from_ranks(trip.saved), *_from_ranks(trip.loaded)]
     faulted = {finding.key for finding in findings if finding.severity == "error"}
     finished = bool(trip.loaded) and all(rank.finished for rank in trip.loaded.values())
@@ -70,13 +53,10 @@ def judge(trip: Trip) -> Judged:
         rows.append(_row(key, status, key.name not in unproven))
         findings += _key_findings(key, status)
     findings += _unmatched(rows, finished)
-    outcome = _outcome(trip, findings, rows)
-    return Judged(
-        outcome, rows, [*_rank_rows("save", trip.saved), *_rank_rows("load", trip.loaded)]
-    )
+    return _outcome(trip, findings, rows), rows
 
 
-def _from_ranks(results: Results) -> Iterator[Finding]:
+def _from_ranks(results: RankResults) -> Iterator[Finding]:
     """Ranks often find the same thing. Tell it once, naming them if it was not all."""
     finders: dict[Finding, list[int]] = {}
     for rank, result in results.items():
@@ -90,17 +70,17 @@ def _from_ranks(results: Results) -> Iterator[Finding]:
         yield finding
 
 
-def _keys(trip: Trip) -> list[_Key]:
+def _keys(trip: Trip) -> list[_BothSides]:
     saved = by_key({rank: result.holdings for rank, result in trip.saved.items()})
     loaded = by_key({rank: result.holdings for rank, result in trip.loaded.items()})
     compared = by_key({rank: result.differences for rank, result in trip.loaded.items()})
     return [
-        _Key(name, saved.get(name, {}), loaded.get(name, {}), compared.get(name, {}))
+        _BothSides(name, saved.get(name, {}), loaded.get(name, {}), compared.get(name, {}))
         for name in saved | loaded
     ]
 
 
-def _status(key: _Key, finished: bool) -> str:
+def _status(key: _BothSides, finished: bool) -> str:
     if not key.saved or not key.loaded:
         return "not-loaded" if key.saved else "not-saved"
     shapes = {holding.shape for holding in key.saved.values()}
@@ -114,13 +94,13 @@ def _status(key: _Key, finished: bool) -> str:
     return "cast" if any(part.rounded for part in key.differences.values()) else "equal"
 
 
-def _row(key: _Key, status: str, was_wrong: bool) -> KeyRow:
+def _row(key: _BothSides, status: str, was_wrong: bool) -> TripKeyRow:
     saved, loaded = (next(iter(side.values()), None) for side in (key.saved, key.loaded))
     either = saved or loaded
     assert either
-    total = Difference.total(key.differences.values())
+    total = KeyDifference.total(key.differences.values())
     has_gap = bool(key.differences) and either.shape is not None
-    return KeyRow(
+    return TripKeyRow(
         key.name,
         status,
         either.shape,
@@ -134,7 +114,7 @@ def _row(key: _Key, status: str, was_wrong: bool) -> KeyRow:
     )
 
 
-def _key_findings(key: _Key, status: str) -> Iterator[Finding]:
+def _key_findings(key: _BothSides, status: str) -> Iterator[Finding]:
     if status not in ("differs", "shape-differs", "cast"):
         return
     rank = (key.wrong_ranks or tuple(key.loaded))[0]
@@ -144,15 +124,15 @@ def _key_findings(key: _Key, status: str) -> Iterator[Finding]:
         yield _differs(key, saved, loaded)
     elif status == "cast":
         message = f"{name} was saved as {saved.dtype}; loading it as {loaded.dtype} changed values."
-        yield Finding("warning", "values-cast", message, "Load into the saved dtype.", key.name)
+        yield CODES.finding("values-cast", message, "Load into the saved dtype.", key.name)
     else:
         message = f"{name} was saved as {saved.kind}, but the destination is {loaded.kind}."
         fix = "Build the same global shape on both meshes."
-        yield Finding("error", "shape-changed", message, fix, key.name)
+        yield CODES.finding("shape-changed", message, fix, key.name)
 
 
-def _differs(key: _Key, saved: Holding, loaded: Holding) -> Finding:
-    total, ranks = Difference.total(key.differences.values()), key.wrong_ranks
+def _differs(key: _BothSides, saved: Holding, loaded: Holding) -> Finding:
+    total, ranks = KeyDifference.total(key.differences.values()), key.wrong_ranks
     start = f"{quoted(key.name)} is wrong on {rank_list(ranks)}"
     first = f", first at {list(total.first)}" if total.first else ""
     elements = counted(total.wrong, "element")
@@ -164,10 +144,10 @@ def _differs(key: _Key, saved: Holding, loaded: Holding) -> Finding:
         fix = "Check that the planner reads this key, and that the saved chunks cover this layout."
     else:
         message = f"{start}: {elements} off by up to {total.max_abs:.3g}{first}."
-    return Finding("error", code, message, fix, key.name, rank=ranks[0])
+    return CODES.finding(code, message, fix, key.name, rank=ranks[0])
 
 
-def _unmatched(rows: list[KeyRow], finished: bool) -> Iterator[Finding]:
+def _unmatched(rows: list[TripKeyRow], finished: bool) -> Iterator[Finding]:
     """One finding for each top-level key, since lost optimizer state is thousands of keys."""
     groups: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -178,38 +158,33 @@ def _unmatched(rows: list[KeyRow], finished: bool) -> Iterator[Finding]:
         if status == "not-saved":
             message = f"The destination has {listed} that no rank saved."
             fix = "Build the same keys on both sides."
-            yield Finding("warning" if finished else "error", status, message, fix, keys[0])
+            yield CODES.finding(
+                status, message, fix, keys[0], severity="warning" if finished else "error"
+            )
             continue
         fix = "Give the destination these keys: DCP loads only what is already there."
         if any(".state." in key for key in keys):
             fix += " A new optimizer has no state until `get_state_dict` or a step creates it."
-        yield Finding("error", status, f"No rank loaded {listed} of those saved.", fix, keys[0])
+        yield CODES.finding(status, f"No rank loaded {listed} of those saved.", fix, keys[0])
 
 
-def _rank_rows(phase: str, results: Results) -> Iterator[RankRow]:
-    for rank, result in results.items():
-        nbytes = sum(
-            prod(sizes) * item_size(holding.dtype or "")
-            for holding in result.holdings.values()
-            for _, sizes in holding.boxes
-        )
-        yield RankRow(phase, rank, result.device, result.seconds, nbytes, result.file_bytes)
-
-
-def _outcome(trip: Trip, findings: list[Finding], rows: list[KeyRow]) -> Outcome:
+def _outcome(trip: Trip, findings: list[Finding], rows: list[TripKeyRow]) -> Outcome:
     right = [row for row in rows if row.status in ("equal", "cast")]
     compared = sum(row.wrong is not None for row in rows)
     skipped = [row.key for row in rows if row.status == "not-compared"]
-    checked = [f"{counted(compared, 'key')}, bit for bit, against the saving ranks' memory"]
-    not_checked = [f"the values of {counted(len(skipped), 'key')}"] if skipped else []
+    checked = Aspect("values", f"{counted(compared, 'key')}, {BIT_FOR_BIT}")
+    not_checked = [Aspect("values", f"the values of {counted(len(skipped), 'key')}")] * bool(
+        skipped
+    )
     if unproven := [row.key for row in right if not row.proven and 0 not in (row.shape or ())]:
-        not_checked.append(
+        text = (
             f"that {counted(len(unproven), 'key')} came from the checkpoint, since the destination "
             f"already had the saved value ({some(unproven, 2)})"
         )
+        not_checked.append(Aspect("origin", text))
     if not rows and not findings:
         fix = "Return the state from build, as in {'model': model}."
-        findings.append(Finding("error", "nothing-saved", "The state dict is empty.", fix))
+        findings.append(CODES.finding("nothing-saved", "The state dict is empty.", fix))
     facts = [("keys", f"{len(right):,} of {len(rows):,} came back right")]
     for phase, results in (("save", trip.saved), ("load", trip.loaded)):
         devices = "/".join(sorted({result.device for result in results.values()}))
@@ -217,9 +192,9 @@ def _outcome(trip: Trip, findings: list[Finding], rows: list[KeyRow]) -> Outcome
             (phase, f"{counted(len(results), 'rank')} on {devices}" if results else "not run")
         )
     return Outcome(
-        f"round trip from {trip.save.side.label} to {trip.load.side.label}",
+        f"round trip from {trip.save.label} to {trip.load.label}",
         tuple(dict.fromkeys(findings)),
-        tuple(checked if compared else ()),
+        (checked,) if compared else (),
         tuple(not_checked),
         tuple(facts),
     )

@@ -1,12 +1,14 @@
-"""Undo what a Stateful's `state_dict()` does to a fresh optimizer.
+"""Look at a user's state without changing it, and without torch's noise.
 
-The usual wrapper calls `get_state_dict`, which creates the optimizer's state by taking a step with
-zero gradients and a learning rate of zero. That keeps the parameters, but counts as a step.
+The usual Stateful calls `get_state_dict`, which creates a fresh optimizer's state by taking a step
+with zero gradients and a learning rate of zero. That keeps the parameters, but counts as a step.
 """
 
 from __future__ import annotations
 
 import gc
+import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import compress
@@ -57,3 +59,21 @@ def _restorer(optimizer: Optimizer) -> Callable[[], None]:
                 parameter.grad = grad
 
     return restore
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    # Every load of a rank-local checkpoint logs this, with a traceback.
+    return not str(record.msg).startswith("Global metadata is not found")
+
+
+@contextmanager
+def without_routine_notices() -> Iterator[None]:
+    """Two notices that torch repeats on every rank would bury a report."""
+    loader = logging.getLogger()
+    loader.addFilter(_is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Please use DTensor")  # at each ShardedTensor
+            yield
+    finally:
+        loader.removeFilter(_is_news)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
+import sys
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -12,24 +15,27 @@ from typing import Any
 
 from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import protocol, stacks
-from dcp_inspect.live.launcher.protocol import Devices, Exited, Job, Raised
-from dcp_inspect.live.launcher.relay import Relay
+from dcp_inspect.live.launcher.protocol import Devices, Exited, LaunchOrder, Raised
 
 _START_SECONDS = 300.0
 _TIE_SECONDS = 0.05  # for reports that were already on their way
 _CAUSE_SECONDS = 3.0  # for the failure behind a "connection closed"
 _STACK_SECONDS = 3.0
-_SIGNAL_HINTS = {
+_LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)")
+# Some releases of gloo announce every new group, on every rank.
+_NOISE = re.compile(rb"\r|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
+_PATIENCE_SECONDS = 1.0
+_SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: " If nobody killed it, the machine probably ran out of memory.",
     signal.SIGABRT: " gloo aborts like this when ranks call collectives that do not match, "
     "so the fault may be another rank's.",
 }
 
 
-class Watch:
-    def __init__(self, job: Job, line: Connection[Any, Any]) -> None:
-        self._job, self._line = job, line
-        self.relay = Relay()
+class LaunchMonitor:
+    def __init__(self, order: LaunchOrder, line: Connection[Any, Any]) -> None:
+        self._job, self._line = order, line
+        self.relay = OutputRelay()
         self._pids: dict[int, int] = {}
         self._ready: dict[int, Devices] = {}
         self._returned: set[int] = set()
@@ -69,8 +75,8 @@ class Watch:
         match event:
             case protocol.Started(pid):
                 self._pids[rank] = pid
-            case protocol.Ready(devices):
-                self._ready[rank] = devices
+            case Devices():
+                self._ready[rank] = event
             case protocol.Output(stream, data):
                 self.relay.feed(rank, stream, data)
             case protocol.Returned():
@@ -112,7 +118,7 @@ class Watch:
             lines = [f"Rank {rank} exited with code {code} before its function returned."]
         else:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-            lines = [f"Rank {rank} was killed by {name}.{_SIGNAL_HINTS.get(-code, '')}"]  # type: ignore[call-overload]
+            lines = [f"Rank {rank} was killed by {name}.{_SIGNAL_HINTS.get(-code, '')}"]
         if last_words := self.relay.last_errors[rank]:
             lines += ["Its last error output:", *(f"  {line}" for line in last_words)]
         return "\n".join([*lines, f"At that moment: {self.whereabouts()}"])
@@ -135,12 +141,46 @@ class Watch:
             before = dumps
             time.sleep(0.05)
 
-    def _where(self, rank: int) -> stacks.Place | str:
+    def _where(self, rank: int) -> stacks.UserLine | str:
         if rank in self._returned:
             lingers = len(self._returned) == self._job.world_size and rank not in self._exited
             return "returned, but left a thread or process running" if lingers else "returned"
         failure = self._failures.get(rank)
         if isinstance(failure, Raised):
-            return stacks.place(failure.frames) or "raised"
-        found = stacks.place(stacks.dumped_stack(self._job.stack_file(rank)))
+            return stacks.user_line(failure.frames) or "raised"
+        found = stacks.user_line(stacks.dumped_stack(self._job.stack_file(rank)))
         return found or ("at an unknown line" if rank in self._ready else "still starting")
+
+
+class OutputRelay:
+    """Shows the ranks' output as it comes, a whole line at a time, labelled by rank."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[int, str], tuple[bytes, float]] = {}
+        self.last_errors: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=5))
+
+    def feed(self, rank: int, stream: str, data: bytes) -> None:
+        held, since = self._unfinished.pop((rank, stream), (b"", time.monotonic()))
+        data = held + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self._show(rank, stream, _LINE.findall(data[:end]))
+        if data[end:]:
+            self._unfinished[rank, stream] = data[end:], time.monotonic() if end else since
+
+    def flush(self, patience: float = _PATIENCE_SECONDS) -> None:
+        """Show the lines that have waited too long for their end."""
+        for (rank, stream), (held, since) in list(self._unfinished.items()):
+            if time.monotonic() - since >= patience:
+                del self._unfinished[rank, stream]
+                self._show(rank, stream, [held + b"\n"])
+
+    def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
+        texts = [line.decode(errors="replace") for line in lines if not _NOISE.fullmatch(line)]
+        if stream == "stderr":
+            self.last_errors[rank].extend(text.rstrip() for text in texts)
+        target = getattr(sys, stream)
+        if texts and target is not None:
+            labelled = "".join(f"[rank {rank}] {text}" for text in texts)
+            encoding = getattr(target, "encoding", None) or "utf-8"
+            target.write(labelled.encode(encoding, "backslashreplace").decode(encoding))
+            target.flush()

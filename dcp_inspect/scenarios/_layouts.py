@@ -1,9 +1,12 @@
-"""Scenarios about tensors that bring their own shards."""
+"""Scenarios about layouts: DTensors, tensors that bring their own shards, and uneven keys."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
+from math import prod
 from typing import Any
 
 import torch
@@ -15,11 +18,64 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.live.trips.phases import rank_local_obstacle
 from dcp_inspect.live.trips.tensors import counting, distributed
-from dcp_inspect.scenarios._report import Scenario, case
+from dcp_inspect.scenarios._report import Case, Scenario, case
 from dcp_inspect.values import torch_private
+from dcp_inspect.wording import shape_text
 
 _SHAPE = (10, 12)
+
+
+def _build(shape: Sequence[int], layouts: dict[str, str], mesh: DeviceMesh) -> dict[str, DTensor]:
+    return {
+        key: distributed(counting(shape, number * prod(shape)), mesh, placements)
+        for number, (key, placements) in enumerate(layouts.items())
+    }
+
+
+def _all_pairs(
+    save_mesh: tuple[int, ...],
+    load_mesh: tuple[int, ...],
+    shape: tuple[int, ...] = (7, 5),
+    choices: tuple[str, ...] = ("R", "S(0)", "S(1)"),
+) -> Case:
+    """One key for each pair of placements, so that one save and one load try them all."""
+    saves, loads = (map(",".join, product(choices, repeat=len(m))) for m in (save_mesh, load_mesh))
+    pairs = {f"{saved} to {loaded}": (saved, loaded) for saved, loaded in product(saves, loads)}
+    save, load = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
+    name = f"mesh {shape_text(save_mesh)} to {shape_text(load_mesh)}, shape {shape_text(shape)}"
+    load_build = partial(_build, shape, load)
+    return case(name, partial(_build, shape, save), save_mesh, load_mesh, load_build=load_build)
+
+
+def resharding() -> Scenario:
+    return Scenario(
+        "every pair of Replicate and Shard, on 1-D, 2-D and 3-D meshes",
+        [
+            _all_pairs((4,), (4,), (8, 12)),
+            _all_pairs((4,), (3,)),
+            _all_pairs((2, 2), (2, 2)),
+            _all_pairs((2, 2), (3, 2), (2, 9, 4), ("R", "S(1)", "S(2)")),
+            _all_pairs((2, 2, 2), (2, 2, 2)),
+            _all_pairs((2, 2, 2), (3,)),
+        ],
+    )
+
+
+def rank_local() -> Scenario:
+    rows = partial(_build, (8, 8), {"weight": "Shard(0)"})
+    columns = partial(_build, (8, 8), {"weight": "Shard(1)"})
+    local = partial(case, use_collectives=False)
+    return Scenario(
+        "a save without collectives loads only on the layout that made it",
+        [
+            local("same layout", rows, 4),
+            local("other placement", rows, 4, load_build=columns, expected="not-restored"),
+            local("fewer ranks", rows, 4, 2, expected="not-restored"),
+        ],
+        lambda device: rank_local_obstacle(),
+    )
 
 
 def _table(mesh: DeviceMesh) -> torch.Tensor:
@@ -38,6 +94,9 @@ def _whole_is_in_order(state: dict[str, Any]) -> None:
     """Holds only if every shard was saved at its true global offset."""
     if type(state["table"]) is torch.Tensor:
         assert torch.equal(state["table"].cpu(), counting(_SHAPE)), "the shards are misplaced"
+
+
+_to_whole = partial(case, load_build=_whole, verify=_whole_is_in_order)
 
 
 def _sharded(whole: torch.Tensor, dim: int, owners: Sequence[int], inner: Any = None) -> Any:
@@ -61,27 +120,15 @@ def _nested(tp_dim: int, mesh: DeviceMesh) -> dict[str, Any]:
 
 def nested_sharded_tensors() -> Scenario:
     rows, columns, mesh = partial(_nested, 0), partial(_nested, 1), {"dp": 2, "tp": 2}
-    to_whole = partial(case, load_build=_whole, verify=_whole_is_in_order)
+    wider, unflattened = {"dp": 3, "tp": 2}, DefaultSavePlanner(flatten_sharded_tensors=False)
     return Scenario(
         "ShardedTensors inside ShardedTensors, as in the old FSDP + TP",
         [
-            case(
-                "nested to nested on another mesh",
-                rows,
-                mesh,
-                {"dp": 3, "tp": 2},
-                load_build=columns,
-            ),
-            to_whole("rows of rows to a whole tensor", rows, mesh, 1),
-            to_whole("rows of columns to a whole tensor", columns, mesh, 1),
+            case("nested to nested on another mesh", rows, mesh, wider, load_build=columns),
+            _to_whole("rows of rows to a whole tensor", rows, mesh, 1),
+            _to_whole("rows of columns to a whole tensor", columns, mesh, 1),
             case("DTensor to nested", _by_rows, 3, mesh, load_build=rows),
-            case(
-                "without flattening",
-                rows,
-                mesh,
-                planner=DefaultSavePlanner(flatten_sharded_tensors=False),
-                expected="save-failed",
-            ),
+            case("without flattening", rows, mesh, planner=unflattened, expected="save-failed"),
         ],
     )
 
@@ -145,14 +192,75 @@ def _wrapper_obstacle(device: str) -> str | None:
 
 def custom_shards() -> Scenario:
     several, idle = partial(_column_blocks, (0, 1, 0, 1)), partial(_column_blocks, (0, 2, 2))
-    to_whole = partial(case, load_build=_whole, verify=_whole_is_in_order)
     return Scenario(
         "LocalShardsWrapper, and a Checkpointable tensor subclass",
         [
             case("several shards to none on a rank", several, 2, 3, load_build=idle),
-            to_whole("none on a rank to a whole tensor", idle, 3, 1),
+            _to_whole("none on a rank to a whole tensor", idle, 3, 1),
             case("Checkpointable on more ranks", _dealt, 2, 3),
-            to_whole("Checkpointable to a whole tensor", _dealt, 3, 1),
+            _to_whole("Checkpointable to a whole tensor", _dealt, 3, 1),
         ],
         _wrapper_obstacle,
+    )
+
+
+class _Total:
+    """A counter that is saved as its sum over all ranks, so its `state_dict` is a collective."""
+
+    def __init__(self, count: float, device: str) -> None:
+        self.count = torch.tensor(count, device=device)
+
+    def state_dict(self) -> dict[str, Any]:
+        total = self.count.clone()
+        dist.all_reduce(total)
+        return {"total": total}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["total"] / dist.get_world_size()
+
+
+def _backwards_on_odd_ranks(state: dict[str, Any]) -> dict[str, Any]:
+    return dict(reversed(state.items())) if dist.get_rank() % 2 else state
+
+
+def _only_on_rank_zero(key: str, state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name != key or dist.get_rank() == 0}
+
+
+def _plain(mesh: DeviceMesh) -> dict[str, Any]:
+    weight = distributed(counting((6, 4)), mesh, "Shard(0)")
+    return {"weight": weight, "bias": counting((4,), 100), "step": 12}
+
+
+def _half_a_dtensor(mesh: DeviceMesh) -> dict[str, Any]:
+    # The planner would log the refusal that it also raises.
+    logging.getLogger("torch.distributed.checkpoint.default_planner").setLevel(logging.ERROR)
+    return _only_on_rank_zero("weight", _plain(mesh))
+
+
+def _totals(mesh: DeviceMesh) -> dict[str, Any]:
+    return {"tokens": _Total(4096.0, mesh.device_type), "samples": _Total(8.0, mesh.device_type)}
+
+
+def uneven_keys() -> Scenario:
+    return Scenario(
+        "keys that are reordered or missing between ranks",
+        [
+            case("values in another order", lambda m: _backwards_on_odd_ranks(_plain(m)), 2, 3),
+            case("a value on one rank only", lambda m: _only_on_rank_zero("bias", _plain(m)), 2, 3),
+            case("a DTensor on one rank only", _half_a_dtensor, 2, expected="shards-missing"),
+            case("collective Statefuls in one order", _totals, 2),
+            case(
+                "collective Statefuls in another order",
+                lambda mesh: _backwards_on_odd_ranks(_totals(mesh)),
+                2,
+                expected="stateful-order",
+            ),
+            case(
+                "a collective Stateful on one rank only",
+                lambda mesh: _only_on_rank_zero("samples", _totals(mesh)),
+                2,
+                expected="stateful-missing",
+            ),
+        ],
     )

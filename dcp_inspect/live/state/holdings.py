@@ -1,37 +1,61 @@
-"""Digests that are equal exactly when values are, whichever process computed them."""
+"""What a rank holds under a key, with digests that are equal exactly when values are, whichever
+process computed them."""
 
 from __future__ import annotations
 
 import hashlib
 import io
+import pickle
+import reprlib
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
+from dcp_inspect.live.records import Holding
+from dcp_inspect.values.in_memory.leaves import Leaf
+from dcp_inspect.values.in_memory.pieces import local_part, on_cpu, raw_bytes
 from dcp_inspect.values.torch_private import local_tensor
+from dcp_inspect.wording import describe_error
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
-def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain, dense, row-major copy."""
-    tensor = tensor.detach()
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    elif tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+def holding(leaf: Leaf, digests: bool) -> Holding:
+    value = leaf.value
+    is_tensor = isinstance(value, torch.Tensor)
+    shape = tuple(value.size()) if is_tensor else None
+    dtype = str(value.dtype).removeprefix("torch.") if is_tensor else None
+    code, failure = "unpicklable-value", "cannot be pickled"
+    try:
+        if not is_tensor:
+            pickle.dumps(value)
+        code, failure = "unreadable-value", "cannot be read"
+        if not is_tensor:
+            return _object_holding(leaf)
+        local = local_part(leaf.key, value)
+        wanted = digests and not local.exclusive
+        sums = tuple(tensor_digest(piece.tensor) if wanted else None for piece in local.pieces)
+    except Exception as error:  # a subclass can refuse any operation
+        detail = f"{failure} ({describe_error(error)})"
+        return Holding(shape, dtype, type(value).__name__, defect=(code, detail))
+    boxes = tuple(piece.box for piece in local.pieces)
+    return Holding(shape, dtype, local.layout, boxes, sums, local.defect)
 
 
-def raw_bytes(dense: torch.Tensor) -> NDArray[np.uint8]:
-    """A view of what `on_cpu` returned, with the shape (elements, bytes of one)."""
-    flat = dense.as_strided((dense.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().reshape(-1, dense.element_size())
+def _object_holding(leaf: Leaf) -> Holding:
+    value, defect = leaf.value, None
+    if isinstance(value, Stateful):
+        defect = "nested-stateful", f"is a {type(value).__name__} below the top level"
+    elif leaf.odd_key:
+        defect = "non-string-key", "lies under a dict key that is not a string"
+    plain = object.__repr__ is type(value).__repr__  # type: ignore[comparison-overlap]
+    brief = f"a {type(value).__name__}" if plain else reprlib.repr(value)
+    return Holding(None, None, brief, (((), ()),), (object_digest(value),), defect)
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

@@ -7,20 +7,20 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import client, pickling
-from dcp_inspect.live.launcher.protocol import Devices, Job
-from dcp_inspect.live.launcher.watch import Watch
+from dcp_inspect.live.launcher.monitor import LaunchMonitor
+from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device, LaunchOrder, device_problem
 
+_T = TypeVar("_T")
 MAX_RANKS = 256
-DEFAULT_TIMEOUT = 600.0
 _KILL_SECONDS = 30
 _FOREVER_SECONDS = 1e8  # more would overflow the process group's clock
 
@@ -29,23 +29,53 @@ class LaunchUsageError(LaunchError, ValueError):
     """An argument of a launch does not make sense."""
 
 
-def run(
-    fn: Callable[..., Any], world_size: int, args: Iterable[Any], timeout: float | None, device: str
-) -> tuple[list[Any], Devices]:
+class RankValues(list[_T]):
+    """What each rank returned, by rank. `device` and `backend` say what the ranks ran on."""
+
+    def __init__(self, values: Iterable[_T], device: str, backend: str) -> None:
+        super().__init__(values)
+        self.device, self.backend = device, backend
+
+    def __repr__(self) -> str:
+        return f"RankValues({super().__repr__()}, device={self.device!r}, backend={self.backend!r})"
+
+
+def launch(
+    fn: Callable[..., _T],
+    world_size: int,
+    args: Sequence[Any] = (),
+    timeout: float | None = DEFAULT_TIMEOUT,
+    device: Device = "auto",
+) -> RankValues[_T]:
+    """Run `fn(*args)` on fresh ranks, with the process group ready, and return each rank's value.
+
+        di.launch(lambda scale: scale * dist.get_rank(), 4, args=(10,))  # [0, 10, 20, 30]
+
+    Args:
+        fn: Any callable, also one from a notebook cell.
+        world_size: 1 to 256 ranks, all on this machine.
+        args: A tuple, copied to each rank.
+        timeout: Seconds from when every rank has started `fn`, or None for no limit.
+        device: "auto" gives each rank a GPU over NCCL if there are enough, and otherwise uses the
+            CPU over gloo. "cuda" shares too few GPUs over gloo. "cpu" never uses one.
+
+    Raises `LaunchError` for the rank that failed first, or with every rank's line at the timeout.
+    """
     _require_sensible(fn, world_size, args, timeout, device)
     with tempfile.TemporaryDirectory(prefix="dcp-launch-", ignore_cleanup_errors=True) as folder:
         limit = None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout)
-        job = _job(Path(folder), operator.index(world_size), limit, device)
-        definitions = _write_call(job, fn, tuple(args))
-        with _supervised(job) as watch:
-            devices = watch.finish()
-            return [_read_result(job, rank, definitions) for rank in range(world_size)], devices
+        order = _order(Path(folder), operator.index(world_size), limit, device)
+        definitions = _write_call(order, fn, tuple(args))
+        with _supervised(order) as monitor:
+            devices = monitor.finish()
+            values = [_read_result(order, rank, definitions) for rank in range(world_size)]
+    return RankValues(values, *devices)
 
 
 def _require_sensible(
     fn: object, world_size: object, args: object, timeout: object, device: object
 ) -> None:
-    problem = None
+    problem: str | None
     if not callable(fn):
         problem = f"launch needs a function, not {type(fn).__name__}. Pass `fn`, not `fn()`."
     elif not isinstance(world_size, Integral) or not 1 <= int(world_size) <= MAX_RANKS:
@@ -54,13 +84,13 @@ def _require_sensible(
         problem = f"args must be a tuple, not {type(args).__name__}. For one, write args=(value,)."
     elif timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
         problem = f"timeout must be a positive number of seconds or None, not {timeout!r}."
-    elif device not in ("auto", "cpu", "cuda"):
-        problem = f'device must be "auto", "cpu" or "cuda", not {device!r}.'
+    else:
+        problem = device_problem(device)
     if problem:
         raise LaunchUsageError(problem)
 
 
-def _job(folder: Path, world_size: int, timeout: float | None, device: str) -> Job:
+def _order(folder: Path, world_size: int, timeout: float | None, device: Device) -> LaunchOrder:
     # The group needs no port. This one is for libraries that expect torchrun's variables.
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -68,11 +98,15 @@ def _job(folder: Path, world_size: int, timeout: float | None, device: str) -> J
     environment = dict(os.environ, MASTER_ADDR=address, MASTER_PORT=str(port))
     environment.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     path = client.search_path()
-    return Job(folder, world_size, device, timeout, environment, os.getcwd(), path, sys.argv)
+    return LaunchOrder(
+        folder, world_size, device, timeout, environment, os.getcwd(), path, sys.argv
+    )
 
 
-def _write_call(job: Job, fn: Callable[..., Any], args: tuple[Any, ...]) -> pickling.Definitions:
-    with job.call_file.open("wb") as file:
+def _write_call(
+    order: LaunchOrder, fn: Callable[..., Any], args: tuple[Any, ...]
+) -> pickling.Definitions:
+    with order.call_file.open("wb") as file:
         try:
             return pickling.write_call(file, fn, args)
         except Exception as error:
@@ -83,8 +117,8 @@ def _write_call(job: Job, fn: Callable[..., Any], args: tuple[Any, ...]) -> pick
             ) from error
 
 
-def _read_result(job: Job, rank: int, definitions: pickling.Definitions) -> Any:
-    with job.result_file(rank).open("rb") as file:
+def _read_result(order: LaunchOrder, rank: int, definitions: pickling.Definitions) -> Any:
+    with order.result_file(rank).open("rb") as file:
         try:
             return pickling.read_result(file, definitions)
         except Exception as error:
@@ -96,19 +130,19 @@ def _read_result(job: Job, rank: int, definitions: pickling.Definitions) -> Any:
 
 
 @contextmanager
-def _supervised(job: Job) -> Iterator[Watch]:
+def _supervised(order: LaunchOrder) -> Iterator[LaunchMonitor]:
     """On leaving, however that happens, no rank is left."""
     with client.connect() as line:
-        watch = Watch(job, line)
+        monitor = LaunchMonitor(order, line)
         try:
-            line.send(job)
-            yield watch
+            line.send(order)
+            yield monitor
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"The launch was interrupted: {watch.whereabouts()}")
+            interrupt.add_note(f"The launch was interrupted: {monitor.whereabouts()}")
             raise
         finally:
             _hang_up(line)
-            watch.relay.flush(0)
+            monitor.relay.flush(0)
 
 
 def _hang_up(line: Connection[Any, Any]) -> None:

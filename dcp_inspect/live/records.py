@@ -1,0 +1,148 @@
+"""What ranks are asked to do, and what they answer. The caller reads it without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from dcp_inspect.findings import Finding
+from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.geometry.placements import Placements
+from dcp_inspect.live.launcher.protocol import Device
+from dcp_inspect.wording import counted, shape_text
+
+_T = TypeVar("_T")
+Build = Callable[[Any], Any]
+"""DeviceMesh -> state dict"""
+Storage = Callable[[str], Any] | None
+"""path -> writer or reader"""
+
+
+class Holding(NamedTuple):
+    """One rank's part of one key. An object has no shape or dtype, and the one box `((), ())`."""
+
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    layout: str  # for an object, the start of its repr
+    boxes: tuple[Box, ...] = ()
+    digests: tuple[str | None, ...] = ()  # None where no other rank can hold the same box
+    defect: tuple[str, str] | None = None  # a finding's code, and the detail
+
+    @property
+    def kind(self) -> str:
+        return "an object" if self.shape is None else f"{self.dtype} {shape_text(self.shape)}"
+
+
+@dataclass(frozen=True)
+class TripSide:
+    """The saving or the loading half."""
+
+    build: Callable[..., Any] | None  # None for one test tensor of `shape`
+    mesh: Mesh
+    planner: Any = None  # an instance, or a function that makes one
+    storage: Storage = None
+    placements: Placements | None = None  # of a matrix entry
+    shape: tuple[int, ...] = ()
+
+    @property
+    def world_size(self) -> int:
+        return int(self.mesh.ranks.max()) + 1
+
+    @property
+    def label(self) -> str:
+        mesh = self.mesh
+        plain = mesh.names is None and len(mesh.shape) == 1
+        words = [counted(mesh.size, "rank") if plain else str(mesh)]
+        if not mesh.is_row_major:
+            words.append(str(mesh.ranks.tolist()))
+        if self.placements is not None:
+            words.append(f"[{', '.join(map(str, self.placements))}]")
+        return " ".join(words)
+
+
+class Training(NamedTuple):
+    step: Callable[[Any, Any, int], Any]  # (state, mesh, step number) -> loss
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class TripSettings:
+    timeout: float | None
+    device: Device
+    in_group: bool | None
+    async_save: bool
+    use_collectives: bool
+    verify: Callable[[Any], object] | None = None
+    training: Training | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: Literal["save", "load"]
+    side: TripSide
+    path: Path
+
+    @property
+    def truth(self) -> Path:
+        """Inside the checkpoint, which is the one place that all nodes are known to share."""
+        return self.path / ".truth"
+
+
+class KeyDifference(NamedTuple):
+    """How one rank's part of a key compares with the truth. An object counts as one element."""
+
+    wrong: int = 0
+    untouched: int = 0  # of the wrong ones, those that still hold their scrambled value
+    max_abs: float = 0.0
+    first: tuple[int, ...] | None = None
+    rounded: bool = False  # the destination's dtype cannot hold the saved values
+
+    @staticmethod
+    def total(parts: Collection[KeyDifference]) -> KeyDifference:
+        return KeyDifference(
+            sum(part.wrong for part in parts),
+            sum(part.untouched for part in parts),
+            max((part.max_abs for part in parts), default=0.0),
+            min((part.first for part in parts if part.first is not None), default=None),
+            any(part.rounded for part in parts),
+        )
+
+
+@dataclass
+class RankResult:
+    device: str
+    findings: list[Finding] = field(default_factory=list)
+    finished: bool = False
+    holdings: dict[str, Holding] = field(default_factory=dict)
+    differences: dict[str, KeyDifference] = field(default_factory=dict)
+    unproven: set[str] = field(default_factory=set)  # right even before the load
+    seconds: float | None = None
+    file_bytes: int | None = None
+    losses: list[float | None] = field(default_factory=list)
+
+
+RankResults = dict[int, RankResult]
+"""By rank, for the ranks in the mesh."""
+
+
+@dataclass(frozen=True)
+class Trip:
+    """`loaded` is empty if the save did not finish."""
+
+    save: TripSide
+    load: TripSide
+    saved: RankResults
+    loaded: RankResults
+    checkpoint: Any  # what was saved, opened, or None
+
+
+def by_key(per_rank: Mapping[int, Mapping[str, _T]]) -> dict[str, dict[int, _T]]:
+    table: dict[str, dict[int, _T]] = {}
+    for rank, entries in per_rank.items():
+        for key, entry in entries.items():
+            table.setdefault(key, {})[rank] = entry
+    return table
