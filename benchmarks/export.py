@@ -1,24 +1,51 @@
-"""Export against torch's converter, and the memory of each format with tensors above 512 MB."""
+"""Export against the release, a file copy and torch's converter, and its memory."""
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Cost, Result, measure
+from benchmarks.harness import MAX_SCAN_MB, Cost, Result, against_release, file_copy, measure
 
 RANKS = 4
 ROW = 4096
-IMPORTS = ("torch", "torch.distributed.checkpoint.format_utils", "dcp_inspect.export.report")
+IMPORTS = ("torch", "torch.distributed.checkpoint.format_utils", "dcp_inspect.export.run")
 FORMATS = {"safetensors": "out.safetensors", "dcp": "out", "torch": "out.pt"}
 
 
 def run(work: Path, scale: float) -> list[Result]:
-    return [*_speed(work, scale), *_memory(work, scale)]
+    return [*_against_release(work, scale), *_against_torch(work, scale), *_memory(work, scale)]
 
 
-def _speed(work: Path, scale: float) -> list[Result]:
+def _against_release(work: Path, scale: float) -> list[Result]:
+    dtypes = ("float32", "float32", "bfloat16")
+    large = {f"layers.{n}": (ROW, 0, dtypes[n % 3]) for n in range(max(3, round(19 * scale)))}
+    _save(work / "large", large)
+    _save(
+        work / "small", {f"layers.{n}": (RANKS, 0, "bfloat16") for n in range(round(2000 * scale))}
+    )
+    cases = [("large", format, 1.3 if format == "safetensors" else None) for format in FORMATS]
+    results = []
+    for source, format, faster in [*cases, ("small", "safetensors", 1), ("small", "dcp", 1)]:
+        dest = work / FORMATS[format]
+        results += against_release(
+            f"{format} export of {source} tensors",
+            _export,
+            *(work / source, dest, format, None),
+            faster=faster,
+            limit=partial(file_copy, work / source, work / "copy"),
+            tidy=partial(_remove, dest),
+        )
+    shutil.rmtree(work / "large")
+    shutil.rmtree(work / "small")
+    return results
+
+
+def _against_torch(work: Path, scale: float) -> list[Result]:
     source = work / "model"
-    layers = {f"layers.{n}.weight": (2 * ROW, n % 2) for n in range(max(2, round(32 * scale)))}
+    layers = {
+        f"layers.{n}.weight": (2 * ROW, n % 2, "float32") for n in range(max(2, round(32 * scale)))
+    }
     size = _save(source, layers)
     ours, theirs = [], []
     for _ in range(2):  # in turns, so that a busy spell does not fall on one side
@@ -38,7 +65,8 @@ def _speed(work: Path, scale: float) -> list[Result]:
 
 def _memory(work: Path, scale: float) -> list[Result]:
     source, rows = work / "large", max(RANKS, round(40_000 * scale))
-    size = _save(source, {"whole": (rows, None), "columns": (rows, 1), "transposed": (rows, "T")})
+    cuts = {"whole": None, "columns": 1, "transposed": "T"}
+    size = _save(source, {key: (rows, dim, "float32") for key, dim in cuts.items()})
     cases = [(format, name, None) for format, name in FORMATS.items()]
     results = []
     for format, name, dtype in [*cases, ("safetensors", "out.safetensors", "bfloat16")]:
@@ -46,7 +74,7 @@ def _memory(work: Path, scale: float) -> list[Result]:
         label = f"{format} export{f' to {dtype}' if dtype else ''}, memory above the imports"
         detail = f"{size} in three tensors (one chunk, column shards, transposed)"
         detail += f", {cost.seconds:.1f} s"
-        results.append(Result(label, cost.mb_above_imports, "MB", detail, at_most=512))
+        results.append(Result(label, cost.mb_above_imports, "MB", detail, at_most=MAX_SCAN_MB))
     shutil.rmtree(source)
     return results
 
@@ -54,8 +82,12 @@ def _memory(work: Path, scale: float) -> list[Result]:
 def _measured(job, source: Path, dest: Path, *args) -> Cost:
     os.sync()  # so that no run pays for the writes of the one before
     cost = measure(job, source, dest, *args, imports=IMPORTS)
-    shutil.rmtree(dest) if dest.is_dir() else dest.unlink()
+    _remove(dest)
     return cost
+
+
+def _remove(dest: Path) -> None:
+    shutil.rmtree(dest) if dest.is_dir() else dest.unlink(missing_ok=True)
 
 
 def _save(folder: Path, tensors: dict) -> str:
@@ -66,7 +98,7 @@ def _save(folder: Path, tensors: dict) -> str:
 
 
 def _save_on_rank(folder: str, tensors: dict) -> None:
-    """`tensors` has each key's rows, and its sharded dimension, None or "T"."""
+    """`tensors` has each key's rows; its sharded dimension, None or "T"; and its dtype."""
     import torch
     import torch.distributed.checkpoint as dcp
     from torch.distributed.device_mesh import init_device_mesh
@@ -74,15 +106,15 @@ def _save_on_rank(folder: str, tensors: dict) -> None:
 
     mesh = init_device_mesh("cpu", (RANKS,))
     state, made = {}, {}
-    for key, (rows, dim) in tensors.items():
+    for key, (rows, dim, dtype) in tensors.items():
         shape = [rows // RANKS * RANKS, ROW]
         if isinstance(dim, int):
             shape[dim] //= RANKS
         elif mesh.get_rank():
             continue
-        if tuple(shape) not in made:
-            made[tuple(shape)] = torch.rand(shape)
-        local = made[tuple(shape)]
+        if (*shape, dtype) not in made:
+            made[*shape, dtype] = torch.rand(shape, dtype=getattr(torch, dtype))
+        local = made[*shape, dtype]
         if isinstance(dim, int):
             state[key] = DTensor.from_local(local, mesh, [Shard(dim)])
         else:

@@ -15,6 +15,7 @@ from dcp_inspect.catalog.layout import Layout
 from dcp_inspect.catalog.plots import PlotKind
 from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.errors import UsageError
+from dcp_inspect.export.options import ExportOptions, Format, target_dtype
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import open_index
 from dcp_inspect.geometry.mesh import MeshSpec
@@ -240,7 +241,7 @@ class Checkpoint:
     def export(
         self,
         dest: PathLike,
-        format: str = "safetensors",
+        format: Format = "safetensors",
         keys: Keys = None,
         rename: Rename = None,
         dtype: torch.dtype | str | None = None,
@@ -255,24 +256,38 @@ class Checkpoint:
         sync: bool = False,
         executor: Executor | None = None,
     ) -> ExportReport:
-        """Write a copy as "safetensors", "torch" or "dcp". It appears whole or not at all.
+        """Write a copy, or a part of one. It streams, and appears whole or not at all.
 
-        Damage is an error unless `salvage` asks for what is intact. `mesh` and `placements`
-        pre-shard a "dcp" export, `max_shard_size` bounds the files of a safetensors folder, and
-        `weights_only` keeps a "torch" export to what `torch.load` opens by default. `sync` waits
-        for the disk, so that the result also survives a power cut.
+            ckpt.export("weights.safetensors", keys="model.*", dtype="bfloat16")
+            ckpt.export("rescued", format="dcp", salvage=True)
+
+        Args:
+            dest: A new file or folder on a local or mounted disk.
+            format: "safetensors" is one file if `dest` ends in .safetensors, and else a folder.
+                "torch" is one `torch.save` file, and "dcp" a standard checkpoint.
+            keys: What to take: globs, keys or compiled regexes.
+            rename: A mapping from keys to new keys, such as `preflight(...).rename`, or a function.
+            dtype: Cast floating tensors to this.
+            exclude: What to leave out of `keys`.
+            salvage: Leave out and list the keys that are damaged. Otherwise damage is an error.
+            rank: Whose copy to take where a rank-local save's copies differ.
+            max_shard_size: Of each file in a safetensors folder: bytes, or text such as "2GB". The
+                default is 5 GB.
+            mesh: Cut a "dcp" export as a job on this mesh would save it.
+            placements: For `mesh`: one list for all tensors, or new keys and globs to lists.
+            weights_only: Keep a "torch" export to what `torch.load` opens by default. Other
+                objects are then carried as bytes.
+            sync: Wait for the disk, so that the result also survives a power cut.
+            executor: Runs the copying. Its workers must mount `dest`'s disk at the same path.
         """
-        from dcp_inspect.export.report import export
+        from dcp_inspect.export.run import export
 
-        return export(
-            self._store,
-            self._index,
-            dest,
+        options = ExportOptions(
             format,
-            keys,
-            rename,
-            dtype,
+            keys=keys,
             exclude=exclude,
+            rename=rename,
+            dtype=target_dtype(dtype),
             salvage=salvage,
             rank=rank,
             max_shard_size=max_shard_size,
@@ -280,8 +295,8 @@ class Checkpoint:
             placements=placements,
             weights_only=weights_only,
             sync=sync,
-            executor=executor,
         )
+        return export(self._reader, dest, options, executor)
 
     def __getitem__(self, key: str) -> Any:
         """A tensor to slice, as in `ckpt[key][10:20]`, or else what `read` gives."""

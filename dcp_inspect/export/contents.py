@@ -1,84 +1,119 @@
-"""Decide from the metadata what an export will hold, and what is already known to be lost."""
+"""What an export holds, under which names, and what it had to leave out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from math import prod
+from typing import NamedTuple
 
-from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
-from dcp_inspect.export.casting import exported_dtype
-from dcp_inspect.export.copying import UNREADABLE
-from dcp_inspect.export.job import Losses, Object, Tensor
-from dcp_inspect.export.nesting import new_paths
-from dcp_inspect.export.options import Options
-from dcp_inspect.findings import Finding
+from dcp_inspect.errors import (
+    UNREADABLE,
+    CheckpointError,
+    DamageError,
+    UnsupportedError,
+    UsageError,
+)
+from dcp_inspect.export.options import CASTABLE, ExportOptions
+from dcp_inspect.export.survey import survey
 from dcp_inspect.formats import dtypes
-from dcp_inspect.formats.index import Index
-from dcp_inspect.keys.selecting import KeyPath, renamed, select
+from dcp_inspect.keys.selecting import KeyPath, nest, renamed, select
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.replicas import preferred
-from dcp_inspect.values.tensors import plan_read
-from dcp_inspect.wording import quoted
+from dcp_inspect.values.source import Source
+from dcp_inspect.wording import quoted, some
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a check of the source found, before any value is copied."""
+class ExportedTensor(NamedTuple):
+    key: str
+    name: str
+    source: Source
+    dtype: str
 
-    lost: Mapping[str, DamageError]  # by key
-    blind_spots: Mapping[str, DamageError]  # by file: lost metadata, whose keys are unknown
-    findings: tuple[Finding, ...]
-    checked: tuple[str, ...]
-    not_checked: tuple[str, ...]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * dtypes.item_size(self.dtype)
 
 
-Surveyor = Callable[[Sequence[str]], Survey]
-"""Takes the keys that are to be exported."""
-
-
-@dataclass
 class Contents:
-    losses: Losses
-    survey: Survey
-    names: dict[str, str]  # in saved order
-    paths: dict[str, KeyPath]  # by new name
-    not_carried: list[str]  # objects that the format cannot hold
-    tensors: list[Tensor] = field(default_factory=list)
-    objects: list[Object] = field(default_factory=list)
+    """Decided from the metadata and a check. Keys that fail to copy join `errors` later."""
+
+    def __init__(self, reader: Reader, options: ExportOptions, executor: Executor | None) -> None:
+        self.reader, self.options = reader, options
+        index = reader.index
+        every_key = [*index.keys, *index.lost_keys]
+        chosen = _selected(every_key, options)
+        holds_objects = options.format != "safetensors"
+        self.not_carried = [] if holds_objects else [k for k in chosen if k in index.objects]
+        if len(self.not_carried) == len(chosen):
+            raise UsageError(
+                'No tensor is selected, and safetensors holds nothing else. Use format="torch" or '
+                '"dcp" for objects.'
+            )
+        chosen = [key for key in chosen if holds_objects or key not in index.objects]
+        self.names = renamed(chosen, options.rename, set(every_key))  # in saved order
+        self.paths = new_paths(self.names, index.paths) if holds_objects else {}  # by new name
+        if options.rank is not None and index.keys:
+            reader.require_holder(index.keys[0], options.rank)
+        self.survey = survey(reader, options, chosen, executor)
+        self.errors: dict[str, CheckpointError] = {}
+        self.planned: list[ExportedTensor] = []
+        for error in self.survey.blind_spots.values():
+            self._require_salvage(error)
+        for key in chosen:
+            try:
+                self._plan(key)
+            except UNREADABLE as error:
+                self.lose(key, error)
+
+    def tensors(self) -> list[ExportedTensor]:
+        return [tensor for tensor in self.planned if tensor.key not in self.errors]
+
+    def objects(self) -> list[str]:
+        others = {*self.errors, *(tensor.key for tensor in self.planned)}
+        return [key for key in self.names if key not in others]
+
+    def lose(self, key: str, error: CheckpointError) -> None:
+        """Without `salvage`, the first loss ends the export. With it, the last one does."""
+        self._require_salvage(error)
+        self.errors.setdefault(key, error)
+        if len(self.errors) == len(self.names):
+            first = next(iter(self.errors.values()))
+            message = f"There is nothing to salvage: no selected key can be read. {first}"
+            raise DamageError(message, damage_code(first))
+
+    def _require_salvage(self, error: CheckpointError) -> None:
+        if not self.options.salvage:
+            hint = " Nothing was written; salvage=True (--salvage) exports the keys that do read."
+            error.args = (f"{error}{hint}", *error.args[1:])
+            raise error
+
+    def _plan(self, key: str) -> None:
+        if key in self.survey.lost:
+            raise self.survey.lost[key]
+        if key in self.reader.index_for(key, self.options.rank).objects:
+            return
+        source = self.reader.source(key, rank=self.options.rank)
+        if source.dtype not in dtypes.NAMES or source.dtype.startswith(("qint", "quint")):
+            raise UnsupportedError(
+                f"{quoted(key)} has the dtype {quoted(source.dtype)}, which is quantized or "
+                "unknown to this release, and cannot be exported."
+            )
+        cast = self.options.dtype if source.dtype in CASTABLE else None
+        self.planned.append(ExportedTensor(key, self.names[key], source, cast or source.dtype))
 
 
-def choose(reader: Reader, options: Options, surveyor: Surveyor) -> Contents:
-    index = reader.index
-    every_key = [*index.keys, *index.lost_keys]
-    chosen, not_carried = _storable(index, _selected(every_key, options), options.format)
-    names = renamed(chosen, options.rename, set(every_key))
-    paths = {} if options.format == "safetensors" else new_paths(names, index.paths)
-    if options.rank is not None and index.keys:
-        reader.require_holder(index.keys[0], options.rank)
-    contents = Contents(Losses(options.salvage), surveyor(chosen), names, paths, not_carried)
-    for error in contents.survey.blind_spots.values():
-        contents.losses.require_salvage(error)
-    for key, name in names.items():
-        try:
-            _add(contents, reader, key, name, options)
-        except UNREADABLE as error:
-            contents.losses.add(key, error)
-    return contents
+def damage_code(error: CheckpointError) -> str:
+    """The code that `check` has for it or, if it is no damage, a word for what it is."""
+    if isinstance(error, DamageError):
+        return error.code
+    return "copies-differ" if isinstance(error, ValueError) else "unsupported"
 
 
-def _storable(index: Index, keys: list[str], format: str) -> tuple[list[str], list[str]]:
-    """The keys that the format can hold, and the others."""
-    if format != "safetensors":
-        return keys, []
-    if all(key in index.objects for key in keys):
-        raise UsageError(
-            'No tensor is selected, and safetensors holds nothing else. Use format="torch" or '
-            '"dcp" for objects.'
-        )
-    return [k for k in keys if k not in index.objects], [k for k in keys if k in index.objects]
-
-
-def _selected(keys: Sequence[str], options: Options) -> list[str]:
+def _selected(keys: Sequence[str], options: ExportOptions) -> list[str]:
     excluded = set(select(keys, options.exclude)) if options.exclude else set()
     chosen = [key for key in select(keys, options.keys) if key not in excluded]
     if not chosen:
@@ -87,20 +122,46 @@ def _selected(keys: Sequence[str], options: Options) -> list[str]:
     return chosen
 
 
-def _add(contents: Contents, reader: Reader, key: str, name: str, options: Options) -> None:
-    if key in contents.survey.lost:
-        raise contents.survey.lost[key]
-    reader.index.require(key)
-    index = reader.index_for(key, options.rank)
-    if key in index.objects:
-        copies = preferred(index.items(key), options.rank)
-        contents.objects.append(Object(key, name, copies))
-        return
-    assembly = plan_read(index, key, rank=options.rank)
-    if assembly.dtype not in dtypes.NAMES or assembly.dtype.startswith(("qint", "quint")):
-        raise UnsupportedError(
-            f"{quoted(key)} has the dtype {quoted(assembly.dtype)}, which is quantized or unknown "
-            "to this release, and cannot be exported."
-        )
-    dtype = exported_dtype(assembly.dtype, options.dtype)
-    contents.tensors.append(Tensor(key, name, assembly.shape, dtype, index))
+def new_paths(names: Mapping[str, str], paths: Mapping[str, KeyPath]) -> dict[str, KeyPath]:
+    """Paths by new name. Renamed keys go to the top level if they cannot stay nested."""
+    kept = {key: paths.get(key, (key,)) for key, name in names.items() if key == name}
+    if len(kept) == len(names):
+        return kept
+    moved = {name: _moved(paths.get(key, (key,)), name) for key, name in names.items()}
+    for candidate in (moved | kept, {name: (name,) for name in moved} | kept):
+        try:
+            nest(dict.fromkeys(candidate, True), candidate)
+        except DamageError:
+            continue
+        return candidate
+    nest(dict.fromkeys(kept, True), kept)
+    branches = {path[0] for path in kept.values()}
+    raise UsageError(
+        f"`rename` makes {some([name for name in moved if name in branches and name not in kept])} "
+        "collide with the dictionary of that name, which holds other keys. Give another name."
+    )
+
+
+def _moved(path: KeyPath, name: str) -> KeyPath:
+    first, *rest = _levels(path, name)
+    return (str(first), *rest)
+
+
+def _levels(path: KeyPath, name: str) -> KeyPath:
+    """Keep the levels that the new name still has. Each stretch that changed becomes one level."""
+    first, last = str(path[0]), str(path[-1])
+    if len(path) == 1:
+        return path if name == first else (name,)
+    # A stripped prefix comes first: in ("model", "model.norm"), the outer "model" is what went.
+    if "".join(f".{part}" for part in path[1:]).endswith(f".{name}"):
+        return _levels(path[1:], name)
+    if name.startswith(f"{first}."):
+        return (path[0], *_levels(path[1:], name.removeprefix(f"{first}.")))
+    if name.endswith(f".{last}"):
+        return (*_levels(path[:-1], name.removesuffix(f".{last}")), path[-1])
+    for at in range(1, len(path) - 1):
+        before, found, after = f".{name}".partition(f".{path[at]}.")
+        if found:
+            outer = _levels(path[:at], before[1:]) if before else ()
+            return (*outer, path[at], *_levels(path[at + 1 :], after))
+    return (name,)

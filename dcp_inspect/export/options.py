@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from numbers import Real
+from typing import Literal, get_args
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.mesh import MeshSpec
@@ -12,17 +13,30 @@ from dcp_inspect.geometry.placements import PlacementsSpec
 from dcp_inspect.keys.selecting import Keys, Rename
 from dcp_inspect.wording import quoted, some
 
-FORMATS = ("safetensors", "torch", "dcp")
+Format = Literal["safetensors", "torch", "dcp"]
+FORMATS: tuple[Format, ...] = get_args(Format)
 VERSION_NAME, VERSION = "dcp_inspect_export", 1
 """Each format carries this where its own readers ignore it."""
 
+CASTABLE = (
+    *("float64", "float32", "bfloat16", "float16"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
+"""Packed float4 and the exponent-only float8 of block scales are encodings, and stay."""
+
+_ALIASES = {
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+}
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Options:
-    format: str
+class ExportOptions:
+    format: Format
     keys: Keys = None
     exclude: Keys = None
     rename: Rename = None
@@ -67,3 +81,17 @@ class Options:
                 f"not {quoted(self.max_shard_size)}."
             )
         return int(float(size))
+
+
+def target_dtype(dtype: object) -> str | None:
+    """The name of a torch or numpy dtype, or of one that was typed."""
+    if dtype is None:
+        return None
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in CASTABLE:
+        raise UsageError(
+            f"`dtype` casts floating tensors to another floating dtype, and {quoted(dtype)} is "
+            f"not one of those: {', '.join(CASTABLE)}."
+        )
+    return name

@@ -1,56 +1,82 @@
-"""`Checkpoint.export` and its report."""
+"""What a finished export has to say: what it wrote, what it lost, and what it left behind."""
 
 from __future__ import annotations
 
-import warnings
-from concurrent.futures import Executor
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dcp_inspect.check import seal_file as seal
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, abridged_page
-from dcp_inspect.export import notes
-from dcp_inspect.export.casting import target_dtype
-from dcp_inspect.export.options import Options
-from dcp_inspect.export.run import Exported, run_export
-from dcp_inspect.export.survey import survey
-from dcp_inspect.formats.index import Index
-from dcp_inspect.geometry.mesh import MeshSpec
-from dcp_inspect.geometry.placements import PlacementsSpec
+from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.contents import Contents, damage_code
+from dcp_inspect.export.copying import Output
+from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.keys.roles import share_by_role
-from dcp_inspect.keys.selecting import Keys, Rename
-from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.storage.store import Store
-from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import some
+from dcp_inspect.wording import byte_size, counted, quoted, some
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _KEYS = {"key": TEXT, "new_key": TEXT, "shape": "object", "dtype": TEXT}
-_LEFT_OUT = dict.fromkeys(notes.LeftOut._fields, TEXT)
+_LEFT_OUT = dict.fromkeys(("key", "kind", "code", "reason"), TEXT)
+_SUFFIX_FORMATS = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+_CHECKED = (
+    Aspect("coverage", "that chunks fill each exported tensor exactly once"),
+    Aspect("checksums", "each checksum"),
+)
 
 
 class ExportReport(Report):
-    """What an export wrote, and what it left out."""
+    """What `Checkpoint.export` wrote, and what it left out.
 
-    def __init__(self, reader: Reader, done: Exported) -> None:
-        super().__init__(notes.outcome(reader, done))
-        self._path, self._files = done.path, done.files
-        self._left_out = notes.left_out(reader, done)
-        kinds = {tensor.key: (tensor.shape, tensor.dtype) for tensor in done.job.tensors}
+    report = ckpt.export("rescued", format="dcp", salvage=True)
+    report.complete, report.left_out, report.path
+    """
+
+    def __init__(
+        self, contents: Contents, output: Output, path: Path, label: str, leftovers: Sequence[Path]
+    ) -> None:
+        reader, survey = contents.reader, contents.survey
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        self._path, self._files = path, {file.name: file.stat().st_size for file in files}
+        kinds = {tensor.key: (tensor.shape, tensor.dtype) for tensor in contents.tensors()}
         self._keys = [
             (key, name, *kinds.get(key, (None, None)))
-            for key, name in done.contents.names.items()
-            if key not in done.contents.losses.errors
+            for key, name in contents.names.items()
+            if key not in contents.errors
         ]
-        self._complete = not (done.contents.losses.errors or done.contents.survey.blind_spots)
-        self._kept = (
-            "" if self._complete else share_by_role(reader.index, done.contents.names, kinds)
+        # A seal is of the source's bytes, and so of no use beside the copy.
+        side_files = [name for name in reader.side_files() if name != seal.NAME]
+        self._left_out = list(_left_out(contents, side_files))
+        self._complete = not (contents.errors or survey.blind_spots)
+        self._kept = "" if self._complete else share_by_role(reader.index, contents.names, kinds)
+
+        findings = (
+            *_losses(contents),
+            *_casts(contents, output),
+            *output.findings,
+            *_omissions(contents, side_files),
+            *survey.findings,
+            *_surroundings(contents.options.format, path, label, leftovers),
         )
+        objects = len(self._keys) - len(kinds)
+        written = (
+            counted(len(kinds), "tensor") + bool(objects) * f" and {counted(objects, 'object')}"
+        )
+        size = f"{byte_size(sum(self._files.values()))} in {counted(len(files), 'file')}"
+        bare = f"the bytes of {counted(output.unverified, 'stored item')} without a checksum"
+        outcome = Outcome(
+            f"exported {written} to {quoted(label)}",
+            findings,
+            (*_CHECKED, *survey.checked),
+            (*[Aspect("no-checksums", bare)] * bool(output.unverified), *survey.not_checked),
+            (("source", reader.store.label), ("format", contents.options.format), ("size", size)),
+        )
+        super().__init__(outcome)
 
     @property
     def path(self) -> Path:
@@ -78,7 +104,7 @@ class ExportReport(Report):
             "complete": self._complete,
             "files": dict(self._files),
             "keys": [dict(zip(_KEYS, row, strict=True)) for row in self._keys],
-            "left_out": [row._asdict() for row in self._left_out],
+            "left_out": [dict(zip(_LEFT_OUT, row, strict=True)) for row in self._left_out],
         }
 
     def _page(self) -> Page:
@@ -93,43 +119,92 @@ class ExportReport(Report):
         return replace(page, headline=headline, facts=[*kept, *page.facts])
 
 
-def export(
-    store: Store,
-    index: Index,
-    dest: PathLike,
-    format: str = "safetensors",
-    keys: Keys = None,
-    rename: Rename = None,
-    dtype: object = None,
-    *,
-    exclude: Keys = None,
-    salvage: bool = False,
-    rank: int | None = None,
-    max_shard_size: int | str | None = None,
-    mesh: MeshSpec | None = None,
-    placements: PlacementsSpec | None = None,
-    weights_only: bool = True,
-    sync: bool = False,
-    executor: Executor | None = None,
-) -> ExportReport:
-    options = Options(
-        format,
-        keys=keys,
-        exclude=exclude,
-        rename=rename,
-        dtype=target_dtype(dtype),
-        salvage=salvage,
-        rank=rank,
-        max_shard_size=max_shard_size,
-        mesh=mesh,
-        placements=placements,
-        weights_only=weights_only,
-        sync=sync,
-    )
-    reader = Reader(store, index)
-    done = run_export(reader, dest, options, partial(survey, reader, options, executor), executor)
-    # A script may never look at the report, and these values are wrong.
-    if overflowed := [key for key, count in done.job.overflows.items() if count]:
-        message = f"The cast to {options.dtype} overflowed in {some(overflowed)}. See the report."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return ExportReport(reader, done)
+def _left_out(contents: Contents, side_files: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    for key in contents.names:
+        if error := contents.errors.get(key):
+            kind = "object" if key in contents.reader.index.objects else "tensor"
+            yield key, kind, damage_code(error), str(error)
+    for name, error in contents.survey.blind_spots.items():
+        yield name, "file", error.code, str(error)
+    for key in contents.not_carried:
+        yield key, "object", "objects-left-out", "safetensors holds only tensors."
+    for name in side_files:
+        yield name, "file", "side-files-left-out", "It lies beside the checkpoint's own files."
+
+
+def _losses(contents: Contents) -> Iterator[Finding]:
+    for key in contents.names:
+        if error := contents.errors.get(key):
+            fix = "Take this key from another checkpoint, or initialise it afresh."
+            yield CODES.finding("key-left-out", f"Left out of the export. {error}", fix, key)
+    for name, error in contents.survey.blind_spots.items():
+        yield CODES.finding(
+            "keys-unknown",
+            f"Keys that only {quoted(name)} describes are missing, and cannot be listed. {error}",
+            "Compare the export's keys with your model's, using preflight().",
+            file=name,
+        )
+
+
+def _casts(contents: Contents, output: Output) -> Iterator[Finding]:
+    cast = [tensor for tensor in contents.tensors() if tensor.dtype != tensor.source.dtype]
+    for tensor in cast:
+        if count := output.overflows[tensor.key]:
+            yield CODES.finding(
+                "cast-overflow",
+                f"The cast of {quoted(tensor.key)} to {tensor.dtype} overflowed: "
+                f"{counted(count, 'value')} became infinite, NaN or the largest that it has.",
+                "Choose a dtype with a wider range, such as bfloat16, or leave this key out.",
+                tensor.key,
+            )
+    if counters := [t.key for t in cast if t.key.endswith(".step") and t.nbytes < 4]:
+        yield CODES.finding(
+            "step-counter-cast",
+            f"{some(counters, 2)} look like an optimizer's step counters. They were cast to "
+            f"{contents.options.dtype}, in which large counts are rounded and stop growing.",
+            "Export the optimizer's state without `dtype` if you will resume from it.",
+        )
+
+
+def _omissions(contents: Contents, side_files: Sequence[str]) -> Iterator[Finding]:
+    if objects := contents.not_carried:
+        yield CODES.finding(
+            "objects-left-out",
+            f"safetensors holds only tensors, so these objects were left out: {some(objects, 20)}.",
+            'Use format="torch" or "dcp" to keep them. `.left_out` lists them all.',
+        )
+    if side_files:
+        yield CODES.finding(
+            "side-files-left-out",
+            f"The files beside the checkpoint were not copied: {some(side_files, 10)}.",
+            "Copy those that your loader needs.",
+        )
+    fields = contents.reader.index.attributes.get("fields")
+    if (
+        contents.options.format == "dcp"
+        and isinstance(fields, frozenset)
+        and "mcore_data" in fields
+    ):
+        yield CODES.finding(
+            "framework-metadata-left-out",
+            "Megatron's own additions to `.metadata` (mcore_data) were not carried over.",
+            "Load the export with dcp.load. Megatron's loader may need the original.",
+        )
+
+
+def _surroundings(
+    format: str, path: Path, label: str, leftovers: Sequence[Path]
+) -> Iterator[Finding]:
+    if (usual := _SUFFIX_FORMATS.get(path.suffix, format)) != format:
+        yield CODES.finding(
+            "misleading-name",
+            f"{quoted(label)} is named like the {usual} format, but has the {format} format.",
+            f'Pass format="{usual}" if you meant that.',
+        )
+    if leftovers:
+        yield CODES.finding(
+            "unfinished-export",
+            f"{some([folder.name for folder in leftovers])} beside the destination is from an "
+            "export that was killed, or is still running.",
+            "Delete it once that export has ended.",
+        )

@@ -1,116 +1,55 @@
-"""Carry out an export: refuse what cannot work, write into a hidden folder, then publish it."""
+"""An export, from top to bottom: choose, write into a hidden folder, publish, report."""
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+import warnings
+from concurrent.futures import Executor
+from contextlib import closing
 from pathlib import Path
 
-from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.export import dcp_writer, destination, safetensors_writer, torch_writer
-from dcp_inspect.export.contents import Contents, Surveyor, choose
-from dcp_inspect.export.job import Job, LayoutOutdated, damage_code
-from dcp_inspect.export.options import Options
-from dcp_inspect.export.sharding import sharding
+from dcp_inspect.export.contents import Contents
+from dcp_inspect.export.copying import LayoutOutdated, Output
+from dcp_inspect.export.options import ExportOptions
+from dcp_inspect.export.report import ExportReport
 from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.tasks import THREADS
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.torch_values import torch_dtype
+from dcp_inspect.wording import some
 
-_Writer = Callable[[Job], None]
-
-
-@dataclass(frozen=True)
-class Exported:
-    """`job` is the attempt that succeeded. `files` has the size of each file."""
-
-    path: Path
-    label: str
-    contents: Contents
-    job: Job
-    files: dict[str, int]
-    leftovers: list[Path]
+# Each fills the output's folder, and returns what to publish: that folder, or one file in it.
+_WRITERS = {
+    "safetensors": safetensors_writer.write,
+    "torch": torch_writer.write,
+    "dcp": dcp_writer.write,
+}
 
 
-def run_export(
-    reader: Reader, dest: PathLike, options: Options, surveyor: Surveyor, executor: Executor | None
-) -> Exported:
+def export(
+    reader: Reader, dest: PathLike, options: ExportOptions, executor: Executor | None
+) -> ExportReport:
     path, label = destination.resolve_destination(dest, reader.store)
-    contents = choose(reader, options, surveyor)
-    write, single_file = _writer(reader, contents, options, path)
-    if options.dtype:
-        torch_dtype(options.dtype)  # threads must not be the first to import torch
+    contents = Contents(reader, options, executor)
     leftovers = destination.leftovers(path)
-    # The work folder goes before the threads are waited for, which is what stops them.
-    with ThreadPoolExecutor(THREADS) as threads, destination.work_folder(path, label) as work:
-        destination.require_space(work, sum(tensor.nbytes for tensor in contents.tensors))
-        attempt = partial(
-            _job, reader, contents, options, work / "export", executor or threads, executor is None
-        )
-        job = _write_what_reads(write, attempt)
-        _require_survivors(contents)
-        files = {file.name: file.stat().st_size for file in sorted(job.folder.iterdir())}
-        finished = job.folder / single_file if single_file else job.folder
+    with destination.work_folder(path, label) as work:
+        destination.require_space(work, sum(tensor.nbytes for tensor in contents.tensors()))
+        output, finished = _write_what_reads(contents, work / "export", path.name, executor)
         destination.publish(finished, path, label, options.sync)
-    files = {path.name: files[single_file]} if single_file else files
-    return Exported(path, label, contents, job, files, leftovers)
+    # A script may never look at the report, and these values are wrong.
+    if overflowed := [key for key, count in output.overflows.items() if count]:
+        message = f"The cast to {options.dtype} overflowed in {some(overflowed)}. See the report."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return ExportReport(contents, output, path, label, leftovers)
 
 
-def _writer(
-    reader: Reader, contents: Contents, options: Options, path: Path
-) -> tuple[_Writer, str | None]:
-    """What fills the folder and, if the result is one file, that file's name."""
-    _require_survivors(contents)
-    if options.format == "torch":
-        return torch_writer.write, torch_writer.FILE
-    if options.format == "dcp":
-        chunks = sharding(reader.index, contents.tensors, options)
-        return partial(dcp_writer.write, sharding=chunks), None
-    safetensors_writer.require_storable(contents.tensors)
-    if not path.name.lower().endswith(".safetensors"):
-        return safetensors_writer.write_folder, None
-    if options.max_shard_size is not None:
-        raise UsageError(
-            "`max_shard_size` is for a folder, and a name that ends in .safetensors is one file."
-        )
-    return safetensors_writer.write_file, safetensors_writer.SINGLE_FILE
-
-
-def _job(
-    reader: Reader,
-    contents: Contents,
-    options: Options,
-    folder: Path,
-    executor: Executor,
-    is_local: bool,
-) -> Job:
-    _require_survivors(contents)
-    losses = contents.losses
-    tensors = [tensor for tensor in contents.tensors if tensor.key not in losses.errors]
-    objects = [entry for entry in contents.objects if entry.key not in losses.errors]
-    source = (reader.store, reader.index, options)
-    return Job(*source, tensors, objects, contents.paths, losses, folder, executor, is_local)
-
-
-def _write_what_reads(write: _Writer, attempt: Callable[[], Job]) -> Job:
-    """A salvage writes twice only if it meets damage that the metadata did not show."""
+def _write_what_reads(
+    contents: Contents, folder: Path, name: str, executor: Executor | None
+) -> tuple[Output, Path]:
+    """A salvage writes twice only if it meets damage that the check did not show."""
     while True:
-        job = attempt()
-        job.folder.mkdir()
+        folder.mkdir()
         try:
-            write(job)
+            with closing(Output(contents, folder, name, executor)) as output:
+                return output, _WRITERS[contents.options.format](contents, output)
         except LayoutOutdated:
-            shutil.rmtree(job.folder)
-        else:
-            return job
-
-
-def _require_survivors(contents: Contents) -> None:
-    errors = contents.losses.errors
-    if len(errors) == len(contents.names):
-        first = next(iter(errors.values()))
-        message = f"There is nothing to salvage: no selected key can be read. {first}"
-        raise DamageError(message, damage_code(first))
+            shutil.rmtree(folder)

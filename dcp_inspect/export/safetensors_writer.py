@@ -4,78 +4,67 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from math import prod
+from pathlib import Path
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError, UsageError
-from dcp_inspect.export.bands import Targets
-from dcp_inspect.export.copying import OutputFiles
-from dcp_inspect.export.job import Job, Tensor
+from dcp_inspect.export.contents import Contents, ExportedTensor
+from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.wording import byte_size, quoted, some
 
-SINGLE_FILE = "model.safetensors"
 _TAGS = {dtype: tag for tag, dtype in dtypes.BY_SAFETENSORS_TAG.items()}
 _METADATA_KEY = "__metadata__"
 _LARGEST_HEADER = min(100_000_000, limits.HEADER_BYTES)  # the first is the library's limit
 
 
-def require_storable(tensors: Sequence[Tensor]) -> None:
-    if odd := [tensor for tensor in tensors if not _has_tag(tensor)]:
-        raise UsageError(
-            f"safetensors cannot hold {some([tensor.key for tensor in odd])}: it has no dtype "
-            f"{', '.join(sorted({tensor.dtype for tensor in odd}))}. Leave those out with "
-            '`exclude`, or use format="torch" or "dcp".'
-        )
-    for tensor in tensors:
-        if tensor.name == _METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
+def write(contents: Contents, output: Output) -> Path:
+    tensors = contents.tensors()
+    _require_storable(tensors)
+    if output.name.lower().endswith(".safetensors"):
+        if contents.options.max_shard_size is not None:
             raise UsageError(
-                f"safetensors cannot name a tensor {quoted(tensor.name)}: the name is reserved, "
-                "or is not valid Unicode. Give it another with `rename`."
+                "`max_shard_size` is for a folder, and a name that ends in .safetensors is one "
+                "file."
             )
-
-
-def write_file(job: Job) -> None:
-    _write(job, {SINGLE_FILE: job.tensors})
-
-
-def write_folder(job: Job) -> None:
-    limit = job.options.shard_bytes()
-    groups = list(batched_by_weight(job.tensors, lambda tensor: tensor.nbytes, limit, 100_000))
+        _write_files({"model.safetensors": tensors}, output)
+        return output.folder / "model.safetensors"
+    limit = contents.options.shard_bytes()
+    groups = list(batched_by_weight(tensors, lambda tensor: tensor.nbytes, limit, 100_000))
     files = {
         f"model-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
     }
-    _write(job, files)
+    _write_files(files, output)
     totals = {
-        "total_parameters": sum(prod(tensor.shape) for tensor in job.tensors),
-        "total_size": sum(tensor.nbytes for tensor in job.tensors),
+        "total_parameters": sum(prod(tensor.shape) for tensor in tensors),
+        "total_size": sum(tensor.nbytes for tensor in tensors),
         VERSION_NAME: VERSION,
     }
     weight_map = {tensor.name: file for file, group in files.items() for tensor in group}
     text = json.dumps({"metadata": totals, "weight_map": weight_map}, indent=2)
-    (job.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
+    (output.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
+    return output.folder
 
 
-def _write(job: Job, files: Mapping[str, Sequence[Tensor]]) -> None:
+def _write_files(files: Mapping[str, Sequence[ExportedTensor]], output: Output) -> None:
     headers, targets = {}, {}
     for file, tensors in files.items():
-        job.create(file)
+        output.create(file)
         headers[file], offsets = _header(tensors)
         for tensor in tensors:
             start = len(headers[file]) + offsets[tensor.key]
             targets[tensor.key] = Targets.whole(tensor.shape, file, start)
-    job.copy_tensors(targets, needs_crcs=False)
+    output.copy_tensors(targets, needs_crcs=False)
     # Written last, so that what a killed export leaves behind does not open.
-    with closing(OutputFiles(job.folder)) as output:
-        for file, header in headers.items():
-            output.write(file, 0, header)
+    for file, header in headers.items():
+        output.write(file, 0, header)
 
 
-def _header(tensors: Sequence[Tensor]) -> tuple[bytes, dict[str, int]]:
+def _header(tensors: Sequence[ExportedTensor]) -> tuple[bytes, dict[str, int]]:
     """The bytes before the data, and each key's offset in the data."""
     entries: dict[str, object] = {_METADATA_KEY: {"format": "pt", VERSION_NAME: str(VERSION)}}
     offsets, end = {}, 0
@@ -97,5 +86,20 @@ def _header(tensors: Sequence[Tensor]) -> tuple[bytes, dict[str, int]]:
     return len(text).to_bytes(8, "little") + text, offsets
 
 
-def _has_tag(tensor: Tensor) -> bool:
+def _require_storable(tensors: Sequence[ExportedTensor]) -> None:
+    if odd := [tensor for tensor in tensors if not _has_tag(tensor)]:
+        raise UsageError(
+            f"safetensors cannot hold {some([tensor.key for tensor in odd])}: it has no dtype "
+            f"{', '.join(sorted({tensor.dtype for tensor in odd}))}. Leave those out with "
+            '`exclude`, or use format="torch" or "dcp".'
+        )
+    for tensor in tensors:
+        if tensor.name == _METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
+            raise UsageError(
+                f"safetensors cannot name a tensor {quoted(tensor.name)}: the name is reserved, "
+                "or is not valid Unicode. Give it another with `rename`."
+            )
+
+
+def _has_tag(tensor: ExportedTensor) -> bool:
     return tensor.dtype in _TAGS and (_TAGS[tensor.dtype] != "F4" or bool(tensor.shape))

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dcp_inspect.errors import UnsupportedError
-from dcp_inspect.export.pickles import Pickled, dump
-from dcp_inspect.export.sources import is_bare_pickle
+from dcp_inspect.export.archives import Pickled, dump
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.torchzip.archive import Archive
-from dcp_inspect.values.objects import is_json
+from dcp_inspect.values.objects import object_form
 
 # What torch.load(weights_only=True) accepts in every release from 2.6 on.
 _PLAIN_NAMES = frozenset(
@@ -26,7 +25,7 @@ _PLAIN_NAMES = frozenset(
         *(f"torch._utils._rebuild_{kind}" for kind in ("tensor_v2", "tensor_v3", "parameter")),
         *(f"torch.{name}" for name in dtypes.BY_STORAGE_CLASS),
         *(f"torch.{name}" for name in (*dtypes.BY_SAFETENSORS_TAG.values(), "complex128")),
-        *(f"__builtin__.{name}" for name in ("set", "bytearray", "complex")),
+        *(f"{m}.{n}" for m in ("__builtin__", "builtins") for n in ("set", "bytearray", "complex")),
     }
 )
 _PLAIN_INSTRUCTIONS = frozenset(
@@ -52,9 +51,10 @@ class _Instruction(NamedTuple):
 
 def splice(source: ItemBytes, first_storage: int) -> Spliced | None:
     """None if the object can only be carried as bytes. Storages are numbered from the one given."""
-    if is_json(source):
+    form = object_form(source)
+    if form in ("json", "legacy"):
         return None
-    archive = None if is_bare_pickle(source) else Archive(source)
+    archive = Archive(source) if form == "archive" else None
     if archive and archive.is_big_endian():
         return None
     data = archive.read(b"data.pkl") if archive else bytes(source.read(0, source.length))

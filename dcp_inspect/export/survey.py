@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from typing import NamedTuple
 
 from dcp_inspect.check import examine
 from dcp_inspect.check import seal_file as seal
 from dcp_inspect.errors import DamageError
-from dcp_inspect.export.contents import Survey
-from dcp_inspect.export.options import Options
-from dcp_inspect.findings import Finding
+from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.options import ExportOptions
+from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index
 from dcp_inspect.values.reader import Reader
@@ -21,24 +22,34 @@ _PASSED_ON = ("overwrite-suspected", "steps-disagree", "seal-corrupt", "seal-too
 _CHEAP_BYTES, _WORTHWHILE_SHARE = 10**9, 0.1
 
 
+class SourceHealth(NamedTuple):
+    """What a check of the source found, before any value is copied."""
+
+    lost: Mapping[str, DamageError]  # by key
+    blind_spots: Mapping[str, DamageError]  # by file: lost metadata, whose keys are unknown
+    findings: Sequence[Finding]
+    checked: Sequence[Aspect]
+    not_checked: Sequence[Aspect]
+
+
 def survey(
-    reader: Reader, options: Options, executor: Executor | None, keys: Sequence[str]
-) -> Survey:
+    reader: Reader, options: ExportOptions, keys: Sequence[str], executor: Executor | None
+) -> SourceHealth:
     index, listing = reader.index, reader.store.list()
     has_seal = listing is not None and seal.NAME in listing.files
     deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
     diagnosis = examine(reader, deep, executor)
-    findings = diagnosis.outcome.findings
-    errors = [finding for finding in findings if finding.severity == "error"]
+    outcome = diagnosis.outcome
+    errors = [finding for finding in outcome.findings if finding.severity == "error"]
     _require_trusted_metadata(index, errors)
-    selected = set(keys)
-    lost = {k: e for k, e in diagnosis.lost_keys(options.rank).items() if k in selected}
+    unreadable = diagnosis.lost_keys(options.rank)
+    lost = {key: unreadable[key] for key in keys if key in unreadable}
     blind_spots = {} if _all_named(options, keys) else _blind_spots(index, errors)
-    notes = [finding for finding in findings if finding.code in _PASSED_ON]
+    notes = [finding for finding in outcome.findings if finding.code in _PASSED_ON]
     if errors and not lost and not blind_spots:
         notes.append(_damage_elsewhere(errors))
-    checked = tuple(aspect.text for aspect in diagnosis.checked if aspect.id == "seal")
-    return Survey(lost, blind_spots, tuple(notes), checked, (*_bounds(index, bool(checked), deep),))
+    sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
+    return SourceHealth(lost, blind_spots, notes, sealed, [*_bounds(index, bool(sealed), deep)])
 
 
 def _is_worth_reading_all(index: Index, keys: Sequence[str]) -> bool:
@@ -55,7 +66,7 @@ def _require_trusted_metadata(index: Index, errors: Sequence[Finding]) -> None:
             raise _as_error(finding)
 
 
-def _all_named(options: Options, keys: Sequence[str]) -> bool:
+def _all_named(options: ExportOptions, keys: Sequence[str]) -> bool:
     """Whether no pattern could have matched a key that lost metadata hides."""
     given = [options.keys] if isinstance(options.keys, str) else options.keys
     return isinstance(given, list | tuple | set) and {*given} <= {*keys}
@@ -77,18 +88,20 @@ def _as_error(finding: Finding) -> DamageError:
 
 def _damage_elsewhere(errors: Sequence[Finding]) -> Finding:
     codes = some(dict.fromkeys(finding.code for finding in errors))
-    return Finding(
-        "warning",
+    return CODES.finding(
         "source-damaged",
         f"The source has {counted(len(errors), 'fault')} that cost this export nothing: {codes}.",
         "Run check() on the source for what they do affect.",
     )
 
 
-def _bounds(index: Index, sealed: bool, deep: bool) -> Iterator[str]:
+def _bounds(index: Index, sealed: bool, deep: bool) -> Iterator[Aspect]:
     if any(map(names.shard_group, index.file_names)):
-        yield "whether the last ranks' shards are here, since they record no global shapes"
+        text = "whether the last ranks' shards are here, since they record no global shapes"
+        yield Aspect("last-ranks", text)
     if not sealed:
-        yield "whether all of the source's files are from one save (only a seal shows that)"
+        text = "whether all of the source's files are from one save (only a seal shows that)"
+        yield Aspect("one-save", text)
     elif not deep:
-        yield "every byte against the seal, since little was selected (check(deep=True) does that)"
+        text = "every byte against the seal, since little was selected (check(deep=True) does that)"
+        yield Aspect("sealed-bytes", text)

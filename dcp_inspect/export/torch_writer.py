@@ -2,117 +2,95 @@
 
 from __future__ import annotations
 
-import zlib
-from contextlib import closing
-from dataclasses import dataclass, field
+from pathlib import Path
 
-from dcp_inspect.errors import UnsupportedError
-from dcp_inspect.export import pickles
-from dcp_inspect.export.bands import Targets
-from dcp_inspect.export.copying import UNREADABLE, OutputFiles
-from dcp_inspect.export.job import Job, Object
+from dcp_inspect.errors import UNREADABLE, UnsupportedError
+from dcp_inspect.export import archives
+from dcp_inspect.export.archives import Pickled, ZipLayout
+from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.contents import Contents
+from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.export.sources import blocks
 from dcp_inspect.export.splicing import Spliced, splice
-from dcp_inspect.export.zips import TORCH_RECORDS, ZipLayout
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.keys.selecting import nest
 from dcp_inspect.wording import byte_size, quoted, some
 
-FILE = "state.pt"
+_FILE = "state.pt"
 # A pickle of protocol 2 holds bytes as text, in up to two bytes each, with a 32-bit length.
 _LARGEST_BYTES = 2**31 - 1
 
 
-@dataclass
-class _Archive:
-    output: OutputFiles
-    layout: ZipLayout = field(default_factory=lambda: ZipLayout(TORCH_RECORDS))
-    crcs: dict[str, int] = field(default_factory=dict)  # of the storages so far
-
-    def copy_storage(self, name: str, source: ItemBytes, start: int, length: int) -> None:
-        at, crc = self.layout.add(f"data/{name}", length), 0
-        for block in blocks(source, start, length):
-            self.output.write(FILE, at, block)
-            at, crc = at + len(block), zlib.crc32(block, crc)
-        self.crcs[f"data/{name}"] = crc
-
-
-def write(job: Job) -> None:
-    job.create(FILE)
-    with closing(OutputFiles(job.folder)) as output:
-        archive = _Archive(output)
-        values = _add_objects(job, archive) | _add_tensors(job, archive)
-        state = nest({name: values[name] for name in job.paths if name in values}, job.paths)
-        archive.layout.add("data.pkl", pickles.START + pickles.dump(state) + pickles.STOP)
-        archive.layout.add(f".data/{VERSION_NAME}", str(VERSION).encode())
-        for start, data in archive.layout.frame(archive.crcs):
-            output.write(FILE, start, data)
-
-
-def _add_tensors(job: Job, archive: _Archive) -> dict[str, pickles.Pickled]:
-    values, records, targets = {}, {}, {}
-    for number, tensor in enumerate(job.tensors, len(archive.crcs)):
-        values[tensor.name] = pickles.tensor(tensor.dtype, tensor.shape, str(number), tensor.nbytes)
-        records[tensor.key] = f"data/{number}"
-        start = archive.layout.add(records[tensor.key], tensor.nbytes)
-        targets[tensor.key] = Targets.whole(tensor.shape, FILE, start)
-    for key, crcs in job.copy_tensors(targets, needs_crcs=True).items():
-        archive.crcs[records[key]] = crcs.item(0)
-    return values
-
-
-def _add_objects(job: Job, archive: _Archive) -> dict[str, pickles.Pickled]:
-    values = {}
-    for entry, source in job.sound_objects():
+def write(contents: Contents, output: Output) -> Path:
+    output.create(_FILE)
+    layout = ZipLayout(archives.TORCH_RECORDS)
+    values: dict[str, Pickled] = {}  # by new name
+    crcs: dict[str, int] = {}  # by record
+    for key, stored in output.sound_objects():
         try:
-            values[entry.name] = _add_object(job, archive, entry, source)
+            spliced = _carried(key, stored, len(crcs), contents.options.weights_only, output)
+            for name, (start, length) in spliced.storages.items():
+                at = layout.add(f"data/{name}", length)
+                crcs[f"data/{name}"] = output.copy_bytes(stored, start, length, _FILE, at)
+            values[contents.names[key]] = spliced.pickled
         except UNREADABLE as error:
-            job.losses.add(entry.key, error)
-    return values
+            contents.lose(key, error)
+
+    records, targets = {}, {}
+    for number, tensor in enumerate(contents.tensors(), len(crcs)):
+        values[tensor.name] = archives.pickled_tensor(tensor.dtype, tensor.shape, str(number))
+        records[tensor.key] = f"data/{number}"
+        start = layout.add(records[tensor.key], tensor.nbytes)
+        targets[tensor.key] = Targets.whole(tensor.shape, _FILE, start)
+    crcs |= {records[key]: crc for key, (crc,) in output.copy_tensors(targets, True).items()}
+
+    state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
+    layout.add("data.pkl", archives.whole_pickle(state))
+    layout.add(f".data/{VERSION_NAME}", str(VERSION).encode())
+    for start, data in layout.frame(crcs):
+        output.write(_FILE, start, data)
+    return output.folder / _FILE
 
 
-def _add_object(job: Job, archive: _Archive, entry: Object, source: ItemBytes) -> pickles.Pickled:
-    spliced = splice(source, len(archive.crcs))
-    if spliced is None or (spliced.obstacles and job.options.weights_only):
-        if source.length > _LARGEST_BYTES:
-            raise UnsupportedError(
-                f"{quoted(entry.key)} can only be carried as bytes, and is past the limit of "
-                f'{byte_size(_LARGEST_BYTES)} for those. Try weights_only=False, or format="dcp".'
-            )
-        job.findings.append(_as_bytes(entry, spliced))
-        return pickles.byte_string(source.read(0, source.length))
-    if spliced.obstacles:
-        job.findings.append(_needs_trust(entry, spliced))
-    for name, (start, length) in spliced.storages.items():
-        archive.copy_storage(name, source, start, length)
-    return spliced.pickled
+def _carried(
+    key: str, stored: ItemBytes, first_storage: int, weights_only: bool, output: Output
+) -> Spliced:
+    """The object itself where that is possible and allowed, and else its stored bytes."""
+    spliced = splice(stored, first_storage)
+    if spliced and not (spliced.obstacles and weights_only):
+        output.findings += [_needs_trust(key, spliced)] if spliced.obstacles else []
+        return spliced
+    if stored.length > _LARGEST_BYTES:
+        raise UnsupportedError(
+            f"{quoted(key)} can only be carried as bytes, and is past the limit of "
+            f'{byte_size(_LARGEST_BYTES)} for those. Try weights_only=False, or format="dcp".'
+        )
+    output.findings.append(_as_bytes(key, spliced))
+    return Spliced(archives.byte_string(stored.read(0, stored.length)), {}, ())
 
 
-def _as_bytes(entry: Object, spliced: Spliced | None) -> Finding:
+def _as_bytes(key: str, spliced: Spliced | None) -> Finding:
     cause = (
         f"it needs {some(spliced.obstacles, 3)}, which a plain torch.load refuses"
         if spliced
         else "its pickle has a form that cannot be made part of another"
     )
     again = ", or export with weights_only=False" if spliced else ""
-    return Finding(
-        "warning",
+    return CODES.finding(
         "object-as-bytes",
-        f"{quoted(entry.key)} is in the export as its stored bytes: {cause}.",
+        f"{quoted(key)} is in the export as its stored bytes: {cause}.",
         f"If you trust it, use torch.load(io.BytesIO(value), weights_only=False){again}.",
-        key=entry.key,
+        key,
     )
 
 
-def _needs_trust(entry: Object, spliced: Spliced) -> Finding:
-    return Finding(
-        "warning",
+def _needs_trust(key: str, spliced: Spliced) -> Finding:
+    return CODES.finding(
         "object-needs-trust",
-        f"{quoted(entry.key)} needs {some(spliced.obstacles, 3)}, so a plain torch.load refuses "
+        f"{quoted(key)} needs {some(spliced.obstacles, 3)}, so a plain torch.load refuses "
         "the file.",
         "torch.load(path, weights_only=False) opens it, and runs whatever the checkpoint names. Do "
         "that only if you trust the checkpoint.",
-        key=entry.key,
+        key,
     )

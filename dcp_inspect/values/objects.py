@@ -216,10 +216,6 @@ def decode_side_file(source: ItemBytes) -> Any:
 
 
 # LEGACY
-def is_json(source: ItemBytes) -> bool:
-    return object_form(source) == "json"
-
-
 def held_bytes(stored: ItemBytes) -> ItemBytes:
     source = untransformed(stored)
     source.hold()

@@ -4,12 +4,14 @@ import io
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
+from dcp_inspect.values import scanning
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, export, stock_tensors
 
@@ -120,6 +122,31 @@ def test_a_checkpoint_overwritten_since_it_was_opened_is_refused(tmp_path):
     corpus.save({"other": torch.zeros(4), "b": torch.ones(4)}, tmp_path / "ckpt")
     with pytest.raises(di.CheckpointError, match="changed after"):
         export(ckpt, tmp_path, "file", salvage=True)
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing")
+@pytest.mark.parametrize("salvage", [False, True])
+@pytest.mark.parametrize("kind", ["folder", "torch", "dcp"])
+def test_a_save_during_the_export_publishes_nothing(kind, salvage, tmp_path, monkeypatch):
+    def save(value):
+        return corpus.save({key: torch.full((9,), value) for key in "abc"}, tmp_path / "latest")
+
+    class Trainer(ThreadPoolExecutor):
+        copies = 0
+
+        def submit(self, *arguments):
+            self.copies += any(tmp_path.glob(".*.partial-*"))
+            if self.copies == 2:
+                save(2.0)
+            wait([future := super().submit(*arguments)])
+            return future
+
+    monkeypatch.setattr(scanning, "BATCH_BYTES", 36)
+    ckpt = di.open(save(1.0))
+    ckpt.seal()
+    with Trainer(1) as trainer, pytest.raises(di.CheckpointError, match="mix of two saves"):
+        export(ckpt, tmp_path, kind, salvage=salvage, executor=trainer)
+    assert trainer.copies == 3 and os.listdir(tmp_path) == ["latest"]
 
 
 def test_a_rank_without_metadata_is_a_loss_of_unknown_keys(tmp_path):

@@ -7,13 +7,16 @@ import stat
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import dcp_inspect as di
 from dcp_inspect.export import copying, destination
+from dcp_inspect.tasks import stop_if_abandoned
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, export, stock_tensors
 
@@ -89,12 +92,12 @@ def test_an_interrupt_stops_running_tasks_and_leaves_nothing(tmp_path, monkeypat
         writes.append(1)
         if len(writes) == 1:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            for _ in range(3000):
-                if len(os.listdir(tmp_path)) == 1:
-                    break
-                threading.Event().wait(0.01)
+            with suppress(CancelledError):  # wait until the caller has noticed
+                for _ in range(3000):
+                    stop_if_abandoned()
+                    time.sleep(0.01)
 
-    monkeypatch.setattr(copying.OutputFiles, "write", write)
+    monkeypatch.setattr(copying._OpenFiles, "write", write)
     with pytest.raises(KeyboardInterrupt):
         export(ckpt, tmp_path, "file")
     assert len(writes) == 1 and os.listdir(tmp_path) == ["ckpt"]

@@ -17,8 +17,7 @@ import zstandard
 from torch.distributed.checkpoint import metadata as md
 
 import dcp_inspect as di
-from dcp_inspect.export import bands, job, streaming
-from dcp_inspect.export.zips import ZipLayout
+from dcp_inspect.export import archives, copying
 from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.values.torch_private import StorageInfo
@@ -74,10 +73,8 @@ def random_storage(rng, part):
 
 @pytest.fixture
 def tiny_slabs(monkeypatch):
-    for module in (bands, streaming, job):
-        monkeypatch.setattr(module, "SMALL_BAND_BYTES", 128)
-    monkeypatch.setattr(streaming, "_CACHE_SIZED_BYTES", 56)
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(copying, "_SMALL_BAND_BYTES", 128)
+    monkeypatch.setattr(LocalStore, "block_bytes", 56)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -202,13 +199,10 @@ def test_bytes_are_the_same_on_any_executor(tiny_slabs, tmp_path):
 
 
 def test_a_worker_without_the_destinations_disk_is_named(tmp_path):
-    from dataclasses import replace
-
     class Elsewhere(ThreadPoolExecutor):
         def submit(self, function, task):
-            if hasattr(task, "folder"):  # the check before it only reads
-                task = replace(task, folder=str(tmp_path / "unmounted"))
-            return super().submit(function, task)
+            there = pickle.dumps(task).replace(b".out.partial-", b".out.missing-")
+            return super().submit(function, pickle.loads(there))
 
     with Elsewhere(1) as executor, pytest.raises(di.CheckpointError, match="all of them mount"):
         export(di.sample(), tmp_path, "dcp", executor=executor, salvage=True)
@@ -226,13 +220,11 @@ def test_joined_crc_equals_zlib():
 
 def test_archives_past_4_gib_open(tmp_path):
     """The large record is a hole in the file, so this writes almost nothing."""
-    from dcp_inspect.export import pickles
-
     size = 2**32 + 64
-    state = {"large": pickles.tensor("uint8", (size,), "0", size)}
-    state["after"] = pickles.tensor("uint8", (3,), "1", 3)
-    layout = ZipLayout({"version": b"3\n", "data/0": size, "data/1": b"\x01\x02\x03"})
-    layout.add("data.pkl", pickles.START + pickles.dump(state) + pickles.STOP)
+    state = {"large": archives.pickled_tensor("uint8", (size,), "0")}
+    state["after"] = archives.pickled_tensor("uint8", (3,), "1")
+    layout = archives.ZipLayout({"version": b"3\n", "data/0": size, "data/1": b"\x01\x02\x03"})
+    layout.add("data.pkl", archives.whole_pickle(state))
     with open(tmp_path / "large.pt", "wb") as file:
         for start, data in layout.frame({"data/0": 0}):
             file.seek(start)

@@ -1,0 +1,36 @@
+"""The findings of an export. It raises when it fails, so none is an error."""
+
+from dcp_inspect.findings import Code, Codes
+
+CODES = Codes(
+    {
+        "key-left-out": Code(
+            "warning",
+            "a salvage could not read this key. `.left_out` has the cause: a code of `check`, "
+            "`copies-differ` or `unsupported`",
+        ),
+        "keys-unknown": Code(
+            "warning", "a salvage met lost metadata, so keys may be missing that cannot be listed"
+        ),
+        "source-damaged": Code("warning", "the source has faults that did not touch this export"),
+        "cast-overflow": Code("warning", "values of this key did not fit `dtype`"),
+        "step-counter-cast": Code(
+            "warning", "an optimizer's `step` tensors were cast to a dtype that rounds large counts"
+        ),
+        "object-as-bytes": Code(
+            "warning", "the torch format holds this object as its stored bytes"
+        ),
+        "object-needs-trust": Code(
+            "warning", "this object makes the file need `weights_only=False`"
+        ),
+        "framework-metadata-left-out": Code(
+            "warning", "Megatron's additions to `.metadata` were not carried over"
+        ),
+        "misleading-name": Code("warning", "the destination's suffix belongs to another format"),
+        "objects-left-out": Code("info", "objects that safetensors cannot hold"),
+        "side-files-left-out": Code("info", "files beside the checkpoint that were not copied"),
+        "unfinished-export": Code(
+            "info", "the work folder of a killed or running export lies beside the destination"
+        ),
+    }
+)
