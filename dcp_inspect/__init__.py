@@ -7,37 +7,67 @@ is internal.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from dcp_inspect.errors import CheckpointError, LaunchError
+from dcp_inspect.errors import (
+    ChangedError,
+    CheckpointError,
+    DamageError,
+    LaunchError,
+    StorageError,
+    UnsupportedError,
+)
 
 if _TYPE_CHECKING:
     from dcp_inspect.catalog.layout import Layout
+    from dcp_inspect.catalog.load_plan import LoadPlan
+    from dcp_inspect.catalog.summary import Summary
+    from dcp_inspect.check.report import CheckReport
     from dcp_inspect.checkpoint import Checkpoint, diff, open, sample, scan
     from dcp_inspect.compare.diff.report import Diff
     from dcp_inspect.display.report import Report
+    from dcp_inspect.export.report import ExportReport
     from dcp_inspect.formats.pickle.placeholder import Placeholder
-    from dcp_inspect.live.launcher.launch import launch
-    from dcp_inspect.live.playground import playground
+    from dcp_inspect.live.launcher.launch import RankValues, launch
+    from dcp_inspect.live.playground import Playground, playground
     from dcp_inspect.live.recording import RecordingPlanner
     from dcp_inspect.live.state.review import check_state
-    from dcp_inspect.live.trips.matrix import roundtrip_matrix
-    from dcp_inspect.live.trips.resume import check_resume
-    from dcp_inspect.live.trips.roundtrip import roundtrip
+    from dcp_inspect.live.trips.matrix import MatrixReport, roundtrip_matrix
+    from dcp_inspect.live.trips.resume import ResumeReport, check_resume
+    from dcp_inspect.live.trips.roundtrip import RoundTripReport, roundtrip
     from dcp_inspect.preflight.planner import RenamingPlanner
+    from dcp_inspect.preflight.report import PreflightReport
     from dcp_inspect.runs.scan import Scan
+    from dcp_inspect.values.reader import StoredTensor
+    from dcp_inspect.viewer.explorer import Viewer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ChangedError",
+    "CheckReport",
     "Checkpoint",
     "CheckpointError",
+    "DamageError",
     "Diff",
+    "ExportReport",
     "LaunchError",
     "Layout",
+    "LoadPlan",
+    "MatrixReport",
     "Placeholder",
+    "Playground",
+    "PreflightReport",
+    "RankValues",
     "RecordingPlanner",
     "RenamingPlanner",
     "Report",
+    "ResumeReport",
+    "RoundTripReport",
     "Scan",
+    "StorageError",
+    "StoredTensor",
+    "Summary",
+    "UnsupportedError",
+    "Viewer",
     "check_resume",
     "check_state",
     "diff",
@@ -52,20 +82,27 @@ __all__ = [
 
 # Imported on first use, because some need torch, which takes seconds.
 _HOMES = {
-    "live.playground": ("playground",),
-    "live.launcher.launch": ("launch",),
-    "live.state.review": ("check_state",),
-    "live.trips.roundtrip": ("roundtrip",),
-    "live.trips.matrix": ("roundtrip_matrix",),
-    "live.trips.resume": ("check_resume",),
-    "preflight.planner": ("RenamingPlanner",),
-    "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
-    "formats.pickle.placeholder": ("Placeholder",),
-    "live.recording": ("RecordingPlanner",),
-    "compare.diff.report": ("Diff",),
-    "runs.scan": ("Scan",),
     "catalog.layout": ("Layout",),
+    "catalog.load_plan": ("LoadPlan",),
+    "catalog.summary": ("Summary",),
+    "check.report": ("CheckReport",),
+    "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
+    "compare.diff.report": ("Diff",),
     "display.report": ("Report",),
+    "export.report": ("ExportReport",),
+    "formats.pickle.placeholder": ("Placeholder",),
+    "live.launcher.launch": ("RankValues", "launch"),
+    "live.playground": ("Playground", "playground"),
+    "live.recording": ("RecordingPlanner",),
+    "live.state.review": ("check_state",),
+    "live.trips.matrix": ("MatrixReport", "roundtrip_matrix"),
+    "live.trips.resume": ("ResumeReport", "check_resume"),
+    "live.trips.roundtrip": ("RoundTripReport", "roundtrip"),
+    "preflight.planner": ("RenamingPlanner",),
+    "preflight.report": ("PreflightReport",),
+    "runs.scan": ("Scan",),
+    "values.reader": ("StoredTensor",),
+    "viewer.explorer": ("Viewer",),
 }
 
 if not _TYPE_CHECKING:

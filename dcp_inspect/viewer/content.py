@@ -18,6 +18,7 @@ from dcp_inspect.errors import CheckpointError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.pickle.placeholder import bounded_repr
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.values.reader import Reader
@@ -263,7 +264,7 @@ class ViewerContent:
             value = self.reader.read([key])[key]
         except CheckpointError as error:
             return {"notice": printable(error, 2000)}
-        text = value if isinstance(value, str) else repr(value)
+        text = value if isinstance(value, str) else bounded_repr(value, _PREVIEW_LENGTH)
         if len(text) > _PREVIEW_LENGTH:
             text = f"{text[:_PREVIEW_LENGTH]}…"
         elif not isinstance(value, str):

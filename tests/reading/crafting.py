@@ -5,6 +5,11 @@ import pickle
 import zipfile
 from contextlib import contextmanager
 
+import torch
+import zstandard
+from torch.distributed.checkpoint import metadata as md
+
+from dcp_inspect.values.torch_private import StorageInfo
 from tests import corpus
 
 
@@ -32,3 +37,47 @@ def archive(pickled, **records):
         for name, content in {"data.pkl": pickled, **records}.items():
             zipped.writestr(f"archive/{name}", content)
     return stream.getvalue()
+
+
+def save_tiled(folder, tensor, boxes, store=lambda part: part.clone(), compress=False):
+    """A checkpoint of one tensor, "w", with these chunks, each stored as `store` lays it out."""
+    folder.mkdir()
+    places = {}
+    for rank, (offsets, sizes) in enumerate(boxes):
+        part = tensor[tuple(slice(o, o + n) for o, n in zip(offsets, sizes, strict=True))]
+        torch.save(store(part), stream := io.BytesIO())
+        data = zstandard.compress(stream.getvalue(), 1) if compress else stream.getvalue()
+        (folder / f"__{rank}_0.distcp").write_bytes(data)
+        place = StorageInfo(f"__{rank}_0.distcp", 0, len(data))
+        place.transform_descriptors = ["stream.zstd/1"] if compress else None
+        places[md.MetadataIndex("w", offsets)] = place
+    chunks = [md.ChunkStorageMetadata(torch.Size(o), torch.Size(n)) for o, n in boxes]
+    entry = md.TensorStorageMetadata(md.TensorProperties(tensor.dtype), tensor.shape, chunks)
+    (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata({"w": entry}, None, places)))
+    return folder
+
+
+def random_tiling(rng, shape):
+    boxes = [([0] * len(shape), list(shape))]
+    for _ in range(rng.randrange(8)):
+        offsets, sizes = rng.choice(boxes)
+        if sizes[dim := rng.randrange(len(shape))] > 1:
+            other = (offsets.copy(), sizes.copy())
+            sizes[dim] = rng.randrange(1, sizes[dim])
+            other[0][dim] += sizes[dim]
+            other[1][dim] -= sizes[dim]
+            boxes.append(other)
+    return boxes
+
+
+def random_storage(rng, part):
+    order = rng.sample(range(part.ndim), part.ndim)
+    back = sorted(range(part.ndim), key=order.__getitem__)
+    return rng.choice(
+        [
+            part.contiguous().clone(),
+            part.permute(order).clone(memory_format=torch.contiguous_format).permute(back),
+            part,  # a view, which is saved with all of its storage
+            torch.conj_physical(part).contiguous().conj() if part.is_complex() else part.clone(),
+        ]
+    )

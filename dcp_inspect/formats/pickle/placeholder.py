@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections import deque
 from typing import Any
 
 from dcp_inspect.wording import printable
@@ -55,3 +56,34 @@ class Placeholder:
         if self.contents is not None:
             parts.append(repr(self.contents))
         return f"<placeholder {name}({', '.join(parts)})>"
+
+
+_CONTAINERS = (Placeholder, dict, list, tuple, set, frozenset, deque)
+
+
+class _Budgeted(reprlib.Repr):
+    def __init__(self, characters: int) -> None:
+        super().__init__()
+        for limit in [name for name in vars(self) if name.startswith("max")]:
+            setattr(self, limit, characters)
+        self.maxlevel, self.left = 50, characters
+
+    def repr1(self, x: Any, level: int) -> str:
+        if self.left < 0:
+            return "…"
+        if type(x) is Placeholder:
+            parts = (x.call_args, x.saved_state, x.contents)
+            inside = ", ".join(self.repr1(part, level - 1) for part in parts if part and level > 0)
+            text = f"<placeholder {printable(x.class_name)}({inside})>"
+        else:
+            text = super().repr1(dict(x) if isinstance(x, dict) else x, level)
+        self.left -= 1 if isinstance(x, _CONTAINERS) else len(text)
+        return text
+
+
+def bounded_repr(value: Any, characters: int) -> str:
+    """A repr, cut short. A kilobyte of pickle with shared parts can have a repr of gigabytes."""
+    budgeted = _Budgeted(characters)
+    sketch = budgeted.repr(value)
+    text = sketch if budgeted.left < 0 else repr(value)
+    return text if len(text) <= characters else f"{text[:characters]}…"
