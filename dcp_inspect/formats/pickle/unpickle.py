@@ -175,7 +175,7 @@ def _integer(raw: bytes) -> int:
 
 
 def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogatepass")
+    return str(raw, "utf-8", "surrogatepass")
 
 
 _Handler = Callable[[Machine, int], int]
@@ -241,7 +241,8 @@ def _sized(layout: str, convert: Callable[[bytes], Any]) -> _Handler:
         end: int = position + width + unpack(machine.data, position)[0]
         if end > len(machine.data):
             raise _cut_short(machine)
-        machine.stack.append(convert(machine.data[position + width : end]))
+        data: Any = machine.data if width == 1 else memoryview(machine.data)  # it may be huge
+        machine.stack.append(convert(data[position + width : end]))
         return end
 
     return handler
