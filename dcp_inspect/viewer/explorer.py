@@ -86,11 +86,8 @@ class Viewer(SettingsWidget):
         if shard_map is None:
             raise UsageError("Choose a tensor's shard first.")
         reader = self._content.reader
-        tensor = reader.index.tensors[shard_map.key]
-        item = reader.index.chunk_item(
-            tensor, int(shard_map.rows[details["shard"]]) - tensor.first_row
-        )
-        return payload.values(shard_heat(reader.store, item, shard_map.dims))
+        row = shard_map.rows[details["shard"]] - reader.index.tensors[shard_map.key].first_row
+        return payload.values(shard_heat(reader.shards(shard_map.key)[row], shard_map.dims))
 
     def _page(self) -> Page:
         return self._content.static_page(self._shown.inventory, _STATIC_ROWS)

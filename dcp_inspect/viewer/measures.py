@@ -15,13 +15,13 @@ from dcp_inspect.compare.diff.delta import Tolerance
 from dcp_inspect.compare.stats import numbers
 from dcp_inspect.compare.stats.survey import Surveyed, survey
 from dcp_inspect.compare.stats.tally import Tally, tally_piece
-from dcp_inspect.formats.index import Item
-from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
-from dcp_inspect.storage.store import Store
-from dcp_inspect.values.chunk import open_chunk
 from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit, answered, scan
+from dcp_inspect.values.source import Source
 from dcp_inspect.wording import quoted
 
 
@@ -105,19 +105,24 @@ class Heat:
     cells: Floats
 
 
-def shard_heat(store: Store, item: Item, dims: Sequence[int]) -> Heat:
+def shard_heat(shard: Source, dims: Sequence[int]) -> Heat:
     """`dims` run down and across. A single one runs across. The others are pooled."""
-    stored, dtype = ItemBytes(store, item), str(item.dtype)
-    if dtype not in numbers.NUMERIC:
-        raise stored.unsupported(f"{quoted(dtype)} does not hold one plain number per element")
-    grid = [min(n, MOST_CELLS) if dim in dims else 1 for dim, n in enumerate(item.sizes)]
+    if shard.dtype not in numbers.NUMERIC:
+        raise UnsupportedError(f"{quoted(shard.dtype)} does not hold one plain number per element.")
+    with scan(_heat, [Unit([shard], dims)], "Reading", shard.nbytes) as found:
+        return answered(next(found)[1])
+
+
+def _heat(unit: Unit[Source, Sequence[int]], reading: Reading) -> Heat:
+    (shard,), dims = unit.inputs, unit.detail
+    grid = [min(n, MOST_CELLS) if dim in dims else 1 for dim, n in enumerate(shard.shape)]
     high, low, tally = np.full(grid, -np.inf), np.full(grid, np.inf), Tally()
     with np.errstate(all="ignore"):
-        for box, raw in numbers.pieces(open_chunk(stored, {})):
-            tally = tally.plus(tally_piece(raw, dtype, box))
-            values = _as_floats(raw, dtype)
+        for box, raw in shard.slabs(reading):
+            tally = tally.plus(tally_piece(raw, shard.dtype, box))
+            values = _as_floats(raw, shard.dtype)
             for extreme, cells in ((np.maximum, high), (np.minimum, low)):
-                _pool(extreme, cells, values, box, item)
+                _pool(extreme, cells, values, box, shard.shape)
     pooled = np.where(
         np.isfinite(high) & np.isfinite(low), np.where(high >= -low, high, low), np.nan
     )
@@ -131,11 +136,10 @@ def _as_floats(raw: Raw, dtype: str) -> Floats:
     return real.astype(np.float64).reshape(raw.shape)
 
 
-def _pool(extreme: np.ufunc, cells: Floats, values: Floats, box: Box, item: Item) -> None:
+def _pool(extreme: np.ufunc, cells: Floats, values: Floats, box: Box, shape: Sequence[int]) -> None:
     window = []
     for dim, (start, size) in enumerate(zip(*box, strict=True)):
-        within = start - item.offsets[dim] + np.arange(size)
-        targets = within * cells.shape[dim] // item.sizes[dim]
+        targets = np.arange(start, start + size) * cells.shape[dim] // shape[dim]
         values = extreme.reduceat(values, np.flatnonzero(np.diff(targets, prepend=-1)), axis=dim)
         window.append(slice(targets[0], targets[-1] + 1))
     cells[tuple(window)] = extreme(cells[tuple(window)], values)
