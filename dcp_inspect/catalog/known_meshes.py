@@ -12,20 +12,20 @@ from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.recorded import RecordedLayout, decode
 from dcp_inspect.geometry.candidates import Candidate, JobMesh, Observation
-from dcp_inspect.geometry.inference import Survey, named_stage_axes
+from dcp_inspect.geometry.inference import MeshSearch, named_stage_axes
 from dcp_inspect.geometry.mesh import MAX_MESH_DIMS, MAX_RANKS, Mesh
 from dcp_inspect.geometry.placements import REPLICATE, parse_placements
 from dcp_inspect.wording import counted, rank_list
 
 
-def declared_job(mesh: Mesh, index: Index, survey: Survey) -> JobMesh:
+def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
     """The user's mesh, unless its ranks cannot be those that saved."""
-    world = survey.world_size
+    world = search.world_size
     if index.world_size is None:
         return JobMesh.of(mesh, named_stage_axes(mesh))
-    if survey.stages > 1 and mesh.size * survey.stages == world and mesh.is_row_major:
+    if search.stages > 1 and mesh.size * search.stages == world and mesh.is_row_major:
         names = ("stage", *mesh.names) if mesh.names else None
-        return JobMesh.of(Mesh.row_major((survey.stages, *mesh.shape), names), (0,), stacked=True)
+        return JobMesh.of(Mesh.row_major((search.stages, *mesh.shape), names), (0,), stacked=True)
     if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
         raise UsageError(
             f"The mesh {mesh} has {counted(mesh.size, 'rank')}, but the files show that "
@@ -38,7 +38,7 @@ def declared_job(mesh: Mesh, index: Index, survey: Survey) -> JobMesh:
             f"The mesh {mesh} lacks {rank_list(absent)} of the {world:,} that saved this "
             "checkpoint. Give global ranks, counted from 0."
         )
-    looks_staged = not mesh.names and mesh.shape[0] == survey.stages > 1 and mesh.is_row_major
+    looks_staged = not mesh.names and mesh.shape[0] == search.stages > 1 and mesh.is_row_major
     return JobMesh.of(mesh, (0,) if looks_staged else named_stage_axes(mesh))
 
 

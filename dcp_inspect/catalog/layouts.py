@@ -29,7 +29,7 @@ from dcp_inspect.geometry.candidates import (
     candidates_on,
     distinct,
 )
-from dcp_inspect.geometry.inference import Survey, flattenings, observe
+from dcp_inspect.geometry.inference import MeshSearch, flattenings, observe
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh, MeshSpec
 from dcp_inspect.wording import counted, quoted
 
@@ -43,12 +43,12 @@ class Layouts(Mapping[str, TensorLayout]):
         """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
         self._index = index
         self._seen = _observations(index)
-        self._survey = Survey(self._seen, _world_size(index, self._seen.values()))
+        self._search = MeshSearch(self._seen, _world_size(index, self._seen.values()))
         self._known: dict[Observation | Candidate, TensorLayout] = {}
         self._recorded, self._record_problem = confirmed_records(index, self._seen)
         self._declared: JobMesh | None = None
         if declared is not None:
-            self._declared = declared_job(Mesh.parse(declared), index, self._survey)
+            self._declared = declared_job(Mesh.parse(declared), index, self._search)
             self._require_some_fit(self._declared)
 
     def __getitem__(self, key: str) -> TensorLayout:
@@ -71,11 +71,11 @@ class Layouts(Mapping[str, TensorLayout]):
     def evidence(self) -> Evidence:
         if self._recorded_job or self._declared:
             return "recorded" if self._recorded_job else "declared"
-        if not self._survey.sharded:
+        if not self._search.sharded:
             return "unsharded"
-        if 2 * self._tally["irregular"] > self._survey.sharded.total():
+        if 2 * self._tally["irregular"] > self._search.sharded.total():
             return "irregular"
-        return "ambiguous" if len(list(islice(self._survey.best_meshes(), 2))) > 1 else "inferred"
+        return "ambiguous" if len(list(islice(self._search.best_meshes(), 2))) > 1 else "inferred"
 
     @property
     def mesh(self) -> Mesh | None:
@@ -87,14 +87,14 @@ class Layouts(Mapping[str, TensorLayout]):
 
     @cached_property
     def _recorded_job(self) -> JobMesh | None:
-        return whole_recorded_job(self._recorded.values(), self._survey.world_size)
+        return whole_recorded_job(self._recorded.values(), self._search.world_size)
 
     @cached_property
     def _job(self) -> JobMesh | None:
         if self._recorded_job or self._declared:
             return self._recorded_job or self._declared
         ranks_unknown = self.evidence == "unsharded" and self._index.world_size is None
-        return None if ranks_unknown or self.evidence == "irregular" else self._survey.ranking[0]
+        return None if ranks_unknown or self.evidence == "irregular" else self._search.ranking[0]
 
     @cached_property
     def _tally(self) -> Counter[Evidence]:
@@ -109,7 +109,7 @@ class Layouts(Mapping[str, TensorLayout]):
         if self._declared is None:
             return
         job, fits = self._declared, seen.fits(self._declared)
-        if not fits and len(job.shape) == 1 and self._survey.omits_empty:
+        if not fits and len(job.shape) == 1 and self._search.omits_empty:
             fits = seen.fits(job, omits_empty=True)
         yield from candidates_on(seen, job, fits)
         if not fits or len(job.shape) > 3 or "cp" in (job.mesh.names or ()):
@@ -119,7 +119,7 @@ class Layouts(Mapping[str, TensorLayout]):
     def _searched(self, seen: Observation) -> Iterator[Candidate]:
         job = self._recorded_job
         on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
-        return chain(on_recorded, self._survey.candidates(seen))
+        return chain(on_recorded, self._search.candidates(seen))
 
     def _conclude(self, seen: Observation | Candidate) -> TensorLayout:
         if isinstance(seen, Candidate):
@@ -141,7 +141,7 @@ class Layouts(Mapping[str, TensorLayout]):
         if not testable or any(next(self._on_declared(seen), None) for seen in testable.values()):
             return
         key, seen = next(iter(testable.items()))
-        likeliest = next(self._survey.candidates(seen), None)
+        likeliest = next(self._search.candidates(seen), None)
         offer = f", which finds {likeliest.job.mesh}" if likeliest else ""
         raise UsageError(
             f"The mesh {job.mesh} fits none of the sharded tensors. For {quoted(key)}, "
@@ -166,17 +166,17 @@ class Layouts(Mapping[str, TensorLayout]):
             return f"{part} ({self.evidence}), on each of {mesh.shape[0]} groups of ranks"
         if self.evidence != "ambiguous":
             return f"{self._job.mesh} ({self.evidence})"
-        other = next(islice(self._survey.best_meshes(), 1, None))
+        other = next(islice(self._search.best_meshes(), 1, None))
         return f"{self._job.mesh} (likeliest; the files also fit others, such as {other.mesh})"
 
     def _caveats(self) -> Iterator[str]:
         job = self._job
         if job and job.stage_axes and not job.mesh.names and not self._is_stitched:
             yield f"key names suggest {job.shape[0]} pipeline stages"
-        if self._index.world_size is None and self._survey.sharded:
+        if self._index.world_size is None and self._search.sharded:
             yield "the writing ranks are unknown"
         if job and self._declared and job.mesh.size > (self._index.world_size or MAX_RANKS):
-            yield f"only {counted(self._survey.world_size, 'rank')} left files"
+            yield f"only {counted(self._search.world_size, 'rank')} left files"
         if job and (others := sum(self._is_elsewhere(layout, job) for layout in self.values())):
             yield f"{counted(others, 'tensor')} on other meshes"
         if self._tally["irregular"]:
@@ -194,9 +194,9 @@ class Layouts(Mapping[str, TensorLayout]):
         if self._declared and evidence in _GUESSED and seen.could_be_dtensor:
             sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
         if evidence == "unsharded":
-            sentences.append(whole_note(seen, self._survey.world_size))
+            sentences.append(whole_note(seen, self._search.world_size))
         elif layout.likeliest is None:
-            sentences.append(why_irregular(seen, self._survey.ranking))
+            sentences.append(why_irregular(seen, self._search.ranking))
         else:
             sentences += candidate_note(layout.likeliest, evidence)
         return " ".join(sentences)

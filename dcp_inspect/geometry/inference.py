@@ -45,7 +45,7 @@ def observe(
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class MeshSearch:
     """Every row-major mesh of `world_size` ranks, weighed against all keys."""
 
     keys: Mapping[str, Observation]

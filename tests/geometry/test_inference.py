@@ -54,7 +54,7 @@ def test_the_truth_is_among_candidates_that_all_reproduce_the_save(job, lowest):
         several = "ambiguous" if len(layout.candidates) > 1 else "inferred"
         assert layout.evidence == (several if len(index.tensors[key].chunks) > 1 else "unsharded")
     if layouts.evidence != "unsharded":
-        best = [job.shape for job in layouts._survey.best_meshes()]
+        best = [job.shape for job in layouts._search.best_meshes()]
         assert mesh_shape in best
         assert (layouts.evidence == "inferred") == (len(best) == 1)
 

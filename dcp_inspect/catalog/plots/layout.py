@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.plots.mesh import MOST_LABELLED_CELLS, Cells, mesh_cells
+from dcp_inspect.catalog.plots.mesh import MOST_LABELLED_CELLS, MeshCells, mesh_cells
 from dcp_inspect.catalog.plots.shards import owners, shards_panel
 from dcp_inspect.catalog.shard_map import Bools, ShardMap
 from dcp_inspect.display.colors import (
@@ -96,7 +96,7 @@ def holders_panel(tensor: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
 
 
 def _paint_cells(
-    tensor: ShardMap, cells: Cells, parts: list[_Part], held: list[range], lost: Bools
+    tensor: ShardMap, cells: MeshCells, parts: list[_Part], held: list[range], lost: Bools
 ) -> list[str]:
     owner_of, outlined = owners(tensor), min(cells.size) > 8
     fills: list[str] = []

@@ -32,7 +32,7 @@ _MOST_PLAIN_CELLS = 128  # more may have no room for their ranks, so each row na
 MOST_LABELLED_CELLS = 512
 
 
-class Cells(NamedTuple):
+class MeshCells(NamedTuple):
     """An empty mesh to paint on."""
 
     drawing: Drawing
@@ -65,8 +65,8 @@ class _Frame(NamedTuple):
     gap: float
 
 
-def mesh_cells(grid: RankGrid, room: Room, largest: Room) -> Cells:
-    """Cells as large as fit the room, up to `largest`. The grid must have ranks."""
+def mesh_cells(grid: RankGrid, room: Room, largest: Room) -> MeshCells:
+    """MeshCells as large as fit the room, up to `largest`. The grid must have ranks."""
     blocks = _blocks(grid)
     titled = len(blocks) <= _MOST_TITLED_BLOCKS
     frame = _frame(grid, blocks) if titled else _Frame(0, 0, min(3, 60 / len(blocks) ** 0.5))
@@ -89,7 +89,7 @@ def mesh_cells(grid: RankGrid, room: Room, largest: Room) -> Cells:
     ranks = np.concatenate([block.ranks[block.ranks != NO_RANK] for block in blocks])
     ends = f", from {blocks[0].title} to {blocks[-1].title}" if blocks[0].title else ""
     hint = "" if titled else f"The {len(blocks):,} blocks are in reading order{ends}."
-    return Cells(drawing, ranks, table, hint)
+    return MeshCells(drawing, ranks, table, hint)
 
 
 def _blocks(grid: RankGrid) -> list[_Block]:
@@ -237,7 +237,7 @@ def mesh_figure(inventory: Inventory, ax: Axes | None) -> Figure:
     return render(Plot(title, facts, [panel], swatches, [*totals.warnings()], notes), ax)
 
 
-def _labelled(cells: Cells, totals: RankTotals, damaged: Bools) -> Drawing:
+def _labelled(cells: MeshCells, totals: RankTotals, damaged: Bools) -> Drawing:
     drawing, rects = cells.drawing, cells.rects.copy()
     nbytes, stored = totals.of("nbytes", cells.ranks), totals.of("file_length", cells.ranks)
     rects[:, 3] -= _GAUGE
@@ -258,7 +258,7 @@ def _labelled(cells: Cells, totals: RankTotals, damaged: Bools) -> Drawing:
     return drawing
 
 
-def _shaded(cells: Cells, totals: RankTotals, damaged: Bools) -> Drawing:
+def _shaded(cells: MeshCells, totals: RankTotals, damaged: Bools) -> Drawing:
     """With no room to write the bytes, colour has to say them."""
     drawing, nbytes = cells.drawing, totals.of("nbytes", cells.ranks)
     top = max(int(nbytes.max()), 1)
