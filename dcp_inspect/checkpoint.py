@@ -193,13 +193,26 @@ class Checkpoint:
         return ViewerContent(self._reader, self._inventory, other, deep)
 
     def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
-        """Look for damage in the metadata and the file listing and, with `deep`, in every item."""
+        """Look for damage in the metadata and the file listing.
+
+        `deep` also reads every item, and verifies its structure and its CRC. `executor` runs those
+        reads, in place of a few threads.
+
+        >>> report = ckpt.check(deep=True)
+        >>> ckpt.state_dict(report.intact_keys)
+        """
         from dcp_inspect.check.report import check
 
         return check(self._reader, deep, executor)
 
     def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> CheckReport:
-        """Record checksums in a sidecar file, so that a later swap of files is provable."""
+        """Check deeply and record checksums in a sidecar file, so that a later swap is provable.
+
+        Raises for a damaged checkpoint. `overwrite` replaces a seal that the files do not match.
+        `executor` runs the reads, in place of a few threads.
+
+        >>> di.open("run/step-100").seal()
+        """
         from dcp_inspect.check.report import seal
 
         return seal(self._reader, overwrite, executor)

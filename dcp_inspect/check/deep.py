@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from itertools import chain
+from contextlib import closing
 
 import numpy as np
 
@@ -20,24 +20,23 @@ from dcp_inspect.check.examination import (
     place,
 )
 from dcp_inspect.check.items import (
-    WHOLE_ITEM_BYTES,
     WRONG_CRC,
     Flawed,
-    Inspector,
+    Inspected,
     Sound,
-    inspect_items,
+    inspect_item,
     is_misplaced,
+    odd_copies,
 )
 from dcp_inspect.check.seal_file import sample_crc
 from dcp_inspect.check.suspicions import suspect_mixed_steps
+from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item
-from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
-from dcp_inspect.storage.store import BLOCK_BYTES, Store
-from dcp_inspect.tasks import batched_by_weight, run_tasks
+from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
 FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
@@ -45,19 +44,17 @@ FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
 
 _MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
 _SEPARATE_ITEMS = 8
-_ITEMS_IN_A_TASK = 256
 _SEAM = re.compile(b"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)
 _EDGE_BYTES = 2**16
 _WITNESSES = 8
 
 
-class _Pass:
+class _Answers:
     """What the items said, by row."""
 
     def __init__(self, exam: Examination) -> None:
         self.exam = exam
-        self.promised = np.full(len(exam.crc), UNKNOWN)
-        self.content = np.full(len(exam.crc), UNKNOWN)
+        self.has_crcs = np.zeros(len(exam.crc), bool)
         self.steps: dict[int, float] = {}
         self.flaws: dict[tuple[int, str], list[int]] = {}
         self.reasons: dict[int, str] = {}
@@ -67,7 +64,7 @@ class _Pass:
     def note(self, row: int, answer: Sound | Flawed) -> None:
         if isinstance(answer, Sound):
             self.exam.start[row], self.exam.crc[row] = answer.start, answer.crc
-            self.promised[row], self.content[row] = answer.promised, answer.content
+            self.has_crcs[row] = answer.has_crcs
             if answer.step is not None:
                 self.steps[row] = answer.step
         elif answer.is_opaque:
@@ -83,30 +80,50 @@ class _Pass:
             self.reasons[row] = answer.reason
 
 
-def check_items(exam: Examination, executor: Executor | None) -> Ints:
-    """Returns the rows that seem sound, but have no CRC to show it."""
-    rows = _rows_to_read(exam)
-    found = _Pass(exam)
-    with progress("Checking", int(exam.index.file_length[rows].sum())) as advance:
-        batches = batched_by_weight(
-            map(exam.item, map(int, rows)), _read_at_once, BLOCK_BYTES, _ITEMS_IN_A_TASK
-        )
-        tasks = ((exam.store, batch) for batch in batches)
-        answers = run_tasks(inspect_items, tasks, _task_bytes, executor, advance)
-        for row, answer in zip(map(int, rows), chain.from_iterable(answers), strict=True):
+def inspected(
+    exam: Examination, items: Iterable[tuple[int, Item]], total: int, executor: Executor | None
+) -> Generator[tuple[int, Sound | Flawed], None, None]:
+    """The verdict on each numbered item. Those of the largest come last."""
+    units = (Unit([Inspected(exam.reader.located(item))], number) for number, item in items)
+    large: list[tuple[int, Sound, Span]] = []
+    with scan(inspect_item, units, "Checking", total, executor) as answers:
+        for unit, answer in answers:
+            if isinstance(answer, Sound) and answer.promised != UNKNOWN:
+                item = unit.inputs[0].stored.item
+                large.append((unit.detail, answer, Span(str(item.file), *item[3:5])))
+            else:
+                yield (
+                    unit.detail,
+                    Flawed.of(answer) if isinstance(answer, CheckpointError) else answer,
+                )
+    spans = [span for *_, span in large]
+    with progress("Summing", sum(span.length for span in spans)) as advance:
+        crcs = span_crcs(exam.store, spans, executor, advance)
+    for (number, sound, _), crc in zip(large, crcs, strict=True):
+        wrong = Flawed("checksum-mismatch", WRONG_CRC)
+        yield number, sound._replace(crc=crc) if crc == sound.promised else wrong
+
+
+def check_items(exam: Examination, executor: Executor | None) -> int:
+    """Returns how many items seem sound, but have no CRC to show it."""
+    rows, found = _rows_to_read(exam), _Answers(exam)
+    items = ((row, exam.item(row)) for row in map(int, rows))
+    with closing(
+        inspected(exam, items, int(exam.index.file_length[rows].sum()), executor)
+    ) as answers:
+        for row, answer in answers:
             found.note(row, answer)
-        _sum_large_items(found, rows, executor, advance)
     _judge_opaque_objects(found, rows)
     _report_flaws(found)
     _report_unreadable(found)
     sound = np.setdiff1d(exam.sound(rows), np.array(found.unreadable, np.int64))
-    _compare_copies(found, sound)
+    _compare_copies(exam, sound, executor)
     suspect_mixed_steps(exam, {row: n for row, n in found.steps.items() if not exam.damaged[row]})
-    unverified: Ints = sound[found.content[sound] == UNKNOWN]
+    unverified = int((~found.has_crcs[sound]).sum())
     read = len(rows) - len(found.unreadable)
     exam.checked["structure"] = f"the structure of {counted(read, 'item')}"
-    if read > len(unverified):
-        exam.checked["crcs"] = f"the CRCs of {counted(read - len(unverified), 'item')}"
+    if read > unverified:
+        exam.checked["crcs"] = f"the CRCs of {counted(read - unverified, 'item')}"
     return unverified
 
 
@@ -120,34 +137,7 @@ def _rows_to_read(exam: Examination) -> Ints:
     return rows[~(exam.is_empty[rows] & (borrowed | negative))]
 
 
-def _read_at_once(item: Item) -> int:
-    compressed = any(name.startswith("stream.") for name in item.transforms)
-    return item.file_length if compressed or item.file_length <= WHOLE_ITEM_BYTES else 0
-
-
-def _task_bytes(task: tuple[Store, list[Item]]) -> int:
-    return sum(map(_read_at_once, task[1]))
-
-
-def _sum_large_items(
-    found: _Pass, rows: Ints, executor: Executor | None, advance: Callable[[int], None]
-) -> None:
-    exam, index = found.exam, found.exam.index
-    # With no CRC to compare it with, an item is worth reading only to compare it with its copies.
-    repeated = np.bincount(exam.original)[exam.original] > 1
-    uncompared = repeated & (found.content == UNKNOWN) & (exam.crc == UNKNOWN)
-    large = rows[((found.promised != UNKNOWN) | uncompared)[rows]].tolist()
-    spans = [
-        Span(index.file_names[index.file[row]], exam.start.item(row), index.file_length.item(row))
-        for row in large
-    ]
-    for row, crc in zip(large, span_crcs(exam.store, spans, executor, advance), strict=True):
-        exam.crc[row] = crc
-        if found.promised[row] not in (UNKNOWN, crc):
-            found.note(row, Flawed("checksum-mismatch", WRONG_CRC))
-
-
-def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
+def _judge_opaque_objects(found: _Answers, rows: Ints) -> None:
     """A planner writes all objects its own way. Damage hits some, and their neighbours too."""
     objects = int((rows >= found.exam.index.chunk_count).sum())
     on_purpose = len(found.opaque) == objects and not found.flaws
@@ -155,7 +145,7 @@ def _judge_opaque_objects(found: _Pass, rows: Ints) -> None:
         found.note_flaw(row, answer._replace(code=None) if on_purpose else answer)
 
 
-def _report_flaws(found: _Pass) -> None:
+def _report_flaws(found: _Answers) -> None:
     exam = found.exam
     names = exam.index.file_names
     misfits: dict[str, list[int]] = {}
@@ -240,7 +230,7 @@ def _are_alike(exam: Examination, name: str, other: str, size: int) -> bool:
     return sample_crc(exam.store, name, size) == sample_crc(exam.store, other, size)
 
 
-def _report_unreadable(found: _Pass) -> None:
+def _report_unreadable(found: _Answers) -> None:
     if rows := found.unreadable:
         keys = Counter(map(found.exam.key, rows))
         found.exam.not_checked["unreadable-items"] = (
@@ -249,37 +239,41 @@ def _report_unreadable(found: _Pass) -> None:
         )
 
 
-def _compare_copies(found: _Pass, rows: Ints) -> None:
-    exam = found.exam
-    sums = np.where(found.content == UNKNOWN, exam.crc, found.content)[rows]
-    unlike = (np.diff(exam.original[rows]) == 0) & (np.diff(sums) != 0)
-    for original in np.unique(exam.original[rows[1:][unlike]]).tolist():
-        first = np.searchsorted(rows, original)
-        last = np.searchsorted(rows, np.searchsorted(exam.original, original, "right"))
-        item = exam.item(original)
-        odd = [exam.item(row) for row in rows[first:last][sums[first:last] != sums[first]].tolist()]
-        ranks = {copy.rank for copy in odd if copy.rank is not None}
-        holders = rank_list(ranks) if ranks else some([copy.file for copy in odd])
-        what = (
-            f"{place(item.key, item.offsets, item.sizes)} is stored {last - first:,} times, and "
-            f"what {holders} stored differs from the first copy."
-        )
-        fix = (
-            "That is as it should be for a rank's own state, such as its RNG. For weights or "
-            "optimizer state, the replicas had diverged or the files are from different steps."
-        )
-        file = only({copy.file for copy in odd})
-        exam.add(Fault("copies-differ", what, fix, key=item.key, file=file))
+def _compare_copies(exam: Examination, rows: Ints, executor: Executor | None) -> None:
+    """Copies of the same bytes are equal. The others may still hold the same values."""
+    original, crcs = exam.original[rows], exam.crc[rows]
+    unlike = (np.diff(original) == 0) & ((np.diff(crcs) != 0) | (crcs[1:] == UNKNOWN))
+    doubted = np.unique(original[1:][unlike & ~exam.is_empty[rows[1:]]])
+    bounds = zip(
+        original.searchsorted(doubted), original.searchsorted(doubted, "right"), strict=True
+    )
+    groups = (map(exam.item, rows[first:last].tolist()) for first, last in bounds)
+    units = [Unit([Inspected(exam.reader.located(item)) for item in group], 0) for group in groups]
+    with scan(odd_copies, units, "Comparing", sum(u.nbytes for u in units), executor) as answers:
+        for unit, odd in answers:
+            if odd and not isinstance(odd, CheckpointError):
+                exam.add(_copies_differ(len(unit.inputs), odd))
+
+
+def _copies_differ(count: int, odd: Sequence[Item]) -> Fault:
+    ranks, item = {copy.rank for copy in odd if copy.rank is not None}, odd[0]
+    holders = rank_list(ranks) if ranks else some([copy.file for copy in odd])
+    what = (
+        f"{place(item.key, item.offsets, item.sizes)} is stored {count:,} times, and what "
+        f"{holders} stored differs from the first copy."
+    )
+    fix = (
+        "That is as it should be for a rank's own state, such as its RNG. For weights or "
+        "optimizer state, the replicas had diverged or the files are from different steps."
+    )
+    return Fault("copies-differ", what, fix, key=item.key, file=only({copy.file for copy in odd}))
 
 
 def check_side_files(exam: Examination, executor: Executor | None) -> None:
-    store = exam.store
-    for name in (name for name in FRAMEWORK_ARCHIVES if name in exam.listing):
-        size = exam.listing[name].size
-        answer = Inspector().inspect(ItemBytes(store, Item(name, name, None, 0, size)))
-        if isinstance(answer, Sound) and answer.promised != UNKNOWN:
-            (crc,) = span_crcs(store, [Span(name, 0, size)], executor, lambda _: None)
-            answer = answer if crc == answer.promised else Flawed("checksum-mismatch", WRONG_CRC)
+    store, present = exam.store, [name for name in FRAMEWORK_ARCHIVES if name in exam.listing]
+    items = [Item(name, name, None, 0, exam.listing[name].size) for name in present]
+    for number, answer in list(inspected(exam, enumerate(items), 0, executor)):
+        name = present[number]
         if isinstance(answer, Sound) or answer.code is None:
             exam.checked[f"side-file {name}"] = f"the side file {quoted(name)}"
         elif is_lfs_pointer(store.read(name, 0, POINTER_BYTES)):

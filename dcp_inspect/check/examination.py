@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Finding, Severity
-from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Index, Item
+from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Item
 from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.storage.store import Store
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
 
 Mask = NDArray[np.bool_]
@@ -71,8 +71,9 @@ class Fault:
 class Examination:
     """Arrays have an entry for each row of the index. `checked` maps an aspect's id to its text."""
 
-    def __init__(self, store: Store, index: Index) -> None:
-        self.store, self.index, self.listing = store, index, index.listing
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.store, self.index = reader, reader.store, (index := reader.index)
+        self.listing = index.listing
         self.faults: list[Fault] = []
         self.checked: dict[str, str] = {}
         self.not_checked: dict[str, str] = {}
@@ -131,7 +132,8 @@ class Examination:
         survives[self.original[~self.damaged]] = True
         return self.damaged & ~survives[self.original] & ~self.is_empty
 
-    def intact_keys(self) -> tuple[str, ...]:
+    def whole_keys(self) -> tuple[str, ...]:
+        """Those with no casualty, in saved order."""
         hit = {*self.keys_of(self.lost())}
         hit |= {region.key for fault in self.faults for region in fault.regions}
         return tuple(key for key in self.index.keys if key not in hit)
@@ -187,7 +189,7 @@ def place(key: str, offsets: tuple[int, ...] | None, sizes: tuple[int, ...] | No
 def findings(exam: Examination) -> tuple[Finding, ...]:
     lost = exam.lost()
     keys = len(exam.index.keys) + len(exam.index.lost_keys)
-    intact = len(exam.intact_keys())
+    intact = len(exam.whole_keys())
     remains = f"{intact:,} of {counted(keys, 'key')} {'is' if intact == 1 else 'are'} still whole."
     return tuple(_finding(exam, fault, lost, remains) for fault in _grouped(exam.faults))
 

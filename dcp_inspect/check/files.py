@@ -54,7 +54,7 @@ def replaced_files(reader: Reader) -> dict[str, str]:
 
     All of its rows are lost, also those that `Index.lost_rows` finds within its size.
     """
-    check_files(exam := Examination(reader.store, reader.index), deep=False)
+    check_files(exam := Examination(reader), deep=False)
     faults = (fault for fault in exam.faults if fault.code in ("lfs-pointer", "item-mismatch"))
     return {fault.file: fault.code for fault in faults if fault.file}
 

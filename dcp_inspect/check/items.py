@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import re
-import zlib
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.formats.index import UNKNOWN, Item
-from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
-from dcp_inspect.formats.pickle.unpickle import BadPickle, loads
+from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
 from dcp_inspect.formats.torchzip.archive import END, Archive
 from dcp_inspect.formats.torchzip.framing import promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
-from dcp_inspect.storage.store import BLOCK_BYTES, Store
-from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
-from dcp_inspect.values.prefetch import Prefetch
-from dcp_inspect.values.template import Template, template_of
-
-WHOLE_ITEM_BYTES = 2**20
-"""A larger item has only its edges read here, and its values summed in pieces afterwards."""
+from dcp_inspect.storage.checksums import PIECE_BYTES
+from dcp_inspect.storage.store import Store
+from dcp_inspect.values.chunk import Chunk, open_chunk
+from dcp_inspect.values.objects import ObjectCopy, decode, object_form, verified_fingerprint
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.replicas import judge
+from dcp_inspect.values.scanning import Unit
+from dcp_inspect.values.stored import Shard
 
 WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was written"
 
 _STEP_DTYPES = ("float32", "float64", "int32", "int64")
-_PICKLE_START = re.compile(b"\x80[\x02-\x05]")
 _ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
@@ -37,8 +35,8 @@ class Sound(NamedTuple):
 
     start: int
     crc: int  # of the stored bytes, if they were all read
-    promised: int  # what `crc` must be, if it is still to be compared
-    content: int  # equal for equal values
+    has_crcs: bool = True  # of its own
+    promised: int = UNKNOWN  # what `crc` must be, if it is still to be summed
     step: float | None = None
 
 
@@ -50,42 +48,59 @@ class Flawed(NamedTuple):
     # An object with no trace of an archive, which a planner may have written so on purpose.
     is_opaque: bool = False
 
-
-@dataclass
-class Inspector:
-    """Keep one for a batch of items: it remembers safetensors headers and sound archives."""
-
-    headers: Headers = field(default_factory=dict)
-    templates: dict[tuple[object, ...], Template | None] = field(default_factory=dict)
-
-    def inspect(self, stored: ItemBytes) -> Sound | Flawed:
-        try:
-            return self._inspect_chunk(stored) if stored.item.dtype else _inspect_object(stored)
-        except (DamageError, UnsupportedError) as error:
-            reason = (error.reason or str(error)).removesuffix(".")
-            return Flawed(error.code if isinstance(error, DamageError) else None, reason)
-
-    def _inspect_chunk(self, stored: ItemBytes) -> Sound:
-        item, held = stored.item, stored.held
-        is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
-        form = (item.dtype, item.sizes, item.file_length, item.transforms)
-        template = None if is_step else self.templates.get(form)
-        if template and held is not None and (crcs := template.match(held)):
-            return Sound(item.file_offset, crcs[1], UNKNOWN, crcs[0])
-        chunk = open_chunk(stored, self.headers)
-        if chunk.archive is None:
-            sound = _unverifiable(chunk.source)
-        else:
-            sound = _inspect_archive(stored, chunk.archive, chunk.crc or 0)
-        if form not in self.templates and not item.transforms:
-            self.templates[form] = template_of(chunk)
-        return sound._replace(step=_only_value(chunk)) if is_step else sound
+    @classmethod
+    def of(cls, error: CheckpointError) -> Flawed:
+        reason = (error.reason or str(error)).removesuffix(".")
+        return cls(error.code if isinstance(error, DamageError) else None, reason)
 
 
-def inspect_items(task: tuple[Store, list[Item]]) -> list[Sound | Flawed]:
-    store, items = task
-    fetched, inspector = Prefetch(store, items), Inspector()
-    return [inspector.inspect(fetched.bytes_of(item)) for item in items]
+@dataclass(slots=True)
+class Inspected:
+    """An item as the input of a scan."""
+
+    stored: StoredItem
+
+    @property
+    def nbytes(self) -> int:
+        return self.stored.item.file_length if _is_summed_at_once(self.stored.item) else 0
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        yield self.stored
+
+
+def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed:
+    stored = unit.inputs[0].stored
+    item, data = stored.item, reading.bytes_of(stored)
+    if not item.dtype:
+        return _inspect_object(data, reading)
+    chunk = reading.chunk(stored, True)
+    if chunk.archive is None:
+        sound = _unverifiable(chunk.source)
+    elif chunk.is_verified and chunk.archive.is_exact:  # all but its values are those of that one
+        sound = Sound(item.file_offset, data.crc())
+    else:
+        is_own = chunk.archive.source is chunk.source
+        sound = inspect_archive(data, chunk.archive if is_own else Archive(chunk.source))
+    is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
+    return sound._replace(step=_only_value(chunk)) if is_step else sound
+
+
+def odd_copies(unit: Unit[Inspected, int], reading: Reading) -> Sequence[Item]:
+    """Of one item's copies, those that hold another value than the first."""
+    stored = [copy.stored for copy in unit.inputs]
+    copies = [Shard.of(one) if one.item.dtype else ObjectCopy(one) for one in stored]
+    return [copy.stored.item for group in judge(copies, reading).groups[1:] for copy in group]
+
+
+def inspect_archive(stored: ItemBytes, archive: Archive) -> Sound:
+    promised, item = promised_crc(archive), stored.item
+    if not archive.has_crcs:
+        return _unverifiable(stored)
+    if not _is_summed_at_once(item):
+        return Sound(item.file_offset, UNKNOWN, promised=promised)
+    if archive.source.crc() != promised:
+        raise stored.damage(WRONG_CRC, "checksum-mismatch")
+    return Sound(item.file_offset, _unverifiable(stored).crc if is_encoded(item) else promised)
 
 
 def is_misplaced(store: Store, item: Item) -> bool:
@@ -97,7 +112,7 @@ def is_misplaced(store: Store, item: Item) -> bool:
             return is_zstd and stored.read(0, len(_ZSTD_START)) != _ZSTD_START
         if item.dtype:
             open_chunk(stored, whole=False)
-        elif not _is_bare_pickle(stored):
+        elif object_form(stored) == "archive":
             Archive(stored)
     except DamageError as error:
         return error.code == "item-mismatch"
@@ -116,49 +131,30 @@ def _only_value(chunk: Chunk) -> float:
     return float(value.view(chunk.spec.dtype).item())
 
 
-def _inspect_object(stored: ItemBytes) -> Sound | Flawed:
+def _is_summed_at_once(item: Item) -> bool:
+    """A larger item has only its edges read here, and is summed in pieces afterwards."""
+    return item.file_length <= PIECE_BYTES or is_encoded(item)
+
+
+def _inspect_object(stored: ItemBytes, reading: Reading) -> Sound | Flawed:
     source = untransformed(stored)
-    if _is_bare_pickle(source):
+    form = object_form(source)
+    if form == "json":
+        return Flawed(None, "a planner stored it as JSON")
+    if form != "archive":
+        verified_fingerprint(source, reading)
         return _unverifiable(stored)
     edge = min(END.size, source.length)
     head, tail = (source.read_near_edge(at, edge) for at in (0, source.length - edge))
     if any(head) and b"PK" not in (head[:2], tail[:2]):
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
-    small = archive.record(b"data.pkl").length < 32
-    # Some releases add a random id, so only the pickle and its tensors tell copies apart.
-    crcs = [record.crc for name, record in archive.records.items() if name.startswith(b"data")]
-    sound = _inspect_archive(stored, archive, zlib.crc32(repr(crcs).encode()))
-    if small and _is_step(stored.item.key):
-        try:
-            value = loads(archive.read(b"data.pkl"))
-        except BadPickle as error:
-            raise source.damage(f"its pickle is corrupt: {error}") from None
-        return sound._replace(step=float(value) if type(value) in (int, float) else None)
+    is_step = archive.record(b"data.pkl").length < 32 and _is_step(stored.item.key)
+    sound = inspect_archive(stored, archive)
+    if is_step and type(value := decode(source)) in (int, float):
+        return sound._replace(step=float(value))
     return sound
 
 
-def _is_bare_pickle(source: ItemBytes) -> bool:
-    """Some planners, and torch's format before 1.6, write no archive."""
-    return bool(_PICKLE_START.match(source.read_near_edge(0, min(2, source.length))))
-
-
 def _unverifiable(stored: ItemBytes) -> Sound:
-    crc = UNKNOWN if stored.held is None else zlib.crc32(stored.held)
-    return Sound(stored.item.file_offset, crc, UNKNOWN, UNKNOWN)
-
-
-def _inspect_archive(stored: ItemBytes, archive: Archive, content: int) -> Sound:
-    promised = promised_crc(archive)
-    if not archive.has_crcs:
-        return _unverifiable(stored)
-    source, start = archive.source, stored.item.file_offset
-    compressed = source.item.transforms != ()
-    if source.held is None and not compressed:
-        return Sound(start, UNKNOWN, promised, content)
-    crc = 0
-    for at in range(0, source.length, BLOCK_BYTES):
-        crc = zlib.crc32(source.read(at, min(BLOCK_BYTES, source.length - at)), crc)
-    if crc != promised:
-        raise source.damage(WRONG_CRC, "checksum-mismatch")
-    return Sound(start, _unverifiable(stored).crc if compressed else crc, UNKNOWN, content)
+    return Sound(stored.item.file_offset, UNKNOWN if stored.held is None else stored.crc(), False)

@@ -50,7 +50,7 @@ class CheckReport(Report):
 
     @property
     def intact_keys(self) -> list[str]:
-        """The keys in which this check found no damage. Only a deep check has read them."""
+        """The keys that have one value and no damage. Only a deep check has read them."""
         return list(self._diagnosis.intact_keys()) if self._diagnosis else []
 
     def to_dict(self) -> dict[str, Any]:

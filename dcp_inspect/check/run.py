@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +15,14 @@ from dcp_inspect.check.chunks import check_chunks
 from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, findings
 from dcp_inspect.check.metadata_files import check_metadata_files
 from dcp_inspect.check.seal_file import Seal
-from dcp_inspect.errors import DamageError, NotFoundError, StorageError
+from dcp_inspect.errors import DamageError, NotFoundError
 from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import read_index
 from dcp_inspect.keys.roles import share_by_role
+from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.storage.store import FileInfo, Listing, Store, with_subfolders
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, some
@@ -54,8 +56,10 @@ class Diagnosis:
         return int(exam.lost().sum()) + sum(len(fault.regions) for fault in exam.faults)
 
     def intact_keys(self) -> tuple[str, ...]:
-        """The keys with no casualty, in saved order."""
-        return self._exam.intact_keys()
+        """The keys that have no casualty and one value, so that `read` gives it. In saved order."""
+        faults = self._exam.faults
+        several = {f.key for f in faults if f.code in ("copies-differ", "key-conflict")}
+        return tuple(key for key in self._exam.whole_keys() if key not in several)
 
     def lost_keys(self, rank: int | None = None) -> dict[str, DamageError]:
         """Why each key with a casualty cannot be read, in saved order.
@@ -82,7 +86,8 @@ class Diagnosis:
 
 def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
     exam = _begin(reader)
-    _run(exam, deep, executor, use_seal=True)
+    with _from_one_save(exam):
+        _run(exam, deep, executor, use_seal=True)
     return _diagnosis(exam, reader.index, "deep check" if deep else "check")
 
 
@@ -90,18 +95,23 @@ def examine_to_seal(
     reader: Reader, overwrite: bool, executor: Executor | None = None
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
-    store, exam = reader.store, _begin(reader)
-    _run(exam, True, executor, use_seal=not overwrite)
-    seal = None if exam.has_errors else seals.take_seal(exam, executor)
+    exam = _begin(reader)
+    with _from_one_save(exam, *seals.side_files(exam)):
+        _run(exam, True, executor, use_seal=not overwrite)
+        seal = None if exam.has_errors else seals.take_seal(exam, executor)
     if seal and "one-save" in exam.not_checked:
         earlier = "whether the files were already a mix of saves before they were sealed"
         exam.not_checked["one-save"] = earlier
-    if seal and _changed(exam.listing, _listing(store, exam.index).files, seal.files):
-        raise StorageError(
-            f"Files in {store.quoted()} changed while it was being sealed, so no seal was written. "
-            "Wait for the save or the copy to end."
-        )
     return _diagnosis(exam, reader.index, "deep check"), seal
+
+
+def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[None]:
+    """Raises at its end if the checkpoint's files, or these others, changed since the listing."""
+    metadata, data = (
+        {name: exam.listing.get(name) for name in names}
+        for names in (exam.index.metadata_files, (*exam.index.file_names, *others))
+    )
+    return unchanged({Snapshot(exam.store, metadata): data})
 
 
 def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
@@ -110,7 +120,7 @@ def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal:
     files.check_files(exam, thorough)
     unverified = 0
     if thorough:
-        unverified = len(deep.check_items(exam, executor))
+        unverified = deep.check_items(exam, executor)
         deep.check_side_files(exam, executor)
     _check_conflicting_items(exam, thorough, executor)
     if use_seal:
@@ -145,7 +155,7 @@ def _check_conflicting_items(exam: Examination, thorough: bool, executor: Execut
             keys_by_source.setdefault(source, set()).add(key)
     for source, keys in keys_by_source.items():
         index = dcp_metadata.read_index(exam.store, exam.listing, [source])
-        own = Examination(exam.store, index)
+        own = Examination(Reader(exam.store, index))
         wanted = np.array([key in keys for key in own.row_keys], bool)[own.key_of_row]
         own.damaged[~wanted] = True  # so that what is checked already is passed over
         files.check_files(own, thorough)
@@ -174,10 +184,6 @@ def _listing(store: Store, index: Index) -> Listing:
     return Listing(with_subfolders(store, listing.files, index.file_names), sorted(others))
 
 
-def _changed(before: Files, after: Files, watched: Mapping[str, object]) -> bool:
-    return any(before.get(name) != after.get(name) for name in watched)
-
-
 def _begin(reader: Reader) -> Examination:
     store, index = reader.store, reader.index
     listing = _listing(store, index)
@@ -198,16 +204,16 @@ def _current_exam(store: Store, index: Index, listing: Files) -> Examination:
     ]
     if index.dialect.metadata_per_rank:
         sources += filter(names.is_rank_metadata, listing)
-    if not _changed(index.listing, listing, dict.fromkeys(sources)):
-        return Examination(store, replace(index, listing=listing))
+    if all(index.listing.get(name) == listing.get(name) for name in sources):
+        return Examination(Reader(store, replace(index, listing=listing)))
     try:
         chosen = next((name for name in sources if name in listing), None)
         current = read_index(store, listing, chosen)
     except DamageError as error:
-        exam = Examination(store, replace(index, listing=listing))
+        exam = Examination(Reader(store, replace(index, listing=listing)))
         exam.add(Fault.of(error, error.file))
         return exam
-    exam = Examination(store, current)
+    exam = Examination(Reader(store, current))
     same_rows = _same_rows(index, current)
     if not same_rows or index.attributes.get("save_id") != current.attributes.get("save_id"):
         what = (
@@ -242,7 +248,7 @@ def _diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
         f"{byte_size(size)} on disk"
     )
     facts = [("Contents", contents)]
-    if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.intact_keys())):
+    if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.whole_keys())):
         facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
     outcome = Outcome(
         f"{kind} of {exam.store.label}",

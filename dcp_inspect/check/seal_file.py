@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import secrets
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError, UsageError
 from dcp_inspect.formats.safetensors_header import BAD_JSON
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import Store, stays_inside
 from dcp_inspect.wording import printable
 
@@ -56,9 +56,9 @@ class Seal:
 def sample_crc(store: Store, name: str, size: int) -> int:
     """The CRC-32 of windows spread evenly over a file, or of all of a small one."""
     if size <= _WINDOWS * _WINDOW_BYTES:
-        return zlib.crc32(store.read(name, 0, size))
+        return crc32(store.read(name, 0, size))
     starts = ((size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS))
-    return zlib.crc32(b"".join(store.read_ranges(name, [(at, _WINDOW_BYTES) for at in starts])))
+    return crc32(b"".join(store.read_ranges(name, [(at, _WINDOW_BYTES) for at in starts])))
 
 
 def encode(seal: Seal) -> bytes:

@@ -28,10 +28,16 @@ _NO_ROWS = np.empty(0, np.int64)
 _RESEAL = "If you changed it on purpose, seal again with overwrite=True."
 
 
+def side_files(exam: Examination) -> list[str]:
+    """Those that a seal covers."""
+    shown = (name for name in exam.reader.side_files() if not name.startswith("."))
+    return [name for name in shown if name != NAME and stays_inside(name)]
+
+
 def take_seal(exam: Examination, executor: Executor | None) -> Seal:
     """After a deep check, which has summed most of the bytes already."""
     index, listing = exam.index, exam.listing
-    roles = {name: "side" for name in sorted(listing) if _is_side_file(name)}
+    roles = dict.fromkeys(side_files(exam), "side")
     roles |= {name: "data" for name in index.file_names if name in listing}
     roles |= dict.fromkeys(index.metadata_files, "metadata")
     cuts = {name: _cuts(exam, name) for name in roles}
@@ -186,11 +192,6 @@ def _rewritten_without_an_id(exam: Examination, seal: Seal, faults: list[Fault])
 def _save_id(exam: Examination) -> str | None:
     save_id = exam.index.attributes.get("save_id")
     return save_id if isinstance(save_id, str) else None
-
-
-def _is_side_file(name: str) -> bool:
-    is_own = name == NAME or name.startswith(".") or not stays_inside(name)
-    return not is_own and not names.is_checkpoint([name])
 
 
 def _all_rows(exam: Examination, name: str) -> Ints:

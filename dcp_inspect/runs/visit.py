@@ -13,7 +13,14 @@ from dcp_inspect.compare.diff.weights import unchanged_weights, weight_keys
 from dcp_inspect.compare.stats.frames import tensor_row
 from dcp_inspect.compare.stats.survey import Surveyed, survey, tensor_keys
 from dcp_inspect.compare.stats.tally import Tally
-from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
+from dcp_inspect.errors import (
+    ChangedError,
+    DamageError,
+    MissingKeyError,
+    NotFoundError,
+    UnsupportedError,
+    UsageError,
+)
 from dcp_inspect.findings import Aspect, Finding, Severity
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import read_index
@@ -99,13 +106,14 @@ class Visitor:
         listing = place.store.list()
         visit = Visit(place, listing.files if listing else {})
         if place.absence or listing is None:
-            absence = place.absence or f"{place.store.quoted()} went away during the scan"
-            message = f"{absence}: the save failed, is still running, or is being deleted."
-            visit.findings.append(CODES.finding("no-checkpoint", message, "Use another step."))
+            visit.findings.append(_absent(place))
             return visit
         try:
             index = read_index(place.store, listing.files)
             diagnosis = examine(Reader(place.store, index), self.deep, self.executor)
+        except (ChangedError, NotFoundError):
+            visit.findings.append(_absent(place))
+            return visit
         except DamageError as error:
             visit.findings.append(
                 DAMAGE_CODES.finding(error.code, str(error), "", severity="error")
@@ -168,6 +176,12 @@ class Visitor:
             )
             fix = "Unless the model is frozen, take its state dict anew for each save."
             visit.findings.append(CODES.finding("weights-unchanged", message, fix))
+
+
+def _absent(place: Place) -> Finding:
+    absence = place.absence or f"{place.store.quoted()} changed or went away during the scan"
+    message = f"{absence}: the save failed, is still running, or is being deleted."
+    return CODES.finding("no-checkpoint", message, "Use another step.")
 
 
 def _not_finite(tensors: list[Surveyed], status: str) -> Finding:

@@ -91,8 +91,8 @@ class Reading:
         item, data = stored.item, self.bytes_of(stored)
         form = (item.dtype, item.sizes, item.file_length, item.transforms)
         first, template = self._twins.get(form, (None, None))
-        if first and template and data.held is not None and (crcs := template.match(data.held)):
-            return replace(first, source=data, crc=crcs[0], is_verified=True)
+        if first and template and data.held is not None and (crc := template.match(data.held)):
+            return replace(first, source=data, crc=crc, is_verified=True)
         chunk = open_chunk(data, self._folder(stored.snapshot).headers, whole)
         if first is None and not item.transforms and data.held is not None:
             self._twins[form] = chunk, template_of(chunk)

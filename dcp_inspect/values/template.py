@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from dcp_inspect.formats.torchzip.archive import DIRECTORY_ENTRY, Archive, Record
-from dcp_inspect.storage.checksums import crc32, joined_crc
+from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.values.chunk import Chunk
 
 _CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY, _CRC_BYTES = 4, 16, 4
@@ -23,17 +23,14 @@ class Template:
     expected: tuple[bytes, ...]
     sums: struct.Struct  # unpacks the CRCs of `varying`, from the descriptors, then the directory
     varying: tuple[slice, ...]  # the values come first
-    head_term: int  # what the bytes before the values add to the CRC up to the values' end
 
-    def match(self, data: bytes | memoryview) -> tuple[int, int] | None:
-        """The CRC-32 of the values and that of the whole item, if it is sound."""
+    def match(self, data: bytes | memoryview) -> int | None:
+        """The CRC-32 of the values, if the item is sound."""
         if self.constants.unpack(data) != self.expected:
             return None
         view = memoryview(data)
         crcs = tuple([crc32(view[part]) for part in self.varying])
-        if self.sums.unpack_from(data) != crcs * 2:
-            return None
-        return crcs[0], crc32(view[self.varying[0].stop :], self.head_term ^ crcs[0])
+        return crcs[0] if self.sums.unpack_from(data) == crcs * 2 else None
 
 
 def template_of(chunk: Chunk) -> Template | None:
@@ -53,8 +50,7 @@ def template_of(chunk: Chunk) -> Template | None:
     constants = struct.Struct("<" + "".join(f"{n}{'sx'[i % 2]}" for i, n in enumerate(lengths)))
     gaps = (b.start - a.stop for a, b in pairwise([slice(0), *fields]))
     sums = struct.Struct("<" + "".join(f"{gap}xI" for gap in gaps))
-    head_term = joined_crc(crc32(data[: chunk.start]), 0, chunk.length)
-    return Template(constants, constants.unpack(data), sums, varying, head_term)
+    return Template(constants, constants.unpack(data), sums, varying)
 
 
 def crc_places(archive: Archive, record: Record) -> tuple[int, int]:

@@ -50,9 +50,9 @@ class KeyHealth:
             if finding.key is not None and finding.severity != "info":
                 marks[finding.key] = finding.severity
         if not self.diagnosis.outcome.ok:
-            intact = set(self.diagnosis.intact_keys())
+            lost = self.diagnosis.lost_keys()
             for key in (*self.index.keys, *self.index.lost_keys):
-                if key not in intact:
+                if key in lost:
                     marks[key] = "error"
                 elif len(self._damaged_rows(key)):
                     marks.setdefault(key, "warning")

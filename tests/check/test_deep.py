@@ -3,9 +3,11 @@
 import io
 import json
 import random
+import shutil
+import threading
 import zipfile
 import zlib
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import pytest
@@ -14,16 +16,35 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
 from dcp_inspect import testing
-from dcp_inspect.check import examine
-from dcp_inspect.check.items import Flawed, Inspector, Sound
+from dcp_inspect.check import examine, items
+from dcp_inspect.check.items import Inspected, Sound, inspect_item
+from dcp_inspect.errors import ChangedError, DamageError
+from dcp_inspect.formats import item_bytes
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage import checksums as crc
+from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit
 from tests import corpus
 from tests.check.reports import check, codes, edit_storage, lost, the, where
 
 KEY, FILE = "model.embed.weight", "__1_0.distcp"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+class InMemory(Reading):
+    def bytes_of(self, stored):
+        return ItemBytes(stored.snapshot.store, stored.item, self.data)
+
+    def verdict(self, checkpoint, item, data):
+        """`Sound`, or else the code of the damage."""
+        self.data = bytes(data)
+        try:
+            answer = inspect_item(Unit([Inspected(checkpoint._reader.located(item))], 0), self)
+        except DamageError as error:
+            answer = error
+        return answer if isinstance(answer, Sound) else answer.code
 
 
 @pytest.mark.parametrize(
@@ -58,19 +79,24 @@ def test_no_byte_of_an_item_can_change_unseen(case, key):
     checkpoint = di.open(corpus.path(case))
     store, item = checkpoint._store, checkpoint._index.items(key)[0]
     data = store.read(item.file, item.file_offset, item.file_length)
-    inspector = Inspector()  # from its second item on, it tries a template first
-    in_full = inspector.inspect(ItemBytes(store, item, data))
+    reading = InMemory()  # from its second item on, it tries a template first
+    in_full = reading.verdict(checkpoint, item, data)
     assert in_full.crc == zlib.crc32(data)
-    assert inspector.inspect(ItemBytes(store, item, data)) == in_full
-    assert any(inspector.templates.values()) == (key == "model.position")
+    assert reading.verdict(checkpoint, item, data) == in_full
     bits = random.Random(0)
     for position in range(len(data)):
         for bit in bits.sample(range(8), 2):
             flipped = bytearray(data)
             flipped[position] ^= 1 << bit
-            answer = inspector.inspect(ItemBytes(store, item, bytes(flipped)))
-            assert isinstance(answer, Flawed), (position, bit)
-            assert answer.code, (position, bit)
+            assert type(reading.verdict(checkpoint, item, flipped)) is str, (position, bit)
+
+
+def test_items_that_share_one_fault_are_all_found(step10):
+    checkpoint, reading = di.open(step10), InMemory()
+    item = checkpoint._index.items(KEY)[0]
+    data = bytearray(checkpoint._store.read(item.file, item.file_offset, item.file_length))
+    data[data.index(b"ZZZ")] ^= 1  # padding, which a read passes over
+    assert [reading.verdict(checkpoint, item, data) for _ in "12"] == ["corrupt-item"] * 2
 
 
 def test_a_zip_of_another_writer_is_accepted(step10):
@@ -80,8 +106,8 @@ def test_a_zip_of_another_writer_is_accepted(step10):
         for name in source.namelist():
             dest.writestr(name, source.read(name))
     data = repacked.getvalue()
-    stored = ItemBytes(di.open(step10)._store, Item("x", FILE, 1, 0, len(data)), data)
-    assert isinstance(Inspector().inspect(stored), Sound)
+    item = Item("x", FILE, 1, 0, len(data))
+    assert isinstance(InMemory().verdict(di.open(step10), item, data), Sound)
 
 
 def test_a_zeroed_block_names_every_item_under_it(step10, new):
@@ -103,7 +129,8 @@ def test_a_file_of_zeros_is_one_finding(step10, new):
 
 
 def test_large_items_are_summed_in_pieces_on_any_executor(new, monkeypatch):
-    monkeypatch.setattr(crc, "PIECE_BYTES", 300_001)
+    for module in (crc, items):
+        monkeypatch.setattr(module, "PIECE_BYTES", 300_001)
     state = {"w": torch.randn(2, 400_000), "blob": (torch.randn(200_000), torch.randn(200_000))}
     source = testing.healthy(new(), state, ranks=2)
     assert codes(check(source, deep=True)) == []
@@ -188,3 +215,64 @@ def test_a_planners_own_bytes_are_not_damage_but_garbage_is(new):
         file.seek(item.file_offset)
         file.write(b"x" * item.file_length)
     assert the(check(path, deep=True), "item-mismatch")["key"] == "a"
+
+
+class Meddling(ThreadPoolExecutor):
+    """Does something once the first task has run."""
+
+    def __init__(self, action):
+        super().__init__(1)
+        self.actions = [action]
+
+    def submit(self, function, *args):
+        future = super().submit(function, *args)
+        future.exception()
+        while self.actions:
+            self.actions.pop()()
+        return future
+
+
+@pytest.mark.parametrize("verb", ["check", "seal"])
+@pytest.mark.parametrize("pattern", ["*", FILE])
+def test_a_save_meanwhile_raises(step10, step20, new, verb, pattern):
+    path = testing.copy(step10, new())
+
+    def save():
+        for file in step20.glob(pattern):
+            shutil.copyfile(file, path / file.name)
+
+    options = {"deep": True} if verb == "check" else {}
+    with Meddling(save) as pool, pytest.raises(ChangedError, match=r"\.metadata|__1_0"):
+        getattr(di.open(path), verb)(executor=pool, **options)
+    assert not list(path.glob("*seal*"))
+
+
+@pytest.mark.parametrize("piece_bytes", [2**20, 2**26])
+def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_bytes):
+    checkpoint = di.open(testing.healthy(new(), {"w": torch.ones(5_000_000)}, ranks=1))
+    monkeypatch.setattr(items, "PIECE_BYTES", piece_bytes)
+    began, interrupted, blocks = threading.Event(), threading.Event(), []
+
+    def summing(data, start=0):
+        if len(data) == LocalStore.block_bytes:
+            blocks.append(began.set())
+            interrupted.wait()
+        return zlib.crc32(data, start)
+
+    def result(future):
+        while not began.wait(0.01):
+            if future.done():
+                return waited(future)
+        raise KeyboardInterrupt
+
+    waited = Future.result
+    monkeypatch.setattr(crc, "crc32", summing)
+    monkeypatch.setattr(item_bytes, "crc32", summing)
+    monkeypatch.setattr(Future, "result", result)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                checkpoint.check(deep=True, executor=pool)
+        finally:
+            interrupted.set()
+    assert len(blocks) == 1

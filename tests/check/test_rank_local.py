@@ -126,3 +126,19 @@ def test_real_ranks_whose_copies_differ(saved, new):
         (testing.zero_bytes(path, new(), "__1_0.distcp", size - 200, 50), True),
     ):
         assert lost(check(damaged, deep)) == {("buffer", (0,), (2,))}
+
+
+@pytest.mark.parametrize("same_values", [True, False])
+def test_copies_are_judged_by_their_values_and_not_their_bytes(new, same_values):
+    rows = torch.arange(4.0).reshape(2, 2)
+    other = rows.t().contiguous().t() if same_values else rows.t()
+    path = testing.healthy(new(), {"w": rows, "step": 1}, ranks=1, rank_local=True)
+    second = testing.healthy(new(), {"w": other, "step": 1}, ranks=1, rank_local=True)
+    shutil.copyfile(second / "__0_0.distcp", path / "__1_0.distcp")
+    metadata = (second / "__0.metadata").read_bytes()
+    (path / "__1.metadata").write_bytes(metadata.replace(b"__0_0.distcp", b"__1_0.distcp"))
+    assert (path / "__0_0.distcp").read_bytes() != (path / "__1_0.distcp").read_bytes()
+    report = check(path, deep=True)
+    assert ("copies-differ" in codes(report)) != same_values
+    assert report.intact_keys == ["w"] * same_values + ["step"]
+    assert [*di.open(path).state_dict(report.intact_keys)] == report.intact_keys

@@ -34,6 +34,7 @@ class Archive:
 
     def __init__(self, source: ItemBytes) -> None:
         self.source = source
+        self.is_exact = False  # until `promised_crc` has passed the bytes that no CRC covers
         try:
             self.directory_start, length, count = self._find_directory()
             self.records = self._records(source.read_near_edge(self.directory_start, length), count)

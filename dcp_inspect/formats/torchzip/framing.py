@@ -7,7 +7,6 @@ constants. Every torch release from 1.13 on writes the constants that remain.
 from __future__ import annotations
 
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from dcp_inspect.formats.torchzip.archive import (
     Archive,
     Record,
 )
-from dcp_inspect.storage.checksums import joined_crc
+from dcp_inspect.storage.checksums import crc32, joined_crc
 
 _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08
@@ -43,13 +42,13 @@ def promised_crc(archive: Archive) -> int:
         before = _between(archive, position, record.header, start)
         descriptors.append(before[: record.header - position])
         headers.append(before[record.header - position :])
-        crc = zlib.crc32(before, crc)
+        crc = crc32(before, crc)
         if record.length > _SMALL_RECORD_BYTES:
             crc = joined_crc(crc, record.crc, record.length)
         else:
             data = source.read_near_edge(start, record.length)
-            archive.verify(record, zlib.crc32(data))
-            crc = zlib.crc32(data, crc)
+            archive.verify(record, crc32(data))
+            crc = crc32(data, crc)
         position = start + record.length
     rest = _between(archive, position, archive.directory_start, source.length)
     descriptors.append(rest[: archive.directory_start - position])
@@ -58,7 +57,8 @@ def promised_crc(archive: Archive) -> int:
         b"FB" in h[LOCAL_HEADER.size + len(r.name) :] for h, r in zip(headers, records, strict=True)
     ):
         _require_exact(archive, records, headers, descriptors, rest[len(descriptors[-1]) :])
-    return zlib.crc32(rest, crc)
+    archive.is_exact = True
+    return crc32(rest, crc)
 
 
 def _between(archive: Archive, start: int, next_header: int, end: int) -> bytes:
