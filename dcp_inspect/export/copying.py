@@ -8,6 +8,7 @@ the output is the same on any executor.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections import Counter
@@ -87,13 +88,24 @@ class _OpenFiles:
         self._open: dict[str, int] = {}
 
     def write(self, file: str, start: int, data: bytes | memoryview) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._descriptor(file), memoryview(data)[done:], start + done)
+
+    def allocate(self, file: str, nbytes: int) -> None:
+        """Writing is quicker into space that the file has already. It does not matter if it fails.
+
+        `os.posix_fallocate` would write to every block where a file system lacks the call.
+        """
+        if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+            fallocate(self._descriptor(file), 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+
+    def _descriptor(self, file: str) -> int:
         if file not in self._open:
             if len(self._open) == _OPEN_FILES:
                 self.close()
             self._open[file] = os.open(f"{self._folder}/{file}", os.O_WRONLY)
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._open[file], memoryview(data)[done:], start + done)
+        return self._open[file]
 
     def close(self) -> None:
         while self._open:

@@ -90,6 +90,8 @@ def write(contents: Contents, output: Output) -> Path:
         starts = [i.offset + z.starts[_STORAGE] for i, (z, _) in zip(held, zips, strict=True)]
         items[tensor.name] = held
         targets[tensor.key] = Targets([box for box, _ in chunks], [i.file for i in held], starts)
+    for rank, end in ends.items():
+        output.allocate(files[rank], end)
     crcs = output.copy_tensors(targets, needs_crcs=True)
     for tensor in tensors:
         columns = (targets[tensor.key].boxes, items[tensor.name], crcs[tensor.key])

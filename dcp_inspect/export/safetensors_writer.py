@@ -55,6 +55,7 @@ def _write_files(files: Mapping[str, Sequence[ExportedTensor]], output: Output) 
     for file, tensors in files.items():
         output.create(file)
         headers[file], offsets = _header(tensors)
+        output.allocate(file, len(headers[file]) + sum(tensor.nbytes for tensor in tensors))
         for tensor in tensors:
             start = len(headers[file]) + offsets[tensor.key]
             targets[tensor.key] = Targets.whole(tensor.shape, file, start)

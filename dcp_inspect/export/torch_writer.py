@@ -43,6 +43,7 @@ def write(contents: Contents, output: Output) -> Path:
         records[tensor.key] = f"data/{number}"
         start = layout.add(records[tensor.key], tensor.nbytes)
         targets[tensor.key] = Targets.whole(tensor.shape, _FILE, start)
+    output.allocate(_FILE, layout.length)
     crcs |= {records[key]: crc for key, (crc,) in output.copy_tensors(targets, True).items()}
 
     state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
