@@ -9,6 +9,12 @@ from benchmarks import large_metadata
 from benchmarks.harness import Result, measure
 
 RANKS = 1024
+# The writer, its number of keys and of ranks, and how much faster than torch `open` must be.
+SHAPES = {
+    "Megatron's `all_local_plans`": (large_metadata.write_megatron, 400, 128, 1.5),
+    "many keys of 4 shards": (large_metadata.write_experts, 16_000, 64, 1.5),
+    "many objects": (large_metadata.write_objects, 64_000, 64, 1),
+}
 
 
 def with_torch(folder: Path) -> None:
@@ -25,6 +31,23 @@ def with_frames(folder: Path) -> int:
     tensors, shards = ckpt.tensors, ckpt.shards
     assert set(tensors["placements"]) == {("Shard(0)",)}
     return len(shards)
+
+
+def with_open(folder: Path) -> str:
+    import dcp_inspect as di
+
+    with_open.ckpt = ckpt = di.open(folder)
+    return f"{len(ckpt):,} keys"
+
+
+def open_shape(name: str, work: Path, scale: float) -> Result:
+    write, keys, ranks, target = SHAPES[name]
+    folder = measure(write, work / write.__name__, max(64, round(keys * scale)), ranks).value
+    stock = measure(with_torch, folder, imports=["torch.distributed.checkpoint"], runs=3)
+    ours = measure(with_open, folder, imports=["dcp_inspect.checkpoint"], runs=3)
+    detail = f"{ours.value}: {ours.seconds:.2f} s against {stock.seconds:.2f} s"
+    title = f"`open` of {name}, against `read_metadata`"
+    return Result(title, stock.seconds / ours.seconds, "x faster", detail, at_least=target)
 
 
 def wall_seconds(*command: str) -> float:
@@ -67,6 +90,7 @@ def run(work: Path, scale: float) -> list[Result]:
             f"{tenth.value:,} shards: {tenth.seconds:.2f} s",
             at_most=1.25,
         ),
+        *(open_shape(name, work, scale) for name in SHAPES),
         Result(
             "`dcp-inspect summary`, against importing DCP",
             summary / importing,

@@ -18,10 +18,10 @@ def main() -> None:
     with atheris.instrument_imports(include=["dcp_inspect"]):
         from fuzz.targets import DATA, TARGETS
 
-        for module in ("api.opening", "results.check"):
+        for module in ("checkpoint", "check.report"):
             import_module(f"dcp_inspect.{module}")
     # The smallest metadata takes the fast path too.
-    import_module("dcp_inspect.formats.dialects.dcp_metadata").WORTHWHILE_BYTES = 0
+    import_module("dcp_inspect.formats.pickle.runs").PATIENCE = 0
     if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
         sys.exit(f"{__doc__}\nTargets: {', '.join(TARGETS)}")
     name, *options = sys.argv[1:]

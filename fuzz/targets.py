@@ -1,9 +1,10 @@
 """Each target puts bytes in the place of one part of a real checkpoint, and uses the result.
 
-A target returns or raises CheckpointError. Anything else is a bug.
+A target says whether all seemed sound, or raises CheckpointError. Anything else is a bug.
 """
 
 import io
+import random
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -12,14 +13,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dcp_inspect as di
 from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.check import seal_file as seal
 from dcp_inspect.formats import recorded
+from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes
-from dcp_inspect.formats.locate import read_index
+from dcp_inspect.formats.pickle import runs
 from dcp_inspect.storage.store import FileInfo, Listing, Range, Store
 from dcp_inspect.values.chunk import open_chunk
 from dcp_inspect.values.objects import decode
@@ -72,7 +75,7 @@ def files_of(folder: str) -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in (DATA / folder).iterdir() if file.is_file()}
 
 
-def use(files: dict[str, bytes]) -> None:
+def use(files: dict[str, bytes]) -> bool:
     store = MemoryStore(files)
     ckpt = di.Checkpoint(store, read_index(store, store.list().files))
     repr(ckpt)
@@ -85,13 +88,51 @@ def use(files: dict[str, bytes]) -> None:
                 repr(ckpt.layout(key))
             if tensor is None or tensor.nbytes <= MAX_READ_BYTES:
                 ckpt.state_dict([key])
+    return report.ok and not report.findings["code"].str.startswith("seal").any()
 
 
-def use_object(data: bytes) -> None:
-    repr(decode(ItemBytes(MemoryStore({"f": data}), Item("key", "f", 0, 0, len(data)))))
+def mutated(original: bytes, rng: random.Random) -> bytes:
+    """Cut, overwritten, shortened or with a flipped bit: for the tests, which have no fuzzer."""
+    data = bytearray(original)
+    at = rng.randrange(len(data))
+    match rng.randrange(5):
+        case 0:
+            del data[at:]
+        case 1:
+            data[at : at + 16] = rng.randbytes(len(data[at : at + 16]))
+        case 2:
+            del data[at : at + rng.randint(1, 4)]
+        case _:
+            data[at] ^= 1 << rng.randrange(8)
+    return bytes(data)
 
 
-def use_pickle(data: bytes) -> None:
+def _index_of(metadata: bytes, patience: int) -> object:
+    store = MemoryStore({".metadata": metadata})
+    try:
+        with mock.patch.object(runs, "PATIENCE", patience):
+            index = read_index(store, store.list().files)
+    except di.CheckpointError:
+        return None
+    kinds = [(tensor.shape, tensor.dtype) for tensor in index.tensors.values()]
+    items = [index.items(key) for key in index.keys]
+    return index.keys, kinds, items, index.paths, index.classes, index.attributes, index.recorded
+
+
+def assert_runs_change_nothing(metadata: bytes) -> bool:
+    """Metadata reads alike with runs as early as possible and with none. Says if it opened."""
+    plain = _index_of(metadata, 2**60)
+    assert _index_of(metadata, 0) == plain
+    return plain is not None
+
+
+def use_object(data: bytes) -> bool:
+    return bool(
+        repr(decode(ItemBytes(MemoryStore({"f": data}), Item("key", "f", 0, 0, len(data)))))
+    )
+
+
+def use_pickle(data: bytes) -> bool:
     """Inside an archive with right checksums, which would otherwise stop every mutation."""
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
@@ -100,13 +141,14 @@ def use_pickle(data: bytes) -> None:
     item = Item("key", "f", 0, 0, stream.tell(), (), "float32", (0, 0), (3, 4))
     with suppress(di.CheckpointError):
         list(open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item)).blocks())
-    use_object(stream.getvalue())
+    return use_object(stream.getvalue())
 
 
-def use_recorded(data: bytes) -> None:
+def use_recorded(data: bytes) -> bool:
     store = MemoryStore(files_of("formats/recorded_v1"))
     index = replace(read_index(store, store.list().files), recorded=data.decode("latin-1"))
     Layouts(index).describe()
+    return bool(recorded.decode(index.recorded or ""))
 
 
 def object_seeds() -> list[bytes]:
@@ -129,7 +171,7 @@ def recorded_seeds() -> list[bytes]:
 
 @dataclass(frozen=True)
 class Target:
-    use: Callable[[bytes], None]
+    use: Callable[[bytes], bool]
     seeds: Callable[[], list[bytes]]
 
     def __call__(self, data: bytes) -> None:
@@ -145,9 +187,14 @@ def in_place_of(folder: str, name: str, *more_seeds: str) -> Target:
 
 
 _SMALL_CASES = ("zstd", "safetensors_format", "permuted_mesh", "uneven_and_empty", "torchrec")
+_CASES_WITH_RUNS = ("fsdp2_tp_2x2", "megatron_0_16")
 TARGETS = {
     "metadata": in_place_of(
         "corpus/unflattened/ckpt", ".metadata", *(f"corpus/{case}/ckpt" for case in _SMALL_CASES)
+    ),
+    "runs": Target(
+        assert_runs_change_nothing,
+        lambda: [files_of(f"corpus/{case}/ckpt")[".metadata"] for case in _CASES_WITH_RUNS],
     ),
     "rank_metadata": in_place_of("corpus/rank_local/ckpt", "__1.metadata"),
     "data_file": in_place_of("corpus/thread_count_2/ckpt", "__0_1.distcp"),

@@ -18,9 +18,8 @@ from dcp_inspect.check.seal_file import Seal
 from dcp_inspect.errors import DamageError, NotFoundError
 from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import dcp_metadata
+from dcp_inspect.formats.dialects import dcp_metadata, read_index
 from dcp_inspect.formats.index import Index
-from dcp_inspect.formats.locate import read_index
 from dcp_inspect.keys.roles import share_by_role
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.storage.store import FileInfo, Listing, Store, with_subfolders

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -13,12 +13,16 @@ from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.formats.names import natural_order, writing_rank
 from dcp_inspect.formats.pickle.placeholder import Placeholder
-from dcp_inspect.formats.world_size import world_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.storage.store import FileInfo
 
 T = TypeVar("T")
 COLUMNS = ("key", "offsets", "sizes", "file", "file_offset", "file_length", "transform")
+Kind = tuple[tuple[int, ...], str] | None
+"""A tensor's shape and dtype, or None for an object."""
+
+# An idle rank closes its file when the save starts, so it may be older by the length of a save.
+_LONGEST_SAVE_SECONDS = 1800
 
 
 class Malformed(Exception):
@@ -75,26 +79,33 @@ def shape_of(values: Any) -> tuple[int, ...]:
 
 class IndexBuilder:
     def __init__(self) -> None:
-        self.keys: Pool[str] = Pool()
+        self.keys: dict[str, int] = {}
         self.tuples: Pool[tuple[int, ...]] = Pool(())
         self.files: Pool[str] = Pool()
         self.transforms: Pool[tuple[str, ...]] = Pool(())
-        # The shape and dtype of each key, or None for an object.
-        self.kinds: dict[str, tuple[tuple[int, ...], str] | None] = {}
+        self.kinds: dict[str, Kind] = {}
         self.conflicts: dict[str, list[str]] = {}
         self._rows = [np.empty((len(COLUMNS), 0), np.int64)]
 
-    def declare(self, key: str, kind: tuple[tuple[int, ...], str] | None, source: str) -> bool:
+    def declare(self, key: str, kind: Kind, source: str) -> bool:
         """False if an earlier file described the key differently; its rows are then left out."""
-        self.keys[key]
+        self.keys.setdefault(key, len(self.keys))
         if self.kinds.setdefault(key, kind) == kind:
             return True
         self.conflicts.setdefault(key, []).append(source)
         return False
 
-    def add(self, columns: Sequence[Sequence[int] | Ints]) -> None:
+    def declare_all(self, kinds: dict[str, Kind], source: str) -> Ints:
+        """Each key's number, or UNKNOWN where `declare` says False."""
+        if not self.kinds:
+            self.kinds, self.keys = kinds, dict(zip(kinds, range(len(kinds)), strict=True))
+            return np.arange(len(kinds))
+        agreed = ((key, self.declare(key, kind, source)) for key, kind in kinds.items())
+        return np.array([self.keys[key] if ok else UNKNOWN for key, ok in agreed], np.int64)
+
+    def add(self, columns: Sequence[Sequence[int]] | Ints) -> None:
         """Add rows, as pool numbers in the order of COLUMNS. An object's tuples are empty."""
-        self._rows.append(np.array(columns, np.int64).reshape(len(COLUMNS), -1))
+        self._rows.append(np.asarray(columns, np.int64).reshape(len(COLUMNS), -1))
 
     def measured(self, tuples: Ints, measure: Callable[[tuple[int, ...]], int]) -> Ints:
         """A measure of each of these pooled tuples, taken once for each distinct one."""
@@ -138,7 +149,7 @@ class IndexBuilder:
             file_ranks=np.array([UNKNOWN if r is None else r for r in ranks], np.int64),
             transform_sets=tuple(self.transforms),
             listing=listing,
-            world_size=world_size([*names, *facts["metadata_files"]], listing),
+            world_size=_world_size([*names, *facts["metadata_files"]], listing),
             conflicts={name: tuple(files) for name, files in self.conflicts.items()},
             **facts,
         )
@@ -149,3 +160,19 @@ class IndexBuilder:
         width = int(lengths.max())
         table = np.array([t + (0,) * (width - len(t)) for t in self.tuples], np.int64)
         return table, np.argsort(np.lexsort([lengths, *table.T[::-1]]))
+
+
+def _world_size(referenced: Collection[str], listing: Mapping[str, FileInfo]) -> int | None:
+    """Count the ranks that the metadata refers to, and the idle ones that left an empty file.
+
+    A file that has bytes but is not referred to is left from an earlier save, and does not count.
+    """
+    ranks = [rank for rank in map(writing_rank, referenced) if rank is not None]
+    times = [listing[name].modified or 0 for name in referenced if name in listing]
+    earliest = min(times, default=0) - _LONGEST_SAVE_SECONDS
+    count = max(ranks, default=-1) + 1
+    while (idle := listing.get(f"__{count}_0.distcp")) and idle.size == 0:
+        if idle.modified is not None and idle.modified < earliest:
+            break
+        count += 1
+    return count or None

@@ -9,21 +9,17 @@ from typing import Any
 
 from dcp_inspect import limits
 from dcp_inspect.errors import (
-    DamageError,
-    MissingFileError,
     NotFoundError,
     StorageError,
     UnsupportedError,
     UsageError,
 )
 from dcp_inspect.formats import names, signatures
-from dcp_inspect.formats.dialects import dcp_metadata, safetensors_files
+from dcp_inspect.formats.dialects import is_checkpoint, read_index
 from dcp_inspect.formats.index import Index
 from dcp_inspect.storage.paths import PathLike, store_at
-from dcp_inspect.storage.store import FileInfo, Listing, LocalStore, Store
-from dcp_inspect.wording import counted, near_names, quoted, some
-
-_OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
+from dcp_inspect.storage.store import Listing, LocalStore, Store
+from dcp_inspect.wording import near_names, some
 
 
 def open_index(
@@ -33,26 +29,9 @@ def open_index(
     listing, file = store.list(), None
     if listing is None:
         store, listing, file = _folder_of_file(store)
-    elif not names.is_checkpoint(listing.files):
+    elif not is_checkpoint(listing.files):
         store, listing = _only_checkpoint_below(store, listing)
     return store, read_index(store, listing.files, file)
-
-
-def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
-    """Pick the dialect as torch would, unless the user pointed at a file of another one."""
-    rank_local = sorted(filter(names.is_rank_metadata, files), key=names.natural_order)
-    if chosen and (names.is_safetensors(chosen) or chosen.endswith(names.SAFETENSORS_INDEX)):
-        return safetensors_files.read_index(store, files, chosen)
-    if names.METADATA in files and chosen not in rank_local:
-        return dcp_metadata.read_index(store, files, [names.METADATA])
-    if rank_local:
-        return dcp_metadata.read_index(store, files, rank_local)
-    has_distcp = any(name.endswith(".distcp") for name in files)
-    if not has_distcp and any(".safetensors" in name for name in files):
-        return safetensors_files.read_index(store, files)
-    error = _no_metadata(store, files)
-    error.file = names.METADATA
-    raise error
 
 
 def checkpoints_below(
@@ -80,7 +59,7 @@ def checkpoints_below(
                     continue
                 if (found := _list_if_allowed(child)) is None:
                     continue
-                if not names.is_checkpoint(found.files):
+                if not is_checkpoint(found.files):
                     below.append((child, found))
                 elif not _belongs_to_parent(name, found, entries):
                     yield child, found
@@ -90,7 +69,7 @@ def checkpoints_below(
 
 def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:
     """Some writers keep data files in subfolders, and Hugging Face's keeps its shards in one."""
-    if any(map(names.is_metadata, listing.files)) or not names.is_checkpoint(parent.files):
+    if any(map(names.is_metadata, listing.files)) or not is_checkpoint(parent.files):
         return False
     has_distcp = any(file.endswith(".distcp") for file in listing.files)
     return names.METADATA in parent.files if has_distcp else name == "sharded"
@@ -150,7 +129,7 @@ def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
     if listing is None:
         store.require_reachable()
     if listing is None or name not in listing.files:
-        if listing and name == names.METADATA and names.is_checkpoint(listing.files):
+        if listing and name == names.METADATA and is_checkpoint(listing.files):
             return folder, listing, name
         near = near_names(name, [*listing.folders, *listing.files]) if listing else []
         hint = (
@@ -159,7 +138,7 @@ def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
         raise NotFoundError(f"{store.quoted()} does not exist, or is a broken link. {hint}")
     beside_metadata = any(map(names.is_metadata, listing.files))
     is_side_file = beside_metadata and name in ("common.pt", "meta.pt", "metadata.json")
-    if is_side_file or names.is_checkpoint([name]):
+    if is_side_file or is_checkpoint([name]):
         return folder, listing, name
     head = folder.read(name, 0, signatures.POINTER_BYTES)
     signatures.refuse_pointer(head, store.quoted())
@@ -175,29 +154,4 @@ def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
     raise UsageError(
         f"{store.quoted()} is a file, and no part of a distributed checkpoint. Give the folder "
         "with `.metadata` and the `.distcp` files."
-    )
-
-
-def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
-    unfinished = [name for name in files if names.is_metadata(name) and name.endswith(".tmp")]
-    if unfinished:
-        return MissingFileError(
-            f"{store.quoted()} has only {some(unfinished)} and no `.metadata`: the save was "
-            "killed in its last step, while it wrote the metadata, or is still running. If the "
-            "temporary file is complete, a copy of the folder with `.tmp` taken off its name "
-            "will open; check that copy with deep=True.",
-            "metadata-unfinished",
-        )
-    data_files = counted(sum(map(names.is_data, files)), "data file")
-    renamed = [name for name in _OTHER_METADATA_NAMES if name in files]
-    cause = (
-        f"A download seems to have renamed it to {quoted(renamed[0])}: give it its name back."
-        if renamed
-        else "Either the save failed or is still running, since it is written last, or a copy left "
-        "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
-        "disk. Data files hold no keys or shapes, so without it use another checkpoint."
-    )
-    return MissingFileError(
-        f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",
-        "metadata-missing",
     )

@@ -1,7 +1,6 @@
 """What a file's name says: its kind, the rank that wrote it, and whether it is safe to open."""
 
 import re
-from collections.abc import Iterable
 
 from dcp_inspect import limits
 
@@ -31,11 +30,6 @@ def is_metadata(name: str) -> bool:
     if whole == METADATA or is_rank_metadata(whole):
         return True
     return name.endswith(SAFETENSORS_INDEX) and not name.startswith("._")
-
-
-def is_checkpoint(names: Iterable[str]) -> bool:
-    """Whether a folder with these files holds a checkpoint, or the remains of one."""
-    return any(is_data(name) or is_metadata(name) for name in names)
 
 
 def writing_rank(name: str) -> int | None:

@@ -11,6 +11,7 @@ from functools import reduce
 from dcp_inspect import limits
 from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
+from dcp_inspect.formats.dialects import is_checkpoint
 from dcp_inspect.formats.locate import checkpoints_below
 from dcp_inspect.storage.store import Listing, Store
 from dcp_inspect.wording import some
@@ -79,7 +80,7 @@ def discover(root: Store) -> list[Place]:
         raise _no_folder(root)
     found = checkpoints_below(root, listing, nested=True)
     places = _without_false_steps([_place(root, store) for store, _ in found])
-    if names.is_checkpoint(listing.files):
+    if is_checkpoint(listing.files):
         beside_steps = any(place.save for place in places)  # as a final model is
         places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
     if not places:
@@ -159,7 +160,7 @@ def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
                 continue
             store = below(root, save)
             listing = store.list()  # raises if it is only that we may not look
-            if listing is None or names.is_checkpoint(listing.files):
+            if listing is None or is_checkpoint(listing.files):
                 continue  # deleted just now, or a link to another step
             if any(checkpoints_below(store, listing)):
                 continue

@@ -22,8 +22,8 @@ from dcp_inspect.errors import (
     UsageError,
 )
 from dcp_inspect.findings import Aspect, Finding, Severity
+from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Index
-from dcp_inspect.formats.locate import read_index
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.codes import CODES
 from dcp_inspect.runs.discover import Folders, Place

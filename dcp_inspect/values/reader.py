@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import SliceError, UsageError
-from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import dcp_metadata
+from dcp_inspect.formats.dialects import dcp_metadata, is_checkpoint
 from dcp_inspect.formats.index import Index, Item
-from dcp_inspect.formats.pickle.collector import collector_paused
+from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
 from dcp_inspect.storage.snapshot import Snapshot
 from dcp_inspect.storage.store import Store
@@ -82,7 +81,7 @@ class Reader:
     def side_files(self) -> tuple[str, ...]:
         used = {*self.index.file_names, *self.index.metadata_files}
         others = (name for name in self.index.listing if name not in used)
-        return tuple(sorted(name for name in others if not names.is_checkpoint([name])))
+        return tuple(sorted(name for name in others if not is_checkpoint([name])))
 
     def side_file(self, name: str, raw: bool) -> Any:
         item = Item(name, name, None, 0, self.index.listing[name].size)

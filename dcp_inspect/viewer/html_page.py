@@ -18,7 +18,7 @@ from dcp_inspect.display.page import Note, Page
 from dcp_inspect.display.report import outcome_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.destination import work_folder
-from dcp_inspect.formats import names
+from dcp_inspect.formats.dialects import is_checkpoint
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.values.reader import Reader
@@ -61,7 +61,7 @@ def _destination(path: PathLike, reader: Reader) -> tuple[Path, str]:
     root = os.path.realpath(reader.store.location)
     inside = isinstance(reader.store, LocalStore) and target.is_relative_to(root)
     own = inside and target.relative_to(root).as_posix() in reader.index.file_names
-    if own or names.is_checkpoint([target.name]):
+    if own or is_checkpoint([target.name]):
         raise UsageError(f"{place.quoted()} is the name of a checkpoint's file. Choose another.")
     if target.exists() and not _is_replaceable(target, inside):
         raise UsageError(

@@ -1,21 +1,25 @@
-"""The fuzzer's targets work on their seeds, and what once broke them no longer does."""
+"""The fuzzer's targets, on their seeds, on seeded mutations, and on what once broke them."""
+
+import random
 
 import pytest
 
-from dcp_inspect.formats.dialects import dcp_metadata
-from fuzz.targets import DATA, TARGETS
-
-FAILURES = sorted((DATA / "fuzz").glob("*/*"))
+import dcp_inspect as di
+from dcp_inspect.formats.pickle import runs
+from fuzz.targets import DATA, TARGETS, mutated
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_a_seed_is_accepted(name):
-    target = TARGETS[name]
-    assert target.use(target.seeds()[0]) is None
-
-
-@pytest.mark.parametrize("fast_path_from", [0, dcp_metadata.WORTHWHILE_BYTES])
-@pytest.mark.parametrize("file", FAILURES, ids=lambda file: f"{file.parent.name}/{file.name[:14]}")
-def test_only_checkpoint_error_is_raised(file, fast_path_from, monkeypatch):
-    monkeypatch.setattr(dcp_metadata, "WORTHWHILE_BYTES", fast_path_from)
-    assert TARGETS[file.parent.name](file.read_bytes()) is None
+def test_only_checkpoint_error_is_raised(name, monkeypatch):
+    monkeypatch.setattr(runs, "PATIENCE", 0)
+    target, rng = TARGETS[name], random.Random(name)
+    seeds = target.seeds()
+    assert target.use(seeds[0]), "the seed must be taken for sound"
+    failures = [file.read_bytes() for file in (DATA / "fuzz" / name).glob("*")]
+    noticed = 0
+    for data in [*failures, *(mutated(rng.choice(seeds), rng) for _ in range(25))]:
+        try:
+            noticed += not target.use(data)
+        except di.CheckpointError:
+            noticed += 1
+    assert noticed, "the mutations must reach the parser"

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import re
+import tracemalloc
 import typing
 
 import pandas as pd
@@ -13,10 +14,11 @@ import pytest
 import torch
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 import dcp_inspect as di
-from dcp_inspect.formats.dialects import dcp_metadata
-from dcp_inspect.formats.pickle import record_runs
+from dcp_inspect.formats.pickle import runs
+from fuzz.targets import assert_runs_change_nothing, mutated
 from tests import corpus
 from tests.reading.crafting import edited_metadata
 
@@ -105,7 +107,7 @@ def test_idle_ranks_count_but_old_empty_files_do_not(tmp_path):
     assert di.open(folder).world_size == 2
 
 
-def random_metadata(rng):
+def random_metadata(rng, most_chunks=1100):
     """Many chunks, with values shared and unshared in the ways that pickle tells apart."""
     entries, storage, everything = {}, {}, []
     files = [f"__{rank}_0.distcp" for rank in range(9)]
@@ -117,7 +119,10 @@ def random_metadata(rng):
             continue
         rest = [rng.choice([1, 300, 70_000]) for _ in range(rng.choice([0, 1, 2]))]
         rest += [1] * rng.choice([0, 3])
-        count, sizes = rng.choice([1, 2, 40, 1100]), torch.Size([3, *rest])
+        count, sizes = (
+            rng.choice([1, 2, 4, min(40, most_chunks), most_chunks]),
+            torch.Size([3, *rest]),
+        )
         chunks = [
             md.ChunkStorageMetadata(
                 torch.Size([3 * row] + [0] * len(rest)), rng.choice([sizes, torch.Size(sizes)])
@@ -136,18 +141,28 @@ def random_metadata(rng):
     # A later tensor that refers back to records inside earlier runs.
     shared = [chunk for chunk in everything if len(chunk.offsets) == 1]
     entries["again"] = md.TensorStorageMetadata(md.TensorProperties(), torch.Size([9]), shared)
-    return md.Metadata(entries, None, storage)
+    metadata = md.Metadata(entries, {key: (key[0], key[1:], 0) for key in entries}, storage)
+    items = [WriteItem(md.MetadataIndex(i.fqn, i.offset), WriteItemType.SHARD) for i in storage]
+    metadata.all_local_plans = [SavePlan(items[:40]), SavePlan(items[40:80])]
+    return metadata
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Even the smallest metadata takes the fast path."""
+    monkeypatch.setattr(runs, "PATIENCE", 0)
+
+
+def entries_in_runs(data):
+    machine = runs.RunMachine(data)
+    machine.run()
+    return sum(len(run.rows) for _, run in machine.runs)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_fast_path_agrees_with_torch(tmp_path, monkeypatch, seed):
+def test_the_fast_path_agrees_with_torch(tmp_path, eager, seed):
     metadata = random_metadata(random.Random(seed))
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
-    monkeypatch.setattr(dcp_metadata, "WORTHWHILE_BYTES", 0)
-    runs = []
-    new_run = record_runs.RunMachine._new_run
-    spy = lambda *arguments: runs.append(new_run(*arguments)) or runs[-1]  # noqa: E731
-    monkeypatch.setattr(record_runs.RunMachine, "_new_run", spy)
     shards = di.open(tmp_path).shards[["key", "offsets", "sizes", "file", "file_offset"]]
     wanted = collections.Counter()
     for key, entry in metadata.state_dict_metadata.items():
@@ -156,13 +171,44 @@ def test_the_fast_path_agrees_with_torch(tmp_path, monkeypatch, seed):
             place = (info.relative_path, info.offset) if info else (None, 0)
             wanted[key, tuple(chunk.offsets), tuple(chunk.sizes), *place] += 1
     assert collections.Counter(shards.itertuples(index=False, name=None)) == wanted
-    assert runs
+    assert di.open(tmp_path)._index.paths == metadata.planner_data
+    assert entries_in_runs(pickle.dumps(metadata)) > len(metadata.storage_data) / 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_fast_path_agrees_with_the_interpreter_on_mutated_input(eager, seed):
+    rng = random.Random(seed)
+    data = pickle.dumps(random_metadata(rng, 9))
+    assert entries_in_runs(data) > 50
+    opened = [assert_runs_change_nothing(mutated(data, rng)) for _ in range(60)]
+    assert any(opened) and not all(opened)
+
+
+def test_parts_of_values_that_looked_like_entries_are_read_again(tmp_path, eager):
+    folder = corpus.save({"w": torch.ones(2)}, tmp_path)
+    with edited_metadata(folder) as metadata:
+        pairs = [("a", n) for n in range(20)]
+        metadata.extra = [*pairs[:9], tuple(pairs[9:12]), tuple(pairs[12:])]
+    with pytest.raises(runs.InDoubt):
+        runs.RunMachine((folder / ".metadata").read_bytes()).run()
+    assert di.open(folder).read("w").tolist() == [1, 1]
+
+
+def test_a_large_file_that_is_no_pickle_is_refused_unread(tmp_path):
+    with (tmp_path / ".metadata").open("wb") as file:
+        file.truncate(2**30)
+    tracemalloc.start()
+    with pytest.raises(di.CheckpointError, match="is corrupt, or is no pickle"):
+        di.open(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24
 
 
 @pytest.mark.parametrize("case", corpus.HEALTHY)
 def test_the_fast_path_agrees_on_real_metadata(monkeypatch, case):
     slow = di.open(corpus.roots(case)[0])
-    monkeypatch.setattr(dcp_metadata, "WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr(runs, "PATIENCE", 0)
     fast = di.open(corpus.roots(case)[0])
     assert fast.shards.equals(slow.shards) and fast.objects.equals(slow.objects)
     assert (fast._index.paths, repr(fast)) == (slow._index.paths, repr(slow))

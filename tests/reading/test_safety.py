@@ -13,6 +13,7 @@ import zstandard
 
 import dcp_inspect as di
 from dcp_inspect import limits
+from fuzz.targets import mutated
 from tests import corpus
 from tests.reading.crafting import archive, edited_metadata, with_item
 
@@ -137,21 +138,6 @@ def test_text_stays_text(tmp_path):
         assert "<img" not in shown._repr_html_() and "<script" not in shown._repr_html_()
         assert "&lt;img" in shown._repr_html_()
         assert "\x1b" not in repr(shown)
-
-
-def mutated(data, rng):
-    data = bytearray(data)
-    at = rng.randrange(len(data))
-    match rng.randrange(5):
-        case 0:
-            del data[at:]
-        case 1:
-            data[at : at + 16] = rng.randbytes(len(data[at : at + 16]))
-        case 2:
-            del data[at : at + rng.randint(1, 4)]
-        case _:
-            data[at] ^= 1 << rng.randrange(8)
-    return bytes(data)
 
 
 @pytest.mark.parametrize(

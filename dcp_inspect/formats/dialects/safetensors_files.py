@@ -31,7 +31,11 @@ SAFETENSORS = Dialect(
 _NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
 
 
-def read_index(store: Store, listing: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
+def owns(name: str) -> bool:
+    return names.is_safetensors(name.removesuffix(".index.json"))
+
+
+def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> Index:
     index_name, weight_map = _weight_map(store, listing, chosen)
     files = set(weight_map.values()) if index_name else _files_without_index(listing, chosen)
     ordered = sorted(files, key=names.natural_order)

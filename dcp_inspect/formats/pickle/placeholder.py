@@ -20,12 +20,16 @@ class Placeholder:
     __slots__ = ("call_args", "class_name", "contents", "saved_state")
 
     def __init__(
-        self, class_name: str, call_args: tuple[Any, ...] | None = None, saved_state: Any = None
+        self,
+        class_name: str,
+        call_args: tuple[Any, ...] | None = None,
+        saved_state: Any = None,
+        contents: list[Any] | dict[Any, Any] | None = None,
     ) -> None:
         self.class_name = class_name
         self.call_args = call_args
         self.saved_state = saved_state
-        self.contents: list[Any] | dict[Any, Any] | None = None
+        self.contents = contents
 
     @property
     def fields(self) -> dict[Any, Any]:
@@ -87,3 +91,26 @@ def bounded_repr(value: Any, characters: int) -> str:
     sketch = budgeted.repr(value)
     text = sketch if budgeted.left < 0 else repr(value)
     return text if len(text) <= characters else f"{text[:characters]}…"
+
+
+def field_of(record: Any, name: str, position: int | None = None) -> Any:
+    """A field by name or, in named tuples and in classes that save a bare sequence, by position."""
+    if type(record) is dict:
+        return record.get(name)
+    if type(record) is not Placeholder:
+        return None
+    if fields := record.fields:
+        return fields.get(name)
+    values: Any = record.saved_state or record.call_args
+    if position is not None and type(values) in (tuple, list) and position < len(values):
+        return values[position]
+    return None
+
+
+def contents(container: Any) -> Any:
+    """The items of a dict or a list, or of a subclass such as OrderedDict or torch.Size."""
+    if type(container) is not Placeholder:
+        return container
+    if container.contents is None and container.call_args:
+        return container.call_args[0] if container.class_name == "torch.Size" else {}
+    return container.contents or {}

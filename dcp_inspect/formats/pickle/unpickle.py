@@ -6,9 +6,11 @@ allocate gigabytes for its memo, and a nested tuple used as a key overflows the 
 
 from __future__ import annotations
 
+import gc
 import pickle
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
@@ -40,19 +42,26 @@ class Deferred:
 class Machine:
     """Each opcode's handler takes the position after the opcode and returns the next one."""
 
-    def __init__(self, data: bytes, memo: list[Any] | None = None) -> None:
+    handlers: Sequence[Handler]
+
+    def __init__(
+        self,
+        data: bytes,
+        memo: list[Any] | None = None,
+        memoize: Callable[[Any], None] | None = None,
+    ) -> None:
+        """A fragment of a pickle is given the whole one's memo, and a way to add to it."""
         self.data = data
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
-        self.memoized: list[Any] = []
-        # A fragment of a pickle reads the whole one's memo but does not add to it.
-        self.memo = self.memoized if memo is None else memo
+        self.memo = [] if memo is None else memo
+        self.memoize = memoize or self.memo.append
         self.names: set[str] = set()
         self.end = 0
         self._early: dict[int, Any] = {}
 
     def run(self, position: int = 0) -> Any:
-        data, handlers, memoize = self.data, _HANDLERS, self.memoized.append
+        data, handlers, memoize = self.data, self.handlers, self.memoize
         early = self._early
         try:
             # The commonest instructions are inline. A call for each would take most of the time.
@@ -97,8 +106,8 @@ class Machine:
         self._early.pop(index, None)
         if not 0 <= index <= len(self.data):
             raise ValueError("it stores a value at an impossible place")
-        self.memoized += [_UNSET] * (index + 1 - len(self.memoized))
-        self.memoized[index] = self.stack[-1]
+        self.memo += [_UNSET] * (index + 1 - len(self.memo))
+        self.memo[index] = self.stack[-1]
 
     def since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self.outer.pop()
@@ -117,13 +126,21 @@ class Machine:
         self.names.add(f"{module}.{name}")
         return Placeholder(f"{module}.{name}")
 
-    def built(self, position: int) -> int:
-        """Called when an object has got its state. A subclass may skip ahead."""
-        return position
-
 
 def loads(data: bytes) -> Any:
     return Machine(data).run()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making many small objects sets it off again and again, over all of torch's objects too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _cut_short(machine: Machine) -> BadPickle:
@@ -178,10 +195,10 @@ def _text(raw: bytes) -> str:
     return str(raw, "utf-8", "surrogatepass")
 
 
-_Handler = Callable[[Machine, int], int]
+Handler = Callable[[Machine, int], int]
 
 
-def _push(make: Callable[[Machine], Any]) -> _Handler:
+def _push(make: Callable[[Machine], Any]) -> Handler:
     def handler(machine: Machine, position: int) -> int:
         value = make(machine)
         machine.stack.append(value)
@@ -190,7 +207,7 @@ def _push(make: Callable[[Machine], Any]) -> _Handler:
     return handler
 
 
-def _push_new(make: Callable[[], Any]) -> _Handler:
+def _push_new(make: Callable[[], Any]) -> Handler:
     def handler(machine: Machine, position: int) -> int:
         machine.stack.append(make())
         return position
@@ -204,7 +221,7 @@ def _reduce(machine: Machine, position: int) -> int:
     return position
 
 
-def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> _Handler:
+def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> Handler:
     def handler(machine: Machine, position: int) -> int:
         items = machine.since_mark() if count is None else machine.take(count)
         add(machine.stack[-1], items)
@@ -213,7 +230,7 @@ def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> _Handler
     return handler
 
 
-def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> _Handler:
+def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> Handler:
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -224,7 +241,7 @@ def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> _H
     return handler
 
 
-def _put(layout: str) -> _Handler:
+def _put(layout: str) -> Handler:
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -234,7 +251,7 @@ def _put(layout: str) -> _Handler:
     return handler
 
 
-def _sized(layout: str, convert: Callable[[bytes], Any]) -> _Handler:
+def _sized(layout: str, convert: Callable[[bytes], Any]) -> Handler:
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -279,14 +296,14 @@ def _build(machine: Machine, position: int) -> int:
     if type(target) is not Placeholder or target.call_args is None:
         raise ValueError("it gives state to something that is not an object")
     target.saved_state = state
-    return machine.built(position)
+    return position
 
 
 def _unknown(machine: Machine, position: int) -> int:
     raise ValueError(f"{machine.data[position - 1]:#04x} is no instruction of a binary pickle")
 
 
-_BY_OPCODE: dict[bytes, _Handler] = {
+_BY_OPCODE: dict[bytes, Handler] = {
     pickle.PROTO: lambda _, position: position + 1,
     pickle.FRAME: lambda _, position: position + 8,
     pickle.MARK: _mark,
@@ -337,4 +354,4 @@ _BY_OPCODE: dict[bytes, _Handler] = {
     pickle.BUILD: _build,
     pickle.BINPERSID: _push(lambda m: Placeholder(STORAGE, (m.stack.pop(),))),
 }
-_HANDLERS = [_BY_OPCODE.get(bytes([code]), _unknown) for code in range(256)]
+HANDLERS = Machine.handlers = [_BY_OPCODE.get(bytes([code]), _unknown) for code in range(256)]
