@@ -19,8 +19,8 @@ from dcp_inspect.check.examination import (
 from dcp_inspect.check.items import is_misplaced
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
+from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
-from dcp_inspect.formats.safetensors_header import read_header
 from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
 from dcp_inspect.formats.torchzip.archive import END
 from dcp_inspect.geometry.boxes import Ints

@@ -12,8 +12,7 @@ import numpy as np
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
-from dcp_inspect.formats.torchzip.archive import END, Archive
-from dcp_inspect.formats.torchzip.framing import promised_crc
+from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
 from dcp_inspect.storage.checksums import PIECE_BYTES
 from dcp_inspect.storage.store import Store

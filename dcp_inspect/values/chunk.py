@@ -12,12 +12,12 @@ import numpy as np
 
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.dialects.safetensors_files import Stored, read_header
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Item
 from dcp_inspect.formats.index_builder import Malformed
 from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import BadPickle, loads
-from dcp_inspect.formats.safetensors_header import Stored, read_header
 from dcp_inspect.formats.torchzip.archive import Archive, Record, wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import (
     Raw,

@@ -17,7 +17,7 @@ from dcp_inspect import limits
 from dcp_inspect.errors import CheckpointError, DamageError, MissingFileError, UnsupportedError
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Dialect, Index, KeyPath
+from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Dialect, Index
 from dcp_inspect.formats.index_builder import (
     IndexBuilder,
     Kind,
@@ -32,6 +32,7 @@ from dcp_inspect.formats.pickle.runs import InDoubt, Run, RunMachine, spans
 from dcp_inspect.formats.pickle.unpickle import BadPickle, collector_paused, loads
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, with_subfolders
 from dcp_inspect.wording import byte_size, counted, printable, quoted, some
@@ -130,14 +131,10 @@ def _add_file(builder: IndexBuilder, facts: _Facts, store: Store, name: str, siz
     try:
         if size > limits.METADATA_BYTES:
             raise UnsupportedError(f"it is past the limit of {byte_size(limits.METADATA_BYTES)}")
-        if size > BLOCK_BYTES:
-            _require_pickle(store.read(name, 0, POINTER_BYTES))
-        data = store.read(name, 0, size)
-        refuse_pointer(data, where)
         try:
-            _add_metadata(builder, facts, RunMachine(data), name)
+            _add_metadata(builder, facts, RunMachine(_pickle(store, name, size)), name)
         except InDoubt:
-            _add_metadata(builder, facts, RunMachine(data, learns=False), name)
+            _add_metadata(builder, facts, RunMachine(_pickle(store, name, size), False), name)
     except BadPickle as error:
         if error.truncated:
             raise DamageError(
@@ -154,13 +151,16 @@ def _add_file(builder: IndexBuilder, facts: _Facts, store: Store, name: str, siz
         raise UnsupportedError(f"{where} cannot be read: {error}.") from None
 
 
-def _require_pickle(head: bytes) -> None:
-    """Spare the reading of a large file whose first bytes already make no sense."""
-    try:
-        loads(head.rstrip(b"."))
-    except BadPickle as error:
-        if not error.truncated:
-            raise
+def _pickle(store: Store, name: str, size: int) -> bytes:
+    if size > BLOCK_BYTES:
+        try:  # spare the reading of a large file whose first bytes already make no sense
+            loads(store.read(name, 0, POINTER_BYTES).rstrip(b"."))
+        except BadPickle as error:
+            if not error.truncated:
+                raise
+    data = store.read(name, 0, size)
+    refuse_pointer(data, store.quoted(name))
+    return data
 
 
 def _add_metadata(builder: IndexBuilder, facts: _Facts, machine: RunMachine, source: str) -> None:

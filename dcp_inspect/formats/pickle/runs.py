@@ -49,7 +49,7 @@ _WIDTHS[list(b"KMJhj")] = 1, 2, 4, 1, 4
 
 
 class InDoubt(Exception):
-    """The forms misled. Read the pickle again with `learns=False`."""
+    """The forms misled. Read the pickle again, and do not let the machine learn."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,9 @@ _MAKERS = pickle.BUILD + pickle.NEWOBJ + pickle.TUPLE + b"\x85\x86\x87"
 class RunMachine(Machine, Deferred):
     """An interpreter whose lists and dicts may hold a `Run` in place of entries."""
 
-    handlers = tuple(_ending_an_entry(h) if n in _MAKERS else h for n, h in enumerate(HANDLERS))
+    handlers: Sequence[Handler] = tuple(
+        _ending_an_entry(h) if n in _MAKERS else h for n, h in enumerate(HANDLERS)
+    )
 
     def __init__(self, data: bytes, learns: bool = True) -> None:
         super().__init__(data)
@@ -264,7 +266,8 @@ class RunMachine(Machine, Deferred):
 
     def _form_of(self, entry: bytes, width: int) -> _Form | None:
         """Classes and field names belong to the form. Any value can stand in a hole."""
-        pieces, holes, values, program = [], [], [], []
+        pieces, holes, program = [], [], []
+        values: list[Any] = []
         last = slots = 0
         for token in _TOKEN.finditer(entry):
             kind: Any = token.lastgroup
@@ -391,7 +394,8 @@ class RunMachine(Machine, Deferred):
 
 def spans(firsts: Ints, counts: Ints) -> Ints:
     """The numbers of several ranges, one range after another."""
-    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    shifts: Ints = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    return np.arange(len(shifts)) + shifts
 
 
 def _narrowed(column: Ints) -> Ints:
