@@ -16,7 +16,6 @@ from dcp_inspect.check.seal_file import NAME, Seal, SealedFile, decode, sample_c
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import is_checkpoint
 from dcp_inspect.formats.index import UNKNOWN
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
