@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from dcp_inspect import limits
@@ -14,6 +15,24 @@ from dcp_inspect.wording import near_names, quoted, some
 KeyPath = tuple[str | int, ...]
 Keys = str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None
 Rename = Mapping[str, str] | Callable[[str], str] | None
+WRAPPERS = frozenset(
+    {
+        "module",
+        "_module",
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+        "_fpw_module",
+        "_forward_module",
+        "_dmp_wrapped_module",
+    }
+)
+"""What DDP, FSDP, torch.compile and their like put into a model's keys."""
+
+
+def unwrapped(key: str) -> tuple[str, ...]:
+    *path, last = key.split(".")
+    return (*filterfalse(WRAPPERS.__contains__, path), last)
 
 
 def select(names: Sequence[str], keys: Keys) -> list[str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
-from itertools import filterfalse, groupby
+from itertools import groupby
 from typing import NamedTuple
 
 from dcp_inspect.keys.folding import masked_parts
@@ -20,24 +20,6 @@ from dcp_inspect.preflight.load import Shape
 
 Parts = tuple[str, ...]
 Edits = tuple[tuple[Parts, Parts], ...]
-
-WRAPPERS = frozenset(
-    {
-        "module",
-        "_module",
-        "_orig_mod",
-        "_checkpoint_wrapped_module",
-        "_fsdp_wrapped_module",
-        "_fpw_module",
-        "_forward_module",
-        "_dmp_wrapped_module",
-    }
-)
-
-
-def unwrapped(key: str) -> Parts:
-    *path, last = key.split(".")
-    return (*filterfalse(WRAPPERS.__contains__, path), last)
 
 
 def roots(old: Parts, new: Parts) -> tuple[Parts, Parts]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.optimizer_keys import Groups, recorded_names
+from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Explained, Load, explained
-from dcp_inspect.preflight.matching import unwrapped
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _Parameters = Mapping[str, Mapping[str, str]]

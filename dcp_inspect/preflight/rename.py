@@ -12,8 +12,9 @@ from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.folding import masked_parts
 from dcp_inspect.keys.optimizer_keys import StateKey, recorded_names
+from dcp_inspect.keys.selecting import WRAPPERS, unwrapped
 from dcp_inspect.preflight.load import Load, Shape, Target, Wanted
-from dcp_inspect.preflight.matching import WRAPPERS, Matches, Name, Parts, edits, match, unwrapped
+from dcp_inspect.preflight.matching import Matches, Name, Parts, edits, match
 from dcp_inspect.wording import counted, quoted
 
 _Names = dict[str, dict[str, str]]

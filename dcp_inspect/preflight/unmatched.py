@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.roles import tensor_roles
+from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Explained, Load
-from dcp_inspect.preflight.matching import Matches, edits, roots, unwrapped
+from dcp_inspect.preflight.matching import Matches, edits, roots
 from dcp_inspect.preflight.optimizers import review_optimizers
 from dcp_inspect.preflight.tensors import shape_reason
 from dcp_inspect.preflight.torch_reader import EXPORT
