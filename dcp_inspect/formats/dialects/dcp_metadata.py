@@ -28,7 +28,7 @@ from dcp_inspect.formats.index_builder import (
 )
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.formats.pickle.placeholder import Placeholder, contents, field_of
-from dcp_inspect.formats.pickle.runs import InDoubt, Run, RunMachine, spans
+from dcp_inspect.formats.pickle.runs import InDoubt, Run, RunMachine, narrowed, spans
 from dcp_inspect.formats.pickle.unpickle import BadPickle, collector_paused, loads
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.geometry.boxes import Ints
@@ -252,6 +252,7 @@ class _Rows:
         stored_key, stored_offsets = self._storage_keys(storage)
         places = self._places(storage)
         vars(self.machine).clear()  # the largest thing here, and part of a cycle
+        key, stored_key = key.astype(np.int64), stored_key.astype(np.int64)
         ndim = self._of_each_key(lambda kind: len(kind[0]) if kind else 0)[key]
         wrong = (builder.measured(offsets, len) != ndim) | (builder.measured(sizes, len) != ndim)
         if wrong.any():
@@ -294,7 +295,7 @@ class _Rows:
         side: int = 0,
     ) -> Ints:
         values, places = self.machine.distinct(records, side, lambda r: field_of(r, name, position))
-        return np.array(list(map(number, values)), np.int64)[places]
+        return narrowed(np.array(list(map(number, values)), np.int64))[places]
 
     def _chunks(self) -> tuple[Ints, Ints, Ints]:
         """Each chunk's key, offsets and sizes, with one stand-in for each object."""
@@ -313,7 +314,7 @@ class _Rows:
         tuples, each = self.builder.tuples, np.array(counts, np.int64)
         rows = spans((np.cumsum(each) - each)[self.entry_of_key], each[self.entry_of_key])
         return (
-            np.repeat(np.arange(len(self.keys)), each[self.entry_of_key]),
+            np.repeat(narrowed(np.arange(len(self.keys))), each[self.entry_of_key]),
             self._column(records, "offsets", 0, lambda v: tuples[dimensions(contents(v))])[rows],
             self._column(records, "sizes", 1, lambda v: tuples[shape_of(contents(v))])[rows],
         )
@@ -332,10 +333,9 @@ class _Rows:
         origins = self._of_each_key(lambda kind: tuples[(0,) * len(kind[0]) if kind else ()])
         is_object = np.append(self._of_each_key(lambda kind: kind is None), True)
         whole = (offsets == _NO_OFFSET) | (is_object[key] != 0)
-        offsets[whole] = np.append(origins, 0)[key[whole]]
-        return key, offsets
+        return key, np.where(whole, narrowed(np.append(origins, 0))[key], offsets)
 
-    def _places(self, storage: dict[Any, Any]) -> Ints:
+    def _places(self, storage: dict[Any, Any]) -> list[Ints]:
         """For each storage entry, its file, offset, length and transforms."""
         infos, builder = storage.values(), self.builder
         first = next(iter(infos), None)
@@ -351,9 +351,7 @@ class _Rows:
             "length": whole_number,
             "transform_descriptors": lambda value: builder.transforms[_transforms(value)],
         }
-        return np.array(
-            [self._column(infos, name, at, numbers[name], 1) for at, name in enumerate(numbers)]
-        )
+        return [self._column(infos, name, at, numbers[name], 1) for at, name in enumerate(numbers)]
 
 
 def _kind(key: str, entry: Any) -> Kind:

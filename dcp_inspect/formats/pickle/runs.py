@@ -323,7 +323,7 @@ class RunMachine(Machine, Deferred):
                 elif (operand >= first_slot + hole.slot).any():
                     raise BadPickle("it refers to a value that was never stored")
             at += length
-            form.operands[id(hole)] = _narrowed(operand)
+            form.operands[id(hole)] = narrowed(operand)
         if (
             at + form.tail - np.asarray(self._start)[form.rows]
             != np.asarray(self._length)[form.rows]
@@ -398,7 +398,8 @@ def spans(firsts: Ints, counts: Ints) -> Ints:
     return np.arange(len(shifts)) + shifts
 
 
-def _narrowed(column: Ints) -> Ints:
+def narrowed(column: Ints) -> Ints:
+    """In the smallest signed type that holds it. Widen it before any arithmetic."""
     extremes = column.min(initial=0), column.max(initial=0)
     kind = np.min_scalar_type(-1 - max(map(abs, extremes)))
     return column.astype(kind)
