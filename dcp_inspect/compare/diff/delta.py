@@ -66,8 +66,9 @@ class Delta(NamedTuple):
     @property
     def may_be_reordered(self) -> bool:
         """Reordering keeps the norm, and hardly any other change does."""
-        aa, bb, _, _ = self.sums
-        return self.differing > 1 and self.max_abs > 0 and abs(aa - bb) * 10**12 <= aa
+        aa, bb, _, gaps = self.sums
+        rounding = aa * (aa / 10**24 + gaps / 10**11)  # of float64 and of float32, squared
+        return self.differing > 1 and self.max_abs > 0 and (aa - bb) ** 2 <= rounding
 
 
 NO_DELTA = Delta()
@@ -82,29 +83,34 @@ def compare_piece(
         return Delta() if same_bits else _marked(raws[0] != raws[1], box, math.nan, Sums())
     a = numbers.decode(raws[0], dtypes[0])
     if same_bits:
-        wide = _widened(a, a)
-        square = (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
+        square = _square(a)
         return Delta(sums=Sums(square, square, square))
     b = numbers.decode(raws[1], dtypes[1])
-    quick = None if any(tolerance) else _compare_ordinary(a, b, box)
+    quick = None if any(tolerance) else _compare_quickly(a, b, box)
     return quick or compare_numbers(a, b, box, tolerance)
 
 
-def _compare_ordinary(a: Numbers, b: Numbers, box: Box) -> Delta | None:
-    """Half the work of `compare_numbers`, for finite float32 values of like size. Else None."""
-    if not a.dtype == b.dtype == np.float32:
+def _square(values: Numbers) -> Fraction:
+    if (quick := numbers.quick_square(values)) is not None:
+        return Fraction(quick)
+    wide = _widened(values, values)
+    return (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
+
+
+def _compare_quickly(a: Numbers, b: Numbers, box: Box) -> Delta | None:
+    """In float32, for finite values of ordinary size. Else None."""
+    if b.dtype != np.float32 or (aa := numbers.quick_square(a)) is None:
         return None
-    gap = a.astype(np.float64)
-    aa = numbers.dot(gap, gap)
-    wide = b.astype(np.float64)
-    bb = numbers.dot(wide, wide)
-    if not aa / 100 < bb < aa * 100:
+    gap = b - a
+    if (gaps := numbers.quick_square(gap)) is None:
         return None
-    gap -= wide
-    squares = Fraction(aa), Fraction(bb)
-    gaps = Fraction(numbers.dot(gap, gap))
-    sums = Sums(*squares, (squares[0] + squares[1] - gaps) / 2, gaps)
-    return _marked(a != b, box, abs(float(max(gap.max(), -gap.min()))), sums)
+    along = numbers.dot(a, gap)
+    if aa + 2 * along + gaps < aa / 4:  # b's norm would drown in the rounding
+        return None
+    square, towards, apart = Fraction(aa), Fraction(along), Fraction(gaps)
+    product = square + towards
+    sums = Sums(square, product + towards + apart, product, apart)
+    return _marked(a != b, box, float(max(gap.max(), -gap.min())), sums)
 
 
 def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> Delta:

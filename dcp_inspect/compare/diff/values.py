@@ -23,7 +23,7 @@ from dcp_inspect.values.chunk import Headers, open_chunk
 from dcp_inspect.values.prefetch import Prefetch
 
 Stores = tuple[Store, Store]
-_PIECE = numbers.PIECE // 2  # two tensors share the cache
+_PIECE = numbers.PIECE
 _GLANCE_BYTES = 2**16
 _MANY_PARTS = 3
 

@@ -1,6 +1,7 @@
 """Raw elements as numbers, and sums of them that neither overflow nor depend on their order.
 
-numpy alone does the work, so that a command or a worker need not import torch.
+numpy alone does the work, so that a command or a worker need not import torch. The narrow floats
+are decoded here, because ml_dtypes takes 3 times as long for bfloat16, and 6 times for float8.
 """
 
 from __future__ import annotations
@@ -24,13 +25,15 @@ from dcp_inspect.values.chunk import Chunk
 Numbers = NDArray[Any]
 Position = tuple[int, ...]
 
-PIECE = 2**17
+PIECE = 2**18
 """Elements worked on at once: few enough to stay in the cache, and enough to outweigh the GIL."""
 
 LOCAL_BLOCK_BYTES = 2**20
 
-# Above 10,000 elements OpenBLAS starts threads, and the rounding then depends on their number.
-_DOT_LENGTH = 8192
+# By item size. A float32 sum stays within 1e-6 only if it is short. Above 10,000 elements OpenBLAS
+# starts threads, and the rounding then depends on their number.
+_DOT_LENGTH = {4: 512, 8: 8192}
+_LEAST_QUICK = 2**14
 
 _NATIVE = {"float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -105,13 +108,25 @@ def split_long(values: Numbers) -> tuple[Numbers, Numbers]:
 
 
 def dot(left: Numbers, right: Numbers) -> float:
-    """Of two contiguous 1-D float64 arrays."""
-    whole = len(left) - len(left) % _DOT_LENGTH
+    """Of two contiguous 1-D arrays of floats: short products, added in float64."""
+    length = _DOT_LENGTH[left.itemsize]
+    whole = len(left) - len(left) % length
     total = float(left[whole:] @ right[whole:]) if whole < len(left) else 0.0
     if whole:
-        rows = left[:whole].reshape(-1, 1, _DOT_LENGTH) @ right[:whole].reshape(-1, _DOT_LENGTH, 1)
-        total += sum(rows.ravel().tolist())
+        rows = left[:whole].reshape(-1, 1, length) @ right[:whole].reshape(-1, length, 1)
+        total += float(rows.sum(dtype=np.float64))
     return total
+
+
+def quick_square(values: Numbers) -> float | None:
+    """The sum of squares within 1e-6, without widening the values.
+
+    None where they need float64, or are too few to gain by this: the exact path is then taken.
+    """
+    if values.dtype != np.float32 or len(values) < _LEAST_QUICK:
+        return None
+    square = dot(values, values)
+    return square if 1e-28 < square < 1e36 else None
 
 
 def rescaled(values: Numbers, largest: float) -> tuple[Numbers, Fraction]:

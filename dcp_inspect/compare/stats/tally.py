@@ -13,7 +13,6 @@ from dcp_inspect.compare.stats.numbers import Numbers, Position, earliest
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 
-_ONES = np.ones(numbers.PIECE)
 
 
 class Moments(NamedTuple):
@@ -128,15 +127,36 @@ def _moments(values: Numbers) -> Moments | None:
         return None
     if numbers.is_long(values) and max(-low, high) >= 2**53:
         return Moments(len(values), low, high, *_sums_of_longs(values))
-    wide, scale = numbers.rescaled(values.astype(np.float64, copy=False), max(-low, high))
-    total, squares = numbers.dot(wide, _ONES[: len(wide)]), numbers.dot(wide, wide)
-    if total * total > 0.99 * squares * len(wide):  # the variance would drown in the rounding
+    sums = _quick_sums(values) or _exact_sums(values, max(-low, high))
+    return Moments(len(values), low, high, *sums)
+
+
+def _quick_sums(values: Numbers) -> tuple[Fraction, Fraction] | None:
+    """Only the squares are taken in float32. A mean is often what is left after cancelling."""
+    if (squares := numbers.quick_square(values)) is None:
+        return None
+    total, count = _total(values), len(values)
+    if total * total < 0.25 * squares * count:
+        return Fraction(total), Fraction(squares)
+    centre = np.float32(total / count)  # or else the variance would drown in the rounding
+    if (spread := numbers.quick_square(values - centre)) is None:
+        return None
+    exact = Fraction(float(centre))
+    return Fraction(total), Fraction(spread) + exact * (2 * Fraction(total) - count * exact)
+
+
+def _exact_sums(values: Numbers, largest: float) -> tuple[Fraction, Fraction]:
+    wide, scale = numbers.rescaled(values.astype(np.float64, copy=False), largest)
+    total, squares = _total(wide), numbers.dot(wide, wide)
+    if total * total > 0.99 * squares * len(wide):
         sums = _sums_around(float(wide[0]), wide - wide[0])
     else:
         sums = Fraction(total), Fraction(squares)
-    if scale != 1:
-        sums = sums[0] * scale, sums[1] * scale**2
-    return Moments(len(values), low, high, *sums)
+    return sums if scale == 1 else (sums[0] * scale, sums[1] * scale**2)
+
+
+def _total(values: Numbers) -> float:
+    return float(np.einsum("i->", values, dtype=np.float64))  # a fifth quicker than sum
 
 
 def _sums_of_longs(values: Numbers) -> tuple[Fraction, Fraction]:
@@ -146,6 +166,6 @@ def _sums_of_longs(values: Numbers) -> tuple[Fraction, Fraction]:
 
 def _sums_around(centre: float, deviations: Numbers) -> tuple[Fraction, Fraction]:
     exact, count = Fraction(centre), len(deviations)
-    total = Fraction(numbers.dot(deviations, _ONES[:count]))
+    total = Fraction(_total(deviations))
     squares = Fraction(numbers.dot(deviations, deviations))
     return count * exact + total, squares + exact * (2 * total + count * exact)
