@@ -22,7 +22,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.catalog.summary import Summary
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.checkpoint import Checkpoint, diff, open, sample, scan
-    from dcp_inspect.compare.diff.report import Diff
+    from dcp_inspect.compare.diff import Diff
     from dcp_inspect.display.report import Report
     from dcp_inspect.export.report import ExportReport
     from dcp_inspect.formats.pickle.placeholder import Placeholder
@@ -87,7 +87,7 @@ _HOMES = {
     "catalog.summary": ("Summary",),
     "check.report": ("CheckReport",),
     "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
-    "compare.diff.report": ("Diff",),
+    "compare.diff": ("Diff",),
     "display.report": ("Report",),
     "export.report": ("ExportReport",),
     "formats.pickle.placeholder": ("Placeholder",),

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.layout import Layout
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
     from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.check.report import CheckReport
-    from dcp_inspect.compare.diff.report import Diff
+    from dcp_inspect.compare.diff import Diff
     from dcp_inspect.export.report import ExportReport
     from dcp_inspect.geometry.placements import PlacementsSpec
     from dcp_inspect.preflight.report import PreflightReport
@@ -218,12 +218,23 @@ class Checkpoint:
         return seal(self._reader, overwrite, executor)
 
     def stats(
-        self, keys: Keys = None, by: str = "tensor", *, executor: Executor | None = None
+        self,
+        keys: Keys = None,
+        by: Literal["tensor", "shard"] = "tensor",
+        *,
+        executor: Executor | None = None,
     ) -> pd.DataFrame:
-        """Stream min, max, mean, std, norm and counts of odd values, by "tensor" or "shard"."""
-        from dcp_inspect.compare.stats.report import stats
+        """A frame of min, max, mean, std, norm and counts of odd values, each row with a status.
 
-        return stats(self._store, self._index, keys, by, executor)
+        `keys` selects tensors by globs or compiled regexes. `by` says whether a row is a tensor or
+        a stored shard. `executor` runs the reads, by default on a few threads. Values are streamed.
+
+            stats = ckpt.stats("model.*")
+            stats[stats["status"] != "ok"]
+        """
+        from dcp_inspect.compare.stats import stats
+
+        return stats(self._reader, keys, by, executor)
 
     def preflight(
         self, state_dict: Any, *, rename: Rename = None, planner: DefaultLoadPlanner | None = None
@@ -371,21 +382,27 @@ def diff(
 ) -> Diff:
     """Compare two checkpoints of any layouts and dialects, without assembling a whole tensor.
 
-    Values match if `|a - b| <= atol + rtol * |b|`, or if both are NaN. `rename` turns a's keys
-    into b's. `metadata_only` reads no values. With `check_dtype=False`, matching values of another
-    dtype are `equal`.
+    `a` and `b` are open checkpoints, paths or URLs, which are opened with `storage_options`.
+    Values match if `|a - b| <= atol + rtol * |b|`, or if both are NaN. An infinity matches only
+    itself, and -0.0 matches 0.0. `rename`, a mapping or a function, turns a's keys into b's, and
+    `keys` selects by a key's name in either. `metadata_only` reads no values, so no key is `equal`.
+    With `check_dtype=False`, matching values of another dtype are `equal`. `executor` runs the
+    reads, by default on a few threads.
+
+        di.diff("run/step-100", "converted", rtol=1e-3, keys="model.*").equal
     """
-    from dcp_inspect.compare.diff.compare import Comparison, Options
-    from dcp_inspect.compare.diff.delta import Tolerance
-    from dcp_inspect.compare.diff.report import Diff
+    from dcp_inspect.compare.delta import Tolerance
+    from dcp_inspect.compare.diff import Diff
+    from dcp_inspect.compare.pairing import Comparison
 
     for name, bound in (("rtol", rtol), ("atol", atol)):
         if not isinstance(bound, Real) or not 0 <= bound < float("inf"):
             raise UsageError(f"`{name}` is a finite number from 0 up, not {quoted(bound)}.")
     first, second = as_checkpoint(a, storage_options), as_checkpoint(b, storage_options)
-    options = Options(Tolerance(float(rtol), float(atol)), metadata_only, check_dtype)
-    stores = first._store, second._store
-    comparison = Comparison(stores, first._index, second._index, options, executor)
+    tolerance = Tolerance(float(rtol), float(atol))
+    comparison = Comparison(
+        first._reader, second._reader, tolerance, metadata_only, check_dtype, executor
+    )
     return Diff(comparison, comparison.run(keys, rename))
 
 

@@ -54,10 +54,9 @@ def register(commands: Commands) -> None:
 
 
 def _stats(args: argparse.Namespace) -> int:
-    from dcp_inspect.compare.stats.report import review
+    from dcp_inspect.compare.stats import review
 
-    checkpoint = opened(args)
-    found = review(checkpoint._store, checkpoint._index, args.keys, args.by)
+    found = review(opened(args)._reader, args.keys, args.by)
     if args.json:
         print_json({"ok": found.ok, "faults": found.faults, "stats": found.rows})
     else:

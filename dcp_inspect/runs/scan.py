@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from dcp_inspect.compare.stats.frames import BY_TENSOR, NUMBERS, number_cells
+from dcp_inspect.compare.stats import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Table, Tone
 from dcp_inspect.display.report import FINDINGS

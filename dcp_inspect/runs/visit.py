@@ -9,10 +9,10 @@ from typing import Any
 
 from dcp_inspect.check import examine
 from dcp_inspect.check.codes import CODES as DAMAGE_CODES
-from dcp_inspect.compare.diff.weights import unchanged_weights, weight_keys
-from dcp_inspect.compare.stats.frames import tensor_row
-from dcp_inspect.compare.stats.survey import Surveyed, survey, tensor_keys
-from dcp_inspect.compare.stats.tally import Tally
+from dcp_inspect.compare.stats import tensor_row
+from dcp_inspect.compare.survey import Surveyed, survey, tensor_keys
+from dcp_inspect.compare.tally import Tally
+from dcp_inspect.compare.tensors import unchanged_tensors, weight_keys
 from dcp_inspect.errors import (
     ChangedError,
     DamageError,
@@ -100,7 +100,7 @@ class Visitor:
     followed: Followed | None
     compare_weights: bool
     executor: Executor | None
-    _last: dict[tuple[Folders, Folders], tuple[Place, Index]] = field(default_factory=dict)
+    _last: dict[tuple[Folders, Folders], tuple[Place, Reader]] = field(default_factory=dict)
 
     def visit(self, place: Place) -> Visit:
         listing = place.store.list()
@@ -110,7 +110,8 @@ class Visitor:
             return visit
         try:
             index = read_index(place.store, listing.files)
-            diagnosis = examine(Reader(place.store, index), self.deep, self.executor)
+            reader = Reader(place.store, index)
+            diagnosis = examine(reader, self.deep, self.executor)
         except (ChangedError, NotFoundError):
             visit.findings.append(_absent(place))
             return visit
@@ -127,17 +128,17 @@ class Visitor:
         visit.not_checked = diagnosis.not_checked
         visit.tensors, visit.world_size = len(index.tensors), index.world_size
         if self.followed:
-            self._follow(visit, index, self.followed.select(index))
+            self._follow(visit, reader, self.followed.select(index))
         if self.compare_weights:
-            self._compare_with_last(visit, index)
+            self._compare_with_last(visit, reader)
         return visit
 
-    def _follow(self, visit: Visit, index: Index, keys: list[str]) -> None:
+    def _follow(self, visit: Visit, reader: Reader, keys: list[str]) -> None:
         pooled: Tally | None = Tally()
         faulty: dict[str, list[Surveyed]] = {}
-        for tensor in survey(visit.place.store, index, keys, self.executor):
-            visit.stats_rows.append(tensor_row(index, tensor))
-            faulty.setdefault(tensor.whole.status, []).append(tensor._replace(shards=[]))
+        for tensor in survey(reader, keys, self.executor, lambda one: one._replace(shards=[])):
+            visit.stats_rows.append(tensor_row(reader.index, tensor))
+            faulty.setdefault(tensor.whole.status, []).append(tensor)
             tally = tensor.whole.tally
             pooled = pooled.plus(tally) if pooled and tally else None
         visit.pooled = pooled if keys else None
@@ -149,26 +150,25 @@ class Visitor:
             text = f"the values of {counted(len(unread), 'followed tensor')}"
             visit.not_checked += (Aspect("unreadable-tensors", text),)
 
-    def _compare_with_last(self, visit: Visit, index: Index) -> None:
-        place, keys = visit.place, weight_keys(index)
+    def _compare_with_last(self, visit: Visit, reader: Reader) -> None:
+        place, keys = visit.place, weight_keys(reader.index)
         if place.part and place.part[-1].startswith("optim"):
             keys = []
         visit.weights = len(keys)
         if place.step is None or not keys or visit.status == "damaged":
             return
         last = self._last.get((place.run, place.part))
-        self._last[place.run, place.part] = place, index
+        self._last[place.run, place.part] = place, reader
         if last is None or last[0].step == place.step:
             return
-        if gone := [key for key in last[1].tensors if key not in index.tensors]:
+        if gone := [key for key in last[1].index.tensors if key not in reader.index.tensors]:
             message = (
                 f"This step lacks {counted(len(gone), 'tensor')} that step {last[0].step} has: "
                 f"{some(gone, 3)}."
             )
             fix = "If it is an export or a salvage, it may not be enough to resume from."
             visit.findings.append(CODES.finding("keys-dropped", message, fix))
-        stores = last[0].store, place.store
-        visit.unchanged = len(unchanged_weights(stores, last[1], index, keys, self.executor))
+        visit.unchanged = len(unchanged_tensors(last[1], reader, keys, self.executor))
         if visit.unchanged == len(keys):
             message = (
                 f"The weights did not change since step {last[0].step}: the model "

@@ -213,10 +213,3 @@ def decode_side_file(source: ItemBytes) -> Any:
         raise source.damage(f"it is not the text that its name promises ({error})") from None
     saved = name.endswith((".pth", ".pkl", ".bin")) and head.startswith((b"PK", b"\x80"))
     return decode(source) if saved or name.endswith(".pt") else whole_bytes(source)
-
-
-# LEGACY
-def held_bytes(stored: ItemBytes) -> ItemBytes:
-    source = untransformed(stored)
-    source.hold()
-    return source

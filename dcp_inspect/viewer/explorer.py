@@ -85,9 +85,9 @@ class Viewer(SettingsWidget):
         shard_map = self._content.changed(self._shown, details).shard_map
         if shard_map is None:
             raise UsageError("Choose a tensor's shard first.")
-        reader = self._content.reader
-        row = shard_map.rows[details["shard"]] - reader.index.tensors[shard_map.key].first_row
-        return payload.values(shard_heat(reader.shards(shard_map.key)[row], shard_map.dims))
+        reader, key = self._content.reader, shard_map.key
+        chunk = int(shard_map.rows[details["shard"]]) - reader.index.tensors[key].first_row
+        return payload.values(shard_heat(reader.shards(key)[chunk], key, shard_map.dims))
 
     def _page(self) -> Page:
         return self._content.static_page(self._shown.inventory, _STATIC_ROWS)

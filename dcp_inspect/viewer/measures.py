@@ -10,19 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.compare.diff.compare import Comparison, Options, Pair
-from dcp_inspect.compare.diff.delta import Tolerance
-from dcp_inspect.compare.stats import numbers
-from dcp_inspect.compare.stats.survey import Surveyed, survey
-from dcp_inspect.compare.stats.tally import Tally, tally_piece
-from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.compare import numbers
+from dcp_inspect.compare.pairing import Comparison, Pair
+from dcp_inspect.compare.survey import Surveyed, survey
+from dcp_inspect.compare.tally import Tally, tally_piece
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, scan
 from dcp_inspect.values.source import Source
-from dcp_inspect.wording import quoted
 
 
 class Measure(NamedTuple):
@@ -46,7 +43,7 @@ class Measure(NamedTuple):
 
 def not_finite(reader: Reader, keys: Sequence[str]) -> Iterator[tuple[str, Measure]]:
     """How many values are NaN or infinite. Of several copies, the worst counts."""
-    return ((one.key, _counts(one)) for one in survey(reader.store, reader.index, keys, None))
+    return iter(survey(reader, keys, None, lambda one: (one.key, _counts(one))))
 
 
 def _counts(surveyed: Surveyed) -> Measure:
@@ -66,15 +63,14 @@ def differences(
     reader: Reader, other: Reader, keys: Sequence[str]
 ) -> Iterator[tuple[str, Measure]]:
     """The largest absolute difference from the same elements of another checkpoint."""
-    options = Options(Tolerance(), metadata_only=False, check_dtype=False)
-    comparison = Comparison((other.store, reader.store), other.index, reader.index, options, None)
-    return ((pair.key, _largest(pair)) for pair in comparison.run(list(keys), None))
+    comparison = Comparison(other, reader, check_dtype=False)
+    return ((pair.key, _largest(comparison, pair)) for pair in comparison.run(list(keys)))
 
 
-def _largest(pair: Pair) -> Measure:
+def _largest(comparison: Comparison, pair: Pair) -> Measure:
     largest: dict[Box, float | None] = {}
-    for mismatch in pair.mismatches:
-        box, gap = (mismatch.b.offsets, mismatch.b.sizes), mismatch.max_abs
+    for _, shard, mismatch in comparison.differing_shards(pair):
+        box, gap = (shard.offsets, shard.sizes), mismatch.max_abs
         largest[box] = max(largest.get(box) or 0.0, gap if gap > 0 else math.nan, key=_badness)
     if pair.delta is not None:
         return Measure(largest, 0.0, pair.detail)
@@ -105,20 +101,18 @@ class Heat:
     cells: Floats
 
 
-def shard_heat(shard: Source, dims: Sequence[int]) -> Heat:
+def shard_heat(shard: Source, key: str, dims: Sequence[int]) -> Heat:
     """`dims` run down and across. A single one runs across. The others are pooled."""
-    if shard.dtype not in numbers.NUMERIC:
-        raise UnsupportedError(f"{quoted(shard.dtype)} does not hold one plain number per element.")
-    with scan(_heat, [Unit([shard], dims)], "Reading", shard.nbytes) as found:
-        return answered(next(found)[1])
+    with scan(_heat, [Unit([shard], (key, dims))], "Reading", shard.nbytes) as answers:
+        return answered(next(answers)[1])
 
 
-def _heat(unit: Unit[Source, Sequence[int]], reading: Reading) -> Heat:
-    (shard,), dims = unit.inputs, unit.detail
+def _heat(unit: Unit[Source, tuple[str, Sequence[int]]], reading: Reading) -> Heat:
+    (shard,), (key, dims) = unit.inputs, unit.detail
     grid = [min(n, MOST_CELLS) if dim in dims else 1 for dim, n in enumerate(shard.shape)]
     high, low, tally = np.full(grid, -np.inf), np.full(grid, np.inf), Tally()
-    with np.errstate(all="ignore"):
-        for box, raw in shard.slabs(reading):
+    with numbers.arithmetic():
+        for box, raw in numbers.pieces(shard, key, reading):
             tally = tally.plus(tally_piece(raw, shard.dtype, box))
             values = _as_floats(raw, shard.dtype)
             for extreme, cells in ((np.maximum, high), (np.minimum, low)):

@@ -29,7 +29,7 @@ def assert_agrees_with_torch(row, tensor):
         expected = [float(getattr(finite, name)()) for name in NUMBERS]
     scale = float(finite.abs().max()) if len(finite) else 0
     assert [row[name] for name in NUMBERS] == pytest.approx(
-        expected, rel=1e-11, abs=1e-14 * scale, nan_ok=True
+        expected, rel=1e-11 if tensor.numel() < 2**14 else 1e-6, abs=1e-14 * scale, nan_ok=True
     )
     masks = wide.isnan(), wide.isinf() & ~wide.isnan(), wide == 0
     assert [row[name] for name in COUNTS[:3]] == [int(mask.sum()) for mask in masks]

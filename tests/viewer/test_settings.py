@@ -141,7 +141,7 @@ def test_nan_and_differences_colour_the_shard_that_has_them(tmp_path):
 
 def heat_of(tensor, folder, dims):
     checkpoint = di.open(corpus.save({"w": tensor}, folder))
-    return shard_heat(checkpoint._reader.shards("w")[0], dims)
+    return shard_heat(checkpoint._reader.shards("w")[0], "w", dims)
 
 
 def test_a_heat_map_keeps_each_cells_outlier(tmp_path):

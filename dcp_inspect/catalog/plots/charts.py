@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.plots.mesh import DAMAGED, RankTotals
-from dcp_inspect.compare.stats.survey import FAULTS
+from dcp_inspect.compare.survey import FAULTS
 from dcp_inspect.display.colors import CONTENT_COLORS, DAMAGE_COLOR
 from dcp_inspect.display.drawing import Floats, Room
 from dcp_inspect.display.figure import LITERAL, Chart, byte_ticks

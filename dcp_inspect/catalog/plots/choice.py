@@ -17,8 +17,8 @@ from dcp_inspect.catalog.plots.file_map import file_figure
 from dcp_inspect.catalog.plots.layout import tensor_figure
 from dcp_inspect.catalog.plots.mesh import mesh_figure
 from dcp_inspect.catalog.shard_map import shard_map
-from dcp_inspect.compare.stats.frames import NUMBERS
-from dcp_inspect.compare.stats.report import stats as read_stats
+from dcp_inspect.compare.stats import NUMBERS
+from dcp_inspect.compare.stats import stats as read_stats
 from dcp_inspect.errors import MissingKeyError, UsageError
 from dcp_inspect.keys.selecting import Keys, select
 from dcp_inspect.values.reader import Reader
@@ -93,7 +93,7 @@ def _stats(
     model = [key for key, role in inventory.roles.items() if role == "model"]
     if frame is None:
         chosen = (model or None) if keys is None else keys
-        return read_stats(reader.store, inventory.index, chosen, "tensor", None)
+        return read_stats(reader, chosen, "tensor", None)
     if not {"key", "status", *NUMBERS} <= set(getattr(frame, "columns", ())):
         raise UsageError("`stats` takes the frame that stats() returns, or some of its rows.")
     if keys is None and set(frame["key"]) >= inventory.roles.keys() and model:

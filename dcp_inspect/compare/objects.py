@@ -6,21 +6,20 @@ import io
 import reprlib
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcp_inspect.compare.diff.delta import NO_DELTA, Tolerance, compare_numbers, compare_piece
-from dcp_inspect.compare.diff.values import Stores
-from dcp_inspect.compare.stats import numbers
-from dcp_inspect.compare.stats.survey import Trouble
-from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.formats.index import Item
+from dcp_inspect.compare import numbers
+from dcp_inspect.compare.delta import NO_DELTA, Tolerance, compare_numbers, compare_piece
+from dcp_inspect.compare.tensors import in_turns
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
-from dcp_inspect.values.objects import decode, held_bytes
-from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.storage.store import BLOCK_BYTES
+from dcp_inspect.values.objects import StoredObject
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit
 from dcp_inspect.wording import counted, printable, shape_text
 
 _SHOWN = 3
@@ -28,12 +27,6 @@ _brief = reprlib.Repr()
 _brief.maxother = _brief.maxstring = 60
 
 Pairs = list[tuple[str, Any, Any]]
-
-
-class ObjectJob(NamedTuple):
-    stores: Stores
-    pairs: Sequence[tuple[Sequence[Item], Sequence[Item]]]  # the copies in a and in b
-    tolerance: Tolerance
 
 
 class _Absent:
@@ -44,46 +37,28 @@ class _Absent:
 _ABSENT = _Absent()
 
 
-def compare_objects(job: ObjectJob) -> list[str | Trouble | None]:
-    """For each pair: what differs, why that is unknown, or None if they are equal."""
-    fetched = [
-        Prefetch(store, (pair[side][0] for pair in job.pairs))
-        for side, store in enumerate(job.stores)
-    ]
+def compare_objects(unit: Unit[StoredObject, Tolerance], reading: Reading) -> str | None:
+    """What differs, or None if they are equal."""
+    copies = [stored.alternatives(reading) for stored in unit.inputs]
+    ranked = max(copies, key=len)
     with numbers.arithmetic():
-        return [_compare_copies(fetched, a, b, job.tolerance) for a, b in job.pairs]
-
-
-def _compare_copies(
-    fetched: list[Prefetch], a: Sequence[Item], b: Sequence[Item], tolerance: Tolerance
-) -> str | Trouble | None:
-    turns = max(len(a), len(b))
-    for turn in range(turns):
-        pair = a[min(turn, len(a) - 1)], b[min(turn, len(b) - 1)]
-        try:
-            found = _compare_items(fetched, pair, tolerance)
-        except (DamageError, UnsupportedError) as error:
-            return Trouble.of(error)
-        if found:
-            rank = pair[len(b) > len(a)].rank
-            return f"In the copy of rank {rank}: {found}" if turns > 1 else found
+        for (a, b), own in zip(in_turns(*copies), ranked, strict=True):
+            if found := _change(a, b, unit.detail, reading):
+                if len(ranked) == 1:
+                    return found
+                return f"In the copy of rank {next(own.stored_items()).item.rank}: {found}"
     return None
 
 
-def _compare_items(
-    fetched: list[Prefetch], pair: tuple[Item, Item], tolerance: Tolerance
-) -> str | None:
-    a, b = (held_bytes(f.bytes_of(item)) for f, item in zip(fetched, pair, strict=True))
-    same_bytes = a.length == b.length and bytes(a.read(0, a.length)) == b.read(0, b.length)
-    try:
-        value = decode(a)  # even so, since that is what verifies it
-    except UnsupportedError:
-        if same_bytes:
-            return None
-        raise
-    if same_bytes:
+def _change(a: StoredObject, b: StoredObject, tolerance: Tolerance, reading: Reading) -> str | None:
+    one, other = a.verified_bytes(reading), b.verified_bytes(reading)
+    blocks = ((at, min(BLOCK_BYTES, one.length - at)) for at in range(0, one.length, BLOCK_BYTES))
+    if one.length == other.length and all(
+        bytes(one.read(*block)) == bytes(other.read(*block)) for block in blocks
+    ):
         return None
-    changes = differences(value, decode(b), tolerance)
+    del one, other  # they may be decompressed copies
+    changes = differences(a.value(reading), b.value(reading), tolerance)
     shown = [change for _, change in zip(range(_SHOWN), changes, strict=False)]
     rest = sum(1 for _ in changes)
     return "; ".join(shown + ([f"and {rest:,} more"] if rest else [])) or None

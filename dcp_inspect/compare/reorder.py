@@ -6,32 +6,23 @@ so it can be taken chunk by chunk, whatever the layout.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.compare.stats import numbers
-from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.formats.index import Item
-from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.compare import numbers
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
-from dcp_inspect.storage.store import Store
-from dcp_inspect.values.chunk import Headers, open_chunk
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit
+from dcp_inspect.values.source import Source
 
 Hashes = NDArray[np.uint64]
 
 MAX_SLICES = 2**20
 MAX_BLOCKS = 4096
 _MAX_TIES = 16
-
-
-class Search(NamedTuple):
-    stores: tuple[Store, Store]
-    items: tuple[Sequence[Item], Sequence[Item]]
-    shape: tuple[int, ...]
 
 
 class Reordering(NamedTuple):
@@ -44,34 +35,39 @@ class Reordering(NamedTuple):
     sizes: tuple[int, ...] | None
     order: tuple[int, ...] | None
 
+    @property
+    def text(self) -> str:
+        def listed(values: tuple[int, ...]) -> str:
+            return ", ".join(map(str, values[:16])) + (", …" if len(values) > 16 else "")
 
-def find_reordering(search: Search) -> Reordering | None:
-    dims = [dim for dim, size in enumerate(search.shape) if 1 < size <= MAX_SLICES]
+        text = f"Same values, blocks reordered along dim {self.dim}"
+        if self.sizes is None or self.order is None:
+            return f"{text}: too many blocks to list."
+        alike = len(set(self.sizes)) == 1
+        sizes = f"{self.sizes[0]} each" if alike else f"sizes {listed(self.sizes)}"
+        blocks = f"{len(self.order):,} blocks ({sizes})"
+        return f"{text}: b holds a's {blocks} in the order {listed(self.order)}."
+
+
+def find_reordering(unit: Unit[Source, str], reading: Reading) -> Reordering | None:
+    dims = [dim for dim, size in enumerate(unit.inputs[0].shape) if 1 < size <= MAX_SLICES]
     if not dims:
         return None
-    try:
-        with numbers.arithmetic():
-            a, b = (
-                _fingerprints(store, items, {dim: search.shape[dim] for dim in dims})
-                for store, items in zip(search.stores, search.items, strict=True)
-            )
-    except (DamageError, UnsupportedError):
-        return None
+    with numbers.arithmetic():
+        a, b = (_fingerprints(source, unit.detail, dims, reading) for source in unit.inputs)
     for dim in dims:
         if not np.array_equal(a[dim], b[dim]) and np.array_equal(np.sort(a[dim]), np.sort(b[dim])):
             return _blocks(dim, _runs(a[dim], b[dim]))
     return None
 
 
-def _fingerprints(store: Store, items: Sequence[Item], sizes: dict[int, int]) -> dict[int, Hashes]:
-    prints = {dim: np.zeros(size, np.uint64) for dim, size in sizes.items()}
-    headers: Headers = {}
-    for item in items:
-        for box, raw in numbers.pieces(open_chunk(ItemBytes(store, item), headers)):
-            hashes = _value_hashes(raw, str(item.dtype))
-            for dim, totals in prints.items():
-                start = box[0][dim]
-                totals[start : start + box[1][dim]] += _slice_sums(hashes, box, dim)
+def _fingerprints(source: Source, key: str, dims: list[int], reading: Reading) -> dict[int, Hashes]:
+    prints = {dim: np.zeros(source.shape[dim], np.uint64) for dim in dims}
+    for box, raw in numbers.pieces(source.alternatives(reading)[0], key, reading):
+        hashes = _value_hashes(raw, source.dtype)
+        for dim, totals in prints.items():
+            start = box[0][dim]
+            totals[start : start + box[1][dim]] += _slice_sums(hashes, box, dim)
     return prints
 
 

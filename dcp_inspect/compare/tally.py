@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.compare.stats import numbers
-from dcp_inspect.compare.stats.numbers import Numbers, Position, earliest
+from dcp_inspect.compare import numbers
+from dcp_inspect.compare.numbers import Numbers, Position, earliest
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
-
 
 
 class Moments(NamedTuple):

@@ -16,19 +16,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
-from dcp_inspect.geometry.selection import compact_parts, slices
-from dcp_inspect.storage.store import BLOCK_BYTES
-from dcp_inspect.values.chunk import Chunk
+from dcp_inspect.geometry.selection import compact_parts, moved, slices
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.source import Source
+from dcp_inspect.wording import quoted
 
 Numbers = NDArray[Any]
 Position = tuple[int, ...]
 
 PIECE = 2**18
 """Elements worked on at once: few enough to stay in the cache, and enough to outweigh the GIL."""
-
-LOCAL_BLOCK_BYTES = 2**20
 
 # By item size. A float32 sum stays within 1e-6 only if it is short. Above 10,000 elements OpenBLAS
 # starts threads, and the rounding then depends on their number.
@@ -96,6 +96,10 @@ def _table(dtype: str) -> Numbers:
     return np.asarray(values, np.float32)
 
 
+def is_floating(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
 def is_long(values: Numbers) -> bool:
     """Whether these are integers that float64 may round."""
     return values.dtype.kind in "iu" and values.itemsize == 8
@@ -150,25 +154,26 @@ def root(square: Fraction) -> float:
         return math.inf
 
 
-def pieces(chunk: Chunk) -> Iterator[tuple[Box, Raw]]:
-    """A chunk in storage order, as boxes of the whole tensor. A wrong CRC raises at the end."""
-    source = chunk.source
-    block_bytes = BLOCK_BYTES if source.store.is_remote else LOCAL_BLOCK_BYTES
-    for (start, sizes), block in chunk.blocks(block_bytes):
-        origin = moved(source.item.offsets, start)
+def pieces(
+    source: Source, key: str, reading: Reading, origin: Position | None = None
+) -> Iterator[tuple[Box, Raw]]:
+    """The numbers of a source in the order that suits it, with boxes counted from `origin`."""
+    if source.dtype not in NUMERIC and all(source.shape):
+        raise UnsupportedError(
+            f"Cannot read {quoted(key)} as numbers: {quoted(source.dtype)} does not hold one plain "
+            "number per element."
+        )
+    for (start, sizes), block in source.slabs(reading):
+        start = moved(origin, start) if origin else start
         if block.size <= PIECE:
-            yield (origin, sizes), block
+            yield (start, sizes), block
             continue
         for part in compact_parts(sizes, element_strides(block), 0, PIECE):
-            yield (moved(origin, part[0]), part[1]), block[slices(part)]
+            yield (moved(start, part[0]), part[1]), block[slices(part)]
 
 
 def element_strides(values: Raw) -> list[int]:
     return [stride // values.itemsize for stride in values.strides]
-
-
-def moved(origin: Position, by: Position) -> Position:
-    return tuple(start + int(step) for start, step in zip(origin, by, strict=True))
 
 
 def first_true(mask: Numbers, box: Box) -> Position:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.compare.stats import numbers
-from dcp_inspect.compare.stats.numbers import Numbers, Position
+from dcp_inspect.compare import numbers
+from dcp_inspect.compare.numbers import Numbers, Position
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 
@@ -78,7 +78,7 @@ def compare_piece(
     raws: tuple[Raw, Raw], dtypes: tuple[str, str], box: Box, tolerance: Tolerance
 ) -> Delta:
     """`raws` are the box's elements, contiguous and in row-major order."""
-    same_bits = dtypes[0] == dtypes[1] and _same_bytes(*raws)
+    same_bits = dtypes[0] == dtypes[1] and same_bytes(*raws)
     if dtypes[0] not in numbers.NUMERIC:
         return Delta() if same_bits else _marked(raws[0] != raws[1], box, math.nan, Sums())
     a = numbers.decode(raws[0], dtypes[0])
@@ -129,7 +129,7 @@ def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> D
     return _marked(sizes > allowed, box, float(sizes.max()), sums)
 
 
-def _same_bytes(a: Raw, b: Raw) -> bool:
+def same_bytes(a: Raw, b: Raw) -> bool:
     word = np.uint8 if a.nbytes % 8 else np.uint64
     return bool(a[0] == b[0] and (a.view(word) == b.view(word)).all())
 

@@ -1,0 +1,230 @@
+"""The result of comparing two checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dcp_inspect.compare.pairing import LEAST_ALIKE_FIRST, Comparison, Pair
+from dcp_inspect.compare.tensors import weight_keys
+from dcp_inspect.display.frames import RANK, TEXT, rows_frame
+from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
+from dcp_inspect.wording import counted, quoted, some
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_KEYS = {
+    "key": TEXT,
+    "status": TEXT,
+    **dict.fromkeys(("max_abs", "rel_l2", "cosine"), "float64"),
+    "differing": "Int64",
+    "first_index": "object",
+    "detail": TEXT,
+    **dict.fromkeys(("shape_a", "shape_b"), "object"),
+    **dict.fromkeys(("dtype_a", "dtype_b"), TEXT),
+    **dict.fromkeys(("shards_a", "shards_b"), "Int64"),
+    "layout_changed": "bool",
+    "block_dim": "Int64",
+    **dict.fromkeys(("block_sizes", "block_order"), "object"),
+    "key_a": TEXT,
+}
+_SHARDS = {
+    "key": TEXT,
+    **dict.fromkeys(("rank_a", "rank_b"), RANK),
+    **dict.fromkeys(("offsets", "sizes"), "object"),
+    "differing": "int64",
+    "max_abs": "float64",
+    "first_index": "object",
+    **dict.fromkeys(("offsets_a", "offsets_b"), "object"),
+    **dict.fromkeys(("file_a", "file_b"), TEXT),
+}
+_MAX_NOTES = 5
+_TABLES = (
+    ("Values", ("different", "reordered"), "max_abs rel_l2 cosine differing first_index"),
+    ("Shapes and dtypes", ("shape", "dtype"), "detail"),
+    ("Only in a", ("removed",), "shape_a dtype_a"),
+    ("Only in b", ("added",), "shape_b dtype_b"),
+)
+
+
+class Diff(Paged):
+    """How checkpoint b differs from checkpoint a. Get one from `diff`."""
+
+    def __init__(self, comparison: Comparison, pairs: list[Pair]) -> None:
+        self._comparison, self._pairs = comparison, pairs
+        self._readers = comparison.a, comparison.b
+        counts = Counter(pair.status for pair in pairs)
+        self._counts = {status: counts[status] for status in LEAST_ALIKE_FIRST if counts[status]}
+
+    @property
+    def equal(self) -> bool | None:
+        """True if every key is `equal`. None if nothing differs, but not all was compared."""
+        if self._counts.keys() - {"unchecked", "equal"}:
+            return False
+        lost = any(reader.index.unreadable_files for reader in self._readers)
+        return None if "unchecked" in self._counts or lost else True
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Diff is neither true nor false. Ask for its `.equal`.")
+
+    @property
+    def keys(self) -> pd.DataFrame:
+        """A row for each key of either checkpoint, with its status and the size of the change."""
+        return rows_frame(_KEYS, map(self._key_row, self._pairs))
+
+    @property
+    def shards(self) -> pd.DataFrame:
+        """A row for each shard of a and shard of b that differ where they overlap."""
+        return rows_frame(_SHARDS, self._shard_rows())
+
+    @property
+    def unchanged_weights(self) -> list[str]:
+        """The model's floating-point tensors that are exactly the same in both."""
+        return [pair.key for pair in self._weights() if pair.delta and pair.delta.max_abs == 0]
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        """What was not compared, in words."""
+        phrases = []
+        if self._comparison.metadata_only:
+            phrases.append("the values of tensors and objects")
+        elif unknown := [p.key for p in self._pairs if p.status in ("unreadable", "unchecked")]:
+            phrases.append(f"the values of {some(unknown, 3)}")
+        side_files: set[str] = set()
+        for reader in self._readers:
+            side_files.update(name for name in reader.side_files() if name[0] != ".")
+            if lost := [reader.store.join(name) for name in reader.index.unreadable_files]:
+                phrases.append(f"any keys that only {some(lost, 3)} would list")
+        return (*phrases, *([f"the side files {some(sorted(side_files))}"] if side_files else []))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data."""
+        return {
+            "equal": self.equal,
+            "counts": dict(self._counts),
+            "keys": [dict(zip(_KEYS, self._key_row(pair), strict=True)) for pair in self._pairs],
+            "shards": [dict(zip(_SHARDS, row, strict=True)) for row in self._shard_rows()],
+            "unchanged_weights": self.unchanged_weights,
+            "not_checked": list(self.not_checked),
+        }
+
+    def _weights(self) -> list[Pair]:
+        weights = set(weight_keys(self._comparison.b.index))
+        return [pair for pair in self._pairs if pair.delta and pair.key in weights]
+
+    def _key_row(self, pair: Pair) -> tuple[Any, ...]:
+        delta, sides = pair.delta, (pair.a, pair.b)
+        sizes = (delta.max_abs, delta.relative_l2, delta.cosine) if delta else (math.nan,) * 3
+        return (
+            *(pair.key, pair.status, *sizes),
+            *((delta.differing, delta.first) if delta else (None, None)),
+            pair.detail,
+            *(side and side.shape for side in sides),
+            *(side and side.dtype for side in sides),
+            *(side and len(side.chunks) for side in sides),
+            self._layout_changed(pair),
+            *(pair.reordering or (None,) * 3),
+            pair.key_a,
+        )
+
+    def _layout_changed(self, pair: Pair) -> bool:
+        """Other boxes or, for a sharded tensor, the same boxes from other ranks."""
+        if not pair.a or not pair.b or pair.a.shape != pair.b.shape:
+            return False
+        a, b = pair.a.chunks, pair.b.chunks
+        if not (np.array_equal(a.offsets, b.offsets) and np.array_equal(a.sizes, b.sizes)):
+            return True
+        old, new = (reader.index.rank for reader in self._readers)
+        return len(a) > 1 and not np.array_equal(old[pair.a.rows], new[pair.b.rows])
+
+    def _shard_rows(self) -> Iterator[tuple[Any, ...]]:
+        for pair in self._pairs:
+            for a, b, (box, *sizes) in self._comparison.differing_shards(pair):
+                yield (pair.key, a.rank, b.rank, *box, *sizes, a.offsets, b.offsets, a.file, b.file)
+
+    def _page(self) -> Page:
+        keys, shards, weights = self.keys, self.shards, self._weights()
+        changed = [pair.key for pair in weights if pair.status != "equal"]
+        lines = [(name, r.store.label) for name, r in zip("ab", self._readers, strict=True)]
+        if any(tolerance := self._comparison.tolerance):
+            lines.append(("tolerance", "rtol {:g}, atol {:g}".format(*tolerance)))
+        if weights and "different" in self._counts:
+            lines.append(
+                ("model", f"{len(changed):,} of {counted(len(weights), 'tensor')} changed")
+            )
+        if relaid := int(keys["layout_changed"].sum()):
+            lines.append(("layout", f"differs for {counted(relaid, 'tensor')}"))
+        parts: list[Table | Note] = [*_notes(keys), *self._stale_notes(), *_tables(keys, changed)]
+        if len(shards):
+            columns = ["key", "rank_a", "rank_b", "offsets", "sizes", "differing", "max_abs"]
+            worst_first = _weights_first(shards, changed, "max_abs")
+            parts.append(Table.of("Shards that differ", worst_first[columns], 10, folded=True))
+        if not_checked := self.not_checked:
+            parts.append(Note("Not checked", "; ".join(not_checked) + "."))
+        return Page(*self._verdict(), lines, parts)
+
+    def _verdict(self) -> tuple[str, Tone]:
+        total = counted(len(self._pairs), "key")
+        counts = ", ".join(f"{count:,} {status}" for status, count in self._counts.items())
+        if self.equal:
+            return f"EQUAL: {total} compared", "good"
+        if self.equal is None:
+            return f"NO DIFFERENCE FOUND, but not all was compared: {total} ({counts})", "info"
+        if self._counts.keys() <= {"unreadable", "unchecked", "equal"}:
+            return f"DAMAGED, so not all could be compared: {total} ({counts})", "error"
+        tone: Tone = "error" if "unreadable" in self._counts else "warning"
+        return f"DIFFERENT: {total} ({counts})", tone
+
+    def _stale_notes(self) -> Iterator[Note]:
+        unchanged, weights = self.unchanged_weights, len(self._weights())
+        if not unchanged or "different" not in self._counts:
+            return
+        if len(unchanged) == weights:
+            yield Note(
+                "weights did not change",
+                f"The model ({counted(weights, 'tensor')}) is exactly the same in both, while other "
+                "state differs. If it trained in between, the later save holds stale weights.",
+                "warning",
+            )
+        else:
+            share = f"{len(unchanged):,} of the model's {weights:,} tensors"
+            yield Note("unchanged", f"{share} did not change: {some(unchanged, 3)}.", "info")
+
+
+def _notes(keys: pd.DataFrame) -> Iterator[Note]:
+    tones: dict[str, Tone] = {"unreadable": "error", "reordered": "warning", "unchecked": "info"}
+    for status, tone in tones.items():
+        rows = keys[(keys["status"] == status) & keys["detail"].notna()]
+        for key, detail in rows[["key", "detail"]].head(_MAX_NOTES).to_numpy().tolist():
+            yield Note(status, f"{quoted(key)}: {detail}", tone)
+        if len(rows) > _MAX_NOTES:
+            yield Note(status, f"{len(rows) - _MAX_NOTES:,} more are in `.keys`.", tone)
+
+
+def _weights_first(rows: pd.DataFrame, weights: list[str], size: str) -> pd.DataFrame:
+    """Otherwise moments and step counters, which change the most, would fill every table."""
+    ranked = rows.assign(is_weight=rows["key"].isin(weights))
+    return ranked.sort_values(["is_weight", size], ascending=False, kind="stable")
+
+
+def _tables(keys: pd.DataFrame, weights: list[str]) -> Iterator[Table]:
+    measured = keys["differing"].notna()
+    for title, statuses, columns in _TABLES:
+        rows = keys[keys["status"].isin(statuses) & (measured | (title != "Values"))]
+        if title == "Values":
+            rows = _weights_first(rows, weights, "rel_l2")
+        if len(rows):
+            yield Table.of(title, rows[["key", *columns.split()]], 15)
+    different = keys["status"] == "different"
+    recast = measured & (keys["dtype_a"] != keys["dtype_b"])
+    for title, rows in (
+        ("Other dtypes", keys[different & recast]),
+        ("Objects", keys[different & ~measured]),
+    ):
+        if len(rows):
+            yield Table.of(title, rows[["key", "detail"]], 15)

@@ -1,1 +1,0 @@
-"""Streamed statistics of tensors."""

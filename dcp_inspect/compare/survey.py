@@ -1,0 +1,177 @@
+"""Read every shard of some tensors once, and give each shard and each tensor a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+from dcp_inspect.compare import numbers
+from dcp_inspect.compare.numbers import Position
+from dcp_inspect.compare.tally import Tally, tally_piece
+from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError, MissingKeyError
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import Index, Item, TensorEntry
+from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.keys.selecting import Keys, select
+from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.reading import Reading
+from dcp_inspect.values.scanning import Unit, scan
+from dcp_inspect.values.source import Source
+from dcp_inspect.wording import quoted, rank_list, region, some
+
+Health = Literal[
+    "damaged", "nan", "inf", "unsupported", "copies-differ", "zero-shard", "denormal", "zero", "ok"
+]
+WORST_FIRST: tuple[Health, ...] = get_args(Health)
+FAULTS = WORST_FIRST[:3]
+Kept = TypeVar("Kept")
+
+
+class Verdict(NamedTuple):
+    """Of a shard, which is `item`; or of a tensor, where `item` is the shard to blame."""
+
+    status: Health
+    tally: Tally | None
+    item: Item | None = None
+    first_bad: Position | None = None
+    detail: str | None = None
+
+
+class Surveyed(NamedTuple):
+    key: str
+    whole: Verdict
+    shards: list[Verdict]  # in the order of the index
+
+
+def tensor_keys(index: Index, keys: Keys) -> list[str]:
+    chosen = select([*index.keys, *index.lost_keys], keys)
+    tensors = [key for key in chosen if key not in index.objects]
+    if keys is not None and not tensors:
+        raise MissingKeyError(
+            f"`keys` selects only objects ({some(chosen)}), and statistics are of tensors. "
+            "Use read(key) for an object."
+        )
+    return tensors
+
+
+def survey(
+    reader: Reader, keys: Sequence[str], executor: Executor | None, keep: Callable[[Surveyed], Kept]
+) -> list[Kept]:
+    """What `keep` makes of each tensor. The verdicts of a million shards are too many to hold."""
+    tensors = reader.index.tensors
+    stored = [tensors[key] for key in keys if key in tensors]
+    units = (unit for tensor in stored for unit in _units(reader, tensor))
+    total = sum(
+        int(tensor.chunks.numel.sum()) * item_size(tensor.dtype)
+        + tensor.nbytes * _has_copies(tensor)
+        for tensor in stored
+    )
+    kept = []
+    with scan(_read, units, "Statistics", total, executor) as answers:
+        for key in keys:
+            found = islice(answers, len(tensors[key].chunks) if key in tensors else 0)
+            shards = _with_zero_shards([shard_verdict(unit.detail, one) for unit, one in found])
+            differing = next(answers)[1] if key in tensors and _has_copies(tensors[key]) else ()
+            whole = _tensor_verdict(reader, key, shards, differing)
+            kept.append(keep(Surveyed(key, whole, shards)))
+    return kept
+
+
+def _has_copies(tensor: TensorEntry) -> bool:
+    return int(tensor.chunks.numel.sum()) > tensor.numel
+
+
+def _units(reader: Reader, tensor: TensorEntry) -> Iterator[Unit[Source, Any]]:
+    """One for each shard and, if some are copies, one that asks whether these agree."""
+    for shard, item in zip(reader.shards(tensor.key), reader.index.items(tensor.key), strict=True):
+        yield Unit([shard], item)
+    if _has_copies(tensor):
+        parts: Unit[Source, Any] = Unit([], [])
+        with suppress(*UNREADABLE):  # which the tensor's verdict tells
+            source = reader.source(tensor.key)
+            parts = Unit(list(source.split(source.boxes)), list(source.boxes))
+        yield parts
+
+
+def _read(unit: Unit[Source, Any], reading: Reading) -> Any:
+    if not isinstance(item := unit.detail, Item):
+        parts = zip(unit.inputs, unit.detail, strict=True)
+        return {box for part, box in parts if len(part.alternatives(reading)) > 1}
+    tally, (shard,) = Tally(), unit.inputs
+    with numbers.arithmetic():
+        for box, raw in numbers.pieces(shard, item.key, reading, item.offsets):
+            tally = tally.plus(tally_piece(raw, shard.dtype, box))
+    return tally
+
+
+def shard_verdict(item: Item | None, tally: Tally | CheckpointError) -> Verdict:
+    if isinstance(tally, CheckpointError):
+        status: Health = "damaged" if isinstance(tally, DamageError) else "unsupported"
+        return Verdict(status, None, item, detail=str(tally))
+    if tally.nan or tally.inf:
+        return Verdict("nan" if tally.nan else "inf", tally, item, tally.first_not_finite)
+    if tally.mostly_denormal:
+        return Verdict("denormal", tally, item, tally.first_denormal)
+    return Verdict("zero" if tally.all_zero else "ok", tally, item)
+
+
+def _with_zero_shards(shards: list[Verdict]) -> list[Verdict]:
+    """Zeros are ordinary in a whole tensor, such as a new bias, but not in only some shards."""
+    if not any(shard.tally and shard.tally.zeros < shard.tally.numel for shard in shards):
+        return shards
+    return [
+        shard._replace(status="zero-shard", first_bad=shard.item.offsets)
+        if shard.status == "zero" and shard.item
+        else shard
+        for shard in shards
+    ]
+
+
+def _tensor_verdict(reader: Reader, key: str, shards: list[Verdict], differing: Any) -> Verdict:
+    """`differing` has the boxes whose copies differ, or is an error that a shard also has."""
+    try:
+        reader.source(key)
+    except UNREADABLE as error:
+        return shard_verdict(None, error)
+    by_box: dict[Box, list[Verdict]] = {}
+    for shard in shards:
+        if shard.item and all(shard.item.sizes):
+            by_box.setdefault((shard.item.offsets, shard.item.sizes), []).append(shard)
+    differing = () if isinstance(differing, CheckpointError) else differing
+    parts = [_counted_once(copies, box in differing) for box, copies in by_box.items()]
+    if unread := [part for part in parts if part.tally is None]:
+        return min(unread, key=_severity)
+    tally = reduce(Tally.plus, (part.tally for part in parts if part.tally), Tally())
+    detail = next((part.detail for part in parts if part.detail), None)
+    status = min(parts, key=_severity).status if parts else "ok"
+    if status in ("ok", "zero"):
+        return Verdict(status, tally, detail=detail)
+    blamed = ("nan", "inf") if status == "nan" else (status,)
+    first = min((part for part in parts if part.status in blamed), key=lambda p: p.first_bad or ())
+    return Verdict(status, tally, first.item, first.first_bad, detail)
+
+
+def _counted_once(copies: list[Verdict], differ: bool) -> Verdict:
+    """A replicated chunk counts by its worst intact copy, so that no NaN is hidden."""
+    intact = [copy for copy in copies if copy.tally is not None]
+    if len(copies) == 1 or not intact:
+        return copies[0]
+    worst = min(intact, key=_severity)
+    if not differ or not worst.item:
+        told = (f"Another copy was used. {copy.detail}" for copy in copies if copy.tally is None)
+        return worst._replace(detail=next(told, None))
+    ranks = [copy.item.rank for copy in intact if copy.item and copy.item.rank is not None]
+    detail = (
+        f"The copies of {region(worst.item.offsets, worst.item.sizes)} from "
+        f"{rank_list(ranks) if ranks else 'several files'} differ. The numbers count the one "
+        f"in {quoted(worst.item.file)}; statistics by shard show each."
+    )
+    return min(worst, worst._replace(status="copies-differ"), key=_severity)._replace(detail=detail)
+
+
+def _severity(verdict: Verdict) -> int:
+    return WORST_FIRST.index(verdict.status)
