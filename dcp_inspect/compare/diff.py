@@ -187,8 +187,9 @@ class Diff(Paged):
         if len(unchanged) == weights:
             yield Note(
                 "weights did not change",
-                f"The model ({counted(weights, 'tensor')}) is exactly the same in both, while other "
-                "state differs. If it trained in between, the later save holds stale weights.",
+                f"The model ({counted(weights, 'tensor')}) is exactly the same in both, while "
+                "other state differs. If it trained in between, the later save holds stale "
+                "weights.",
                 "warning",
             )
         else:

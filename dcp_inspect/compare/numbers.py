@@ -27,7 +27,7 @@ from dcp_inspect.wording import quoted
 Numbers = NDArray[Any]
 Position = tuple[int, ...]
 
-PIECE = 2**18
+PIECE = 2**19
 """Elements worked on at once: few enough to stay in the cache, and enough to outweigh the GIL."""
 
 # By item size. A float32 sum stays within 1e-6 only if it is short. Above 10,000 elements OpenBLAS

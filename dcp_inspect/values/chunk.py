@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -22,15 +22,12 @@ from dcp_inspect.formats.torchzip.archive import Archive, Record, wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import (
     Raw,
     TensorSpec,
-    raw_dtype,
     resolve,
     row_major_strides,
     tensor_spec,
 )
-from dcp_inspect.geometry.boxes import Box, slabs
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
 from dcp_inspect.storage.checksums import PartialCrc
-from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.wording import printable, quoted, shape_text
 
 Headers = dict[tuple[str, int], dict[str, Stored]]
@@ -123,25 +120,6 @@ class Chunk:
                 target[...] = _view(data, target, strides)
                 if summed:
                     summed.add(start - self.start, data)
-
-    # LEGACY
-    def is_row_major(self) -> bool:
-        return prod(self.spec.shape) * dtypes.item_size(
-            self.spec.dtype
-        ) == self.length and _is_row_major(self.spec.shape, self.spec.strides)
-
-    def blocks(self, max_bytes: int = BLOCK_BYTES) -> Iterator[tuple[Box, Raw]]:
-        summed, dtype = PartialCrc(self.length), raw_dtype(self.spec.dtype)
-        shape = self.spec.shape
-        for box in (
-            slabs((0,) * len(shape), shape, max(1, max_bytes // dtype.itemsize))
-            if all(shape)
-            else ()
-        ):
-            values = np.empty(box[1], dtype)
-            self.read_into(values, Selection.box(*box), summed)
-            yield box, values
-        self.require_crc(summed.completed([])) if summed.is_complete else self.verify()
 
 
 def _dot(offsets: Sequence[int], strides: Sequence[int]) -> int:

@@ -23,6 +23,8 @@ from dcp_inspect.storage.store import BLOCK_BYTES, LocalStore
 from dcp_inspect.values.reading import Reading, StoredItem
 
 _REMOTE_COLUMNS = 4
+# With smaller slabs, the threads that compute on them mostly wait for the GIL.
+_BLOCKS_PER_SLAB = 4
 
 
 @dataclass(eq=False)
@@ -88,14 +90,18 @@ class Source(ABC):
         return [self]
 
 
+def slab_numel(sources: Sequence[Source]) -> int:
+    stores = (stored.snapshot.store for source in sources for stored in source.stored_items())
+    block = max((store.block_bytes for store in stores), default=LocalStore.block_bytes)
+    blocks = max(_BLOCKS_PER_SLAB, *(source.abreast for source in sources))
+    width = max(1, *(item_size(source.dtype) for source in sources))
+    return min(BLOCK_BYTES, block * blocks) // width
+
+
 def row_major_slabs(sources: Sequence[Source], max_numel: int | None = None) -> Iterable[Box]:
     """Boxes in which to read sources of one shape side by side."""
-    if max_numel is None:
-        stores = (stored.snapshot.store for source in sources for stored in source.stored_items())
-        block = max((store.block_bytes for store in stores), default=LocalStore.block_bytes)
-        nbytes = min(BLOCK_BYTES, block * max(source.abreast for source in sources))
-        max_numel = nbytes // max(1, *(item_size(source.dtype) for source in sources))
-    return slabs(*sources[0].whole, max(1, max_numel)) if all(sources[0].shape) else ()
+    numel = slab_numel(sources) if max_numel is None else max_numel
+    return slabs(*sources[0].whole, max(1, numel)) if all(sources[0].shape) else ()
 
 
 def staged_read(source: Source, output: Raw, box: Box, reading: Reading) -> None:

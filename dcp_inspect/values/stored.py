@@ -19,7 +19,7 @@ from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.values.chunk import Chunk
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import Agreement, judge, preferred
-from dcp_inspect.values.source import Source, Tiled, row_major_slabs, staged_read
+from dcp_inspect.values.source import Source, Tiled, row_major_slabs, slab_numel, staged_read
 from dcp_inspect.wording import quoted, region, shape_text, some
 
 
@@ -62,7 +62,7 @@ class Shard(Source):
         chunk, dtype = self._chunk(reading, self.is_whole), raw_dtype(self.dtype)
         order = chunk.storage_order()
         back = sorted(range(len(order)), key=order.__getitem__)
-        numel = max(1, max_numel or chunk.source.store.block_bytes // dtype.itemsize)
+        numel = max(1, max_numel or slab_numel([self]))
         for offsets, sizes in slabs(self.whole[0], [self.shape[dim] for dim in order], numel):
             values = np.empty(sizes, dtype).transpose(back)
             box = tuple(offsets[dim] for dim in back), values.shape
