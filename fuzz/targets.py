@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 import dcp_inspect as di
 from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.check import seal_file as seal
@@ -140,7 +142,8 @@ def use_pickle(data: bytes) -> bool:
         archive.writestr("a/data/0", bytes(4096))
     item = Item("key", "f", 0, 0, stream.tell(), (), "float32", (0, 0), (3, 4))
     with suppress(di.CheckpointError):
-        list(open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item)).blocks())
+        chunk = open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item))
+        chunk.read_into(np.empty(item.sizes, np.uint32))
     return use_object(stream.getvalue())
 
 
