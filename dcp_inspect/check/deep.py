@@ -36,6 +36,7 @@ from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.values.prefetch import PREFETCHED_BYTES
 from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
@@ -86,7 +87,7 @@ def inspected(
     """The verdict on each numbered item. Those of the largest come last."""
     units = (Unit([Inspected(exam.reader.located(item))], number) for number, item in items)
     large: list[tuple[int, Sound, Span]] = []
-    with scan(inspect_item, units, "Checking", total, executor) as answers:
+    with scan(inspect_item, units, "Checking", total, executor, weight=_weight) as answers:
         for unit, answer in answers:
             if isinstance(answer, Sound) and answer.promised != UNKNOWN:
                 item = unit.inputs[0].stored.item
@@ -102,6 +103,11 @@ def inspected(
     for (number, sound, _), crc in zip(large, crcs, strict=True):
         wrong = Flawed("checksum-mismatch", WRONG_CRC)
         yield number, sound._replace(crc=crc) if crc == sound.promised else wrong
+
+
+def _weight(unit: Unit[Inspected, int]) -> int:
+    """A batch holds its small items in memory. Others only pass through, so it can take more."""
+    return unit.nbytes if unit.nbytes <= PREFETCHED_BYTES else unit.nbytes // 4
 
 
 def check_items(exam: Examination, executor: Executor | None) -> int:

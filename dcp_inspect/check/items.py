@@ -14,7 +14,7 @@ from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
 from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
-from dcp_inspect.storage.checksums import PIECE_BYTES
+from dcp_inspect.storage.checksums import PIECE_BYTES, crc32, joined_crc
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.chunk import Chunk, open_chunk
 from dcp_inspect.values.objects import ObjectCopy, decode, object_form, verified_fingerprint
@@ -22,6 +22,7 @@ from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import judge
 from dcp_inspect.values.scanning import Unit
 from dcp_inspect.values.stored import Shard
+from dcp_inspect.values.template import edges
 
 WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was written"
 
@@ -49,8 +50,9 @@ class Flawed(NamedTuple):
 
     @classmethod
     def of(cls, error: CheckpointError) -> Flawed:
-        reason = (error.reason or str(error)).removesuffix(".")
-        return cls(error.code if isinstance(error, DamageError) else None, reason)
+        code = error.code if isinstance(error, DamageError) else None
+        reason = WRONG_CRC if code == "checksum-mismatch" else error.reason or str(error)
+        return cls(code, reason.removesuffix("."))
 
 
 @dataclass(slots=True)
@@ -73,13 +75,14 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
     if not item.dtype:
         return _inspect_object(data, reading)
     chunk = reading.chunk(stored, True)
-    if chunk.archive is None:
+    if chunk.archive:
+        sound = _inspect_archive(data, chunk.archive)
+    elif chunk.crc is None:
         sound = _unverifiable(chunk.source)
-    elif chunk.is_verified and chunk.archive.is_exact:  # all but its values are those of that one
-        sound = Sound(item.file_offset, data.crc())
-    else:
-        is_own = chunk.archive.source is chunk.source
-        sound = inspect_archive(data, chunk.archive if is_own else Archive(chunk.source))
+    else:  # it matched a template
+        head, tail = edges(chunk.source, chunk.start, chunk.length)
+        promised = crc32(tail, joined_crc(crc32(head), chunk.crc, chunk.length))
+        sound = _summed(data, chunk.source, promised)
     is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
     return sound._replace(step=_only_value(chunk)) if is_step else sound
 
@@ -91,13 +94,16 @@ def odd_copies(unit: Unit[Inspected, int], reading: Reading) -> Sequence[Item]:
     return [copy.stored.item for group in judge(copies, reading).groups[1:] for copy in group]
 
 
-def inspect_archive(stored: ItemBytes, archive: Archive) -> Sound:
-    promised, item = promised_crc(archive), stored.item
-    if not archive.has_crcs:
-        return _unverifiable(stored)
+def _inspect_archive(stored: ItemBytes, archive: Archive) -> Sound:
+    promised = promised_crc(archive)
+    return _summed(stored, archive.source, promised) if archive.has_crcs else _unverifiable(stored)
+
+
+def _summed(stored: ItemBytes, decoded: ItemBytes, promised: int) -> Sound:
+    item = stored.item
     if not _is_summed_at_once(item):
         return Sound(item.file_offset, UNKNOWN, promised=promised)
-    if archive.source.crc() != promised:
+    if decoded.crc() != promised:
         raise stored.damage(WRONG_CRC, "checksum-mismatch")
     return Sound(item.file_offset, _unverifiable(stored).crc if is_encoded(item) else promised)
 
@@ -149,7 +155,7 @@ def _inspect_object(stored: ItemBytes, reading: Reading) -> Sound | Flawed:
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
     is_step = archive.record(b"data.pkl").length < 32 and _is_step(stored.item.key)
-    sound = inspect_archive(stored, archive)
+    sound = _inspect_archive(stored, archive)
     if is_step and type(value := decode(source)) in (int, float):
         return sound._replace(step=float(value))
     return sound

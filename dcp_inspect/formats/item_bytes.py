@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import IO
 
+import numpy as np
+
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Item
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
-from dcp_inspect.storage.checksums import crc32
+from dcp_inspect.storage.checksums import SUMMED_BYTES, crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
 from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.wording import byte_size, quoted, region, some
@@ -81,8 +83,13 @@ class ItemBytes:
         return (self.read(at, min(step, end - at)) for at in range(start, end, step))
 
     def crc(self, start: int = 0, length: int | None = None) -> int:
-        crc = 0
-        for block in self.blocks(start, length):
+        end, crc = self.length if length is None else start + length, 0
+        if self.held is not None:
+            return crc32(self.read(start, end - start))
+        step = max(self.store.block_bytes, SUMMED_BYTES)
+        buffer = memoryview(np.empty(min(step, end - start), np.uint8).data)
+        for at in range(start, end, step):
+            self.read_into(at, block := buffer[: end - at])
             crc = crc32(block, crc)
         return crc
 

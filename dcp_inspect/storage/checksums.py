@@ -14,6 +14,8 @@ from dcp_inspect.storage.store import Range, Store, files_kept_open
 from dcp_inspect.tasks import batched_by_weight, run_tasks
 
 PIECE_BYTES = 64 * 2**20
+SUMMED_BYTES = 2**20
+"""The least read of bytes that are only summed. With smaller ones, threads wait for each other."""
 
 crc32: Callable[..., int] = zlib_ng.crc32
 joined_crc: Callable[[int, int, int], int] = zlib_ng.crc32_combine
@@ -87,7 +89,7 @@ def _task_bytes(task: tuple[Store, list[tuple[int, Span]]]) -> int:
 
 def _sum_pieces(task: tuple[Store, list[tuple[int, Span]]]) -> list[tuple[int, int, int]]:
     store, pieces = task
-    buffer = memoryview(bytearray(min(store.block_bytes, _task_bytes(task))))
+    buffer = memoryview(bytearray(min(max(store.block_bytes, SUMMED_BYTES), _task_bytes(task))))
     with files_kept_open():
         return [(number, _sum(store, piece, buffer), piece.length) for number, piece in pieces]
 

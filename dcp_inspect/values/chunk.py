@@ -33,7 +33,7 @@ from dcp_inspect.wording import printable, quoted, shape_text
 Headers = dict[tuple[str, int], dict[str, Stored]]
 """Safetensors headers by file and offset. Share one for the length of a job, and no longer."""
 
-_SMALL_ITEM_BYTES = 256 * 1024
+SMALL_ITEM_BYTES = 256 * 1024
 _RANGES_AT_ONCE = 256
 
 
@@ -150,7 +150,7 @@ def open_chunk(stored: ItemBytes, headers: Headers | None = None, whole: bool = 
         spec = TensorSpec(item.dtype, item.sizes, row_major_strides(item.sizes))
         return Chunk(stored, spec, 0, stored.length)
     source = untransformed(stored)
-    if whole and source.length <= _SMALL_ITEM_BYTES:
+    if whole and source.length <= SMALL_ITEM_BYTES:
         source.hold()
     archive = Archive(source)
     spec = _describe(archive)

@@ -10,7 +10,7 @@ from dcp_inspect.formats.index import IN_SAFETENSORS, Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage.store import Store
 
-_SMALL_ITEM_BYTES = 2**20
+PREFETCHED_BYTES = 2**20
 _MOST_BYTES = 32 * 2**20
 
 
@@ -26,7 +26,7 @@ class Prefetch:
         by_file: dict[str, set[tuple[int, int]]] = {}
         room = _MOST_BYTES
         for item in items:
-            small = 0 < item.file_length <= min(room, _SMALL_ITEM_BYTES) and item.file_offset >= 0
+            small = 0 < item.file_length <= min(room, PREFETCHED_BYTES) and item.file_offset >= 0
             if small and item.file is not None and IN_SAFETENSORS not in item.transforms:
                 room -= item.file_length
                 by_file.setdefault(item.file, set()).add((item.file_offset, item.file_length))

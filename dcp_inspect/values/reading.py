@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,9 +18,9 @@ from dcp_inspect.storage.checksums import PartialCrc, Span
 from dcp_inspect.storage.snapshot import Snapshot
 from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store
 from dcp_inspect.tasks import stop_if_abandoned
-from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
+from dcp_inspect.values.chunk import Chunk, Headers
 from dcp_inspect.values.prefetch import Prefetch
-from dcp_inspect.values.template import Template, template_of
+from dcp_inspect.values.template import open_like_others
 
 T = TypeVar("T")
 
@@ -67,7 +67,6 @@ class Reading:
         self._scratch: IO[bytes] | None = None
         self._kept: dict[tuple[int, str], tuple[object, Any]] = {}
         self._open: dict[tuple[int, Span], OpenChecksum] = {}
-        self._twins: dict[tuple[object, ...], tuple[Chunk, Template | None]] = {}
         wanted: dict[Snapshot, list[Item]] = {}
         for snapshot, item, _ in ahead:
             wanted.setdefault(snapshot, []).append(item)
@@ -87,16 +86,7 @@ class Reading:
         return self._folder(stored.snapshot).fetched.bytes_of(stored.item)
 
     def chunk(self, stored: StoredItem, whole: bool) -> Chunk:
-        """Parsing is most of the cost of a small tensor, so one like an earlier one skips it."""
-        item, data = stored.item, self.bytes_of(stored)
-        form = (item.dtype, item.sizes, item.file_length, item.transforms)
-        first, template = self._twins.get(form, (None, None))
-        if first and template and data.held is not None and (crc := template.match(data.held)):
-            return replace(first, source=data, crc=crc, is_verified=True)
-        chunk = open_chunk(data, self._folder(stored.snapshot).headers, whole)
-        if first is None and not item.transforms and data.held is not None:
-            self._twins[form] = chunk, template_of(chunk)
-        return chunk
+        return open_like_others(self.bytes_of(stored), self._folder(stored.snapshot).headers, whole)
 
     def summed(self, chunk: Chunk) -> PartialCrc:
         """Where the reads of a chunk's storage are added up."""

@@ -95,19 +95,21 @@ def scan(
     *,
     verify: bool = True,
     scratch: str | None = None,
+    weight: Callable[[Unit[Input, Detail]], int] = lambda unit: unit.nbytes,
 ) -> Iterator[Iterator[tuple[Unit[Input, Detail], Answer | CheckpointError]]]:
     """Gives each unit, in order, with what `work` returned or with why it cannot be read.
 
     An answer comes only once all that its unit read is verified. Leaving the block stops the
     workers, and raises `ChangedError` if a file that was read is no longer the one that was opened:
-    so publish a result only after it. `total_bytes` is the sum of the units' `nbytes`.
+    so publish a result only after it. `total_bytes` is the sum of the units' `nbytes`. A batch
+    has units up to a `weight` of `BATCH_BYTES`.
     """
     watched: Watched = {}
     sent: deque[_Batch] = deque()
     is_long = total_bytes > 2 * BATCH_BYTES
 
     def batches() -> Iterator[_Batch]:
-        for group in batched_by_weight(units, lambda unit: unit.nbytes, BATCH_BYTES):
+        for group in batched_by_weight(units, weight, BATCH_BYTES):
             for snapshot, item, listed in (s for unit in group for s in unit.stored_items()):
                 if snapshot not in watched and is_long:
                     require_unchanged(snapshot.store, snapshot.metadata)  # before hours are spent

@@ -23,7 +23,7 @@ from dcp_inspect.formats import item_bytes
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage import checksums as crc
-from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.values import template
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit
 from tests import corpus
@@ -31,6 +31,12 @@ from tests.check.reports import check, codes, edit_storage, lost, the, where
 
 KEY, FILE = "model.embed.weight", "__1_0.distcp"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture
+def fresh_templates(monkeypatch):
+    monkeypatch.setattr(template, "_templates", {})
+    monkeypatch.setattr(template, "_misses", {})
 
 
 class InMemory(Reading):
@@ -75,14 +81,15 @@ def test_a_flipped_bit_is_traced_to_its_shard(step10, new, part, code):
         ("single_process_zoo", "layout.zero_size"),
     ],
 )
-def test_no_byte_of_an_item_can_change_unseen(case, key):
+def test_no_byte_of_an_item_can_change_unseen(case, key, fresh_templates):
     checkpoint = di.open(corpus.path(case))
     store, item = checkpoint._store, checkpoint._index.items(key)[0]
     data = store.read(item.file, item.file_offset, item.file_length)
-    reading = InMemory()  # from its second item on, it tries a template first
+    reading = InMemory()  # from its third item on, it tries a template first
     in_full = reading.verdict(checkpoint, item, data)
     assert in_full.crc == zlib.crc32(data)
-    assert reading.verdict(checkpoint, item, data) == in_full
+    assert [reading.verdict(checkpoint, item, data) for _ in "23"] == [in_full] * 2
+    assert bool(template._templates) == (key == "model.position")
     bits = random.Random(0)
     for position in range(len(data)):
         for bit in bits.sample(range(8), 2):
@@ -91,12 +98,12 @@ def test_no_byte_of_an_item_can_change_unseen(case, key):
             assert type(reading.verdict(checkpoint, item, flipped)) is str, (position, bit)
 
 
-def test_items_that_share_one_fault_are_all_found(step10):
+def test_items_that_share_one_fault_are_all_found(step10, fresh_templates):
     checkpoint, reading = di.open(step10), InMemory()
     item = checkpoint._index.items(KEY)[0]
     data = bytearray(checkpoint._store.read(item.file, item.file_offset, item.file_length))
     data[data.index(b"ZZZ")] ^= 1  # padding, which a read passes over
-    assert [reading.verdict(checkpoint, item, data) for _ in "12"] == ["corrupt-item"] * 2
+    assert [reading.verdict(checkpoint, item, data) for _ in "123"] == ["corrupt-item"] * 3
 
 
 def test_a_zip_of_another_writer_is_accepted(step10):
@@ -254,7 +261,7 @@ def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_b
     began, interrupted, blocks = threading.Event(), threading.Event(), []
 
     def summing(data, start=0):
-        if len(data) == LocalStore.block_bytes:
+        if len(data) == crc.SUMMED_BYTES:
             blocks.append(began.set())
             interrupted.wait()
         return zlib.crc32(data, start)

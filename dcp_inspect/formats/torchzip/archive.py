@@ -40,7 +40,6 @@ class Archive:
 
     def __init__(self, source: ItemBytes) -> None:
         self.source = source
-        self.is_exact = False  # until `promised_crc` has passed the bytes that no CRC covers
         try:
             self.directory_start, length, count = self._find_directory()
             self.records = self._records(source.read_near_edge(self.directory_start, length), count)
@@ -173,7 +172,6 @@ def promised_crc(archive: Archive) -> int:
         b"FB" in h[LOCAL_HEADER.size + len(r.name) :] for h, r in zip(headers, records, strict=True)
     ):
         _require_exact(archive, records, headers, descriptors, rest[len(descriptors[-1]) :])
-    archive.is_exact = True
     return crc32(rest, crc)
 
 
