@@ -63,8 +63,8 @@ class Outcome:
 
     title: str
     findings: tuple[Finding, ...] = ()
-    checked: tuple[Aspect | str, ...] = ()
-    not_checked: tuple[Aspect | str, ...] = ()
+    checked: tuple[Aspect, ...] = ()
+    not_checked: tuple[Aspect, ...] = ()
     facts: tuple[tuple[str, str], ...] = ()
 
     @property

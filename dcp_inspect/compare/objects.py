@@ -121,27 +121,27 @@ def _same_leaf(a: Any, b: Any, tolerance: Tolerance) -> bool:
     return not isinstance(a, list | tuple | deque) and bool(a == b)
 
 
-class _Array(NamedTuple):
+class _FlatArray(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     flat: Raw
 
 
-def _as_array(value: Any) -> _Array | None:
+def _as_array(value: Any) -> _FlatArray | None:
     if isinstance(value, np.ndarray):
         flat = value.astype(value.dtype.newbyteorder("=")).ravel()
         name = flat.dtype.name
         raw = flat.view(raw_dtype(name)) if name in numbers.NUMERIC else flat
-        return _Array(name, value.shape, raw)
+        return _FlatArray(name, value.shape, raw)
     torch = sys.modules.get("torch")  # decoding a tensor has imported it
     if torch is None or not isinstance(value, torch.Tensor):
         return None
     name = str(value.dtype).removeprefix("torch.")
     data = value.reshape(-1).view(torch.uint8).numpy() if value.numel() else np.empty(0, np.uint8)
-    return _Array(name, tuple(value.shape), data.view(raw_dtype(name)))
+    return _FlatArray(name, tuple(value.shape), data.view(raw_dtype(name)))
 
 
-def _array_change(a: _Array, b: _Array, tolerance: Tolerance) -> str | None:
+def _array_change(a: _FlatArray, b: _FlatArray, tolerance: Tolerance) -> str | None:
     if a[:2] != b[:2]:
         return f"{_described(None, a)} → {_described(None, b)}"
     total = NO_DELTA
@@ -155,7 +155,7 @@ def _array_change(a: _Array, b: _Array, tolerance: Tolerance) -> str | None:
     return f"{share} changed, by up to {total.max_abs:.4g}"
 
 
-def _described(value: Any, array: _Array | None) -> str:
+def _described(value: Any, array: _FlatArray | None) -> str:
     if array:
         return f"{array.dtype} {shape_text(array.shape)}"
     if isinstance(value, list | tuple | deque):

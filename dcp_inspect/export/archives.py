@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import pickle
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from dcp_inspect.formats.torchzip.archive import (
     LOCAL_HEADER,
 )
 from dcp_inspect.formats.torchzip.tensor_spec import row_major_strides
+from dcp_inspect.storage.checksums import crc32
 
 START, STOP = pickle.PROTO + b"\x02", pickle.STOP
 TORCH_RECORDS = {"byteorder": b"little", "version": b"3\n"}
@@ -161,7 +161,7 @@ class ZipLayout:
         """All but the records that were left free, whose CRCs are given, as (offset, bytes)."""
         directory, pending, at = [], [], 0
         for name, (record, data) in self._records.items():
-            crc = crcs[name] if data is None else zlib.crc32(data)
+            crc = crcs[name] if data is None else crc32(data)
             pending += [record.head(), data or b""]
             if data is None:
                 yield at, b"".join(pending)
