@@ -83,18 +83,20 @@ def compare_piece(
         return Delta() if same_bits else _marked(raws[0] != raws[1], box, math.nan, Sums())
     a = numbers.decode(raws[0], dtypes[0])
     if same_bits:
-        square = _square(a)
-        return Delta(sums=Sums(square, square, square))
+        return of_equals(a)
     b = numbers.decode(raws[1], dtypes[1])
     quick = None if any(tolerance) else _compare_quickly(a, b, box)
     return quick or compare_numbers(a, b, box, tolerance)
 
 
-def _square(values: Numbers) -> Fraction:
+def of_equals(values: Numbers) -> Delta:
+    """What values that are the same in both add to the norms."""
     if (quick := numbers.quick_square(values)) is not None:
-        return Fraction(quick)
-    wide = _widened(values, values)
-    return (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
+        square = Fraction(quick)
+    else:
+        wide = _widened(values, values)
+        square = (_scaled(wide) or _scaled(_finite_only(wide)) or _NOTHING).square
+    return Delta(sums=Sums(square, square, square))
 
 
 def _compare_quickly(a: Numbers, b: Numbers, box: Box) -> Delta | None:
@@ -131,7 +133,7 @@ def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> D
 
 def same_bytes(a: Raw, b: Raw) -> bool:
     word = np.uint8 if a.nbytes % 8 else np.uint64
-    return bool(a[0] == b[0] and (a.view(word) == b.view(word)).all())
+    return bool(a.flat[0] == b.flat[0] and (a.ravel().view(word) == b.ravel().view(word)).all())
 
 
 def _marked(differs: Numbers, box: Box, max_abs: float, sums: Sums) -> Delta:

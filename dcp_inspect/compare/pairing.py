@@ -11,7 +11,14 @@ from dcp_inspect.compare.delta import NO_DELTA, Delta, Tolerance
 from dcp_inspect.compare.numbers import NUMERIC
 from dcp_inspect.compare.objects import compare_objects
 from dcp_inspect.compare.reorder import Reordering, find_reordering
-from dcp_inspect.compare.tensors import Cell, Mismatch, cell_units, compare_cell, in_turns
+from dcp_inspect.compare.tensors import (
+    Cell,
+    Mismatch,
+    cell_units,
+    compare_cell,
+    equal_part,
+    in_turns,
+)
 from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
 from dcp_inspect.formats.index import Item, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes, intersect
@@ -131,6 +138,7 @@ class Comparison:
 
     def _compare_values(self, pairs: list[Pair]) -> None:
         by_key, total = {pair.key: pair for pair in pairs}, sum(pair.nbytes for pair in pairs)
+        same: list[Unit[Source, Cell]] = []
         with scan(compare_cell, self._cells(pairs), "Comparing", total, self.executor) as answers:
             for unit, rounds in answers:
                 pair = by_key[unit.detail.key]
@@ -141,14 +149,27 @@ class Comparison:
                     # Copies that agree have one round, which stands for all their turns.
                     turns = slice(turn, turn + 1 if turn + 1 < len(rounds) else None)
                     pair.mismatches += [(mismatch, turns) for mismatch in mismatches]
-                if pair.delta is not None:
+                if not rounds:
+                    same.append(Unit(unit.inputs[:1], unit.detail))
+                elif pair.delta is not None:
                     worst = max(rounds, key=lambda one: (one.delta.differing, one.delta.max_abs))
                     pair.delta = pair.delta.plus(worst.delta)
+        self._complete_norms(same, by_key)
         for pair in pairs:
             if pair.delta is not None:
                 pair.status = "different" if pair.delta.differing else "equal"
             elif pair.mismatches and pair.status == "unchecked":
                 pair.status = "different"
+
+    def _complete_norms(self, same: list[Unit[Source, Cell]], pairs: dict[str, Pair]) -> None:
+        units = [one for one in same if (pairs[one.detail.key].delta or NO_DELTA).max_abs > 0]
+        total = sum(unit.nbytes for unit in units)
+        with scan(equal_part, units, "Measuring", total, self.executor) as answers:
+            for unit, part in answers:
+                if isinstance(part, CheckpointError):
+                    pairs[unit.detail.key].fail(part)
+                elif (pair := pairs[unit.detail.key]).delta is not None:
+                    pair.delta = pair.delta.plus(part)
 
     def _cells(self, pairs: list[Pair]) -> Iterator[Unit[Source, Cell]]:
         for pair in pairs:

@@ -8,7 +8,14 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from dcp_inspect.compare import numbers
-from dcp_inspect.compare.delta import NO_DELTA, Delta, Tolerance, compare_piece, same_bytes
+from dcp_inspect.compare.delta import (
+    NO_DELTA,
+    Delta,
+    Tolerance,
+    compare_piece,
+    of_equals,
+    same_bytes,
+)
 from dcp_inspect.errors import UNREADABLE
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
@@ -22,6 +29,7 @@ from dcp_inspect.values.source import Source, row_major_slabs
 
 Copy = TypeVar("Copy")
 _GLANCE = 1024
+_LARGE_BYTES = 2**20
 
 
 class Cell(NamedTuple):
@@ -66,9 +74,22 @@ def in_turns(a: Sequence[Copy], b: Sequence[Copy]) -> Iterator[tuple[Copy, Copy]
 
 
 def compare_cell(unit: Unit[Source, Cell], reading: Reading) -> list[Round]:
+    """There is no round for a large cell of the same bytes. Its `equal_part` is seldom needed."""
+    a, b = unit.inputs
+    if a.nbytes >= _LARGE_BYTES and a.is_copy_of(b, reading):
+        return []
     with numbers.arithmetic():
-        turns = in_turns(*(source.alternatives(reading) for source in unit.inputs))
-        return [_round(a, b, unit.detail, reading) for a, b in turns]
+        turns = in_turns(a.alternatives(reading), b.alternatives(reading))
+        return [_round(*pair, unit.detail, reading) for pair in turns]
+
+
+def equal_part(unit: Unit[Source, Cell], reading: Reading) -> Delta:
+    """What a cell of the same bytes adds to the norms of a tensor that differs elsewhere."""
+    total, source = NO_DELTA, unit.inputs[0]
+    with numbers.arithmetic():
+        for _, raw in numbers.pieces(source, unit.detail.key, reading):
+            total = total.plus(of_equals(numbers.decode(raw.ravel("K"), source.dtype)))
+    return total
 
 
 def _round(a: Source, b: Source, cell: Cell, reading: Reading) -> Round:
@@ -77,7 +98,7 @@ def _round(a: Source, b: Source, cell: Cell, reading: Reading) -> Round:
     is_simple = len(tilings[0]) == len(tilings[1]) == 1
     for slab, raws in side_by_side(a, b, reading):
         # Rows against columns make a great many overlaps, which matter only if they differ.
-        as_one = is_simple or (a.dtype == b.dtype and same_bytes(*(raw.ravel() for raw in raws)))
+        as_one = is_simple or (a.dtype == b.dtype and same_bytes(*raws))
         for overlap, part in [(a.whole, slab)] if as_one else _overlaps(tilings, slab):
             for box, (left, right) in flat_pieces(slab, raws, part, cell.origin):
                 delta = compare_piece((left, right), (a.dtype, b.dtype), box, cell.tolerance)

@@ -21,6 +21,9 @@ from dcp_inspect.wording import quoted
 BLOCK_BYTES = 16 * 2**20
 """The most that one read asks for."""
 
+BLOCKS_PER_SLAB = 4
+"""With smaller arrays, the threads that compute on them mostly wait for the GIL."""
+
 Range = tuple[int, int]
 """(start, length)"""
 T = TypeVar("T")

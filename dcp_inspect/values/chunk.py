@@ -28,6 +28,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
 )
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
 from dcp_inspect.storage.checksums import PartialCrc
+from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB
 from dcp_inspect.wording import printable, quoted, shape_text
 
 Headers = dict[tuple[str, int], dict[str, Stored]]
@@ -98,8 +99,9 @@ class Chunk:
         width, store = output.itemsize, self.source.store
         if output.flags.c_contiguous and _is_row_major(output.shape, strides):
             buffer = output.reshape(-1).view(np.uint8).data
-            for at in range(0, len(buffer), store.block_bytes):
-                block = buffer[at : at + store.block_bytes]
+            step = min(BLOCK_BYTES, BLOCKS_PER_SLAB * store.block_bytes)
+            for at in range(0, len(buffer), step):
+                block = buffer[at : at + step]
                 self.source.read_into(self.start + first * width + at, block)
                 if summed:
                     summed.add(first * width + at, block)

@@ -19,12 +19,10 @@ from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.geometry.boxes import Box, Boxes, clip, intersect, slabs
 from dcp_inspect.geometry.selection import Selection, moved, relative, slices_from
-from dcp_inspect.storage.store import BLOCK_BYTES, LocalStore
+from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB, LocalStore
 from dcp_inspect.values.reading import Reading, StoredItem
 
 _REMOTE_COLUMNS = 4
-# With smaller slabs, the threads that compute on them mostly wait for the GIL.
-_BLOCKS_PER_SLAB = 4
 
 
 @dataclass(eq=False)
@@ -85,6 +83,10 @@ class Source(ABC):
         """What its recorded checksums say, unverified. Sound sources that claim alike are equal."""
         return None
 
+    def is_copy_of(self, other: Source, reading: Reading) -> bool:
+        """A quick proof that both are intact and the same, byte for byte. False proves nothing."""
+        return False
+
     def alternatives(self, reading: Reading) -> Sequence[Source]:
         """Itself or, where ranks stored different copies, what each rank stored, in their order."""
         return [self]
@@ -93,7 +95,7 @@ class Source(ABC):
 def slab_numel(sources: Sequence[Source]) -> int:
     stores = (stored.snapshot.store for source in sources for stored in source.stored_items())
     block = max((store.block_bytes for store in stores), default=LocalStore.block_bytes)
-    blocks = max(_BLOCKS_PER_SLAB, *(source.abreast for source in sources))
+    blocks = max(BLOCKS_PER_SLAB, *(source.abreast for source in sources))
     width = max(1, *(item_size(source.dtype) for source in sources))
     return min(BLOCK_BYTES, block * blocks) // width
 

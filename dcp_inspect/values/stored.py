@@ -16,6 +16,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.geometry.boxes import Box, Boxes, coverage, slabs
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.storage.checksums import crc32
+from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.values.chunk import Chunk
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import Agreement, judge, preferred
@@ -71,9 +72,31 @@ class Shard(Source):
         reading.forget(self, "chunk")
 
     def claim(self, reading: Reading) -> Hashable | None:
-        chunk = self._chunk(reading)
+        claim = self._recorded(reading)
         if is_encoded(self.stored.item):
             reading.forget(self, "chunk")  # or the copies of all ranks would stay decompressed
+        return claim
+
+    def is_copy_of(self, other: Source, reading: Reading) -> bool:
+        if not (self.is_whole and isinstance(other, Shard)):
+            return False
+        if (recorded := self._recorded(reading)) is None or recorded != other._recorded(reading):
+            return False
+        mine, theirs, crc = self._chunk(reading), other._chunk(reading), 0
+        step = min(BLOCK_BYTES, 2 * max(c.source.store.block_bytes for c in (mine, theirs)))
+        buffers = bytearray(), bytearray()
+        for at in range(0, mine.length, step):
+            if (length := min(step, mine.length - at)) != len(buffers[0]):
+                buffers = bytearray(length), bytearray(length)
+            for chunk, buffer in zip((mine, theirs), buffers, strict=True):
+                chunk.source.read_into(chunk.start + at, memoryview(buffer))
+            if buffers[0] != buffers[1]:
+                return False
+            crc = crc32(buffers[0], crc)  # one sum verifies both
+        return crc == mine.crc
+
+    def _recorded(self, reading: Reading) -> Hashable | None:
+        chunk = self._chunk(reading)
         form = chunk.spec._replace(storage=""), chunk.big_endian, self.selection
         return None if chunk.crc is None else (chunk.crc, chunk.length, form)
 

@@ -72,6 +72,49 @@ def test_any_two_layouts_against_torch(tmp_path_factory, tiny_blocks, shape, one
         assert grid(shape, other["parts"])[shard.rank_b][0] == shard.offsets_b
 
 
+def test_large_float32_blocks_are_within_a_millionth_at_any_scale(tmp_path):
+    x, y = noise(2**15), noise(2**15, seed=1)
+    changes = {"drift": x + y / 1e4, "new": x + 3 * y, "shrunk": x / 1e5, "grown": (x + y) * 1e5}
+    scales = (1, 1e-30, 1e-14, 1e17, 1e32)
+    a = {f"{name} {scale}": x * scale for name in changes for scale in scales}
+    b = {f"{name} {scale}": value * scale for name, value in changes.items() for scale in scales}
+    for row in di.diff(tiled(tmp_path / "a", a), tiled(tmp_path / "b", b)).keys.itertuples():
+        x, y = a[row.key].double(), b[row.key].double()
+        sizes = (x - y).abs().max(), (x - y).norm() / x.norm(), x.dot(y) / x.norm() / y.norm()
+        expected = pytest.approx([*map(float, sizes)], rel=1e-6, abs=0)
+        assert [row.max_abs, row.rel_l2, row.cosine] == expected, row.key
+        assert row.differing == (x != y).sum()
+
+
+def test_large_shards_of_the_same_bytes_are_verified_and_count_in_the_norm(tmp_path):
+    a = noise(3, 300_000)
+    b = torch.cat([a[:2], a[2:] * 2])
+    one, other = (tiled(tmp_path / n, {"w": t}, (3,)) for n, t in zip("ab", (a, b), strict=True))
+    assert di.diff(one, one).equal
+    expected = float(a[2].double().norm() / a.double().norm())
+    assert di.diff(one, other).keys["rel_l2"].item() == pytest.approx(expected, rel=1e-6)
+    flipped = testing.flip_bit(one, tmp_path / "flipped", "w")
+    for pair in ((one, flipped), (flipped, one), (flipped, flipped)):
+        assert statuses(di.diff(*pair)) == {"w": "unreadable"}
+
+
+def test_a_large_tensor_with_two_rows_swapped(tmp_path):
+    a = noise(64, 4096)
+    row = compared(tmp_path, a, a[[1, 0, *range(2, 64)]])
+    assert (row["status"], row["block_order"]) == ("reordered", (1, 0, 2))
+
+
+def test_a_large_object_is_not_held_many_times(tmp_path):
+    array = np.ones(64 * 2**20, np.uint8)
+    ckpt = di.open(corpus.save({"buffer": array}, tmp_path))
+    tracemalloc.start()
+    try:
+        assert di.diff(ckpt, ckpt).equal
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_tiling_that_is_no_grid(tmp_path, tiny_blocks):
     pinwheel = [((0, 0), (3, 6)), ((0, 6), (6, 3)), ((6, 3), (3, 6)), ((3, 0), (6, 3))]
     a, b = noise(9, 9), noise(9, 9)

@@ -92,6 +92,25 @@ def test_extremes_against_exact_arithmetic(tmp_path, tiny_blocks, name):
     assert row[NUMBERS].tolist() == pytest.approx([*exact, math.hypot(*values)], rel=1e-12, abs=0)
 
 
+LARGE = {
+    "ordinary": noise(2**15),
+    "positive": noise(2**15).abs() + 1,
+    "large mean": 1e6 + noise(2**15),
+    "constant": torch.full((2**15,), 0.1),
+    "two values": noise(2**15).sign() * 0.1,
+    "one outlier": torch.cat([torch.tensor([4e3]), torch.ones(2**15)]),
+    "cancelling": torch.cat([noise(2**14) * 1e6, torch.ones(1), noise(2**14) * -1e6]),
+    **{f"times {scale}": noise(2**15) * scale for scale in (1e-42, 1e-22, 1e-16, 1e15, 1e19, 5e37)},
+}
+
+
+def test_large_float32_blocks_are_within_a_millionth_at_any_scale(tmp_path):
+    found = tiled(tmp_path / "ckpt", LARGE).stats().set_index("key")
+    for key, values in LARGE.items():
+        expected = [float(getattr(values.double(), name)()) for name in NUMBERS]
+        assert found.loc[key, NUMBERS].tolist() == pytest.approx(expected, rel=1e-6, abs=0), key
+
+
 @pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128])
 def test_complex_numbers_count_by_magnitude(tmp_path, dtype):
     denormal = torch.finfo(dtype).smallest_normal / 2
