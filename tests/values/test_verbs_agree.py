@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import dcp_inspect as di
 from dcp_inspect import testing
 from dcp_inspect.storage.store import LocalStore
+from tests import corpus
 from tests.values.tiling import noise, rank_local, tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -92,12 +93,13 @@ def test_copies_that_agree_each_have_a_row_in_a_diff(tmp_path):
 
 
 def on_each_read(monkeypatch, action):
-    """Calls `action` with the count so far, in whichever thread reads a block."""
+    """Calls `action` with the count so far, in whichever thread reads a block of data."""
     plain, count = LocalStore.read_into, itertools.count(1)
 
-    def read_into(*args):
-        action(next(count))
-        return plain(*args)
+    def read_into(store, name, *args):
+        if name.endswith(".distcp"):
+            action(next(count))
+        return plain(store, name, *args)
 
     monkeypatch.setattr(LocalStore, "read_into", read_into)
 
@@ -105,14 +107,17 @@ def on_each_read(monkeypatch, action):
 @pytest.mark.parametrize("during", [False, True], ids=["after open", "during the call"])
 @pytest.mark.parametrize("verb", VERBS)
 def test_a_later_save_is_refused(tmp_path, monkeypatch, verb, during):
-    ckpt = tiled(tmp_path / "ckpt", {"w": noise(2, 300_000)}, (2,))
-    tiled(tmp_path / "later", {"w": noise(2, 300_000, seed=1)}, (2,))
+    ckpt = di.open(corpus.save({"w": noise(2, 300_000)}, tmp_path / "ckpt"))
+    corpus.save({"w": noise(2, 300_000, seed=1)}, tmp_path / "later")
 
     def save_over(count=1):
         if count == 1:
             shutil.copytree(tmp_path / "later", tmp_path / "ckpt", dirs_exist_ok=True)
 
     on_each_read(monkeypatch, save_over) if during else save_over()
+    if verb == "check" and not during:  # it judges the folder as it is now, and says so
+        assert "index-stale" in ckpt.check(deep=True).findings["code"].tolist()
+        return
     with pytest.raises(di.ChangedError):
         VERBS[verb](ckpt, tmp_path)
     assert not (tmp_path / "out.safetensors").exists()
@@ -125,9 +130,12 @@ def one_large_shard(tmp_path_factory):
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_an_interrupt_stops_the_reading_within_a_shard(
-    tmp_path, monkeypatch, one_large_shard, verb
+    tmp_path, monkeypatch, request, one_large_shard, verb
 ):
     monkeypatch.setattr(LocalStore, "block_bytes", 8192)  # over a thousand reads
+    monkeypatch.setattr("dcp_inspect.storage.checksums.SUMMED_BYTES", 8192)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     reads, threads = [], threading.active_count()
 
     def interrupt(count):
