@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.layout import Layout
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     import torch
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from torch.distributed.checkpoint import DefaultLoadPlanner
+    from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
 
     from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.check.report import CheckReport
@@ -119,12 +119,50 @@ class Checkpoint:
         return self._reader.stored_bytes(key, rank) if raw else self._reader.read([key], rank)[key]
 
     def state_dict(
-        self, keys: Keys = None, *, flat: bool = False, rank: int | None = None
+        self, keys: Keys = None, *, flat: bool = False, rank: int | None = None, lazy: bool = False
     ) -> dict[str, Any]:
-        """Read whole tensors and objects, nested as saved or, with `flat`, by flat key."""
+        """The tensors and objects as a dict, nested as it was saved.
+
+            state = ckpt.state_dict(lazy=True, flat=True)
+            state["qkv"] = torch.cat([state.pop(key) for key in "qkv"])
+            di.open(state).export("edited", format="dcp")
+
+        Args:
+            keys: What to take: globs, keys or compiled regexes.
+            flat: Give one level, by flat key.
+            rank: Whose copy to take where a rank-local save's copies differ.
+            lazy: Read no tensor yet. Torch's operations on them are recorded, and run piece by
+                piece when `di.open` of the edited dict is read or exported.
+        """
         chosen = select([*self._index.keys, *self._index.lost_keys], keys)
-        values = self._reader.read(chosen, rank)
+        if lazy:
+            from dcp_inspect.values.lazy.state import lazy_values
+
+            values = lazy_values(self._reader, chosen, rank)
+        else:
+            values = self._reader.read(chosen, rank)
         return values if flat else nest(values, self._index.paths)
+
+    def storage_reader(
+        self, *, verify: bool = True, trust: bool = False, own_copies: bool = False
+    ) -> StorageReader:
+        """A reader with which `dcp.load` takes this checkpoint onto any mesh, whatever its kind.
+
+            dcp.load(target, storage_reader=ckpt.storage_reader())
+
+        Damage, a hole or an overlap raises on all ranks. Nothing in the checkpoint is run.
+
+        Args:
+            verify: Read each item that is touched to its end, for its CRC. Otherwise a rank reads
+                only the bytes that it needs.
+            trust: Let torch unpickle objects as they are stored. Otherwise one that needs a class
+                of another library is refused.
+            own_copies: Give each rank the copy that the rank of its number stored. Otherwise
+                copies that differ, as RNG states in a rank-local save do, are an error.
+        """
+        from dcp_inspect.values.storage_reader import VerifyingReader
+
+        return VerifyingReader(self._reader, verify, trust, own_copies)
 
     def plot(
         self,
@@ -162,7 +200,7 @@ class Checkpoint:
         dims: Sequence[int] | int | None = None,
         color: str | int | None = None,
         search: str = "",
-        against: Checkpoint | PathLike | None = None,
+        against: CheckpointLike | None = None,
         deep: bool = False,
     ) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
@@ -179,14 +217,14 @@ class Checkpoint:
         key: str | None = None,
         deep: bool = False,
         values: bool = False,
-        against: Checkpoint | PathLike | None = None,
+        against: CheckpointLike | None = None,
     ) -> Path:
         """Write one page with the summary, findings and viewer. It needs no kernel or network."""
         from dcp_inspect.viewer.html_page import write_page
 
         return write_page(self._viewed(against, deep), path, key, values)
 
-    def _viewed(self, against: Checkpoint | PathLike | None, deep: bool) -> ViewerContent:
+    def _viewed(self, against: CheckpointLike | None, deep: bool) -> ViewerContent:
         from dcp_inspect.viewer.content import ViewerContent
 
         other = None if against is None else as_checkpoint(against)._reader
@@ -343,15 +381,33 @@ class Checkpoint:
         return self.summary()._repr_html_()
 
 
+CheckpointLike: TypeAlias = Checkpoint | PathLike | Mapping[str, Any]
+
+
 def open(
-    path: PathLike, mesh: MeshSpec | None = None, storage_options: Mapping[str, Any] | None = None
+    path: PathLike | Mapping[str, Any],
+    mesh: MeshSpec | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Read a checkpoint's metadata. Nothing in it is executed, and nothing is written.
 
-    `path` is its folder, a file in it, a folder with just one checkpoint below, or an fsspec URL.
-    `mesh` is the mesh that saved it, if you know it: `{"dp": 2, "tp": 4}`, or explicit ranks such
-    as `[[3, 1], [0, 2]]`. `storage_options` go to fsspec.
+        ckpt = di.open("runs/step_1000")
+        live = di.open({"model": model.state_dict()})
+
+    Args:
+        path: Its folder, a file in it, a folder with just one checkpoint below, or an fsspec URL.
+            Or a state dict, lazy or in memory, which is flattened as `dcp.save` would.
+        mesh: The mesh that saved it, if you know it: `{"dp": 2, "tp": 4}`, or explicit ranks such
+            as `[[3, 1], [0, 2]]`.
+        storage_options: For fsspec.
     """
+    if isinstance(path, Mapping):
+        from dcp_inspect.values.lazy.state import read_state
+
+        reader = read_state(path)
+        checkpoint = Checkpoint(reader.store, reader.index, mesh)
+        checkpoint._reader = reader
+        return checkpoint
     return Checkpoint(*open_index(path, storage_options), mesh)
 
 
@@ -362,14 +418,14 @@ def sample(*, mesh: MeshSpec | None = None) -> Checkpoint:
 
 
 def as_checkpoint(
-    source: Checkpoint | PathLike, storage_options: Mapping[str, Any] | None = None
+    source: CheckpointLike, storage_options: Mapping[str, Any] | None = None
 ) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else open(source, None, storage_options)
 
 
 def diff(
-    a: Checkpoint | PathLike,
-    b: Checkpoint | PathLike,
+    a: CheckpointLike,
+    b: CheckpointLike,
     rtol: float = 0,
     atol: float = 0,
     *,

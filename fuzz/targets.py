@@ -6,7 +6,7 @@ A target says whether all seemed sound, or raises CheckpointError. Anything else
 import io
 import random
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,44 +25,13 @@ from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle import runs
-from dcp_inspect.storage.store import FileInfo, Listing, Range, Store
+from dcp_inspect.storage.memory import MemoryStore
 from dcp_inspect.values.chunk import open_chunk
 from dcp_inspect.values.objects import decode
 
 DATA = Path(__file__).parents[1] / "tests" / "data"
 # Larger tensors are legal, but reading them would only measure the allocator.
 MAX_READ_BYTES = 2**24
-
-
-@dataclass(frozen=True)
-class MemoryStore(Store):
-    files: dict[str, bytes]
-    root: str = "fuzz"
-    label: str = "fuzz"
-    gap_bytes: int = 64
-
-    def list(self) -> Listing:
-        return Listing({name: FileInfo(len(data), 0) for name, data in self.files.items()}, [])
-
-    def changed(self, files: object) -> Sequence[str]:
-        return []
-
-    def child(self, name: str) -> Store:
-        return MemoryStore({})
-
-    def parent(self) -> tuple[Store, str]:
-        return MemoryStore({}), self.root
-
-    def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
-        self._require_inside(name)
-        if name not in self.files:
-            raise self._missing(name)
-        return [self.files[name][start : start + length] for start, length in ranges]
-
-    def read_into(self, name: str, start: int, buffer: memoryview) -> int:
-        data = self.read(name, start, len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 class Inline(Executor):

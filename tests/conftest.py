@@ -1,7 +1,11 @@
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.values import chunk, prefetch, reading, scanning, source
 
 settings.register_profile(
     "seeded",
@@ -28,3 +32,31 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def nothing_held(monkeypatch):
+    """Small items then take the paths of huge ones."""
+    monkeypatch.setattr(chunk, "_SMALL_ITEM_BYTES", 0)
+    monkeypatch.setattr(prefetch, "_SMALL_ITEM_BYTES", 0)
+    monkeypatch.setattr(LocalStore, "block_bytes", 96)
+    monkeypatch.setattr(scanning, "BATCH_BYTES", 300)
+    for module in (source, reading):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 400)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    read, read_into, read_ranges = Counter(), LocalStore.read_into, LocalStore.read_ranges
+
+    def counted_into(store, name, start, buffer):
+        read[name] += len(buffer)
+        return read_into(store, name, start, buffer)
+
+    def counted_ranges(store, name, ranges):
+        read[name] += sum(length for _, length in ranges)
+        return read_ranges(store, name, ranges)
+
+    monkeypatch.setattr(LocalStore, "read_into", counted_into)
+    monkeypatch.setattr(LocalStore, "read_ranges", counted_ranges)
+    return read

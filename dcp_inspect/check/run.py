@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dcp_inspect.check import deep, files, seals, suspicions
 from dcp_inspect.check.chunks import check_chunks
+from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, findings
 from dcp_inspect.check.metadata_files import check_metadata_files
 from dcp_inspect.check.seal_file import Seal
@@ -84,10 +85,15 @@ class Diagnosis:
 
 
 def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
-    exam = _begin(reader)
-    with _from_one_save(exam):
-        _run(exam, deep, executor, use_seal=True)
-    return _diagnosis(exam, reader.index, "deep check" if deep else "check")
+    def examination(reader: Reader) -> Examination:
+        if (made_from := reader.origins()) is not None:
+            return examine_edit(reader, made_from, examination)
+        exam = _begin(reader)
+        with _from_one_save(exam):
+            _run(exam, deep, executor, use_seal=True)
+        return exam
+
+    return _diagnosis(examination(reader), reader.index, "deep check" if deep else "check")
 
 
 def examine_to_seal(

@@ -18,7 +18,7 @@ from dcp_inspect.errors import DamageError, StorageError, UnsupportedError, Usag
 from dcp_inspect.formats.dialects.safetensors_files import BAD_JSON
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.checksums import crc32
-from dcp_inspect.storage.store import Store, stays_inside
+from dcp_inspect.storage.store import LocalStore, Store, stays_inside
 from dcp_inspect.wording import printable
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ def require_writable(store: Store) -> None:
     """Refuse before the checkpoint is read, which may take hours."""
     if store.is_remote:
         return
+    if not isinstance(store, LocalStore):
+        raise UsageError("A state dict has no folder to seal. Export it, and seal the export.")
     if Path(store.location).resolve().is_relative_to(_PACKAGE.resolve()):
         raise UsageError(
             "The sample is part of the installed package, so it cannot be sealed. Seal a copy: "

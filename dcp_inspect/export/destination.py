@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,7 +26,7 @@ class DestinationExistsError(UsageError, FileExistsError):
     """Something is at the destination already."""
 
 
-def resolve_destination(dest: PathLike, source: Store) -> tuple[Path, str]:
+def resolve_destination(dest: PathLike, sources: Iterable[Store]) -> tuple[Path, str]:
     """The absolute path and how the user wrote it. Nothing is created."""
     typed = os.fsdecode(dest) if isinstance(dest, str | bytes | os.PathLike) else ""
     if not typed.strip() or "\0" in typed:
@@ -42,11 +42,12 @@ def resolve_destination(dest: PathLike, source: Store) -> tuple[Path, str]:
     path = Path(os.path.realpath(path.parent), path.name)
     _require_absent(Path(os.path.normpath(path)), place.label)
     above = [folder for folder in path.parents if os.path.exists(folder)]
-    if isinstance(source, LocalStore) and any(_same(folder, source.root) for folder in above):
-        raise UsageError(
-            f"{place.quoted()} is inside the checkpoint {source.quoted()}, which an export never "
-            "changes. Choose a destination outside it."
-        )
+    for source in sources:
+        if isinstance(source, LocalStore) and any(_same(folder, source.root) for folder in above):
+            raise UsageError(
+                f"{place.quoted()} is inside the checkpoint {source.quoted()}, which an export "
+                "never changes. Choose a destination outside it."
+            )
     if not above[0].is_dir():
         raise UsageError(f"Cannot create {place.quoted()}: {quoted(above[0])} is not a folder.")
     return path, place.label

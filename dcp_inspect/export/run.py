@@ -28,7 +28,7 @@ _WRITERS = {
 def export(
     reader: Reader, dest: PathLike, options: ExportOptions, executor: Executor | None
 ) -> ExportReport:
-    path, label = destination.resolve_destination(dest, reader.store)
+    path, label = destination.resolve_destination(dest, reader.stores())
     contents = Contents(reader, options, executor)
     leftovers = destination.leftovers(path)
     with destination.work_folder(path, label) as work:

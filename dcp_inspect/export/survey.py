@@ -35,8 +35,8 @@ class SourceHealth(NamedTuple):
 def survey(
     reader: Reader, options: ExportOptions, keys: Sequence[str], executor: Executor | None
 ) -> SourceHealth:
-    index, listing = reader.index, reader.store.list()
-    has_seal = listing is not None and seal.NAME in listing.files
+    index, listings = reader.index, (store.list() for store in reader.stores())
+    has_seal = any(listing and seal.NAME in listing.files for listing in listings)
     deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
     diagnosis = examine(reader, deep, executor)
     outcome = diagnosis.outcome

@@ -223,3 +223,18 @@ def slabs(offsets: Sequence[int], sizes: Sequence[int], max_numel: int) -> Itera
     for start in range(0, sizes[0], step):
         for inner_offsets, inner_sizes in slabs(offsets[1:], sizes[1:], max_numel):
             yield (offsets[0] + start, *inner_offsets), (min(step, sizes[0] - start), *inner_sizes)
+
+
+def boxes_of_range(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
+    """The few boxes, in order, that hold a tensor's elements from `start` to `end`, row-major."""
+    while start < end:
+        dim = next(d for d in range(len(shape) + 1) if _fits(prod(shape[d + 1 :]), start, end))
+        step = prod(shape[dim + 1 :])
+        offsets = tuple(start // prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
+        count = min((end - start) // step, shape[dim] - offsets[dim]) if shape else 1
+        yield offsets, (*[1] * dim, count, *shape[dim + 1 :])[: len(shape)]
+        start += count * step
+
+
+def _fits(step: int, start: int, end: int) -> bool:
+    return start % step == 0 and start + step <= end

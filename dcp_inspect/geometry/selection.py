@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ class Selection:
     @staticmethod
     def whole(shape: Sequence[int]) -> Selection:
         return Selection.box((0,) * len(shape), shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.counts)
 
     def project(self, chunks: Boxes) -> Boxes:
         """Each chunk's part of the output, which is empty if no selected element is in it."""

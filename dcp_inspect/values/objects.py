@@ -17,14 +17,14 @@ from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.signatures import is_legacy_torch_save, refuse_pointer
 from dcp_inspect.formats.torchzip.archive import Archive
-from dcp_inspect.formats.torchzip.tensor_spec import Raw, TensorSpec, raw_dtype, resolve
+from dcp_inspect.formats.torchzip.tensor_spec import TensorSpec, raw_dtype, resolve
 from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.values.chunk import stored_tensor
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import judge
 from dcp_inspect.values.revive import Reviver
-from dcp_inspect.values.torch_values import as_tensor, empty_raw
+from dcp_inspect.values.torch_values import as_raw, as_tensor, empty_raw, plain_dtype
 from dcp_inspect.wording import byte_size
 
 ObjectForm = Literal["archive", "pickle", "legacy", "json"]
@@ -176,7 +176,7 @@ class _TensorMaker:
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
-        self._storages: dict[int, Raw] = {}
+        self._storages: dict[int, Any] = {}
         self._limit = max(limits.EXPANDED_BYTES, limits.DECOMPRESSION_RATIO * archive.source.length)
         self._total = 0
 
@@ -189,15 +189,14 @@ class _TensorMaker:
             storage = empty_raw((chunk.length,), "uint8", "a tensor in it")
             chunk.source.read_into(chunk.start, storage.data)
             chunk.require_crc(crc32(storage.data))
-            self._storages[chunk.start] = storage
+            self._storages[chunk.start] = as_tensor(storage, "uint8")
         if not all(spec.shape):
             return as_tensor(np.empty(spec.shape, dtype), spec.dtype)
-        strides = [min(stride * dtype.itemsize, chunk.length) for stride in spec.strides]
-        offset = spec.storage_offset * dtype.itemsize
-        values: Raw = np.ndarray(spec.shape, dtype, self._storages[chunk.start], offset, strides)
+        elements = self._storages[chunk.start][: spec.reach].view(plain_dtype(spec.dtype))
+        tensor = elements.as_strided(spec.shape, spec.strides, spec.storage_offset)
         if spec.conjugate or spec.negative or chunk.big_endian:
-            resolve(values := values.copy(), spec, chunk.big_endian)
-        return as_tensor(values, spec.dtype)
+            resolve(as_raw(tensor := tensor.clone()), spec, chunk.big_endian)
+        return tensor
 
 
 def decode_side_file(source: ItemBytes) -> Any:

@@ -12,7 +12,7 @@ from dcp_inspect.formats.dialects import dcp_metadata, is_checkpoint
 from dcp_inspect.formats.index import Index, Item
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
-from dcp_inspect.storage.snapshot import Snapshot
+from dcp_inspect.storage.snapshot import Snapshot, require_unchanged
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_file, whole_bytes
 from dcp_inspect.values.reading import Reading, StoredItem
@@ -46,6 +46,18 @@ class Reader:
         items = preferred(self.index_for(key, rank).items(key), rank)
         return StoredObject([ObjectCopy(self.located(item)) for item in items])
 
+    def origins(self) -> Mapping[str, Sequence[Origin]] | None:
+        """For a state dict, the stored keys that each of its keys is made from. Else None."""
+        return None
+
+    def stores(self) -> set[Store]:
+        """The folders that its values come from."""
+        readers = {o.reader for origins in (self.origins() or {}).values() for o in origins}
+        return {self.store, *(store for reader in readers for store in reader.stores())}
+
+    def require_unchanged(self) -> None:
+        require_unchanged(self.store, self._snapshot.metadata)
+
     def located(self, item: Item) -> StoredItem:
         return StoredItem(self._snapshot, item, self.index.listing.get(item.file or ""))
 
@@ -60,7 +72,7 @@ class Reader:
         is_object = {key: key in self.index_for(key, rank).objects for key in keys}
         sources = {key: self.source(key, rank=rank) for key in keys if not is_object[key]}
         objects = {key: self.object(key, rank) for key in keys if is_object[key]}
-        values = read_tensors(sources) | _each(objects, StoredObject.value)
+        values = read_tensors(sources) | read_objects(objects, StoredObject.value)
         return {key: values[key] for key in keys}
 
     def slice(self, key: str, subscript: Any) -> torch.Tensor:
@@ -75,7 +87,7 @@ class Reader:
     def stored_bytes(self, key: str, rank: int | None = None) -> bytes:
         if key not in self.index_for(key, rank).objects:
             raise UsageError(f"raw=True is for objects, and {quoted(key)} is a tensor.")
-        stored: bytes = _each({key: self.object(key, rank)}, _raw)[key]
+        stored: bytes = read_objects({key: self.object(key, rank)}, _raw)[key]
         return stored
 
     def side_files(self) -> tuple[str, ...]:
@@ -86,7 +98,7 @@ class Reader:
     def side_file(self, name: str, raw: bool) -> Any:
         item = Item(name, name, None, 0, self.index.listing[name].size)
         file = StoredObject([ObjectCopy(self.located(item))])
-        return _each({name: file}, _raw if raw else _side_value)[name]
+        return read_objects({name: file}, _raw if raw else _side_value)[name]
 
     def require_holder(self, key: str, rank: int | None) -> None:
         self.index.require(key)
@@ -111,6 +123,19 @@ class Reader:
         return {}
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A key of a checkpoint, as `state_dict(lazy=True, rank=)` gave it."""
+
+    reader: Reader
+    key: str
+    rank: int | None
+
+    @cached_property
+    def source(self) -> Source:
+        return self.reader.source(self.key, rank=self.rank)
+
+
 def read_tensors(sources: Mapping[str, Source], verify: bool = True) -> dict[str, torch.Tensor]:
     what = quoted(next(iter(sources))) if len(sources) == 1 else f"Reading {len(sources):,} keys"
     require_room(sum(source.nbytes for source in sources.values()), what)
@@ -119,7 +144,7 @@ def read_tensors(sources: Mapping[str, Source], verify: bool = True) -> dict[str
     return {key: as_tensor(arrays[key], source.dtype) for key, source in sources.items()}
 
 
-def _each(
+def read_objects(
     objects: Mapping[str, StoredObject], get: Callable[[StoredObject, Reading], Any]
 ) -> dict[str, Any]:
     units = [Unit([stored], key) for key, stored in objects.items()]

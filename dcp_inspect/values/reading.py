@@ -105,6 +105,10 @@ class Reading:
             )
         return Staged(tiles, self._scratch)
 
+    @property
+    def has_open_checksums(self) -> bool:
+        return not all(one.summed.is_complete for one in self._open.values())
+
     def end_unit(self) -> list[OpenChecksum]:
         """Drop what one unit of work has kept. Returns the checksums that it left open."""
         left = [one for one in self._open.values() if self.verify and not one.summed.is_complete]

@@ -16,7 +16,7 @@ from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.torchzip.archive import wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
-from dcp_inspect.geometry.boxes import Boxes
+from dcp_inspect.geometry.boxes import Box, Boxes
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
@@ -189,7 +189,8 @@ def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
 
     Each makes a unit of work that reads nothing twice. Only `leading_dims` dimensions are cut.
     """
-    tilings, shape = [source.boxes for source in sources], sources[0].shape
+    binding = [source for source in sources if not source.cuts_freely] or sources
+    tilings, shape = [source.boxes for source in binding], sources[0].shape
     if not all(shape) or any(len(boxes) == 1 for boxes in tilings):
         return Boxes.whole(shape)[: all(shape)]
     starts = np.concatenate([boxes.offsets for boxes in tilings])
@@ -210,7 +211,7 @@ def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
         Unit([part], output[slices(box)])
         for source, output in targets
         if output.size
-        for part, box in _natural_parts(source)
+        for part, box in natural_parts(source)
     ]
     # Small items that lie side by side are fetched together, whichever tensors they are of.
     units.sort(key=_place)
@@ -220,7 +221,7 @@ def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
             answered(answer)
 
 
-def _natural_parts(source: Source) -> Iterable[tuple[Source, Any]]:
+def natural_parts(source: Source) -> Iterable[tuple[Source, Box]]:
     if type(source).boxes is Source.boxes:
         return [(source, source.whole)]
     return zip(source.split(source.boxes), source.boxes, strict=True)

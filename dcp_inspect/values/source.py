@@ -65,6 +65,11 @@ class Source(ABC):
         """How many parts a row-major slab may cross."""
         return 1
 
+    @property
+    def cuts_freely(self) -> bool:
+        """Whether any box is as cheap as any other, as in memory."""
+        return False
+
     def split(self, boxes: Boxes) -> Iterator[Source]:
         return (self if box == self.whole else self.sliced(Selection.box(*box)) for box in boxes)
 

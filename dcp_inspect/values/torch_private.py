@@ -99,3 +99,22 @@ def collective_group(operator: Any, args: tuple[Any, ...]) -> dist.ProcessGroup 
             return _resolve_process_group(value)  # type: ignore[arg-type]
         return value if isinstance(value, dist.ProcessGroup) else dist.ProcessGroup.unbox(value)
     return None
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_tensor(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
+    """An instance that has this shape, these strides and this dtype, but no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
+
+def changed_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that a dispatched operator writes into."""
+    changed: list[Any] = []
+    for position, declared in enumerate(operator._schema.arguments):
+        if declared.alias_info and declared.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(declared.name)
+            changed += value if isinstance(value, list | tuple) else [value]
+    return [value for value in changed if value is not None]

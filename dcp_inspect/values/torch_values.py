@@ -29,6 +29,12 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def plain_dtype(name: str) -> torch.dtype:
+    if name.startswith(("qint", "quint")):
+        raise UnsupportedError(f"A quantized tensor ({name}) cannot be rebuilt without its scale.")
+    return torch_dtype(name)
+
+
 def require_room(nbytes: int, what: str) -> None:
     """Refuse now what the system would otherwise kill the kernel for."""
     memory = (
@@ -57,10 +63,22 @@ def as_tensor(values: Raw, dtype: str) -> torch.Tensor:
     """A tensor on the same memory, with the same strides."""
     import torch
 
-    wanted = torch_dtype(dtype)
-    if dtype.startswith(("qint", "quint")):
-        raise UnsupportedError(f"A quantized tensor ({dtype}) cannot be rebuilt without its scale.")
+    wanted = plain_dtype(dtype)
     if values.size == 0:
         return torch.empty(values.shape, dtype=wanted)
     carrier = "c16" if values.itemsize == 16 else f"i{values.itemsize}"
     return torch.from_numpy(values.view(carrier)).view(wanted)
+
+
+def as_raw(tensor: torch.Tensor) -> Raw:
+    """An array on the same memory, for a plain tensor on the CPU."""
+    import torch
+
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    width = tensor.element_size()
+    carrier = torch.complex128 if width == 16 else getattr(torch, f"int{8 * width}")
+    return tensor.view(carrier).numpy().view(raw_dtype(dtype_name(tensor.dtype)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

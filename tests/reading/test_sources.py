@@ -6,7 +6,6 @@ import pickle
 import random
 import threading
 import tracemalloc
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,39 +17,11 @@ from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.geometry.selection import Selection, slices
 from dcp_inspect.storage.checksums import PartialCrc, crc32
 from dcp_inspect.storage.store import LocalStore
-from dcp_inspect.values import chunk, prefetch, reading, scanning, source
+from dcp_inspect.values import scanning, source
 from dcp_inspect.values.scanning import Unit, answered, cells, scan
 from dcp_inspect.values.torch_values import as_tensor
 from tests import corpus
 from tests.reading.crafting import random_storage, random_tiling, save_tiled
-
-
-@pytest.fixture
-def nothing_held(monkeypatch):
-    """Small items then take the paths of huge ones."""
-    monkeypatch.setattr(chunk, "_SMALL_ITEM_BYTES", 0)
-    monkeypatch.setattr(prefetch, "_SMALL_ITEM_BYTES", 0)
-    monkeypatch.setattr(LocalStore, "block_bytes", 96)
-    monkeypatch.setattr(scanning, "BATCH_BYTES", 300)
-    for module in (source, reading):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 400)
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    read, read_into, read_ranges = Counter(), LocalStore.read_into, LocalStore.read_ranges
-
-    def counted_into(store, name, start, buffer):
-        read[name] += len(buffer)
-        return read_into(store, name, start, buffer)
-
-    def counted_ranges(store, name, ranges):
-        read[name] += sum(length for _, length in ranges)
-        return read_ranges(store, name, ranges)
-
-    monkeypatch.setattr(LocalStore, "read_into", counted_into)
-    monkeypatch.setattr(LocalStore, "read_ranges", counted_ranges)
-    return read
 
 
 def by_rows(unit, reading):

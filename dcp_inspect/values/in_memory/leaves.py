@@ -16,6 +16,8 @@ class Leaf(NamedTuple):
     path: tuple[Any, ...]
     value: Any
     odd_key: bool  # a dict key on the way to it is not a string
+    stored_path: tuple[str | int, ...] = ()
+    """As DCP records it: only list positions are numbers."""
 
     @property
     def key(self) -> str:
@@ -32,13 +34,19 @@ def _children(branch: Leaf) -> Iterator[Leaf]:
     is_list = isinstance(branch.value, list)
     for name, child in enumerate(branch.value) if is_list else branch.value.items():
         odd = branch.odd_key or not (is_list or isinstance(name, str))
-        yield Leaf((*branch.path, name), child, odd)
+        yield Leaf(
+            (*branch.path, name), child, odd, (*branch.stored_path, name if is_list else str(name))
+        )
 
 
-def leaves(state: Mapping[Any, Any]) -> Iterator[Leaf]:
+def leaves(
+    state: Mapping[Any, Any], stays_whole: Callable[[Leaf], bool] = lambda _: False
+) -> Iterator[Leaf]:
     def below(node: Leaf) -> Iterator[Leaf]:
         for child in _children(node):
-            yield from below(child) if _is_branch(child.value) else [child]
+            yield from (
+                below(child) if _is_branch(child.value) and not stays_whole(child) else [child]
+            )
 
     return below(Leaf((), state, False))
 

@@ -1,0 +1,43 @@
+"""Objects in memory: what tells one from another, and the bytes that DCP would store for one."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_inspect.formats.pickle.placeholder import Placeholder
+from dcp_inspect.values.in_memory.pieces import on_cpu, raw_bytes
+
+
+class Likeness(NamedTuple):
+    digest: bytes
+    """Changes with any change to the object."""
+    placeholders: list[str]
+    """The classes of the placeholders in it."""
+
+
+def likeness(value: Any) -> Likeness:
+    digest, names = hashlib.sha256(), dict[str, None]()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if type(part) is Placeholder:
+                names[part.class_name] = None
+            elif isinstance(part, torch.Tensor):
+                digest.update(raw_bytes(on_cpu(part)).data if part.numel() else b"")
+                return f"{part.dtype} {part.shape}"
+            return None
+
+    Pickler(SimpleNamespace(write=digest.update), 4).dump(value)
+    return Likeness(digest.digest(), list(names))
+
+
+def serialized(value: Any) -> io.BytesIO:
+    torch.save(value, stream := io.BytesIO())
+    stream.seek(0)
+    return stream

@@ -1,0 +1,1 @@
+"""Tensors that record what is done to them, and are read only when their values are needed."""

@@ -1,0 +1,213 @@
+"""Sources whose values torch computes: slab by slab where it can, and otherwise all at once."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_inspect.formats.torchzip.tensor_spec import Raw
+from dcp_inspect.geometry.boxes import Box, Boxes, slabs
+from dcp_inspect.geometry.selection import Selection, slices_from
+from dcp_inspect.values.in_memory.tensors import InMemory
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.scanning import cells
+from dcp_inspect.values.source import Source
+from dcp_inspect.values.torch_values import as_raw, as_tensor, empty_raw
+
+_MOST_ELEMENTS_AT_ONCE = 2**21
+_CHEAP_BYTES = 2**20
+_worker = threading.local()
+
+
+class Operand(NamedTuple):
+    """Stands in a call's arguments for its tensor of this number."""
+
+    number: int
+
+
+def replaced(arguments: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Arguments, with each one of this kind changed, also within lists."""
+    if isinstance(arguments, kind):
+        return change(arguments)
+    if isinstance(arguments, dict):
+        return {name: replaced(value, kind, change) for name, value in arguments.items()}
+    if type(arguments) in (list, tuple):
+        return type(arguments)(replaced(value, kind, change) for value in arguments)
+    return arguments
+
+
+@dataclass(frozen=True, eq=False)
+class TorchCall:
+    """An operator by its name, such as "aten.add.Tensor", since operators cannot be pickled."""
+
+    operator: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool = False
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        tensors = [tensors[0].clone(), *tensors[1:]] if self.in_place else tensors
+        args, kwargs = replaced((self.args, self.kwargs), Operand, lambda one: tensors[one.number])
+        function: Any = reduce(getattr, self.operator.split("."), torch.ops)
+        return function(*args, **kwargs)
+
+
+class _Step(NamedTuple):
+    call: TorchCall
+    operands: tuple[int, ...]  # places in the program
+
+
+@dataclass(eq=False)
+class Elementwise(Source):
+    """A program of sources and steps, whose last step gives the values. Each runs once a slab.
+
+    A source keeps its own shape, because torch promotes dtypes by the number of dimensions.
+    """
+
+    program: Sequence[Source | _Step]
+
+    @staticmethod
+    def of(
+        call: TorchCall, operands: Sequence[Source], shape: tuple[int, ...], dtype: str
+    ) -> Source:
+        program: list[Source | _Step] = []
+        known: dict[Source | _Step, int] = {}
+        results = []
+        for operand in operands:
+            places: list[int] = []
+            for entry in operand.program if isinstance(operand, Elementwise) else [operand]:
+                if isinstance(entry, _Step):
+                    entry = _Step(entry.call, tuple(places[place] for place in entry.operands))
+                if known.setdefault(entry, len(program)) == len(program):
+                    program.append(entry)
+                places.append(known[entry])
+            results.append(places[-1])
+        return Elementwise(shape, dtype, [*program, _Step(call, tuple(results))])
+
+    def sliced(self, selection: Selection) -> Source:
+        program = [
+            entry if isinstance(entry, _Step) else entry.sliced(_of_operand(selection, entry))
+            for entry in self.program
+        ]
+        return Elementwise(selection.counts, self.dtype, program)
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        for slab in slabs(*box, _MOST_ELEMENTS_AT_ONCE):
+            output[slices_from(box[0], slab)] = self.read(slab, reading)
+
+    def read(self, box: Box, reading: Reading) -> Raw:
+        if (selection := Selection.box(*box)).numel > _MOST_ELEMENTS_AT_ONCE:
+            return super().read(box, reading)
+        values: dict[int, torch.Tensor] = {}
+
+        def operand(place: int) -> torch.Tensor:
+            if place not in values and isinstance(source := self.program[place], Source):
+                part = _of_operand(selection, source)
+                raw = source.read((part.starts, part.counts), reading)
+                values[place] = as_tensor(raw, source.dtype)
+            return values[place]
+
+        for place, entry in enumerate(self.program):
+            if isinstance(entry, _Step):
+                values[place] = entry.call([operand(used) for used in entry.operands])
+                for used in {used for used in entry.operands if self._last_use[used] == place}:
+                    del values[used]
+        return as_raw(values[place].contiguous())
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return (stored for source in self._sources for stored in source.stored_items())
+
+    @cached_property
+    def boxes(self) -> Boxes:
+        """A broadcast source is read again for each box, so only a cheap one allows a cut."""
+        full = [source for source in self._sources if source.shape == self.shape]
+        items = (s.item for one in self._sources if one not in full for s in one.stored_items())
+        is_cheap = sum(item.file_length for item in items) <= _CHEAP_BYTES
+        return cells(full) if full and is_cheap else Boxes.whole(self.shape)
+
+    @cached_property
+    def abreast(self) -> int:
+        return max(source.abreast for source in self._sources)
+
+    @cached_property
+    def cuts_freely(self) -> bool:
+        return all(source.cuts_freely for source in self._sources)
+
+    @cached_property
+    def _sources(self) -> list[Source]:
+        return [entry for entry in self.program if isinstance(entry, Source)]
+
+    @cached_property
+    def _last_use(self) -> dict[int, int]:
+        steps = ((at, step) for at, step in enumerate(self.program) if isinstance(step, _Step))
+        return {used: at for at, step in steps for used in step.operands}
+
+
+def _of_operand(selection: Selection, operand: Source) -> Selection:
+    """The elements that broadcasting brings to the selected ones."""
+    skipped = len(selection.counts) - len(operand.shape)
+    columns = (selection.starts, selection.counts, selection.steps)
+    picks = zip(operand.shape, *(column[skipped:] for column in columns), strict=True)
+    kept = [(0, 1, 1) if size == 1 else pick for size, *pick in picks]
+    return Selection(*zip(*kept, strict=True)) if kept else Selection((), (), ())
+
+
+@dataclass(eq=False)
+class Computation:
+    """A call that needs all of its operands in memory."""
+
+    call: TorchCall
+    operands: Sequence[Source]
+    id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+    @cached_property
+    def items(self) -> list[StoredItem]:
+        return list(dict.fromkeys(s for source in self.operands for s in source.stored_items()))
+
+    def results(self, reading: Reading) -> Sequence[torch.Tensor]:
+        # The next unit of work often wants another part of the same result.
+        last, results = getattr(_worker, "last", (None, ()))
+        if last == self.id:
+            return results
+        _worker.last = results = None, ()
+        found = self.call([_whole(source, reading) for source in self.operands])
+        results = [found] if isinstance(found, torch.Tensor) else found
+        if (
+            threading.current_thread() is not threading.main_thread()
+            and not reading.has_open_checksums
+        ):
+            _worker.last = self.id, results
+        return results
+
+
+@dataclass(eq=False)
+class Computed(Source):
+    """A selection of one of a computation's results."""
+
+    computation: Computation
+    number: int
+    selection: Selection
+
+    def sliced(self, selection: Selection) -> Source:
+        within = self.selection.narrowed(selection)
+        return Computed(selection.counts, self.dtype, self.computation, self.number, within)
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        results = reading.kept(self.computation, "", lambda: self.computation.results(reading))
+        InMemory.of(results[self.number]).sliced(self.selection).read_into(output, box, reading)
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return iter(self.computation.items)
+
+
+def _whole(source: Source, reading: Reading) -> torch.Tensor:
+    values = empty_raw(source.shape, source.dtype, "An operand that cannot be streamed")
+    if values.size:
+        source.read_into(values, source.whole, reading)
+    return as_tensor(values, source.dtype)

@@ -1,0 +1,283 @@
+"""From a checkpoint to a lazy state dict, and from any state dict to a checkpoint's reader."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.stateful import Stateful
+
+from dcp_inspect.errors import UNREADABLE, CheckpointError, UnsupportedError, UsageError
+from dcp_inspect.formats import recorded
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.index import RAW, Dialect, Index
+from dcp_inspect.formats.index_builder import IndexBuilder
+from dcp_inspect.formats.torchzip.tensor_spec import Raw
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.storage.memory import MemoryStore
+from dcp_inspect.values.in_memory.leaves import Leaf, leaves
+from dcp_inspect.values.in_memory.objects import likeness, serialized
+from dcp_inspect.values.in_memory.pieces import local_part
+from dcp_inspect.values.in_memory.tensors import source_of_values
+from dcp_inspect.values.in_memory.untouched import optimizers_untouched
+from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
+from dcp_inspect.values.objects import whole_bytes
+from dcp_inspect.values.reader import Origin, Reader, read_objects
+from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.source import Source
+from dcp_inspect.values.torch_values import dtype_name
+from dcp_inspect.wording import printable, quoted, some
+
+STATE_DICT = Dialect("state dict")
+
+_WORTH_SHARDING_BYTES = 2**20
+# For each checkpoint that gave a lazy state dict: by digest, the keys and ranks of its objects.
+_decoded: WeakKeyDictionary[Reader, dict[bytes, dict[str, int | None]]] = WeakKeyDictionary()
+
+
+def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[str, Any]:
+    objects = reader.read([k for k in keys if k in reader.index_for(k, rank).objects], rank)
+    known = _decoded.setdefault(reader, {})
+    for key, value in objects.items():
+        known.setdefault(likeness(value).digest, {})[key] = rank
+    return {
+        key: objects[key] if key in objects else LazyTensor.stored(Origin(reader, key, rank))
+        for key in keys
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class StateReader(Reader):
+    """The index is that of the checkpoint that a DCP export would write. The store has its objects.
+
+    A tensor is its origin as long as it is untouched, so that it costs nothing until it is read.
+    """
+
+    tensors: Mapping[str, Source | Origin]
+    made_from: Mapping[str, Sequence[Origin]]
+
+    def source(
+        self, key: str, selection: Selection | None = None, rank: int | None = None
+    ) -> Source:
+        self.require_holder(key, rank)
+        tensor = self.tensors[self.index.tensor(key).key]
+        if isinstance(tensor, Origin):
+            return tensor.reader.source(tensor.key, selection, tensor.rank)
+        return tensor if selection is None else tensor.sliced(selection)
+
+    def shards(self, key: str) -> Sequence[Source]:
+        tensor = self.index.tensor(key)
+        try:
+            return list(self.source(key).split(tensor.chunks))
+        except UNREADABLE as error:
+            return [_Unreadable(sizes, tensor.dtype, error) for _, sizes in tensor.chunks]
+
+    def origins(self) -> Mapping[str, Sequence[Origin]]:
+        return self.made_from
+
+
+@dataclass(eq=False)
+class _Unreadable(Source):
+    """It has a shape, which is enough for the frames and for preflight."""
+
+    error: CheckpointError
+
+    def sliced(self, selection: Selection) -> Source:
+        return _Unreadable(selection.counts, self.dtype, self.error)
+
+    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
+        raise self.error
+
+    def stored_items(self) -> Iterator[StoredItem]:
+        return iter(())
+
+
+class _Sharding(NamedTuple):
+    boxes: Boxes
+    ranks: Ints
+
+
+def read_state(state: Mapping[Any, Any]) -> StateReader:
+    state = _with_statefuls_called(state)
+    lazy = (leaf.value for leaf in leaves(state) if isinstance(leaf.value, LazyTensor))
+    readers = list(dict.fromkeys(origin.reader for one in lazy for origin in origins_of(one)))
+
+    def was_one_object(leaf: Leaf) -> bool:
+        # Older releases of torch, and some planners, store a dict as one object.
+        return any(leaf.key in reader.index.objects for reader in readers) and not any(
+            isinstance(inner.value, LazyTensor) for inner in leaves({"": leaf.value})
+        )
+
+    found = list(leaves(state, was_one_object))
+    if twice := [key for key, n in Counter(leaf.key for leaf in found).items() if n > 1]:
+        raise UsageError(f"The state dict has two values for {some(twice)}, once it is flattened.")
+    tensors = {leaf.key: leaf.value for leaf in found if isinstance(leaf.value, torch.Tensor)}
+    objects = {leaf.key: leaf.value for leaf in found if leaf.key not in tensors}
+    untouched, stored = _object_bytes(objects, readers)
+    world_size = max((reader.index.world_size or 1 for reader in readers), default=1)
+    label = f"<edit of {some([r.store.label for r in readers], 2)}>" if readers else "<state dict>"
+    store, index = _as_exported(found, stored, untouched, world_size, label.replace("'", ""))
+    made_from = {key: origins_of(tensor) for key, tensor in tensors.items()}
+    made_from |= {key: (origin,) for key, origin in untouched.items()}
+    return StateReader(store, index, {k: _tensor(k, t) for k, t in tensors.items()}, made_from)
+
+
+def _with_statefuls_called(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    if not any(isinstance(value, Stateful) for value in state.values()):
+        return state
+    with optimizers_untouched():
+        return {k: v.state_dict() if isinstance(v, Stateful) else v for k, v in state.items()}
+
+
+def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
+    if isinstance(tensor, LazyTensor):
+        return origins_of(tensor)[0] if is_untouched(tensor) else source_of(tensor)
+    shape, local = tuple(tensor.size()), local_part(key, tensor)
+    whole = [piece.tensor for piece in local.pieces if piece.box[1] == shape]
+    try:
+        if local.layout != "whole" and not whole and all(shape):
+            raise UnsupportedError(
+                f"{quoted(key)} is {printable(local.layout)}, so this process does not hold its "
+                "values. Gather it first, with full_tensor() or full_state_dict=True."
+            )
+        plain = tensor if all(shape) else torch.empty(shape, dtype=tensor.dtype)
+        return source_of_values(whole[0] if whole else plain, quoted(key))
+    except UnsupportedError as error:
+        return _Unreadable(shape, dtype_name(tensor.dtype), error)
+
+
+def _object_bytes(
+    objects: Mapping[str, Any], readers: Sequence[Reader]
+) -> tuple[dict[str, Origin], dict[str, bytes]]:
+    """The origins of those that are untouched, and what is to be stored for each object."""
+    untouched, stored = {}, {}
+    for key, value in objects.items():
+        try:
+            digest, placeholders = likeness(value)
+            # A placeholder can only be from a checkpoint, though none of its tensors may be here.
+            candidates = [*readers, *_decoded] if placeholders else readers
+            if origin := _same_object(key, digest, candidates):
+                untouched[key] = origin
+            elif not placeholders:
+                stored[key] = serialized(value).getvalue()
+        except Exception as error:  # pickling runs the value's own code
+            raise UsageError(f"{quoted(key)} cannot be pickled: {printable(error, 300)}") from error
+        if key not in untouched and key not in stored:
+            raise UsageError(
+                f"{quoted(key)} holds placeholders for {some(placeholders, 3)}, which can only be "
+                "written as they were stored. Leave it as state_dict(lazy=True) gave it, or drop "
+                "it, or replace it with real values."
+            )
+    originals = {key: o.reader.object(o.key, o.rank) for key, o in untouched.items()}
+    stored |= read_objects(originals, lambda one, reading: whole_bytes(one.verified_bytes(reading)))
+    return untouched, stored
+
+
+def _same_object(key: str, digest: bytes, readers: Sequence[Reader]) -> Origin | None:
+    for reader in readers:
+        if ranks := _decoded.get(reader, {}).get(digest):
+            name = key if key in ranks else next(iter(ranks))
+            return Origin(reader, name, ranks[name])
+    return None
+
+
+def _as_exported(
+    found: Sequence[Leaf],
+    objects: Mapping[str, bytes],
+    untouched: Mapping[str, Origin],
+    world_size: int,
+    label: str,
+) -> tuple[MemoryStore, Index]:
+    builder, files = IndexBuilder(), [f"__{rank}_0.distcp" for rank in range(world_size)]
+    numbers, ends = [builder.files[name] for name in files], np.zeros(world_size, np.int64)
+    contents: list[list[bytes]] = [[] for _ in files]
+    for leaf in found:
+        is_tensor = leaf.key not in objects
+        kind = (tuple(leaf.value.size()), dtype_name(leaf.value.dtype)) if is_tensor else None
+        builder.declare(leaf.key, kind, label)
+    rows, layouts = [], _RecordedLayouts()
+    for key, data in objects.items():
+        rank = min(_writer(untouched[key]), world_size - 1) if key in untouched else 0
+        rows.append((builder.keys[key], 0, 0, numbers[rank], ends.item(rank), len(data), 0))
+        contents[rank].append(data)
+        ends[rank] += len(data)
+    raw = builder.transforms[(RAW,)]
+    for leaf in (leaf for leaf in found if leaf.key not in objects):
+        model = _same_shaped_origin(leaf.value)
+        boxes, ranks = _as_stored(model) if model else _new_sharding(leaf.value, ends)
+        layouts.copy(leaf.key, model)
+        number, lengths = (
+            builder.keys[leaf.key],
+            boxes.numel * item_size(dtype_name(leaf.value.dtype)),
+        )
+        for box, rank, length in zip(boxes, ranks.tolist(), lengths.tolist(), strict=True):
+            place = numbers[rank], ends.item(rank), length
+            rows.append((number, builder.tuples[box[0]], builder.tuples[box[1]], *place, raw))
+            ends[rank] += length
+    builder.add(list(zip(*rows, strict=True)))
+    sizes = dict(zip(files, ends.tolist(), strict=True))
+    store = MemoryStore(dict(zip(files, map(b"".join, contents), strict=True)), label, sizes)
+    paths = {leaf.key: leaf.stored_path for leaf in found}
+    facts = {"dialect": STATE_DICT, "metadata_files": (), "recorded": layouts.text()}
+    return store, builder.build(store.list().files, paths=paths, **facts)
+
+
+def _writer(origin: Origin) -> int:
+    return origin.reader.object(origin.key, origin.rank).copies[0].stored.item.rank or 0
+
+
+def _same_shaped_origin(tensor: torch.Tensor) -> Origin | None:
+    for origin in origins_of(tensor):
+        if (
+            origin.reader.index_for(origin.key, origin.rank).tensors[origin.key].shape
+            == tensor.shape
+        ):
+            return origin
+    return None
+
+
+def _as_stored(origin: Origin) -> _Sharding:
+    index = origin.reader.index_for(origin.key, origin.rank)
+    entry = index.tensors[origin.key]
+    once = entry.chunks.distinct()
+    return _Sharding(entry.chunks[once], np.maximum(index.rank[entry.rows][once], 0))
+
+
+def _new_sharding(tensor: torch.Tensor, load: Ints) -> _Sharding:
+    """By rows over all ranks, as FSDP would; or whole, on the rank that has the least."""
+    shape, world_size = tuple(tensor.size()), len(load)
+    is_large = np.prod(shape) * tensor.dtype.itemsize >= _WORTH_SHARDING_BYTES
+    was_sharded = any(len(_as_stored(origin).boxes) > 1 for origin in origins_of(tensor)[:8])
+    if not shape or shape[0] < world_size or not (is_large or was_sharded):
+        return _Sharding(Boxes.whole(shape), np.array([load.argmin()]))
+    boxes = shard_boxes(shape, (world_size,), ("Shard(0)",))
+    return _Sharding(boxes[boxes.distinct()], boxes.distinct())
+
+
+class _RecordedLayouts:
+    """What `RecordingPlanner` stored of a tensor holds for one that is sharded like it."""
+
+    def __init__(self) -> None:
+        self._of_reader: dict[Reader, Mapping[str, Sequence[recorded.RecordedLayout]]] = {}
+        self._copied: dict[str, Sequence[recorded.RecordedLayout]] = {}
+
+    def copy(self, key: str, origin: Origin | None) -> None:
+        if origin is None or not (text := origin.reader.index.recorded):
+            return
+        if origin.reader not in self._of_reader:
+            self._of_reader[origin.reader] = {}
+            with suppress(CheckpointError):  # they only describe the chunks
+                self._of_reader[origin.reader] = recorded.decode(text)
+        if layouts := self._of_reader[origin.reader].get(origin.key):
+            self._copied[key] = layouts
+
+    def text(self) -> str | None:
+        return recorded.encode(self._copied) if self._copied else None
