@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from dcp_inspect.errors import UnsupportedError, UsageError
+from dcp_inspect.errors import NoOneValueError, UnsupportedError, UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.selection import Selection, slices
 from dcp_inspect.tasks import batched_by_weight
@@ -63,6 +63,16 @@ class VerifyingReader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        try:
+            self._read(plan, planner)
+        except NoOneValueError as error:
+            hint = "In a load, storage_reader(own_copies=True) gives each rank its own."
+            raise NoOneValueError(f"{error} {hint}") from None
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [(i, self._source(i)) for i in plan.items if i.type != LoadItemType.BYTE_IO]
         # Objects go first, so that a refusal leaves the target as it was.
@@ -76,9 +86,6 @@ class VerifyingReader(StorageReader):
             for hook in _TENSOR_HOOKS
         )
         self._through_buffers(self._in_place(tensors, planner) if is_stock else tensors, planner)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
 
     def _rank(self) -> int | None:
         """Whose copy counts, where ranks stored copies of their own."""

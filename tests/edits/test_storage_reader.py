@@ -1,0 +1,128 @@
+"""`dcp.load` through `Checkpoint.storage_reader`."""
+
+import argparse
+import io
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+import dcp_inspect as di
+from dcp_inspect import testing
+from tests import corpus
+from tests.reading.crafting import edited_metadata
+
+KEY = "model.embed.weight"
+
+
+def loaded(ckpt, target, planner=None, **options):
+    dcp.load(target, storage_reader=ckpt.storage_reader(**options), planner=planner)
+    return target
+
+
+def failure(ckpt, target, **options):
+    with pytest.raises(CheckpointException) as caught:
+        loaded(ckpt, target, **options)
+    return caught.value.failures[0][0]
+
+
+@pytest.mark.parametrize(
+    "case", ["fsdp2_tp_2x2", "rank_local", "zstd", "safetensors_format", "hf_sharded", "torch_1_13"]
+)
+def test_any_kind_of_checkpoint_loads(case):
+    expected = corpus.expected(case)
+    target = {key: torch.zeros_like(value) for key, value in expected.items()}
+    loaded(di.open(corpus.path(case)), target)
+    assert all(corpus.same_bits(target[key], value) for key, value in expected.items())
+
+
+class OneAtATime(dcp.DefaultLoadPlanner):
+    """As Megatron's, it has one buffer for the item under way."""
+
+    buffer = None
+
+    def resolve_tensor(self, item):
+        assert self.buffer is None
+        self.buffer = torch.empty_like(super().resolve_tensor(item))
+        return self.buffer
+
+    def commit_tensor(self, item, tensor):
+        super().resolve_tensor(item).detach().copy_(tensor)
+        self.buffer = None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, OneAtATime])
+def test_odd_targets_get_what_torch_gives_them(planner, device, tmp_path):
+    saved = {key: torch.randn(4, 6) for key in "abcd"} | {"n": [1, torch.Size([2])]}
+    corpus.save(saved | {"extra": io.BytesIO(b"xy"), "empty": torch.ones(0, 2)}, tmp_path)
+
+    def target():
+        tied, narrow = torch.zeros(4, 6, device=device), torch.zeros(4, 6, device=device).half()
+        strided = torch.nn.Parameter(torch.zeros(6, 4, device=device).T)
+        others = {"n": [], "extra": io.BytesIO(), "empty": torch.ones(0, 2)}
+        return {"a": tied, "b": tied, "c": narrow, "d": strided, **others}
+
+    ours, stock = loaded(di.open(tmp_path), target(), planner()), target()
+    dcp.load(stock, checkpoint_id=tmp_path)
+    assert all(torch.equal(ours[key], stock[key]) for key in "abcd")
+    assert (ours["n"], ours["extra"].getvalue()) == (saved["n"], b"xy")
+
+
+def test_a_foreign_class_needs_trust(tmp_path):
+    ckpt = di.open(corpus.save({"args": argparse.Namespace(lr=3), "w": torch.ones(1)}, tmp_path))
+    target = {"args": None, "w": torch.zeros(1)}
+    assert "'args' needs 'argparse.Namespace'" in str(failure(ckpt, target))
+    assert target["w"].item() == 0
+    assert loaded(ckpt, target, trust=True)["args"] == argparse.Namespace(lr=3)
+
+
+def test_a_hole_raises(tmp_path):
+    folder = corpus.copy("thread_count_2", tmp_path)
+    with edited_metadata(folder) as metadata:
+        metadata.state_dict_metadata["rows"].chunks.pop()
+    assert failure(di.open(folder), {"rows": torch.zeros(10, 4)}).code == "chunk-gap"
+
+
+def on_ranks(edit, damaged, large):
+    import psutil
+
+    def sharded(like, mesh, *placements):
+        return distribute_tensor(torch.zeros(like.shape), mesh, placements)
+
+    mesh = init_device_mesh("cpu", (3, 1))
+    target = loaded(edit, {"fused": sharded(edit["fused"], mesh, Shard(1), Replicate())})
+    with pytest.raises(CheckpointException) as caught:
+        loaded(damaged, {KEY: sharded(damaged[KEY], mesh, Shard(0), Replicate())})
+    rows, counters = sharded(large["w"], mesh, Shard(0), Replicate()), psutil.Process().io_counters
+    before = counters().read_chars
+    loaded(large, {"w": rows}, verify=False)
+    read = counters().read_chars - before
+    return target["fused"].full_tensor(), str(caught.value), read, rows.to_local().sum().item()
+
+
+def test_on_real_ranks(tmp_path):
+    ckpt = di.sample()
+    lazy, whole = ckpt.state_dict(KEY, flat=True, lazy=True)[KEY], ckpt.read(KEY)
+    edit = di.open({"fused": torch.cat([lazy, 2 * lazy]).T})
+    damaged = di.open(testing.flip_bit(ckpt, tmp_path / "bad", key=KEY))
+    (file,) = damaged.check(deep=True).findings.file.dropna()
+    large = di.open(corpus.save({"w": torch.ones(3000, 1000)}, tmp_path / "large"))
+    for fused, error, read, total in di.launch(on_ranks, 3, (edit, damaged, large), device="cpu"):
+        assert torch.equal(fused, torch.cat([whole, 2 * whole]).T.float())
+        assert KEY in error and file in error
+        assert total == 10**6 and 4e6 <= read < 4.4e6
+
+
+def test_ranks_can_take_their_own_copies(tmp_path):
+    for rank in range(2):
+        part = corpus.save({"rng": torch.full((3,), rank + 1)}, tmp_path / str(rank))
+        with edited_metadata(part) as metadata:
+            next(iter(metadata.storage_data.values())).relative_path = f"__{rank}_0.distcp"
+        (part / ".metadata").rename(tmp_path / f"__{rank}.metadata")
+        (part / "__0_0.distcp").rename(tmp_path / f"__{rank}_0.distcp")
+    ckpt, target = di.open(tmp_path), {"rng": torch.zeros(3)}
+    assert "own_copies=True" in str(failure(ckpt, target))
+    assert loaded(ckpt, target, own_copies=True)["rng"].tolist() == [1, 1, 1]
