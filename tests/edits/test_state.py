@@ -33,7 +33,12 @@ def test_a_state_in_memory_is_flattened_as_dcp_does(tmp_path):
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(3)).sum().backward()
     optimizer.step()
-    state = {"model": model, "optim": optimizer, "mixed": [torch.ones(2, 3).T, {3: "x"}], "l": [1, 2]}
+    state = {
+        "model": model,
+        "optim": optimizer,
+        "mixed": [torch.ones(2, 3).T, {3: "x"}],
+        "l": [1, 2],
+    }
     saved, live = di.open(corpus.save(state, tmp_path / "saved")), di.open(state)
     assert live.keys() == saved.keys()
     assert di.diff(saved, state).equal and di.diff(state, saved).equal
