@@ -308,6 +308,7 @@ class Checkpoint:
         rename: Rename = None,
         dtype: torch.dtype | str | None = None,
         *,
+        like: PathLike | None = None,
         exclude: Keys = None,
         salvage: bool = False,
         rank: int | None = None,
@@ -321,6 +322,7 @@ class Checkpoint:
         """Write a copy, or a part of one. It streams, and appears whole or not at all.
 
             ckpt.export("weights.safetensors", keys="model.*", dtype="bfloat16")
+            ckpt.export("hf", like="base_model")
             ckpt.export("rescued", format="dcp", salvage=True)
 
         Args:
@@ -330,6 +332,8 @@ class Checkpoint:
             keys: What to take: globs, keys or compiled regexes.
             rename: A mapping from keys to new keys, such as `preflight(...).rename`, or a function.
             dtype: Cast floating tensors to this.
+            like: A Hugging Face model's folder. Write that model's weights, with its configuration
+                and tokenizer, as a folder that `from_pretrained` loads.
             exclude: What to leave out of `keys`.
             salvage: Leave out and list the keys that are damaged. Otherwise damage is an error.
             rank: Whose copy to take where a rank-local save's copies differ.
@@ -357,6 +361,7 @@ class Checkpoint:
             placements=placements,
             weights_only=weights_only,
             sync=sync,
+            like=like,
         )
         return export(self._reader, dest, options, executor)
 

@@ -38,7 +38,7 @@ class Pickled(bytes):
 
 
 def dump(value: Any) -> bytes:
-    """None, bools, integers, text, and tuples, lists and dicts of those and of `Pickled`."""
+    """None, bools, numbers, text, and tuples, lists and dicts of those and of `Pickled`."""
     if isinstance(value, Pickled):
         return value
     if value is None or isinstance(value, bool):
@@ -49,6 +49,8 @@ def dump(value: Any) -> bytes:
         if 0 <= value < 2**31:
             return pickle.BININT + struct.pack("<i", value)
         return pickle.LONG1 + struct.pack("<Bq", 8, value)
+    if isinstance(value, float):
+        return pickle.BINFLOAT + struct.pack(">d", value)
     if isinstance(value, str):
         text = value.encode("utf-8", "surrogatepass")
         return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
@@ -56,6 +58,8 @@ def dump(value: Any) -> bytes:
         return _marked(value, pickle.TUPLE) if value else pickle.EMPTY_TUPLE
     if isinstance(value, list):
         return pickle.EMPTY_LIST + (_marked(value, pickle.APPENDS) if value else b"")
+    if not isinstance(value, dict):
+        raise TypeError(f"{type(value).__name__} is no plain value")
     parts = [part for pair in value.items() for part in pair]
     return pickle.EMPTY_DICT + (_marked(parts, pickle.SETITEMS) if parts else b"")
 
@@ -184,3 +188,8 @@ def item_layout(description: bytes, storages: Mapping[str, bytes | int]) -> ZipL
     """The archive of one chunk or object, with its records in torch's order."""
     order, version = TORCH_RECORDS.values()
     return ZipLayout({"data.pkl": description, "byteorder": order, **storages, "version": version})
+
+
+def saved_object(value: Any) -> bytes:
+    """What `torch.save` would write for a value that `dump` takes."""
+    return b"".join(data for _, data in item_layout(whole_pickle(value), {}).frame({}))

@@ -17,6 +17,26 @@ CODES = Codes(
         "step-counter-cast": Code(
             "warning", "an optimizer's `step` tensors were cast to a dtype that rounds large counts"
         ),
+        "scale-not-applied": Code(
+            "warning", "a quantized weight was cast, or exported without the scale that it needs"
+        ),
+        "optimizer-misfit": Code(
+            "warning",
+            "optimizer state names a parameter that the export lacks, or has another shape than it",
+        ),
+        "param-group-emptied": Code(
+            "warning", "the selection leaves a parameter group without parameters"
+        ),
+        "weights-left-out": Code(
+            "warning",
+            "with `like`, the base model has no place for these tensors, such as another task's "
+            "head",
+        ),
+        "weights-untied": Code(
+            "warning",
+            "with `like`, weights that the base ties differ, so the configuration no longer ties "
+            "them",
+        ),
         "object-as-bytes": Code(
             "warning", "the torch format holds this object as its stored bytes"
         ),

@@ -14,6 +14,8 @@ from dcp_inspect.errors import (
     UnsupportedError,
     UsageError,
 )
+from dcp_inspect.export.base_model import BaseModel
+from dcp_inspect.export.optimizers import Optimizers
 from dcp_inspect.export.options import CASTABLE, ExportOptions
 from dcp_inspect.export.survey import survey
 from dcp_inspect.formats import dtypes
@@ -54,16 +56,22 @@ class Contents:
                 '"dcp" for objects.'
             )
         chosen = [key for key in chosen if holds_objects or key not in index.objects]
-        self.names = renamed(chosen, options.rename, set(every_key))  # in saved order
-        self.paths = new_paths(self.names, index.paths) if holds_objects else {}  # by new name
+        names = renamed(chosen, options.rename, set(every_key))
         if options.rank is not None and index.keys:
             reader.require_holder(index.keys[0], options.rank)
-        self.survey = survey(reader, options, chosen, executor)
+        self.base = None if options.like is None else BaseModel(options.like)
+        if self.base:
+            names = self.base.weights(reader, names, options.rank)
+            self.not_carried = []  # only the model was asked for
+        self.optimizers = Optimizers(reader, names, options.rank)
+        self.names = self.optimizers.names  # by key, in saved order
+        self.paths = new_paths(self.names, index.paths) if holds_objects else {}  # by new name
+        self.survey = survey(reader, options, list(self.names), executor)
         self.errors: dict[str, CheckpointError] = {}
         self.planned: list[ExportedTensor] = []
         for error in self.survey.blind_spots.values():
             self._require_salvage(error)
-        for key in chosen:
+        for key in self.names:
             try:
                 self._plan(key)
             except UNREADABLE as error:

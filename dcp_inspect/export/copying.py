@@ -138,9 +138,13 @@ class Output(_OpenFiles):
             for unit, answer in answers:
                 if isinstance(answer, CheckpointError):
                     contents.lose(unit.detail, answer)
-                else:
-                    self.unverified += answer[1]
-                    yield unit.detail, answer[0]
+                    continue
+                stored, lacks_checksum = answer
+                self.unverified += lacks_checksum
+                if data := contents.optimizers.rewritten.get(unit.detail):
+                    item = stored.item._replace(file_length=len(data), transforms=())
+                    stored = ItemBytes(stored.store, item, data)
+                yield unit.detail, stored
 
     def copy_bytes(self, stored: ItemBytes, start: int, length: int, file: str, at: int) -> int:
         """Returns their CRC."""

@@ -11,6 +11,7 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
 from dcp_inspect.keys.selecting import Keys, Rename
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.wording import quoted, some
 
 Format = Literal["safetensors", "torch", "dcp"]
@@ -48,12 +49,14 @@ class ExportOptions:
     placements: PlacementsSpec | None = None
     weights_only: bool = True
     sync: bool = False
+    like: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             raise UsageError(f"`format` is one of {some(FORMATS)}, and not {quoted(self.format)}.")
         particular = (
             ("max_shard_size", self.max_shard_size is not None, "safetensors"),
+            ("like", self.like is not None, "safetensors"),
             ("mesh", self.mesh is not None, "dcp"),
             ("placements", self.placements is not None, "dcp"),
             ("weights_only", not self.weights_only, "torch"),
@@ -66,6 +69,8 @@ class ExportOptions:
                 "Pre-sharding needs both `mesh` and `placements`, as in mesh={'dp': 8}, "
                 "placements=['Shard(0)']."
             )
+        if self.like is not None and self.salvage:
+            raise UsageError("`like` needs every weight of the model, so it cannot `salvage`.")
         self.shard_bytes()
 
     def shard_bytes(self) -> int:

@@ -16,6 +16,7 @@ from dcp_inspect.export.contents import Contents, damage_code
 from dcp_inspect.export.copying import Output
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.keys.roles import share_by_role
+from dcp_inspect.keys.scales import scales
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 if TYPE_CHECKING:
@@ -50,7 +51,9 @@ class ExportReport(Report):
             if key not in contents.errors
         ]
         # A seal is of the source's bytes, and so of no use beside the copy.
-        side_files = [name for name in reader.side_files() if name != seal.NAME]
+        side_files = [
+            name for name in reader.side_files() if name != seal.NAME and not contents.base
+        ]
         self._left_out = list(_left_out(contents, side_files))
         self._complete = not (contents.errors or survey.blind_spots)
         self._kept = "" if self._complete else share_by_role(reader.index, contents.names, kinds)
@@ -58,6 +61,10 @@ class ExportReport(Report):
         findings = (
             *_losses(contents),
             *_casts(contents, output),
+            *_unscaled(contents),
+            *contents.optimizers.findings,
+            *contents.optimizers.misfits({key: shape for key, (shape, _) in kinds.items()}),
+            *(contents.base.findings if contents.base else ()),
             *output.findings,
             *_omissions(contents, side_files),
             *survey.findings,
@@ -164,6 +171,26 @@ def _casts(contents: Contents, output: Output) -> Iterator[Finding]:
             f"{contents.options.dtype}, in which large counts are rounded and stop growing.",
             "Export the optimizer's state without `dtype` if you will resume from it.",
         )
+
+
+def _unscaled(contents: Contents) -> Iterator[Finding]:
+    exported = {tensor.key: tensor for tensor in contents.tensors()}
+
+    def is_changed(key: str) -> bool:
+        return key not in exported or exported[key].dtype != exported[key].source.dtype
+
+    for key, scale in scales(contents.reader.index.tensors).items():
+        if key in exported and (is_changed(key) or is_changed(scale)):
+            fate = "was cast" if scale in exported else "is not in the export"
+            what = f"It was cast to {exported[key].dtype} without that" if is_changed(key) else ""
+            yield CODES.finding(
+                "scale-not-applied",
+                f"{quoted(key)} is quantized: its true values are the stored ones times the scale "
+                f"{quoted(scale)}. {what or f'The scale {fate}'}, so the export lacks them.",
+                "Export both as they are, without `dtype`. Or dequantize the weight first: take "
+                "state_dict(lazy=True), multiply each block by its scale, and export open(state).",
+                key,
+            )
 
 
 def _omissions(contents: Contents, side_files: Sequence[str]) -> Iterator[Finding]:

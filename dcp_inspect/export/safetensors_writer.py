@@ -25,10 +25,10 @@ def write(contents: Contents, output: Output) -> Path:
     tensors = contents.tensors()
     _require_storable(tensors)
     if output.name.lower().endswith(".safetensors"):
-        if contents.options.max_shard_size is not None:
+        if contents.base or contents.options.max_shard_size is not None:
             raise UsageError(
-                "`max_shard_size` is for a folder, and a name that ends in .safetensors is one "
-                "file."
+                f"`{'like' if contents.base else 'max_shard_size'}` is for a folder, and a name "
+                "that ends in .safetensors is one file."
             )
         _write_files({"model.safetensors": tensors}, output)
         return output.folder / "model.safetensors"
@@ -47,6 +47,9 @@ def write(contents: Contents, output: Output) -> Path:
     weight_map = {tensor.name: file for file, group in files.items() for tensor in group}
     text = json.dumps({"metadata": totals, "weight_map": weight_map}, indent=2)
     (output.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
+    if contents.base:
+        for name, data in contents.base.companions([(t.dtype, t.shape) for t in tensors]):
+            (output.folder / name).write_bytes(data)
     return output.folder
 
 

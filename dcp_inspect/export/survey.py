@@ -17,7 +17,10 @@ from dcp_inspect.formats.index import Index
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, some
 
-_PASSED_ON = ("overwrite-suspected", "steps-disagree", "seal-corrupt", "seal-too-new", "seal-stale")
+_PASSED_ON = (
+    *("overwrite-suspected", "steps-disagree", "recovered", "key-unproven"),
+    *("seal-corrupt", "seal-too-new", "seal-stale"),
+)
 # A deep check, for a seal or a salvage, reads all of the checkpoint, whatever is selected.
 _CHEAP_BYTES, _WORTHWHILE_SHARE = 10**9, 0.1
 

@@ -32,8 +32,9 @@ def test_tensors_equal_the_truth(case, tmp_path):
 @pytest.mark.parametrize("case", corpus.HEALTHY)
 def test_dcp_keeps_objects_nesting_and_chunks(case, tmp_path):
     source = di.open(corpus.roots(case)[-1])
-    path = export(source, tmp_path, "dcp").path
-    copy = di.open(path)
+    report = export(source, tmp_path, "dcp")
+    assert "optimizer-misfit" not in set(report.findings.code)
+    copy = di.open(path := report.path)
     assert copy.check(deep=True).ok
     assert copy.keys() == source.keys() and copy.world_size == (source.world_size or 1)
     for key in source.objects.key:

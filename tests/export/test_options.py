@@ -110,7 +110,7 @@ def test_torchs_converter_nests_a_renamed_dcp_export(ckpt, tmp_path):
     rename = lambda key: key.replace("optim.", "adam.").replace("embed", "tokens")  # noqa: E731
     dcp_to_torch_save(export(ckpt, tmp_path, "dcp", rename=rename).path, tmp_path / "state.pt")
     state, before = torch.load(tmp_path / "state.pt"), ckpt.state_dict()
-    assert state["adam"]["param_groups"] == before["optim"]["param_groups"]
+    assert repr(state["adam"]["param_groups"]) == rename(repr(before["optim"]["param_groups"]))
     moment = state["adam"]["state"]["tokens.weight"]["exp_avg"]
     assert torch.equal(moment, before["optim"]["state"]["embed.weight"]["exp_avg"])
     assert torch.equal(state["model"]["tokens.weight"], before["model"]["embed.weight"])
@@ -157,6 +157,25 @@ def test_a_cast_leaves_other_kinds_of_tensor_alone(tmp_path):
 def test_casting_step_counters_is_pointed_out(ckpt, tmp_path):
     codes = set(export(ckpt, tmp_path, "dcp", dtype="bfloat16").findings.code)
     assert codes == {"step-counter-cast"}
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ({}, False),
+        ({"dtype": "bfloat16"}, True),
+        ({"exclude": "*_inv"}, True),
+        ({"keys": "w"}, False),
+    ],
+)
+def test_a_scaled_weight_needs_its_scale(options, warned, tmp_path):
+    weight = torch.ones(4, 4).to(torch.float8_e4m3fn)
+    state = {"a.weight": weight, "a.weight_scale_inv": torch.ones(1, 1), "w": weight.clone()}
+    findings = export(saved(state, tmp_path), tmp_path, "file", **options).findings
+    assert (
+        findings[["code", "key"]].to_numpy().tolist()
+        == [["scale-not-applied", "a.weight"]] * warned
+    )
 
 
 def test_a_dtype_that_safetensors_lacks(tmp_path):

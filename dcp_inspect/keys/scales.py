@@ -1,0 +1,23 @@
+"""Float8 and int8 weights that mean nothing without a scale, which is saved beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dcp_inspect.formats.index import TensorEntry
+
+_AFTER_THE_KEY = ("_scale_inv", "_scale", "_scales", ".scale", "._scale", ".scale_inv")
+_INSTEAD_OF_WEIGHT = ("scale_weight", "scale_inv", "scale", "scales")
+
+
+def scales(tensors: Mapping[str, TensorEntry]) -> dict[str, str]:
+    """The key of each scaled weight's scale. The true values are the product of the two."""
+    found = {}
+    for key, tensor in tensors.items():
+        if tensor.dtype.startswith("float8") or tensor.dtype == "int8":
+            names = [key + ending for ending in _AFTER_THE_KEY]
+            if key.rpartition(".")[2] == "weight":
+                names += [key.removesuffix("weight") + name for name in _INSTEAD_OF_WEIGHT]
+            if scale := next((name for name in names if name in tensors), None):
+                found[key] = scale
+    return found
