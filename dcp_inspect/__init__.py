@@ -21,7 +21,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.catalog.summary import Summary
     from dcp_inspect.check.report import CheckReport
-    from dcp_inspect.checkpoint import Checkpoint, diff, open, sample, scan
+    from dcp_inspect.checkpoint import Checkpoint, diff, open, recover, sample, scan
     from dcp_inspect.compare.diff import Diff
     from dcp_inspect.display.report import Report
     from dcp_inspect.export.report import ExportReport
@@ -74,6 +74,7 @@ __all__ = [
     "launch",
     "open",
     "playground",
+    "recover",
     "roundtrip",
     "roundtrip_matrix",
     "sample",
@@ -86,7 +87,7 @@ _HOMES = {
     "catalog.load_plan": ("LoadPlan",),
     "catalog.summary": ("Summary",),
     "check.report": ("CheckReport",),
-    "checkpoint": ("Checkpoint", "diff", "open", "sample", "scan"),
+    "checkpoint": ("Checkpoint", "diff", "open", "recover", "sample", "scan"),
     "compare.diff": ("Diff",),
     "display.report": ("Report",),
     "export.report": ("ExportReport",),

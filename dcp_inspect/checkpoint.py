@@ -17,7 +17,7 @@ from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.options import ExportOptions, Format, target_dtype
 from dcp_inspect.formats.index import Index
-from dcp_inspect.formats.locate import open_index
+from dcp_inspect.formats.locate import find_folder, open_index
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.keys.selecting import Keys, Rename, nest, select
 from dcp_inspect.storage.paths import PathLike, store_at
@@ -96,6 +96,11 @@ class Checkpoint:
     def side_files(self) -> tuple[str, ...]:
         """The other files in the folder, such as `common.pt`. `read` decodes them."""
         return self._reader.side_files()
+
+    @property
+    def unproven_keys(self) -> tuple[str, ...]:
+        """After `recover`, the keys whose bytes could be those of another key of the same shape."""
+        return tuple(self._index.recovery.unproven) if self._index.recovery else ()
 
     def keys(self, keys: Keys = None) -> list[str]:
         """The flat keys of tensors and objects in saved order, or those that `keys` selects."""
@@ -414,6 +419,42 @@ def open(
         checkpoint._reader = reader
         return checkpoint
     return Checkpoint(*open_index(path, storage_options), mesh)
+
+
+def recover(
+    path: PathLike,
+    like: Checkpoint | PathLike | None = None,
+    *,
+    keep_unproven: bool | None = None,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Open a save that died before its metadata was written. Nothing is written.
+
+        ckpt = di.recover("run/step_200")
+        ckpt.check(deep=True)  # the evidence, and what is lost or unproven
+        ckpt.export("run/step_200_recovered", format="dcp", salvage=True)
+
+    Args:
+        path: The save's folder or URL. One that has its metadata is simply opened.
+        like: Another save of the same job, which says in what order the items lie. The default is
+            the nearest sound step beside `path`. A complete `.metadata.tmp` needs none.
+        keep_unproven: Whether keys that could have changed places with others of their shape can be
+            read. By default they can, unless the order of the items is in doubt.
+        executor: Runs the reading.
+        storage_options: For fsspec.
+    """
+    from dcp_inspect.check.recovery import rebuild
+    from dcp_inspect.runs.neighbours import nearest_sound
+
+    store, listing, _ = find_folder(path, storage_options)
+    index = rebuild.own_index(store, listing.files)
+    if index is None:
+        other = (
+            nearest_sound(store) if like is None else as_checkpoint(like, storage_options)._reader
+        )
+        index = rebuild.index_like(store, listing.files, other, keep_unproven, executor)
+    return Checkpoint(store, index)
 
 
 def sample(*, mesh: MeshSpec | None = None) -> Checkpoint:

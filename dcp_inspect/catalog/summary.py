@@ -147,6 +147,8 @@ def _cautions(index: Index) -> list[str]:
         - dtypes.NAMES,
     }
     cautions = [f"{label}: {some(sorted(found))}." for label, found in lists.items() if found]
+    if index.recovery:
+        cautions.append(index.recovery.evidence)
     if hidden:
         cautions.append(
             "There is rank-local metadata too, so two saves went to this folder. `.metadata` is "

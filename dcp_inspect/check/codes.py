@@ -6,10 +6,11 @@ CODES = Codes(
     {
         "metadata-missing": Code(
             "error",
-            "data files, but no `.metadata`: `cp dir/*`, another node's disk, or a failed save",
+            "data files, but no `.metadata`: `cp dir/*`, another node's disk, or a failed save. "
+            "Try `recover`",
         ),
         "metadata-unfinished": Code(
-            "error", "only `.metadata.tmp`: the save was killed in its last step"
+            "error", "only `.metadata.tmp`: the save was killed in its last step. Use `recover`"
         ),
         "metadata-truncated": Code("error", "a metadata file ends early"),
         "metadata-corrupt": Code(
@@ -107,6 +108,19 @@ CODES = Codes(
         ),
         "rank-state-stored-once": Code(
             "warning", "a key named like RNG or data-loader state is stored once for several ranks"
+        ),
+        "recovered": Code(
+            "info", "`recover` opened this checkpoint, on the evidence that the message gives"
+        ),
+        "key-unproven": Code(
+            "warning",
+            "a recovered key reads, but nothing shows that it has not changed places with another"
+            " of its shape",
+        ),
+        "key-withheld": Code(
+            "error",
+            "a recovered key does not read: it has changed places, or is unproven while the order"
+            " is in doubt",
         ),
         "seal-mismatch": Code(
             "error",

@@ -29,6 +29,8 @@ SEPARATE_FINDINGS = 16
 NAMED_CASUALTIES = 8
 RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
 LFS_PULL = "Run `git lfs pull` in the clone."
+_RECOVER = "Copy it from where it was saved or, if it was never written, use recover(path)."
+_CURES = {"lfs-pointer": LFS_PULL, "metadata-missing": _RECOVER, "metadata-unfinished": _RECOVER}
 
 
 class Casualty(NamedTuple):
@@ -64,7 +66,7 @@ class Fault:
     @classmethod
     def of(cls, error: DamageError, file: str | None, regions: tuple[Casualty, ...] = ()) -> Fault:
         """The error's own message has the cause and the particular cure."""
-        fix = LFS_PULL if error.code == "lfs-pointer" else RESTORE
+        fix = _CURES.get(error.code, RESTORE)
         return cls(error.code, str(error), fix, instead="error", file=file, regions=regions)
 
 

@@ -15,6 +15,7 @@ from dcp_inspect.check.chunks import check_chunks
 from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, findings
 from dcp_inspect.check.metadata_files import check_metadata_files
+from dcp_inspect.check.recovery.rebuild import report_recovery
 from dcp_inspect.check.seal_file import Seal
 from dcp_inspect.errors import DamageError, NotFoundError
 from dcp_inspect.findings import Aspect, Outcome
@@ -120,6 +121,7 @@ def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[No
 
 
 def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
+    report_recovery(exam)
     check_metadata_files(exam)
     check_chunks(exam)
     files.check_files(exam, thorough)

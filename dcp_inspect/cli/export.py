@@ -1,9 +1,10 @@
-"""export."""
+"""export and recover."""
 
 from __future__ import annotations
 
 import argparse
 import warnings
+from typing import TYPE_CHECKING
 
 from dcp_inspect.cli.common import (
     FAULTS_FOUND,
@@ -17,6 +18,9 @@ from dcp_inspect.cli.common import (
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
 
+if TYPE_CHECKING:
+    from dcp_inspect.export.report import ExportReport
+
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "export", _export, "write a copy as safetensors, torch or DCP")
@@ -27,6 +31,7 @@ def register(commands: Commands) -> None:
     add_keys(parser)
     add("--exclude", action="extend", nargs="+", metavar="GLOB", help="leave out these keys")
     add_renaming(parser)
+    add("--like", metavar="BASE", help="a Hugging Face model's folder, for from_pretrained")
     add("--dtype", help="cast floating tensors, as in bfloat16")
     add("--salvage", action="store_true", help="export what is intact; exit 1 if anything is not")
     add("--rank", type=int, help="whose copy to take where a rank-local save's copies differ")
@@ -46,6 +51,18 @@ def register(commands: Commands) -> None:
     )
     add("--sync", action="store_true", help="wait for the disk, so that a power cut loses nothing")
 
+    about = "rebuild a save that died before its metadata was written"
+    parser = add_command(commands, "recover", _recover, about)
+    add = parser.add_argument
+    add("path", help="the folder or URL with its data files")
+    add("dest", help="a new folder, for a DCP checkpoint of all that can be recovered")
+    add("--like", metavar="STEP", help="another save of the job; by default the nearest sound one")
+    add(
+        "--keep-unproven",
+        action=argparse.BooleanOptionalAction,
+        help="keep keys that could have changed places; by default, unless the order is in doubt",
+    )
+
 
 def _export(args: argparse.Namespace) -> int:
     checkpoint = opened(args)
@@ -57,6 +74,7 @@ def _export(args: argparse.Namespace) -> int:
             args.keys,
             renaming(args, checkpoint.keys()),
             args.dtype,
+            like=args.like,
             exclude=args.exclude,
             salvage=args.salvage,
             rank=args.rank,
@@ -66,6 +84,19 @@ def _export(args: argparse.Namespace) -> int:
             weights_only=args.weights_only,
             sync=args.sync,
         )
+    return _shown(report, args)
+
+
+def _recover(args: argparse.Namespace) -> int:
+    from dcp_inspect.checkpoint import recover
+
+    checkpoint = recover(
+        args.path, args.like, keep_unproven=args.keep_unproven, storage_options=args.storage_options
+    )
+    return _shown(checkpoint.export(args.dest, "dcp", salvage=True, sync=True), args)
+
+
+def _shown(report: ExportReport, args: argparse.Namespace) -> int:
     if args.json:
         print_json(report.to_dict())
     else:

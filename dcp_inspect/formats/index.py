@@ -26,6 +26,8 @@ RAW = "dcp_inspect.raw"
 """The item is the tensor's bytes, row-major and little-endian."""
 IN_SAFETENSORS = "dcp_inspect.safetensors"
 """`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
+WITHHELD = "dcp_inspect.withheld"
+"""A recovered item that is sound, but may be another key's. It is not read."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ class Dialect:
     loads_by_slices: bool = False
     """torch maps the files and reads just what a rank needs, and not whole items."""
     needs_hugging_face_reader: bool = False
+
+
+class Recovery(NamedTuple):
+    """Why an index is believed, where the save did not leave one."""
+
+    evidence: str
+    unproven: Mapping[str, str]  # keys that can be read, with the reason for doubt
+    withheld: Mapping[str, str]  # keys that cannot
 
 
 class Item(NamedTuple):
@@ -122,6 +132,7 @@ class Index:
     unreadable_files: Mapping[str, DamageError] = field(default_factory=dict)
     # Keys that a safetensors index names but no readable file holds, with the file it names.
     lost_keys: Mapping[str, str] = field(default_factory=dict)
+    recovery: Recovery | None = None
 
     @cached_property
     def rank(self) -> Ints:

@@ -12,7 +12,7 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Item
+from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, WITHHELD, Item
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.storage.checksums import SUMMED_BYTES, crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
@@ -35,6 +35,8 @@ class ItemBytes:
             raise self.damage("the metadata has no storage entry for it", "no-storage-entry")
         if item.file_offset < 0 or item.file_length < 0:
             raise self.damage("the metadata gives it a negative byte range", "metadata-corrupt")
+        if item.transforms == (WITHHELD,):
+            raise self.damage("the bytes recovered for it may be another key's", "key-withheld")
         self._file = item.file
 
     def hold(self) -> None:

@@ -25,13 +25,21 @@ from dcp_inspect.wording import near_names, some
 def open_index(
     path: PathLike, storage_options: Mapping[str, Any] | None = None
 ) -> tuple[Store, Index]:
+    store, listing, file = find_folder(path, storage_options)
+    return store, read_index(store, listing.files, file)
+
+
+def find_folder(
+    path: PathLike, storage_options: Mapping[str, Any] | None
+) -> tuple[Store, Listing, str | None]:
+    """With the file in it that the path names, if any."""
     store = store_at(path, storage_options)
     listing, file = store.list(), None
     if listing is None:
         store, listing, file = _folder_of_file(store)
     elif not is_checkpoint(listing.files):
         store, listing = _only_checkpoint_below(store, listing)
-    return store, read_index(store, listing.files, file)
+    return store, listing, file
 
 
 def checkpoints_below(

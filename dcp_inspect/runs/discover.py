@@ -99,11 +99,13 @@ def saves(places: Iterable[Place]) -> list[list[Place]]:
     for place in places:
         grouped.setdefault(place.save, []).append(place)
     numbered = [parts for parts in grouped.values() if parts[0].step is not None]
-    return numbered or sorted(grouped.values(), key=lambda parts: max(map(_written, parts)))
+    return numbered or sorted(
+        grouped.values(), key=lambda parts: max(last_written(p.store) for p in parts)
+    )
 
 
-def _written(place: Place) -> float:
-    listing = place.store.list()
+def last_written(store: Store) -> float:
+    listing = store.list()
     return max((info.modified or 0 for info in listing.files.values()), default=0) if listing else 0
 
 
@@ -132,9 +134,9 @@ def _in_order(places: list[Place]) -> list[Place]:
 
 def _place(root: Store, store: Store) -> Place:
     folders = tuple(store.label.removeprefix(root.join("")).split("/"))
-    if found := _find_step(folders):
+    if found := find_step(folders):
         return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
-    depth = max((at + 1 for at, name in enumerate(folders) if not _is_part(name)), default=0)
+    depth = max((at + 1 for at, name in enumerate(folders) if not is_part(name)), default=0)
     return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
 
 
@@ -155,7 +157,7 @@ def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
     runs = {place.run for place in places if place.save and place.step is not None}
     for parent in {run[:-1] for run in runs}:
         for name in (below(root, parent).list() or Listing({}, [])).folders:
-            save, found = (*parent, name), _find_step([name])
+            save, found = (*parent, name), find_step([name])
             if save in known or (*parent, _scheme(name)) not in runs or not found:
                 continue
             store = below(root, save)
@@ -184,7 +186,7 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
         fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
         # A part of another name, such as an export, is due only if it has always been there.
         constant = set.intersection(*held[: fullest + 1]) if fullest else set()
-        due = constant | {part for part in held[fullest] if all(map(_is_part, part))}
+        due = constant | {part for part in held[fullest] if all(map(is_part, part))}
         for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
             for part in due - present if present < held[fullest] else ():
                 store = below(root, (*first.save, *part))
@@ -193,9 +195,9 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
                 yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")
 
 
-def _find_step(folders: Sequence[str]) -> tuple[int, int] | None:
+def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
     """The position of the folder that names a step, and that step. The innermost one wins."""
-    named = [(at, name) for at, name in enumerate(folders) if not _is_part(name)][::-1]
+    named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
     for at, name in named:
         if (step := _told_step(name)) is not None:
             return at, step
@@ -208,7 +210,7 @@ def _find_step(folders: Sequence[str]) -> tuple[int, int] | None:
 def _own_step(root: Store) -> int | None:
     """Of a folder that was given by itself, whose other ancestors may be called anything."""
     folders = os.path.normpath(root.location).split(os.sep)
-    return _told_step(next((name for name in reversed(folders) if not _is_part(name)), ""))
+    return _told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
 
 
 def _told_step(name: str) -> int | None:
@@ -226,7 +228,7 @@ def _epoch(folders: Sequence[str]) -> int | None:
     return _number(found[1]) if found else None
 
 
-def _is_part(name: str) -> bool:
+def is_part(name: str) -> bool:
     """Whether this names one of a step's checkpoints, and not the step."""
     return _PART.fullmatch(name) is not None
 

@@ -71,9 +71,8 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
     if unfinished:
         return MissingFileError(
             f"{store.quoted()} has only {some(unfinished)} and no `.metadata`: the save was "
-            "killed in its last step, while it wrote the metadata, or is still running. If the "
-            "temporary file is complete, a copy of the folder with `.tmp` taken off its name "
-            "will open; check that copy with deep=True.",
+            "killed in its last step, while it wrote the metadata, or is still running. Once it "
+            "has ended, recover(path) or `dcp-inspect recover` opens it.",
             "metadata-unfinished",
         )
     data_files = counted(sum(map(names.is_data, files)), "data file")
@@ -83,7 +82,8 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
         if renamed
         else "Either the save failed or is still running, since it is written last, or a copy left "
         "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
-        "disk. Data files hold no keys or shapes, so without it use another checkpoint."
+        "disk. If it is gone, recover(path) or `dcp-inspect recover` finds the items by the step "
+        "before."
     )
     return MissingFileError(
         f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",

@@ -1,0 +1,1 @@
+"""Open a save that died before its metadata was written."""

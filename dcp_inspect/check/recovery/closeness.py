@@ -1,0 +1,116 @@
+"""Have items of one shape changed places? Compare each with every predecessor of that shape.
+
+Values are compared by their distance. Samples that are large enough are also compared by their
+pattern, which says of each element whether it is above the median. That survives a change of scale,
+as in Adam's moments, and one outlier cannot decide it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import log, sqrt
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.check.examination import Mask
+from dcp_inspect.geometry.boxes import Ints
+
+Samples = NDArray[np.float64]
+
+PATTERN_ELEMENTS = 32
+_CLOSER, _CLOSER_WITH_FEW_ELEMENTS = 0.5, 0.25
+_SAME_PATTERN = 0.6
+_PAIRS_AT_ONCE = 2**21
+
+
+class Placing(NamedTuple):
+    """An entry for each item that was found."""
+
+    proven: Mask
+    belongs_at: Ints  # the other place whose predecessor it clearly continues, or -1
+    by_pattern: Mask  # whether that is known from a pattern, which chance does not produce
+
+
+class _Nearest(NamedTuple):
+    """Distances from each found item, whose place has the same number."""
+
+    own: Samples  # to the predecessor of its place
+    rival: Samples  # to the nearest other predecessor
+    rival_place: Ints
+    claimant: Samples  # from the predecessor of its place to the nearest other item
+
+
+def placing(found: Samples, before: Samples, contents: Ints) -> Placing:
+    """A row for each item. `before` goes on with the predecessors of the items that are lost.
+
+    `contents` is equal for items with equal bytes, whose places it does not matter to tell apart.
+    """
+    count, width = found.shape
+    places = np.arange(count)
+    # Gram matrices lose what is small beside the largest, so what is common to all is taken out.
+    centre = np.median(before, axis=0)
+    values = _nearest(found - centre, before - centre, contents, _distances)
+    closer = _CLOSER if width >= PATTERN_ELEMENTS else _CLOSER_WITH_FEW_ELEMENTS
+    proven = values.own < closer * np.minimum(values.rival, values.claimant)
+    # Where one item fits another's place better than its own, neither place is certain.
+    proven &= ~np.isin(places, values.rival_place[values.rival < closer * values.own])
+    belongs_at = _cycles(np.where(values.rival < closer * values.own, values.rival_place, -1))
+    by_pattern = np.zeros(count, bool)
+    if width >= PATTERN_ELEMENTS:
+        # Here a distance is 1 minus the correlation.
+        shapes = _nearest(_patterns(found), _patterns(before), contents, lambda a, b: 1 - a @ b.T)
+        chance = (2 + sqrt(4 * log(len(before)))) / sqrt(width)
+        lead = np.minimum(np.minimum(shapes.rival, shapes.claimant), 1 - chance) - shapes.own
+        proven |= lead > 2 / sqrt(width)
+        taken = np.isin(shapes.rival_place, places[proven])
+        by_pattern = 1 - shapes.rival > np.maximum(_SAME_PATTERN, abs(1 - shapes.own) + chance)
+        by_pattern &= ~proven & ~taken
+        belongs_at = np.where(by_pattern, shapes.rival_place, belongs_at)
+    belongs_at[proven] = -1
+    # Equal items in all the places that are left cannot be in the wrong ones.
+    left = contents[~proven]
+    if len(set(left.tolist())) == 1 and (len(left) > 1 or len(before) == count):
+        return Placing(np.ones(count, bool), np.full(count, -1), np.zeros(count, bool))
+    return Placing(proven, belongs_at, by_pattern)
+
+
+def _nearest(
+    found: Samples,
+    before: Samples,
+    contents: Ints,
+    distances: Callable[[Samples, Samples], Samples],
+) -> _Nearest:
+    count = len(found)
+    near = _Nearest(np.empty(count), np.empty(count), np.empty(count, int), np.full(count, np.inf))
+    step = max(1, _PAIRS_AT_ONCE // len(before))
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
+        table = distances(found[rows], before)
+        near.own[rows] = table.diagonal(start)[: count - start]
+        table[:, :count][contents[rows, None] == contents] = np.inf
+        near.rival[rows], near.rival_place[rows] = table.min(axis=1), table.argmin(axis=1)
+        np.minimum(near.claimant, table[:, :count].min(axis=0), out=near.claimant)
+    return near
+
+
+def _distances(first: Samples, second: Samples) -> Samples:
+    """Never less than their rounding error, so that rounding decides nothing."""
+    squares = (first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1)
+    distances: Samples = np.sqrt(np.maximum(squares - 2 * first @ second.T, 1e-13 * squares))
+    return distances
+
+
+def _patterns(samples: Samples) -> Samples:
+    signs = np.sign(samples - np.median(samples, axis=1, keepdims=True))
+    signs -= signs.mean(axis=1, keepdims=True)
+    patterns: Samples = signs / np.maximum(np.linalg.norm(signs, axis=1, keepdims=True), 1e-9)
+    return patterns
+
+
+def _cycles(moves: Ints) -> Ints:
+    """The moves that return to where they began. A counter that passes another one is no swap."""
+    while (stray := (moves >= 0) & ~np.isin(np.arange(len(moves)), moves)).any():
+        moves = np.where(stray, -1, moves)
+    return moves

@@ -1,0 +1,296 @@
+"""A save without its metadata gives each key its own values, or none."""
+
+import io
+import itertools
+import os
+import pickle
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import fsspec
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import dcp_inspect as di
+from dcp_inspect.cli import main
+from tests import corpus, versions
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+STEPS = (10, 11, 60)
+
+
+def train(folder):
+    """FSDP2 on two ranks, with two files for each, and objects that grow."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    blocks = [(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()) for _ in range(4)]
+    model = nn.Sequential(*itertools.chain(*blocks), nn.Linear(32, 3))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+    for step in range(1, STEPS[-1] + 1):
+        batch = torch.randn(16, 32)
+        (loss := (model(batch) - batch[:, :3]).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        if step in STEPS:
+            torch.save(torch.ones(step), nested := io.BytesIO())
+            state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+            state |= {"step": step, "losses": tuple(losses), "nested": nested}
+            writer = dcp.FileSystemWriter(f"{folder}/step_{step}", sync_files=False, thread_count=2)
+            dcp.save(state, storage_writer=writer)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    di.launch(train, 2, (str(folder),), device="cpu")
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """Step 11 has lost its metadata."""
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "step_11" / ".metadata").unlink()
+    return folder
+
+
+def codes(report):
+    return set(report.findings.code)
+
+
+def assert_never_wrong(ckpt, truth):
+    """Returns the keys that read."""
+    truth = truth if isinstance(truth, di.Checkpoint) else di.open(truth)
+    intact = ckpt.check().intact_keys
+    assert di.diff(ckpt, truth, keys=intact).equal
+    for key in set(ckpt) - set(intact):
+        with pytest.raises(di.DamageError):
+            ckpt.read(key)
+    return set(intact)
+
+
+@pytest.mark.parametrize("step", [11, 60])
+def test_every_key_comes_back(step, run, trained):
+    (run / f"step_{step}" / ".metadata").unlink(missing_ok=True)
+    before = sorted(run.rglob("*"))
+    ckpt = di.recover(run / f"step_{step}")
+    assert di.diff(ckpt, trained / f"step_{step}").equal and ckpt.read("step") == step
+    report = ckpt.check(deep=True)
+    assert report.ok and codes(report) <= {"recovered", "key-unproven"}
+    assert all("Recovered" in repr(told) and "step_10" in repr(told) for told in (ckpt, report))
+    assert not {f"model.{layer}.weight" for layer in (0, 3, 6, 9)} & set(ckpt.unproven_keys)
+    assert sorted(run.rglob("*")) == before
+
+
+def test_unproven_keys_are_marked_or_withheld(run, trained):
+    (run / "step_60" / ".metadata").unlink()
+    unproven = di.recover(run / "step_60").unproven_keys
+    assert "optim.state.3.weight.exp_avg" in unproven
+    strict = di.recover(run / "step_60", keep_unproven=False)
+    assert assert_never_wrong(strict, trained / "step_60") == set(strict) - set(unproven)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_cut_and_absent_files_lose_only_their_own(seed, run, trained):
+    rng, truth = random.Random(seed), di.open(trained / "step_11")
+    gone, *cut = rng.sample(sorted(set(truth.shards.file)), 3)
+    for folder in (run / "step_11", shutil.copytree(truth.path, run.parent / "described")):
+        (folder / gone).unlink()
+        ends = truth.shards.query("file == @cut[0]").file_offset.tolist()
+        os.truncate(folder / cut[0], random.Random(seed).choice(ends))
+        os.truncate(folder / cut[1], (folder / cut[1]).stat().st_size * (seed + 1) // 5)
+    ckpt, described = di.recover(run / "step_11"), di.open(run.parent / "described")
+    assert ckpt.check().casualties.equals(described.check().casualties)
+    assert assert_never_wrong(ckpt, truth)
+
+
+def test_a_complete_temporary_file_needs_no_other_step(trained, tmp_path):
+    folder = di.testing.unfinished_metadata(trained / "step_11", tmp_path / "alone")
+    shutil.copy(trained / "step_11" / ".metadata", folder / ".metadata.tmp")
+    ckpt = di.recover(folder)
+    assert di.diff(ckpt, trained / "step_11").equal and codes(ckpt.check(deep=True)) == {
+        "recovered"
+    }
+    os.truncate(folder / ".metadata.tmp", 500)
+    with pytest.raises(di.CheckpointError, match="No sound step"):
+        di.recover(folder)
+    assert di.diff(di.recover(folder, di.open(trained / "step_10")), trained / "step_11").equal
+
+
+def test_a_damaged_neighbour_is_passed_over(run):
+    (run / "step_10" / "__0_0.distcp").unlink()
+    assert "step_60" in repr(di.recover(run / "step_11"))
+
+
+def test_parts_of_steps_at_a_url(run, trained):
+    memory = fsspec.filesystem("memory")
+    for step in STEPS:
+        memory.put(str(run / f"step_{step}"), f"/recovery/step_{step}/actor", recursive=True)
+    try:
+        assert di.diff(di.recover("memory://recovery/step_11/actor"), trained / "step_11").equal
+    finally:
+        memory.rm("/recovery", recursive=True)
+
+
+def test_the_command_and_the_findings_that_lead_to_it(run, trained, tmp_path, capsys):
+    assert main(["check", str(run / "step_11")]) == 1
+    assert "recover" in capsys.readouterr().out and "recover" in repr(di.scan(run))
+    assert main(["recover", str(run / "step_11"), str(tmp_path / "new")]) == 0
+    assert "Recovered" in capsys.readouterr().out
+    assert di.diff(tmp_path / "new", trained / "step_11").equal
+    os.truncate(run / "step_11" / "__1_1.distcp", 9000)
+    assert main(["recover", str(run / "step_11"), str(tmp_path / "part")]) == 1
+
+
+def drifted(step, shape=(8, 16)):
+    generator = torch.Generator().manual_seed(0)
+    state = {key: torch.randn(shape, generator=generator) for key in "abcd"}
+    generator.manual_seed(step)
+    state = {key: w + 0.02 * torch.randn(shape, generator=generator) for key, w in state.items()}
+    return state | {"e": torch.full((3,), step), "tokens": 5000 * step, "epoch": step, "name": "x"}
+
+
+def killed(folder, state, **options):
+    """Step 1 as usual, and `state` as step 2 without its metadata."""
+    for step, saved in ((1, drifted(1, state["a"].shape)), (2, state)):
+        writer = dcp.FileSystemWriter(folder / f"step_{step}", sync_files=False, **options)
+        corpus.save(saved, folder, storage_writer=writer)
+    (folder / "step_2" / ".metadata").unlink()
+    return folder / "step_2"
+
+
+@pytest.mark.parametrize(
+    ("order", "moved", "shape"),
+    [
+        ("b a c d e tokens epoch name", "a b", (8, 16)),
+        ("a c d b e tokens epoch name", "b c d", (8, 16)),
+        ("a b d c e tokens epoch name", "c d", (5,)),
+        ("a b c d e epoch tokens name", "tokens epoch", (8, 16)),
+        ("a b c d e tokens name epoch", "epoch name", (8, 16)),
+    ],
+)
+def test_items_that_changed_places_are_withheld(order, moved, shape, tmp_path):
+    state = {key: drifted(2, shape)[key] for key in order.split()}
+    ckpt = di.recover(killed(tmp_path, state), keep_unproven=True)
+    findings = ckpt.check().findings
+    assert set(findings.key[findings.code == "key-withheld"]) == set(moved.split())
+    assert (
+        assert_never_wrong(ckpt, corpus.save(state, tmp_path / "truth"))
+        == state.keys() - moved.split()
+    )
+    with pytest.raises(di.DamageError, match="another key's"):
+        ckpt.read(moved.split()[0])
+
+
+def test_a_cut_file_with_a_new_first_key_gives_no_shifted_values(tmp_path):
+    folder = killed(tmp_path, {"new": torch.randn(8, 16)} | drifted(2))
+    os.truncate(folder / "__0_0.distcp", di.open(tmp_path / "step_1").shards.file_offset.max())
+    assert not set("abcd") & set(di.recover(folder).check().intact_keys)
+
+
+def test_an_unrelated_run_proves_nothing(tmp_path):
+    folder = killed(tmp_path, drifted(2) | {key: torch.randn(8, 16) for key in "abcd"})
+    assert not set("abcd") & set(di.recover(folder).check().intact_keys)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"b": torch.ones(16, 8)}, {"b": torch.ones(8, 16).int()}, {"z": torch.ones(99)}, {"z": 1}],
+    ids=["shape", "dtype", "another tensor", "another object"],
+)
+def test_files_that_do_not_line_up_are_refused(changes, tmp_path):
+    with pytest.raises(di.CheckpointError, match="does not line up"):
+        di.recover(killed(tmp_path, drifted(2) | changes))
+
+
+def test_files_of_swapped_ranks_are_noticed(run, trained):
+    for number in "01":
+        first, second = (run / "step_11" / f"__{rank}_{number}.distcp" for rank in "01")
+        first.rename(run / "aside"), second.rename(first), (run / "aside").rename(second)
+    with pytest.raises(di.CheckpointError, match="does not line up"):
+        di.recover(run / "step_11")
+
+
+@pytest.mark.parametrize("form", ["zstd", "safetensors"])
+def test_other_ways_to_store_items(form, tmp_path):
+    versions.skip_on_torch_2_6(f"cannot write {form}")
+    from torch.distributed.checkpoint import _extension, filesystem
+
+    if form == "zstd":
+        options = {"_extensions": [_extension.ZStandard()]}
+    elif hasattr(filesystem, "SerializationFormat"):
+        options = {"serialization_format": filesystem.SerializationFormat.SAFETENSORS}
+    else:
+        pytest.skip("this torch has no SerializationFormat")
+    state = drifted(2, (300, 300)) | {"name": "a longer one" * 9}
+    folder, truth = killed(tmp_path, state, **options), corpus.save(state, tmp_path / "truth")
+    assert di.diff(di.recover(folder), truth).equal and di.recover(folder).check(deep=True).ok
+    os.truncate(folder / "__0_0.distcp", (folder / "__0_0.distcp").stat().st_size // 2)
+    assert {"tokens"} < assert_never_wrong(di.recover(folder), truth) < state.keys()
+
+
+def test_a_flipped_bit_costs_only_its_item(run, trained):
+    key = "model.3.weight"
+    folder = di.testing.flip_bit(trained / "step_11", run / "step_12", key)
+    (folder / ".metadata").unlink()
+    assert set(di.recover(folder).check(deep=True).casualties.key) == {key}
+
+
+def test_objects_without_a_visible_end_are_refused(tmp_path):
+    class Planner(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return value if torch.is_tensor(value) else io.BytesIO(pickle.dumps(value))
+
+    for step in (1, 2):
+        corpus.save(drifted(step), tmp_path / f"step_{step}", planner=Planner())
+    (tmp_path / "step_2" / ".metadata").unlink()
+    with pytest.raises(di.UnsupportedError, match=r"neither a torch\.save archive"):
+        di.recover(tmp_path / "step_2")
+
+
+KILLED_AT_EACH_LIMIT = """
+import os, pathlib, pickle, resource, signal, sys, torch, torch.distributed.checkpoint as dcp
+state = torch.load(sys.argv[1])
+dcp.save(state, checkpoint_id=sys.argv[2] + "/whole")
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+for point in sys.argv[3:]:
+    if not os.fork():
+        if point.isdigit():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (int(point), int(point)))
+        else:
+            setattr(pickle if point == "dump" else pathlib.Path, point, die)
+        dcp.save(state, checkpoint_id=f"{sys.argv[2]}/{point}")
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_real_save_killed_at_each_point(tmp_path):
+    """The system ends the writer when its file reaches a limit, or it dies in its last steps."""
+    like = corpus.save(drifted(1), tmp_path / "like")
+    torch.save(drifted(2), tmp_path / "state.pt")
+    points = [
+        *map(str, range(2000, (like / "__0_0.distcp").stat().st_size, 1300)),
+        "dump",
+        "rename",
+    ]
+    command = [sys.executable, "-c", KILLED_AT_EACH_LIMIT, tmp_path / "state.pt", tmp_path, *points]
+    statuses = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    assert set(map(int, statuses)) == {-signal.SIGXFSZ, -signal.SIGKILL}
+    counts = [
+        len(assert_never_wrong(di.recover(tmp_path / point, like), tmp_path / "whole"))
+        for point in points
+    ]
+    assert counts == sorted(counts) and set(counts) == set(range(1, len(drifted(2)) + 1))
