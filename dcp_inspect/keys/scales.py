@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-
-from dcp_inspect.formats.index import TensorEntry
+from typing import Any
 
 _AFTER_THE_KEY = ("_scale_inv", "_scale", "_scales", ".scale", "._scale", ".scale_inv")
 _INSTEAD_OF_WEIGHT = ("scale_weight", "scale_inv", "scale", "scales")
 
 
-def scales(tensors: Mapping[str, TensorEntry]) -> dict[str, str]:
+def scales(tensors: Mapping[str, Any]) -> dict[str, str]:
     """The key of each scaled weight's scale. The true values are the product of the two."""
     found = {}
     for key, tensor in tensors.items():
