@@ -20,8 +20,8 @@ def run(work: Path, scale: float) -> list[Result]:
 def _against_release(work: Path, scale: float) -> list[Result]:
     dtypes = ("float32", "float32", "bfloat16")
     large = {f"layers.{n}": (ROW, 0, dtypes[n % 3]) for n in range(max(3, round(19 * scale)))}
-    _save(work / "large", large)
-    _save(
+    save_on_ranks(work / "large", large)
+    save_on_ranks(
         work / "small", {f"layers.{n}": (RANKS, 0, "bfloat16") for n in range(round(2000 * scale))}
     )
     cases = [("large", format, 1.3 if format == "safetensors" else None) for format in FORMATS]
@@ -34,7 +34,7 @@ def _against_release(work: Path, scale: float) -> list[Result]:
             *(work / source, dest, format, None),
             faster=faster,
             limit=partial(file_copy, work / source, work / "copy"),
-            tidy=partial(_remove, dest),
+            tidy=partial(remove, dest),
         )
     shutil.rmtree(work / "large")
     shutil.rmtree(work / "small")
@@ -46,7 +46,7 @@ def _against_torch(work: Path, scale: float) -> list[Result]:
     layers = {
         f"layers.{n}.weight": (2 * ROW, n % 2, "float32") for n in range(max(2, round(32 * scale)))
     }
-    size = _save(source, layers)
+    size = save_on_ranks(source, layers)
     ours, theirs = [], []
     for _ in range(2):  # in turns, so that a busy spell does not fall on one side
         theirs.append(_measured(_convert, source, work / "theirs.pt"))
@@ -66,7 +66,7 @@ def _against_torch(work: Path, scale: float) -> list[Result]:
 def _memory(work: Path, scale: float) -> list[Result]:
     source, rows = work / "large", max(RANKS, round(40_000 * scale))
     cuts = {"whole": None, "columns": 1, "transposed": "T"}
-    size = _save(source, {key: (rows, dim, "float32") for key, dim in cuts.items()})
+    size = save_on_ranks(source, {key: (rows, dim, "float32") for key, dim in cuts.items()})
     cases = [(format, name, None) for format, name in FORMATS.items()]
     results = []
     for format, name, dtype in [*cases, ("safetensors", "out.safetensors", "bfloat16")]:
@@ -82,15 +82,15 @@ def _memory(work: Path, scale: float) -> list[Result]:
 def _measured(job, source: Path, dest: Path, *args) -> Cost:
     os.sync()  # so that no run pays for the writes of the one before
     cost = measure(job, source, dest, *args, imports=IMPORTS)
-    _remove(dest)
+    remove(dest)
     return cost
 
 
-def _remove(dest: Path) -> None:
+def remove(dest: Path) -> None:
     shutil.rmtree(dest) if dest.is_dir() else dest.unlink(missing_ok=True)
 
 
-def _save(folder: Path, tensors: dict) -> str:
+def save_on_ranks(folder: Path, tensors: dict) -> str:
     import dcp_inspect as di
 
     di.launch(_save_on_rank, RANKS, (str(folder), tensors), timeout=900, device="cpu")

@@ -13,13 +13,16 @@ from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from dcp_inspect.errors import UsageError, WorkerError
+from dcp_inspect.errors import CheckpointError, UsageError, WorkerError
 
 Task = TypeVar("Task")
 Answer = TypeVar("Answer")
 
 THREADS = min(4, max(2, os.cpu_count() or 1))
 """Of the default executor. Each may hold about 100 MB, which keeps a scan within 512 MB."""
+
+REQUESTS_AT_ONCE = 16
+"""Of small requests to remote storage, whose time is nearly all waiting."""
 
 _TASKS_IN_FLIGHT = 2048
 _BYTES_IN_FLIGHT = 64 * 2**30
@@ -40,6 +43,10 @@ def _run(run_id: str, function: Callable[[Task], Answer], task: Task) -> Answer:
     _running.stop = _stops.get(run_id)
     try:
         return function(task)
+    except CheckpointError as error:
+        # Dask pickles what led to an error too, and gives up its class if that fails.
+        error.__cause__ = error.__context__ = None
+        raise
     finally:
         _running.stop = None
 

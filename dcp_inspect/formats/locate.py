@@ -49,12 +49,12 @@ def checkpoints_below(
 
     With `nested`, also those in the folder of another.
     """
-    level = [(store, listing)]
+    level = [(store, listing, listing)]  # each with the listing of the checkpoint that it is in
     visited = 0
     seen: set[str] = set()
     for _ in range(limits.SEARCH_DEPTH):
         below = []
-        for folder, entries in level:
+        for folder, entries, around in level:
             for name in sorted(entries.folders, key=names.natural_order):
                 visited += 1
                 if visited > limits.SEARCH_FOLDERS:
@@ -68,15 +68,15 @@ def checkpoints_below(
                 if (found := _list_if_allowed(child)) is None:
                     continue
                 if not is_checkpoint(found.files):
-                    below.append((child, found))
-                elif not _belongs_to_parent(name, found, entries):
+                    below.append((child, found, around))
+                elif not _belongs_to_parent(name, found, around):
                     yield child, found
-                    below += [(child, found)] if nested else []
+                    below += [(child, found, found)] if nested else []
         level = below
 
 
 def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:
-    """Some writers keep data files in subfolders, and Hugging Face's keeps its shards in one."""
+    """Some writers keep data files in subfolders of any depth, as Hugging Face's does."""
     if any(map(names.is_metadata, listing.files)) or not is_checkpoint(parent.files):
         return False
     has_distcp = any(file.endswith(".distcp") for file in listing.files)

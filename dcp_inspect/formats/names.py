@@ -9,6 +9,8 @@ SAFETENSORS_INDEX = ".safetensors.index.json"
 
 _RANK_METADATA = re.compile(r"__[0-9]{1,9}\.metadata")
 _DCP_RANK = re.compile(r"__([0-9]{1,9})(?:_[^/]*|\.metadata)")
+# Megatron puts the name of a part first, when it saves that part into files of its own.
+_PREFIXED_RANK = re.compile(r"[^.].*__([0-9]{1,9})_[0-9]+\.distcp")
 _HF_SHARD = re.compile(r"shard-([0-9]{1,9})-(.*\.safetensors)")
 
 
@@ -34,7 +36,7 @@ def is_metadata(name: str) -> bool:
 
 def writing_rank(name: str) -> int | None:
     base = name.rpartition("/")[2]
-    if found := _DCP_RANK.fullmatch(base):
+    if found := _DCP_RANK.fullmatch(base) or _PREFIXED_RANK.fullmatch(base):
         rank = int(found[1])
     elif found := _HF_SHARD.fullmatch(base):
         rank = int(found[1]) - 1

@@ -5,9 +5,11 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
@@ -15,24 +17,32 @@ import fsspec
 
 from dcp_inspect.errors import MissingExtraError, NotFoundError, StorageError, UsageError
 from dcp_inspect.storage.store import FileInfo, Listing, Range, Store, with_subfolders
-from dcp_inspect.tasks import stop_if_abandoned
+from dcp_inspect.tasks import REQUESTS_AT_ONCE, stop_if_abandoned
 from dcp_inspect.wording import printable, quoted
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+# Before an @ stands a password or a web token, but also Azure's container, or a user's name.
+_CREDENTIALS_IN_LABEL = re.compile(
+    r"(?<=://)(?<!github://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@|\?.*=.*"
+)
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|user|auth|cred|sas|connection|header", re.I)
 _REQUEST_BYTES = 8 * 2**20
 _FILES_ASKED_SINGLY = 4
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "created")
+_TIME_FIELDS = ("mtime", "LastModified", "last_modified")
+_STATUS_FIELDS = ("status", "status_code", "code")
+_ABSENT, _PAST_THE_END = (404, 410), 416
+# Web servers and Hadoop leave such names out of a listing, but serve them.
+_HIDDEN = ".metadata"
 _NOT_DAMAGE = "This says nothing about the checkpoint itself."
 
 
 def connect(url: str, options: Mapping[str, Any]) -> RemoteStore:
-    label = _CREDENTIALS_IN_URL.sub("", url)
-    in_url = [
-        unquote(part) for found in re.findall(r"://([^/]*)@", url) for part in found.split(":")
-    ]
-    secrets = tuple(secret for secret in (*in_url, *_secrets(options)) if len(secret) > 3)
+    label = _CREDENTIALS_IN_LABEL.sub("", url)
+    in_url = [unquote(p) for found in re.findall(r"://([^/]*)@", url) for p in found.split(":")]
+    hidden = (*(part for part in in_url if part not in label), *_secrets(options))
+    secrets = tuple(secret for secret in hidden if len(secret) > 3)
     protocol = label.partition("://")[0]
     try:
         filesystem, root = fsspec.core.url_to_fs(url, **options)
@@ -46,9 +56,15 @@ def connect(url: str, options: Mapping[str, Any]) -> RemoteStore:
             f"Cannot open {quoted(label)}: {_told(error, secrets)}. Check the URL and options."
         )
         raise UsageError(message) from None
-    return RemoteStore(
-        filesystem, root.rstrip("/"), label.removesuffix("/") if root else label, secrets
-    )
+    path, rest = _split_chain(label)
+    label = (path.removesuffix("/") if root else path) + rest
+    return RemoteStore(filesystem, root.rstrip("/"), label, secrets)
+
+
+def _split_chain(url: str) -> tuple[str, str]:
+    """In a chain such as zip://step_1::s3://runs/all.zip, the first URL holds the path."""
+    found = re.fullmatch(r"(.*?://(?:\[[^]]*\])?.*?)(::.*)?", url, re.DOTALL)
+    return (found[1], found[2] or "") if found else (url, "")
 
 
 def _secrets(options: Mapping[str, Any], inherited: bool = False) -> Iterator[str]:
@@ -82,13 +98,31 @@ class RemoteStore(Store):
             with self._asking(self.quoted()):
                 self.filesystem.invalidate_cache(self.root)
                 entries = self.filesystem.ls(self.root, detail=True)
-                below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
-                files = {_name(e): self._info(e) for e in below if e["type"] != "directory"}
         except (FileNotFoundError, NotADirectoryError):
             return None
+        below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
         if not below and any(entry["type"] == "file" and entry["size"] for entry in entries):
             return None
+        # A web server's index gives no sizes, and has links that only sort it.
+        listed = {_name(e): e for e in below if e["type"] != "directory" and _name(e)[:1] != "?"}
+        files = {
+            n: _info(e) for n, e in listed.items() if e["size"] is not None and e["type"] != "link"
+        }
+        unknown = [name for name in listed if name not in files]
+        if _HIDDEN not in listed and any(name.endswith(".distcp") for name in listed):
+            unknown.append(_HIDDEN)
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            asked = zip(unknown, pool.map(self._asked_info, unknown), strict=True)
+            files |= {name: info for name, info in asked if info}
         return Listing(files, [_name(entry) for entry in below if entry["type"] == "directory"])
+
+    def _asked_info(self, name: str) -> FileInfo | None:
+        try:
+            with self._asking(self.quoted(name)):
+                self.filesystem.invalidate_cache(self._path(name))
+                return _info(self.filesystem.info(self._path(name)))
+        except FileNotFoundError:
+            return None
 
     def changed(self, files: Mapping[str, FileInfo | None]) -> Sequence[str]:
         # A listing decides, since some filesystems describe one file otherwise than they list it.
@@ -99,20 +133,24 @@ class RemoteStore(Store):
         return [name for name, info in files.items() if now.get(name) != info]
 
     def _seems_same(self, name: str, listed: FileInfo | None) -> bool:
-        try:
-            with self._asking(self.quoted(name)):
-                self.filesystem.invalidate_cache(self._path(name))
-                info = self._info(self.filesystem.info(self._path(name)))
-        except FileNotFoundError:
-            return listed is None
-        return info == listed or bool(listed and info.version and info.version == listed.version)
+        info = self._asked_info(name)
+        return info == listed or bool(
+            listed and info and info.version and info.version == listed.version
+        )
+
+    def join(self, name: str) -> str:
+        path, rest = _split_chain(self.label)
+        return f"{path}{'' if path.endswith('/') else '/'}{name}{rest}"
 
     def child(self, name: str) -> RemoteStore:
         return replace(self, root=self._path(name), label=self.join(name))
 
     def parent(self) -> tuple[RemoteStore, str]:
         folder, name = posixpath.split(self.root)
-        return replace(self, root=folder, label=self.label.rpartition("/")[0]), name
+        path, rest = _split_chain(self.label)
+        scheme, _, inside = path.partition("://")
+        label = f"{scheme}://{posixpath.dirname(inside)}{rest}"
+        return replace(self, root=folder, label=label), name
 
     def require_reachable(self) -> None:
         bucket = self.root.partition("/")[0]
@@ -132,7 +170,9 @@ class RemoteStore(Store):
         try:
             with self._asking(self.quoted(name)):
                 parts = self._fetch(path, ranges)
-                if _fault(parts, ranges):
+                if fault := _fault(parts, ranges):
+                    if _status(fault) not in (None, *_ABSENT, _PAST_THE_END):
+                        raise fault
                     # Only the file's size tells its end from a transfer that went wrong.
                     self.filesystem.invalidate_cache(self.root)
                     size = self.filesystem.size(path)
@@ -156,37 +196,39 @@ class RemoteStore(Store):
         """Concurrent, on the filesystems that can. A failed range gives its exception."""
         starts = [start for start, length in ranges if length]
         ends = [start + length for start, length in ranges if length]
-        found = iter(
-            self.filesystem.cat_ranges([path] * len(starts), starts, ends) if starts else ()
-        )
+        if self.filesystem.async_impl and starts:
+            found = iter(self.filesystem.cat_ranges([path] * len(starts), starts, ends))
+        else:
+            found = map(partial(self._fetch_one, path), starts, ends)
         return [next(found) if length else b"" for _, length in ranges]
+
+    def _fetch_one(self, path: str, start: int, end: int) -> Any:
+        try:
+            # These filesystems open a file for it, which would read megabytes ahead.
+            return self.filesystem.cat_file(path, start, end, cache_type="none")
+        except Exception as error:  # each filesystem has its own exceptions
+            return error
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{name}" if self.root else name
-
-    def _info(self, entry: Mapping[str, Any]) -> FileInfo:
-        if entry["size"] is None or entry["type"] == "link":  # as in a web server's index
-            entry = self.filesystem.info(entry["name"])
-        version = next((str(entry[name]) for name in _VERSION_FIELDS if entry.get(name)), None)
-        return FileInfo(int(entry["size"]), _modified(entry), version)
 
     @contextmanager
     def _asking(self, where: str) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError as error:
-            # fsspec's HTTP filesystem turns a failed connection into this.
-            if isinstance(error.__cause__, OSError) and not isinstance(
-                error.__cause__, type(error)
-            ):
-                raise self._failure(where, error.__cause__) from None
+            # fsspec's HTTP filesystem turns every failure into this, whatever the server said.
+            cause = error.__cause__
+            if cause and not isinstance(cause, FileNotFoundError) and _is_failure(cause):
+                raise self._failure(where, cause) from None
             raise
         except Exception as error:  # each filesystem has its own exceptions
             raise self._failure(where, error) from None
 
     def _failure(self, where: str, error: BaseException) -> StorageError:
         told = _told(error, self.secrets)
-        refused = getattr(error, "status", getattr(error, "code", None)) in (401, 403)
+        # gcsfs gives a 403 no mark but the first word of its message.
+        refused = _status(error) in (401, 403) or (type(error) is OSError and "Forbidden:" in told)
         if refused or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
             return StorageError(
                 f"Access to {where} was refused ({told}). Check the credentials in "
@@ -211,8 +253,26 @@ def _name(entry: Mapping[str, Any]) -> str:
     return posixpath.basename(str(entry["name"]).rstrip("/"))
 
 
-def _modified(entry: Mapping[str, Any]) -> float | None:
-    value = entry.get("mtime", entry.get("LastModified"))
-    if isinstance(value, datetime):
-        return value.timestamp()
-    return float(value) if isinstance(value, int | float) else None
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, wherever this client's errors keep it."""
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(one, name, None) for one in holders for name in _STATUS_FIELDS)
+    return next((status for status in found if isinstance(status, int) and status >= 400), None)
+
+
+def _is_failure(error: BaseException) -> bool:
+    """As opposed to an answer that there is no such file."""
+    if (status := _status(error)) is not None:
+        return status not in _ABSENT
+    return isinstance(error, OSError) or type(error).__module__.startswith("aiohttp")
+
+
+def _info(entry: Mapping[str, Any]) -> FileInfo:
+    if entry["size"] is None:
+        raise OSError("the server does not tell the file's size")
+    version = next((str(entry[name]) for name in _VERSION_FIELDS if entry.get(name)), None)
+    time = next((entry[name] for name in _TIME_FIELDS if entry.get(name) is not None), None)
+    seconds = time.timestamp() if isinstance(time, datetime) else time
+    return FileInfo(
+        int(entry["size"]), seconds if isinstance(seconds, int | float) else None, version
+    )

@@ -9,6 +9,7 @@ from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.index import IN_SAFETENSORS, Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage.store import Store
+from dcp_inspect.tasks import REQUESTS_AT_ONCE
 
 PREFETCHED_BYTES = 2**20
 _MOST_BYTES = 32 * 2**20
@@ -31,7 +32,7 @@ class Prefetch:
                 room -= item.file_length
                 by_file.setdefault(item.file, set()).add((item.file_offset, item.file_length))
         if store.is_remote and len(by_file) > 1:
-            with ThreadPoolExecutor(16) as pool:
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
                 list(pool.map(self._fetch, by_file, by_file.values()))
         else:
             for file, ranges in by_file.items():

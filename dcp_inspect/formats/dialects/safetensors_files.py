@@ -25,6 +25,7 @@ from dcp_inspect.formats.index_builder import (
 )
 from dcp_inspect.formats.signatures import refuse_pointer
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
+from dcp_inspect.tasks import REQUESTS_AT_ONCE
 from dcp_inspect.wording import byte_size, quoted, some
 
 SAFETENSORS = Dialect(
@@ -57,7 +58,7 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
     index_name, weight_map = _weight_map(store, listing, chosen)
     files = set(weight_map.values()) if index_name else _files_without_index(listing, chosen)
     ordered = sorted(files, key=names.natural_order)
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         results = dict(zip(ordered, pool.map(lambda n: _header(store, n), ordered), strict=True))
     headers = {name: found for name, found in results.items() if isinstance(found, dict)}
     unreadable = {name: found for name, found in results.items() if not isinstance(found, dict)}
