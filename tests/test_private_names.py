@@ -12,7 +12,16 @@ TREES = {
     if path.name != "torch_private.py"
 }
 # Documented names of other libraries, and the field under which a state dict is pickled.
-DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_exit", "_strip_protocol", "_metadata"}
+DOCUMENTED = {
+    "_render_traceback_",
+    "_asdict",
+    "_fields",
+    "_make",
+    "_replace",
+    "_exit",
+    "_strip_protocol",
+    "_metadata",
+}
 
 
 def is_private(dotted):

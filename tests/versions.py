@@ -12,6 +12,9 @@ RANK_LOCAL = "use_collectives" in inspect.signature(dcp.save).parameters
 TORCH_2_6 = torch.__version__ < (2, 7)
 
 needs_rank_local = pytest.mark.skipif(not RANK_LOCAL, reason="rank-local saves need torch 2.9")
+needs_checkpointable_tensor = pytest.mark.skipif(
+    not hasattr(dcp, "CheckpointableTensor"), reason="CheckpointableTensor needs torch 2.14"
+)
 
 
 def skip_on_torch_2_6(lack):

@@ -26,6 +26,10 @@ CODES = Codes(
         "unpicklable-value": Code("error", "a value cannot be pickled"),
         "duplicate-key": Code("error", "two nested keys join to the same name"),
         "rank-absent": Code("error", "a rank did not take part within the timeout"),
+        "bad-chunks": Code("error", "a tensor's own account of its chunks cannot be saved"),
+        "local-shard": Code(
+            "warning", "a plain tensor looks like one rank's shard, though ranks agree so far"
+        ),
         "nested-stateful": Code("warning", "a Stateful below the top level is pickled whole"),
         "non-string-key": Code(
             "warning", 'a plain value under a key such as `0` loads under `"0"`'
@@ -52,6 +56,9 @@ CODES = Codes(
         "verify-failed": Code("error", "an assertion in `verify` failed"),
         "nothing-saved": Code("error", "the state is empty"),
         "loss-diverges": Code("error", "the resumed losses differ"),
+        "state-diverges": Code(
+            "error", "the losses agree, but the two runs end in different states"
+        ),
         "no-loss": Code("error", "there are no finite losses to compare"),
         "values-cast": Code("warning", "the destination's dtype changed values"),
         "unexpected-outcome": Code("error", "a scenario's case did not go as it should"),

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_inspect.formats import recorded
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.values.torch_private import local_tensor, spell_placement
+from dcp_inspect.values.torch_private import own_hooks, spell_placement
 
 # Of a larger mesh only the first rank reports, or the coordinator would get ranks² numbers.
 _ALL_REPORT_UP_TO = 64
@@ -57,10 +57,8 @@ class RecordingPlanner(DefaultSavePlanner):
         grids: dict[int, Ints] = {}
         layouts = {}
         for key, value in self.state_dict.items():
-            # A local tensor with chunks of its own is not cut as the placements say.
-            if not isinstance(value, DTensor) or hasattr(
-                local_tensor(value), "__create_chunk_list__"
-            ):
+            # A tensor with chunks of its own is not cut as the placements say.
+            if not isinstance(value, DTensor) or own_hooks(value):
                 continue
             mesh = value.device_mesh
             coordinate = mesh.get_coordinate()

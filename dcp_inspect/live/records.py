@@ -112,6 +112,14 @@ class KeyDifference(NamedTuple):
         )
 
 
+class Drift(NamedTuple):
+    """A rank's part of a key at the end of the resumed run, against the uninterrupted run."""
+
+    gap_squared: float  # infinite where no tolerance applies, such as for a counter
+    size_squared: float = 0.0
+    elements: int = 0
+
+
 @dataclass
 class RankResult:
     device: str
@@ -123,6 +131,8 @@ class RankResult:
     seconds: float | None = None
     file_bytes: int | None = None
     losses: list[float | None] = field(default_factory=list)
+    final: dict[str, Holding] = field(default_factory=dict)  # after the last training step
+    drifts: dict[str, Drift] = field(default_factory=dict)
 
 
 RankResults = dict[int, RankResult]

@@ -20,6 +20,7 @@ from dcp_inspect.geometry.placements import is_scattered
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Parameter, Target, Wanted
 from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.pieces import global_shape
 from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.values.torch_private import (
     ShardedTensor,
@@ -261,7 +262,7 @@ def _describe_tensor(key: str, tensor: torch.Tensor) -> Wanted:
     if torch.nn.parameter.is_lazy(tensor):
         message = f"{quoted(key)} belongs to a lazy module, and has no shape yet."
         return Wanted((), dtype, defect=_invalid(message, "Run a batch through it first.", key))
-    shape = tuple(tensor.size())
+    shape = global_shape(tensor)
     try:
         outside = isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
         chunks = [] if outside else local_chunks(tensor)

@@ -5,6 +5,9 @@ Importing this module imports torch.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -23,9 +26,10 @@ from torch.distributed.checkpoint._sharded_tensor_utils import (
 )
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as local_chunks
+from torch.distributed.checkpoint.planner_helpers import _create_write_items as write_items
 from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,16 +43,25 @@ __all__ = [
     "StridedShard",
     "TorchDispatchMode",
     "collective_group",
+    "dcp_errors_noted",
     "default_store",
     "flatten_sharded_tensors",
     "flatten_state_dict",
+    "functional_gathers_replaced",
     "import_dynamo",
     "local_chunks",
     "local_tensor",
+    "own_hooks",
     "sharded_tensor",
     "spell_placement",
+    "write_items",
 ]
 
+_HOOKS = {
+    "load": "__create_chunk_list__",
+    "save": "__create_write_items__",
+    "shard": "__get_tensor_shard__",
+}
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
@@ -74,6 +87,53 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     """A DTensor's own storage. `to_local` uses autograd, which not every subclass allows."""
     local: torch.Tensor = dtensor._local_tensor
     return local
+
+
+def own_hooks(tensor: torch.Tensor) -> set[str]:
+    """Which of DCP's questions ("load", "save", "shard") the tensor answers in a way of its own.
+
+    A DTensor passes each question separately to its local tensor, and else goes by its placements.
+    """
+    if not isinstance(tensor, DTensor):
+        return {role for role, hook in _HOOKS.items() if hasattr(tensor, hook)}
+    return own_hooks(local_tensor(tensor)) | {
+        role
+        for role, hook in _HOOKS.items()
+        if getattr(getattr(tensor, hook), "__func__", None) is not getattr(DTensor, hook)
+    }
+
+
+@contextmanager
+def dcp_errors_noted(note: Callable[[BaseException], None]) -> Iterator[None]:
+    """Call `note` on an error in a save or load, before DCP pickles it and so drops its chain."""
+    from torch.distributed.checkpoint import utils
+
+    wrap = utils._wrap_exception
+
+    def noting(error: BaseException) -> Any:
+        note(error)
+        return wrap(error)
+
+    utils._wrap_exception = noting  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        utils._wrap_exception = wrap
+
+
+@contextmanager
+def functional_gathers_replaced(dispatch_key: str, kernel: Callable[..., Any]) -> Iterator[None]:
+    """On one kind of device, DTensor's gathers call `kernel(operator, tensors, *arguments)`."""
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for name in ("all_gather_into_tensor", "all_gather_into_tensor_coalesced"):
+            operator = partial(_awaited, getattr(torch.ops._c10d_functional, name))
+            library.impl(name, partial(kernel, operator), dispatch_key)
+        yield
+
+
+def _awaited(operator: Any, *arguments: Any) -> Any:
+    wait, result = torch.ops._c10d_functional.wait_tensor, operator(*arguments)
+    return list(map(wait, result)) if isinstance(result, list) else wait(result)
 
 
 def sharded_tensor(

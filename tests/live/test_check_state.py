@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -57,6 +58,18 @@ def states(rank):
     def without(absent, value):
         return {} if rank == absent else {"x": value}
 
+    def moment(parameter, tensor, name="w"):
+        return {"model": {"w": parameter}, "optim": {"state": {name: {"exp_avg": tensor}}}}
+
+    uneven = distribute_tensor(whole[:7], line, [Shard(0)])
+    cured = DTensor.from_local(
+        uneven.to_local().flatten().view_as(uneven.to_local()),
+        uneven.device_mesh,
+        uneven.placements,
+        shape=uneven.shape,
+        stride=uneven.stride(),
+    )
+
     def flipped(state):
         return dict(reversed(state.items())) if rank == 2 else state
 
@@ -74,6 +87,14 @@ def states(rank):
         "quiet stateful missing": without(1, Calls()),
         "stages": {f"stage{rank // 2}": Calls(stage_rows.full_tensor)},
         "ring": {"x": Calls(ring)},
+        "cured moment": moment(uneven, cured),
+        "factored moment": moment(rows, torch.ones(6)),
+        "local moment": moment(rows, rows.to_local()),
+        "uneven flat moment": moment(uneven, uneven.to_local().flatten()),
+        "numbered moment": moment(rows, rows.to_local(), 0),
+        "zero moment": moment(whole, whole.flatten().chunk(4)[rank]),
+        "fresh moment": moment(rows, torch.zeros(2, 3)),
+        "local average": {"w": rows, "x": rows.to_local()},
         "cursor": {"loader": {"cursor": 7 if rank == 3 else 5}},
         "rng": {"x": torch.manual_seed(rank).get_state()},
         "python rng": {"x": random.Random(rank % 2).getstate()},
@@ -111,8 +132,16 @@ HEALTHY = [
     "quiet stateful missing",
     "stages",
     "ring",
+    "cured moment",
+    "factored moment",
 ]
+SHARD = "is a plain tensor, but has the size of each rank's shard of 'model.w'"
 FAULTS = {
+    "local moment": ("values-differ", "optim.state.w.exp_avg", SHARD),
+    "uneven flat moment": ("shapes-differ", "optim.state.w.exp_avg", SHARD),
+    "numbered moment": ("values-differ", "optim.state.0.exp_avg", SHARD),
+    "zero moment": ("values-differ", "optim.state.w.exp_avg", SHARD),
+    "local average": ("values-differ", "x", "the size of each rank's shard of 'w'"),
     "cursor": ("values-differ", "loader.cursor", "5 on ranks 0-2; 7 on rank 3"),
     "rng": ("values-differ", "x", "4 different values"),
     "python rng": ("values-differ", "x", "on ranks 1, 3"),
@@ -176,6 +205,28 @@ def test_what_loads_in_a_surprising_way_is_a_warning(reports):
         ("warning", "nested-stateful", "nested.x"),
         ("warning", "non-string-key", "milestones.30"),
     }
+
+
+def test_a_local_shard_is_recognised_before_its_values_differ(reports):
+    (found,) = reports["fresh moment"]["findings"]
+    assert (found["severity"], found["code"]) == ("warning", "local-shard")
+    assert "DTensor.from_local" in found["fix"]
+
+
+def test_a_fresh_optimizer_takes_no_step():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+
+    class Trainer:
+        def state_dict(self):
+            return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+
+        def load_state_dict(self, state):
+            pass
+
+    report = di.check_state({"trainer": Trainer()})
+    assert report.ok and not optimizer.state and optimizer.param_groups[0]["lr"] == 0.1
+    assert model.weight.grad is None
 
 
 def test_a_rank_that_never_calls_is_reported_and_later_calls_work():

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -18,7 +20,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
-from dcp_inspect.live.launcher.devices import backend_config, choose
 from dcp_inspect.live.launcher.monitor import OutputRelay
 from tests.live.processes import eventually, noted_pids, running
 
@@ -148,6 +149,7 @@ def test_lines_that_arrive_in_pieces_are_not_mixed(capsys):
     relay.feed(0, "stdout", b"caf" + accent[:1])
     relay.feed(1, "stdout", b"[Gloo] Rank 1 is connected to 3 peer ranks. Expected: 3\n\r50%\r")
     relay.feed(0, "stdout", accent[1:] + b"\n")
+    relay.flush(0)
     assert capsys.readouterr().out == "[rank 1] 50%\r[rank 0] café\n"
 
 
@@ -299,48 +301,43 @@ def test_bad_arguments_are_named(arguments, words):
         di.launch(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("requested", "gpus", "expected"),
-    [
-        ("auto", 4, ("cuda", "nccl")),
-        ("auto", 3, ("cpu", "gloo")),
-        ("cuda", 8, ("cuda", "nccl")),
-        ("cuda", 1, ("cuda", "gloo")),
-        ("cpu", 8, ("cpu", "gloo")),
-    ],
-)
-def test_the_choice_of_device(requested, gpus, expected):
-    assert choose(requested, 4, gpus, has_nccl=True) == expected
+def fill_the_disk_of_rank_one():
+    """A limit on file sizes makes the system refuse a write, as a full disk would."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
-def test_the_backend_for_shared_gpus_is_gloo_throughout_but_not_plain_gloo():
-    config = backend_config(choose("cuda", 2, 1, has_nccl=True))
-
+@pytest.mark.parametrize("how", ["dcp.save", "async_save", "torch.save"])
+def test_a_refused_write_is_told_by_its_cause(how, tmp_path):
     def fn():
-        group, total = dist.new_group(backend=config), torch.ones(1)
-        dist.all_reduce(total, group=group)
-        return total.item(), dist.get_backend(group)
+        fill_the_disk_of_rank_one()
+        state = {f"w{dist.get_rank()}": torch.ones(65536)}
+        if how == "dcp.save":
+            dcp.save(state, checkpoint_id=tmp_path)
+        elif how == "async_save":
+            dcp.async_save(state, checkpoint_id=tmp_path).result()
+        else:
+            with open(tmp_path / str(dist.get_rank()), "wb") as file:
+                torch.save(state, file)
 
-    assert di.launch(fn, 2, device="cpu") == [(2, "cpu:gloo,cuda:gloo")] * 2
+    assert str(failure(fn, 2)).startswith("Rank 1 raised OSError: [Errno 27] File too large")
 
 
-def test_cuda_without_a_gpu_is_an_error(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(di.LaunchError, match="needs a GPU"):
-        di.launch(print, 1, device="cuda")
+def test_a_round_trip_tells_a_refused_write_by_its_cause():
+    def writer(path):
+        fill_the_disk_of_rank_one()
+        return dcp.FileSystemWriter(path)
+
+    report = di.roundtrip(lambda mesh: {f"w{mesh.get_rank()}": torch.ones(65536)}, 2, writer=writer)
+    assert "failed on rank 1: OSError: [Errno 27] File too large" in report.findings.message[0]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("extra", "backend"), [(0, "nccl"), (1, "gloo")])
-def test_ranks_use_gpus_after_the_caller_has(extra, backend):
-    torch.ones(1, device="cuda")
-    gpus = torch.cuda.device_count()
-
-    def fn():
-        total = torch.ones(1, device="cuda")
-        dist.all_reduce(total)
-        return total.device.index, total.item()
-
-    values = di.launch(fn, gpus + extra, device="cuda" if extra else "auto")
-    assert values == [(rank % gpus, gpus + extra) for rank in range(gpus + extra)]
-    assert (values.device, values.backend) == ("cuda", backend)
+def test_a_failure_carries_none_of_the_launchers_frames_and_ctrl_c_still_works(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    frames = traceback.extract_tb(failure(lambda: 1 / 0, 1).__traceback__)
+    assert [frame.name for frame in frames] == ["failure", "launch"]
+    with pytest.raises(KeyboardInterrupt):
+        eventually(lambda: signal.raise_signal(signal.SIGINT), seconds=5)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -115,7 +116,8 @@ def test_a_failure_shows_the_cells_line(kernel, line, tmp_path):
         {line}
     dist.barrier()""")
     shown = kernel.run("di.launch(job, 3)")
-    assert "LaunchError: Rank 1 " in shown
+    assert shown.startswith("LaunchError: Rank 1 ") and "dcp_inspect" not in shown
+    assert shown.endswith("di.launch(job, 3)")
     assert re.search(rf"Cell In\[\d+\], line 5, in job\n +{re.escape(line)}", shown)
     assert len(noted_pids(tmp_path)) == 3 and not running(noted_pids(tmp_path))
     kernel.assert_launch_works()
@@ -128,11 +130,35 @@ def test_a_timeout_leaves_no_rank(kernel, tmp_path):
     kernel.assert_launch_works()
 
 
-def test_an_interrupt_leaves_no_rank(kernel, tmp_path):
+def test_a_round_trips_failure_starts_with_the_rank_too(kernel):
+    shown = kernel.run("di.roundtrip(lambda mesh: 1 / 0, 1)")
+    assert shown.startswith("LaunchError: Rank 0 raised ZeroDivisionError")
+    assert "dcp_inspect" not in shown
+
+
+def test_much_output_arrives_whole_in_few_messages(kernel):
+    kernel.run("""import sys
+def chatty():
+    for number in range(500):
+        print(number, file=sys.stderr if number % 2 else sys.stdout)
+        time.sleep(0.001)""")
+    started = time.monotonic()
+    messages = list(filter(None, kernel.texts("_ = di.launch(chatty, 3)")))
+    lines = "".join(messages).splitlines()
+    assert sorted(lines) == sorted(f"[rank {r}] {n}" for r in range(3) for n in range(500))
+    # Two streams, four times a second, and once more at the end.
+    assert len(messages) <= 8 * (time.monotonic() - started) + 4
+
+
+@pytest.mark.parametrize("presses", [1, 20])
+def test_an_interrupt_says_where_the_ranks_were_and_leaves_none(kernel, presses, tmp_path):
     texts = kernel.start_stuck_launch(tmp_path)
-    kernel.manager.interrupt_kernel()
+    for _ in range(presses):
+        kernel.manager.interrupt_kernel()
+        time.sleep(0.02)
     shown = "".join(texts)
-    assert "KeyboardInterrupt" in shown and "The launch was interrupted: rank" in shown
+    assert shown.startswith("KeyboardInterrupt: The launch was interrupted: rank 0")
+    assert "in stuck" in shown and "dcp_inspect" not in shown
     assert not running(noted_pids(tmp_path))
     kernel.assert_launch_works()
 

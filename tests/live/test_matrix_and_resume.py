@@ -15,8 +15,10 @@ LAYOUTS = [(2, "Shard(0)"), (2, [Shard(1)]), ({"dp": 1, "tp": 2}, "R, S(0)"), (3
 
 
 def test_sixteen_pairs_take_two_launches_for_each_world_size(monkeypatch):
-    sizes, run = [], runner.launch
-    monkeypatch.setattr(runner, "launch", lambda fn, n, *rest: sizes.append(n) or run(fn, n, *rest))
+    sizes, run = [], runner.run_ranks
+    monkeypatch.setattr(
+        runner, "run_ranks", lambda fn, n, *rest: sizes.append(n) or run(fn, n, *rest)
+    )
     matrix = di.roundtrip_matrix(LAYOUTS)
     assert sizes == [2, 3, 2, 3]
     assert matrix.ok and matrix.pairs.ok.tolist() == [True] * 16
@@ -112,6 +114,57 @@ def test_state_that_was_never_saved_shows_only_in_the_losses():
 def test_a_run_without_usable_losses_is_no_pass(loss):
     report = di.check_resume(lambda mesh: {"step": 1}, lambda *_: loss, 1)
     assert errors(report) == {("no-loss", None)}
+
+
+def averaged(mesh):
+    average = torch.zeros(1, 3)
+    return prepared(mesh) | {"average": average, "seen": 0, "log": {"losses": [0.5]}}
+
+
+def test_state_that_never_reaches_the_loss_is_compared_at_the_end():
+    updates = []  # each run has its own, and none saves it
+
+    def warming_up(state, mesh, number):
+        loss = step(state, mesh, number)
+        updates.append(number)
+        state["average"].lerp_(state["model"].weight.detach(), 1 / len(updates))
+        state["seen"] += len(updates)
+        state["log"]["losses"] = [0.5] * len(updates)
+        return loss
+
+    report = di.check_resume(averaged, warming_up, 2, 1)
+    assert report.losses.close.all() and {code for code, _ in errors(report)} == {"state-diverges"}
+    differing = set(report.final.query("status == 'differs'").key)
+    assert differing == {"average", "seen", "log.losses"}
+    ignoring = di.check_resume(averaged, warming_up, 1, ignore=["average", "seen", "log.*"])
+    assert ignoring.ok and "'average'" in ignoring.not_checked[-1]
+
+
+def test_rounding_on_another_mesh_is_no_divergence():
+    def build(mesh):
+        torch.manual_seed(0)
+        model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        get_optimizer_state_dict(model, optimizer)
+        return {"model": model, "optimizer": optimizer, "total": 0.0}
+
+    def data_parallel(state, mesh, number):
+        batch = torch.randn(12, 5, 8, generator=torch.Generator().manual_seed(number))
+        mine = batch.chunk(mesh.size())[mesh.get_rank()]
+        loss = (state["model"](mine) - mine.flip(1)).square().mean() / mesh.size()
+        loss.backward()
+        for tensor in (loss := loss.detach(), *(p.grad for p in state["model"].parameters())):
+            torch.distributed.all_reduce(tensor)
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        state["total"] += loss.item()
+        return loss
+
+    report = di.check_resume(build, data_parallel, 2, 3)
+    assert report.ok, report
+    # The bias of attention's keys has no gradient but noise.
+    assert list(report.final.query("status != 'close'").key) == ["model.self_attn.in_proj_bias"]
+    assert "rounding can explain" in report.not_checked[-1]
 
 
 def test_one_later_step_is_too_few():

@@ -2,19 +2,25 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from threading import Lock
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.live.launcher.protocol import Device, Devices, LaunchOrder
+from dcp_inspect.values.torch_private import functional_gathers_replaced
 
 _TORCH_TIMEOUT_SECONDS = 1800
+_rerouted = Lock()
 
 
-def choose(requested: Device, world_size: int, gpus: int, has_nccl: bool) -> Devices:
-    if requested == "cpu" or (requested == "auto" and gpus < world_size):
+def choose(requested: Device, world_size: int, needed: int, gpus: int, has_nccl: bool) -> Devices:
+    if requested == "cpu" or (requested == "auto" and gpus < needed):
         return Devices("cpu", "gloo")
     if gpus == 0:
         raise UsageError('device="cuda" needs a GPU, and torch sees none. Use device="auto".')
@@ -32,21 +38,42 @@ def join_group(order: LaunchOrder, rank: int) -> Devices:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     gpus = 0 if order.device == "cpu" else torch.cuda.device_count()
-    devices = choose(order.device, order.world_size, gpus, dist.is_nccl_available())
+    nccl = dist.is_nccl_available()
+    devices = choose(order.device, order.world_size, order.gpus_needed, gpus, nccl)
     if devices.device == "cuda":
         os.environ["LOCAL_RANK"] = str(rank % gpus)  # libraries use it as the GPU's index
         torch.cuda.set_device(rank % gpus)
         torch.cuda.init()
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so `torch.cuda.is_available()` tells the function
+    # The caller's deadline must come first, since it can say where every rank is.
+    timeout = timedelta(seconds=(order.timeout or 0) + _TORCH_TIMEOUT_SECONDS)
+    store = dist.FileStore(str(order.folder / "store"), -1)  # a TCPStore listens on every address
+    store.set_timeout(timeout)  # NCCL's first collective waits on the store, by the store's clock
     dist.init_process_group(
         backend_config(devices),
-        store=dist.FileStore(
-            str(order.folder / "store"), -1
-        ),  # a TCPStore listens on every address
+        store=store,
         rank=rank,
         world_size=order.world_size,
-        # The caller's deadline must come first, since it can say where every rank is.
-        timeout=timedelta(seconds=(order.timeout or 0) + _TORCH_TIMEOUT_SECONDS),
+        timeout=timeout,
     )
     return devices
+
+
+@contextmanager
+def gathers_that_work(device: str) -> Iterator[None]:
+    """gloo reads GPU memory as if it were the CPU's in the gather behind `full_tensor()`, and
+    crashes (github.com/pytorch/pytorch/issues/152645). So gather copies on the CPU instead."""
+    needed = device == "cuda" and "cuda:gloo" in dist.get_backend_config()
+    if not needed or _rerouted.locked():
+        yield
+        return
+    with _rerouted, functional_gathers_replaced("CUDA", through_cpu):
+        yield
+
+
+def through_cpu(gather: Callable[..., Any], tensors: Any, *arguments: Any) -> Any:
+    if isinstance(tensors, torch.Tensor):
+        return gather(tensors.cpu(), *arguments).to(tensors.device)
+    gathered = gather([tensor.cpu() for tensor in tensors], *arguments)
+    return [whole.to(part.device) for whole, part in zip(gathered, tensors, strict=True)]

@@ -18,6 +18,7 @@ from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import client, pickling
 from dcp_inspect.live.launcher.monitor import LaunchMonitor
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device, LaunchOrder, device_problem
+from dcp_inspect.live.launcher.stopping import reason_first
 
 _T = TypeVar("_T")
 MAX_RANKS = 256
@@ -54,21 +55,47 @@ def launch(
     Args:
         fn: Any callable, also one from a notebook cell.
         world_size: 1 to 256 ranks, all on this machine.
-        args: A tuple, copied to each rank.
+        args: A tuple, copied to each rank. CUDA tensors arrive on the rank's own device, and
+            come back in results on the CPU.
         timeout: Seconds from when every rank has started `fn`, or None for no limit.
         device: "auto" gives each rank a GPU over NCCL if there are enough, and otherwise uses the
             CPU over gloo. "cuda" shares too few GPUs over gloo. "cpu" never uses one.
 
     Raises `LaunchError` for the rank that failed first, or with every rank's line at the timeout.
     """
+    try:
+        return run_ranks(fn, world_size, args, timeout, device, gpus_needed=world_size)
+    except (LaunchError, KeyboardInterrupt) as error:
+        raise error.with_traceback(None)  # noqa: B904  # our frames would only bury the rank's
+
+
+@reason_first()
+def run_ranks(
+    fn: Callable[..., _T],
+    world_size: int,
+    args: Sequence[Any],
+    timeout: float | None,
+    device: Device,
+    gpus_needed: int,
+) -> RankValues[_T]:
     _require_sensible(fn, world_size, args, timeout, device)
     with tempfile.TemporaryDirectory(prefix="dcp-launch-", ignore_cleanup_errors=True) as folder:
-        limit = None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout)
-        order = _order(Path(folder), operator.index(world_size), limit, device)
+        size = operator.index(world_size)
+        order = LaunchOrder(
+            Path(folder),
+            size,
+            device,
+            gpus_needed,
+            None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout),
+            _environment(size),
+            os.getcwd(),
+            client.search_path(),
+            sys.argv,
+        )
         definitions = _write_call(order, fn, tuple(args))
         with _supervised(order) as monitor:
             devices = monitor.finish()
-            values = [_read_result(order, rank, definitions) for rank in range(world_size)]
+            values = [_read_result(order, rank, definitions) for rank in range(size)]
     return RankValues(values, *devices)
 
 
@@ -90,17 +117,13 @@ def _require_sensible(
         raise LaunchUsageError(problem)
 
 
-def _order(folder: Path, world_size: int, timeout: float | None, device: Device) -> LaunchOrder:
+def _environment(world_size: int) -> dict[str, str]:
     # The group needs no port. This one is for libraries that expect torchrun's variables.
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address, port = probe.getsockname()
     environment = dict(os.environ, MASTER_ADDR=address, MASTER_PORT=str(port))
-    environment.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
-    path = client.search_path()
-    return LaunchOrder(
-        folder, world_size, device, timeout, environment, os.getcwd(), path, sys.argv
-    )
+    return environment | {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
 
 
 def _write_call(
@@ -124,7 +147,7 @@ def _read_result(order: LaunchOrder, rank: int, definitions: pickling.Definition
         except Exception as error:
             raise LaunchError(
                 f"Rank {rank} returned a value that cannot be unpickled here "
-                f"({type(error).__name__}: {error}). Return plain data or CPU tensors.",
+                f"({type(error).__name__}: {error}). Return plain data or tensors.",
                 rank,
             ) from error
 

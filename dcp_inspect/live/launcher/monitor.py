@@ -16,6 +16,7 @@ from typing import Any
 from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import protocol, stacks
 from dcp_inspect.live.launcher.protocol import Devices, Exited, LaunchOrder, Raised
+from dcp_inspect.live.launcher.stopping import ignore_stop
 
 _START_SECONDS = 300.0
 _TIE_SECONDS = 0.05  # for reports that were already on their way
@@ -25,6 +26,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)")
 # Some releases of gloo announce every new group, on every rank.
 _NOISE = re.compile(rb"\r|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
 _PATIENCE_SECONDS = 1.0
+_BATCH_SECONDS = 0.25  # in a kernel, each write is a message to the browser
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: " If nobody killed it, the machine probably ran out of memory.",
     signal.SIGABRT: " gloo aborts like this when ranks call collectives that do not match, "
@@ -55,6 +57,8 @@ class LaunchMonitor:
 
     def _require(self, done: Callable[[], bool], seconds: float | None, otherwise: str) -> None:
         self._follow(lambda: done() or bool(self._failures), seconds)
+        if self._failures or not done():
+            ignore_stop()
         if self._failures:
             raise self._first_failure()
         if not done():
@@ -63,7 +67,7 @@ class LaunchMonitor:
     def _follow(self, done: Callable[[], bool], seconds: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while not done() and (left := deadline - time.monotonic()) > 0:
-            if self._line.poll(min(left, 0.25)):
+            if self._line.poll(min(left, _BATCH_SECONDS)):
                 self._receive()
             self.relay.flush()
 
@@ -153,34 +157,39 @@ class LaunchMonitor:
 
 
 class OutputRelay:
-    """Shows the ranks' output as it comes, a whole line at a time, labelled by rank."""
+    """Shows the ranks' output as it comes, in batches of whole lines, labelled by rank."""
 
     def __init__(self) -> None:
         self._unfinished: dict[tuple[int, str], tuple[bytes, float]] = {}
+        self._batch: dict[str, list[str]] = defaultdict(list)
+        self._shown_at = time.monotonic()
         self.last_errors: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=5))
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         held, since = self._unfinished.pop((rank, stream), (b"", time.monotonic()))
         data = held + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._show(rank, stream, _LINE.findall(data[:end]))
+        self._collect(rank, stream, _LINE.findall(data[:end]))
         if data[end:]:
             self._unfinished[rank, stream] = data[end:], time.monotonic() if end else since
 
     def flush(self, patience: float = _PATIENCE_SECONDS) -> None:
-        """Show the lines that have waited too long for their end."""
+        """Show the batch if it is due, with the lines that have waited too long for their end."""
         for (rank, stream), (held, since) in list(self._unfinished.items()):
             if time.monotonic() - since >= patience:
                 del self._unfinished[rank, stream]
-                self._show(rank, stream, [held + b"\n"])
+                self._collect(rank, stream, [held + b"\n"])
+        if self._batch and time.monotonic() - self._shown_at >= min(patience, _BATCH_SECONDS):
+            for stream in list(self._batch):
+                text, target = "".join(self._batch.pop(stream)), getattr(sys, stream)
+                if text and target is not None:
+                    encoding = getattr(target, "encoding", None) or "utf-8"
+                    target.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                    target.flush()
+            self._shown_at = time.monotonic()
 
-    def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
+    def _collect(self, rank: int, stream: str, lines: list[bytes]) -> None:
         texts = [line.decode(errors="replace") for line in lines if not _NOISE.fullmatch(line)]
         if stream == "stderr":
             self.last_errors[rank].extend(text.rstrip() for text in texts)
-        target = getattr(sys, stream)
-        if texts and target is not None:
-            labelled = "".join(f"[rank {rank}] {text}" for text in texts)
-            encoding = getattr(target, "encoding", None) or "utf-8"
-            target.write(labelled.encode(encoding, "backslashreplace").decode(encoding))
-            target.flush()
+        self._batch[stream] += [f"[rank {rank}] {text}" for text in texts]

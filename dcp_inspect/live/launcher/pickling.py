@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -26,7 +26,21 @@ _CACHED_FUNCTION = type(lru_cache(print))
 _UNPICKLED_BADLY = re.compile(r"float[48]_|uint(16|32|64)|complex32|bits")
 
 
+def _torch_load(data: bytes, to_gpu: bool) -> Any:
+    """torch would use the sender's GPU: one for all ranks, or one that the caller may not have."""
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        # Only ranks that were given a GPU have started CUDA, and it is their current device.
+        on_gpu = to_gpu and location.startswith("cuda") and torch.cuda.is_initialized()
+        return storage.cuda() if on_gpu else storage
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    to_gpu = False
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.code_files: set[str] = set()
@@ -41,8 +55,9 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and _UNPICKLED_BADLY.search(str(obj.dtype)):
             torch.save(obj, saved := io.BytesIO())
-            saved.seek(0)
-            return partial(torch.load, weights_only=False), (saved,)
+            return _torch_load, (saved.getvalue(), self.to_gpu)
+        if torch and torch.is_storage(obj):
+            return _torch_load, (*obj.__reduce__()[1], self.to_gpu)
         return super().reducer_override(obj)
 
 
@@ -51,6 +66,8 @@ def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
 
 
 class _CallPickler(_CodePickler):
+    to_gpu = True
+
     def __init__(self, file: IO[bytes], cleanup: ExitStack) -> None:
         super().__init__(file)
         self.definitions: Definitions = {}

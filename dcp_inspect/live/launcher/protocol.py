@@ -33,6 +33,7 @@ class LaunchOrder:
     folder: Path
     world_size: int
     device: Device
+    gpus_needed: int  # for "auto" to choose GPUs: the ranks of a round trip's larger side
     timeout: float | None
     environment: dict[str, str]
     cwd: str

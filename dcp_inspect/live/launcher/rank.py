@@ -19,7 +19,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from dcp_inspect.errors import UsageError
-from dcp_inspect.live.launcher import devices, pickling, stacks
+from dcp_inspect.live.launcher import causes, devices, pickling, stacks
 from dcp_inspect.live.launcher.protocol import (
     LINGER_SECONDS,
     STACK_SIGNAL,
@@ -47,7 +47,12 @@ def run_rank(order: LaunchOrder, rank: int, channel: Connection[Any, Any]) -> No
             fn, args, definitions = pickling.read_call(file)
         channel.send(chosen)
         failing = "raised"
-        value = fn(*args)
+        with causes.causes_kept(), devices.gathers_that_work(chosen.device):
+            value = fn(*args)
+        if torch.cuda.is_initialized():
+            # Kernels run behind Python, so the function can return before one of them fails.
+            failing = "failed on its GPU, in work that the function had queued:"
+            torch.cuda.synchronize()
         failing = "returned a value that cannot be pickled:"
         with order.result_file(rank).open("wb") as file:
             pickling.write_result(file, value, definitions)
@@ -131,14 +136,10 @@ def _describe(error: BaseException, failing: str, rank: int) -> Raised:
             stack.extend(inner_stack)
             lines = ["Traceback (most recent call last):\n", *stack.format()]
             lines += traceback.format_exception_only(cause)
-    message = "".join(traceback.format_exception_only(cause)).strip()
+    message = causes.hidden_cause(cause) or "".join(traceback.format_exception_only(cause)).strip()
     return Raised(now, f"{failing} {message}", "".join(lines), frames, echo)
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    link: BaseException | None = error
-    for _ in range(10):
-        if isinstance(link, RuntimeError) and _PEER_IS_GONE.search(str(link.args)):
-            return True
-        link = link and (link.__cause__ or link.__context__)
-    return False
+    links = (link for link in causes.chain(error) if isinstance(link, RuntimeError))
+    return any(_PEER_IS_GONE.search(str(link.args)) for link in links)

@@ -11,6 +11,8 @@ from dcp_inspect.geometry.boxes import Box, Boxes, coverage
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.records import Holding, by_key
 from dcp_inspect.live.state.conversation import RankState
+from dcp_inspect.live.state.local_shards import ShardSuspicion
+from dcp_inspect.values.in_memory.pieces import WHOLE
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
 
 _T = TypeVar("_T")
@@ -30,6 +32,10 @@ _DEFECTS: dict[str, tuple[str, str]] = {
     "local-shape": (
         "A save succeeds, and what it wrote cannot be loaded.",
         "Cut as torch.chunk does, and pass the true `shape=` and `stride=` to `from_local`.",
+    ),
+    "bad-chunks": (
+        "The save fails, or puts elements in the wrong places.",
+        "Make its chunks lie inside its global shape, and its write items say the same as they do.",
     ),
     "meta-tensor": (
         "It has no values to save.",
@@ -115,11 +121,17 @@ def defects(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
         yield CODES.finding(code, message, fix, key, rank=ranks[0])
 
 
-def disagreements(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
+def disagreements(
+    key: str, held: Mapping[int, Holding], shard: ShardSuspicion | None
+) -> Iterator[Finding]:
+    if shard and shard.certain:
+        yield _local_shard(key, held, shard)
+        return
+    clue = f" It has the size of each rank's shard of {quoted(shard.owner)}." if shard else ""
     kinds = _ranks_by(held, lambda holding: holding.kind)
     if len(kinds) > 1:
         listed = _first_few([f"{kind} on {rank_list(ranks)}" for kind, ranks in kinds.items()])
-        message = f"{quoted(key)} is {listed}. DCP keeps one rank's and drops the others."
+        message = f"{quoted(key)} is {listed}. DCP keeps one rank's and drops the others.{clue}"
         fix = "If it is sharded, make it a DTensor. Otherwise put the rank in the key."
         yield CODES.finding("shapes-differ", message, fix, key, rank=list(kinds.values())[1][0])
         return
@@ -129,24 +141,42 @@ def disagreements(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
             copies.setdefault(box, {})[rank] = digest
     for box, digests in copies.items():
         if len(set(digests.values()) - {None}) > 1:
-            yield _values_differ(key, held, box, list(_ranks_by(digests, str).values()))
+            yield _values_differ(key, held, box, list(_ranks_by(digests, str).values()), clue)
             break
     shape = next(iter(held.values())).shape
     if shape is not None and not any(holding.defect for holding in held.values()):
         yield from _tiling_faults(key, shape, Boxes.of(copies, len(shape)))
 
 
+def _local_shard(key: str, held: Mapping[int, Holding], shard: ShardSuspicion) -> Finding:
+    message = (
+        f"{quoted(key)} is a plain tensor, but has the size of each rank's shard of "
+        f"{quoted(shard.owner)}. DCP stores one rank's part as if it were the whole."
+    )
+    fix = (
+        "Wrap it as a DTensor of the global shape. If its parameter `p` is one, that is "
+        "`DTensor.from_local(tensor.view_as(p.to_local()), p.device_mesh, p.placements, "
+        "shape=p.shape, stride=p.stride())`."
+    )
+    if len({holding.shape for holding in held.values()}) > 1:
+        return CODES.finding("shapes-differ", message, fix, key)
+    differ = len({holding.digests for holding in held.values()}) > 1
+    return CODES.finding("values-differ" if differ else "local-shard", message, fix, key)
+
+
 def _values_differ(
-    key: str, held: Mapping[int, Holding], box: Box, groups: list[list[int]]
+    key: str, held: Mapping[int, Holding], box: Box, groups: list[list[int]], clue: str
 ) -> Finding:
     shape = held[groups[0][0]].shape
     listed = [f"{held[g[0]].layout if shape is None else 'one'} on {rank_list(g)}" for g in groups]
     where = f" in {region(*box)}" if shape and box[1] != shape else ""
     message = (
         f"{quoted(key)} has {len(groups)} different values{where}: {_first_few(listed)}. "
-        "DCP stores one of them, and every rank gets that one back."
+        f"DCP stores one of them, and every rank gets that one back.{clue}"
     )
     fix = "Put the rank or the pipeline stage in the key, or make the ranks agree before saving."
+    if shape and held[groups[0][0]].layout == WHOLE:
+        fix = f"If these are shards of one tensor, make it a DTensor. If not: {fix}"
     return CODES.finding("values-differ", message, fix, key, rank=min(groups[::-1], key=len)[0])
 
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_inspect.live.records import Holding
 from dcp_inspect.values.in_memory.leaves import Leaf
-from dcp_inspect.values.in_memory.pieces import local_part, on_cpu, raw_bytes
+from dcp_inspect.values.in_memory.pieces import global_shape, local_part, on_cpu, raw_bytes
 from dcp_inspect.values.torch_private import local_tensor
 from dcp_inspect.wording import describe_error
 
@@ -28,7 +28,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 def holding(leaf: Leaf, digests: bool) -> Holding:
     value = leaf.value
     is_tensor = isinstance(value, torch.Tensor)
-    shape = tuple(value.size()) if is_tensor else None
+    shape = global_shape(value) if is_tensor else None
     dtype = str(value.dtype).removeprefix("torch.") if is_tensor else None
     code, failure = "unpicklable-value", "cannot be pickled"
     try:

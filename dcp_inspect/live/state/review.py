@@ -17,8 +17,9 @@ from dcp_inspect.live.records import Holding, by_key
 from dcp_inspect.live.state import faults
 from dcp_inspect.live.state.conversation import AbsentError, Conversation, RankState, resolve
 from dcp_inspect.live.state.holdings import holding
+from dcp_inspect.live.state.local_shards import suspected_shards
 from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.untouched import without_routine_notices
+from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.wording import counted, rank_list
 
 Purpose = Literal["save", "rank-local save", "load"]
@@ -26,8 +27,8 @@ Purpose = Literal["save", "rank-local save", "load"]
 # A rank-local save keeps every rank's own value. A load fills meta tensors and pickles nothing.
 _HARMLESS: dict[Purpose, set[str]] = {
     "save": set(),
-    "rank-local save": {"values-differ", "shapes-differ"},
-    "load": {"meta-tensor", "unpicklable-value", "nested-stateful", "non-string-key"},
+    "rank-local save": {"values-differ", "shapes-differ", "local-shard"},
+    "load": {"meta-tensor", "unpicklable-value", "nested-stateful", "non-string-key", "bad-chunks"},
 }
 
 
@@ -80,10 +81,11 @@ def _judge(purpose: Purpose, ranks: dict[int, RankState]) -> StateVerdict:
     table = by_key({rank: own.holdings for rank, own in ranks.items()})
     table = {key: held for key, held in table.items() if not key.startswith(failed)}
     first_holder: dict[str, int] = {}
+    shards = {} if purpose == "load" else suspected_shards(table)
     for key, held in table.items():
         findings += faults.defects(key, held)
         if purpose != "load":
-            findings += faults.disagreements(key, held)
+            findings += faults.disagreements(key, held, shards.get(key))
         for rank, own in held.items():
             for digest in filter(None, own.digests):
                 first_holder[digest] = min(rank, first_holder.get(digest, rank))
@@ -106,14 +108,15 @@ def check_state(
 
     Args:
         state_dict: What you will save. Each Stateful's `state_dict` is called once, as in the
-            save, but no collective that would hang is allowed to start.
+            save, but no collective that would hang is allowed to start. A fresh optimizer is left
+            fresh, although `get_state_dict` makes it take a step.
         process_group, use_collectives: As you pass them to the save.
         timeout: Seconds after which a silent rank is reported.
     """
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     talk = Conversation(process_group, timeout)
-    with without_routine_notices():
+    with without_routine_notices(), optimizers_untouched():
         verdict = review(state_dict, talk, "save" if use_collectives else "rank-local save").verdict
     if any(finding.code == "rank-absent" for finding in verdict.findings):
         everything = (Aspect("state", "the state itself"),)

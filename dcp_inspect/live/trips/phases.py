@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,14 +23,16 @@ from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.live.codes import CODES
+from dcp_inspect.live.launcher.causes import causes_kept, hidden_cause
+from dcp_inspect.live.launcher.devices import gathers_that_work
 from dcp_inspect.live.records import Phase, RankResult, TripSettings
-from dcp_inspect.live.state.conversation import Conversation
+from dcp_inspect.live.state.conversation import AbsentError, Conversation
 from dcp_inspect.live.state.holdings import holding
 from dcp_inspect.live.state.review import Purpose, RankReview, review
 from dcp_inspect.live.trips import truth
 from dcp_inspect.live.trips.scramble import scramble
 from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
-from dcp_inspect.values.in_memory.leaves import leaves
+from dcp_inspect.values.in_memory.leaves import leaves, rebuilt
 from dcp_inspect.values.in_memory.untouched import without_routine_notices
 from dcp_inspect.wording import describe_error, quoted, rank_list
 
@@ -40,11 +44,33 @@ def run_phases(phases: list[Phase], settings: TripSettings, device: str) -> list
     """Every rank of the world calls this, and gets None where a mesh leaves it out."""
     created = cache(partial(_create, device=device))
     results: list[RankResult | None] = []
-    for phase in phases:
-        mesh, group = created(phase.side.mesh)  # all ranks take part in creating groups
-        takes_part = dist.get_rank() in phase.side.mesh.ranks
-        results.append(_RankPhase(phase, settings, mesh, group).run() if takes_part else None)
+    with gathers_that_work(device):
+        for phase in phases:
+            mesh, group = created(phase.side.mesh)  # all ranks take part in creating groups
+            takes_part = dist.get_rank() in phase.side.mesh.ranks
+            results.append(_RankPhase(phase, settings, mesh, group).run() if takes_part else None)
     return results
+
+
+def group_device(settings: TripSettings) -> str:
+    """The kind of device to use in the caller's group. Also gives each NCCL rank its own GPU.
+
+    NCCL gathers objects on the current GPU, which is the first on every rank until it is set.
+    """
+    over_nccl = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+    if over_nccl:
+        machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        mine = (machine, torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+        talk = Conversation(None, settings.timeout or _PATIENCE_SECONDS)
+        try:
+            chosen = talk.decide("gpus", mine, lambda gpus: {*gpus.values()} - {None})
+        except AbsentError as absent:
+            silent = rank_list(absent.ranks)
+            raise UsageError(f"No word from {silent}. Call this on every rank.") from None
+        if len(chosen) < dist.get_world_size():
+            local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    return settings.device if settings.device != "auto" else "cuda" if over_nccl else "cpu"
 
 
 def _create(mesh: Mesh, device: str) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
@@ -90,11 +116,26 @@ class _RankPhase:
         if self.result.finished:
             self._verify()
             self.result.losses = self._train(after_save=True)
+            if self.settings.training:
+                self._compare_final_state()
         return self.result
 
+    def _compare_final_state(self) -> None:
+        """The saving run writes down how it ended, and the resumed run compares itself with it."""
+        state = rebuilt(_resolved(self.state), truth.floats_as_tensor)
+        folder, saving = self.phase.truth / "final", self.phase.name == "save"
+        seen = review(state, self._conversation(), "save" if saving else "load")
+        self.result.final = seen.holdings
+        if saving:
+            truth.write(folder, dist.get_rank(), seen)
+        else:
+            self.result.drifts = truth.drifts(state, truth.Truth(folder, dist.get_rank()))
+
+    def _conversation(self) -> Conversation:
+        return Conversation(self.group, self.settings.timeout or _PATIENCE_SECONDS)
+
     def _review(self, purpose: Purpose) -> RankReview:
-        talk = Conversation(self.group, self.settings.timeout or _PATIENCE_SECONDS)
-        seen = review(self.state, talk, purpose)
+        seen = review(self.state, self._conversation(), purpose)
         self.result.findings, self.result.holdings = list(seen.verdict.findings), seen.holdings
         return seen
 
@@ -147,10 +188,12 @@ class _RankPhase:
         planner = planner() if callable(planner) else copy.deepcopy(planner)
         started = time.perf_counter()
         try:
-            yield {"planner": planner, "process_group": self.group}
+            with causes_kept():
+                yield {"planner": planner, "process_group": self.group}
         except dcp.CheckpointException as failure:
             rank = min(failure.failures)
-            cause = describe_error(failure.failures[rank][0])
+            error = failure.failures[rank][0]
+            cause = hidden_cause(error) or describe_error(error)
             message = f"dcp.{name} failed on {rank_list(failure.failures)}: {cause}"
             fix = "Torch names only its first problem. Other findings, if any, give the keys."
             self.result.findings.append(CODES.finding(f"{name}-failed", message, fix, rank=rank))

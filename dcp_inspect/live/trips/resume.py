@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dcp_inspect.display.frames import rows_frame
+from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import Table
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
+from dcp_inspect.keys.selecting import Keys, select
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
 from dcp_inspect.live.records import (
@@ -25,10 +26,11 @@ from dcp_inspect.live.records import (
     Trip,
     TripSettings,
     TripSide,
+    by_key,
 )
 from dcp_inspect.live.trips.roundtrip import RoundTripReport, as_dicts
 from dcp_inspect.live.trips.runner import run_trips
-from dcp_inspect.wording import counted
+from dcp_inspect.wording import counted, some
 
 _LOSSES = {
     "step": "int64",
@@ -37,6 +39,14 @@ _LOSSES = {
     "difference": "float64",
     "close": "bool",
 }
+_FINAL = {"key": TEXT, "difference": "float64", "status": TEXT}
+_FinalRow = tuple[str, float, str]
+_UNJUDGED = {
+    "rounding": "on another mesh or a GPU, rounding can explain the difference",
+    "ignored": "ignored",
+    "not-compared": "not in both runs, or unreadable",
+}
+_ROUNDING_ALLOWANCE = 10
 
 
 class LossRow(NamedTuple):
@@ -57,6 +67,7 @@ def check_resume(
     steps_after: int = 3,
     rtol: float = 1e-5,
     atol: float = 0.0,
+    ignore: Keys = None,
     load_build: Build | None = None,
     planner: Any = None,
     load_planner: Any = None,
@@ -69,7 +80,7 @@ def check_resume(
     device: Device = "auto",
     in_group: bool | None = None,
 ) -> ResumeReport:
-    """Train, save and train on; then resume on the other mesh, and compare the later losses.
+    """Train, save and train on; then resume on the other mesh, and compare losses and states.
 
         report = di.check_resume(build, step, save_mesh=4, load_mesh=2)
 
@@ -79,6 +90,7 @@ def check_resume(
             global batch must not depend on the mesh.
         steps_before, steps_after: Steps before the save, and at least two after it.
         rtol, atol: How far the runs may differ. Raise them for low precision.
+        ignore: Keys, globs or regexes that may end differently in the two runs, such as a timer.
 
     The other arguments are those of `roundtrip`.
     """
@@ -96,13 +108,14 @@ def check_resume(
     load = TripSide(load_build or build, mesh, load_planner, reader)
     training = Training(step, steps_before, steps_after)
     settings = TripSettings(timeout, device, in_group, async_save, use_collectives, None, training)
-    return ResumeReport(run_trips([save], [load], path, settings)[0], steps_before, rtol, atol)
+    (trip,) = run_trips([save], [load], path, settings)
+    return ResumeReport(trip, steps_before, rtol, atol, ignore)
 
 
 class ResumeReport(RoundTripReport):
-    """What `check_resume` returns: the report of a round trip, with `losses`."""
+    """What `check_resume` returns: the report of a round trip, `losses` and `final`."""
 
-    def __init__(self, trip: Trip, first_step: int, rtol: float, atol: float) -> None:
+    def __init__(self, trip: Trip, first_step: int, rtol: float, atol: float, ignore: Keys) -> None:
         super().__init__(trip)
         pairs = zip(_mean_losses(trip.saved), _mean_losses(trip.loaded), strict=False)
         self._losses = rows = [
@@ -110,15 +123,34 @@ class ResumeReport(RoundTripReport):
             for step, (old, new) in enumerate(pairs, first_step)
             if old is not None and new is not None
         ]
-        old = replace(self._outcome, title=self._outcome.title.replace("round trip", "resume", 1))
-        if any(result.losses for result in trip.loaded.values()):
-            text = f"the losses of {counted(len(rows), 'later step')}, with rtol={rtol:g}"
-            findings = (*old.findings, *_loss_findings(rows, old.ok))
-            checked = (*old.checked, Aspect("losses", text))
-            self._outcome = replace(old, findings=findings, checked=checked)
+        outcome, trained = self._outcome, any(result.losses for result in trip.loaded.values())
+        self._final = list(_final_rows(trip, rtol, atol, ignore)) if trained else []
+        findings, checked, not_checked = [*outcome.findings], [*outcome.checked], []
+        if trained:
+            findings += _loss_findings(rows, outcome.ok)
+            steps = counted(len(rows), "later step")
+            checked.append(Aspect("losses", f"the losses of {steps}, with rtol={rtol:g}"))
+            checked.append(Aspect("final", "the whole state at the end of both runs"))
         else:
-            not_checked = (*old.not_checked, Aspect("losses", "the losses"))
-            self._outcome = replace(old, not_checked=not_checked)
+            not_checked.append(Aspect("losses", "the losses"))
+        for status, why in _UNJUDGED.items():
+            if keys := [key for key, _, found in self._final if found == status]:
+                not_checked.append(Aspect("final", f"the final {some(keys, 3)} ({why})"))
+        # After any other error, different states are only its consequence.
+        if all(finding.severity != "error" for finding in findings):
+            findings += _final_findings(self._final)
+        self._outcome = replace(
+            outcome,
+            title=outcome.title.replace("round trip", "resume", 1),
+            findings=tuple(findings),
+            checked=tuple(checked),
+            not_checked=(*outcome.not_checked, *not_checked),
+        )
+
+    @property
+    def final(self) -> pd.DataFrame:
+        """One row for each key at the end of the two runs: key, difference (relative), status."""
+        return rows_frame(_FINAL, self._final)
 
     @property
     def losses(self) -> pd.DataFrame:
@@ -126,13 +158,67 @@ class ResumeReport(RoundTripReport):
         return rows_frame(_LOSSES, self._losses)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"losses": as_dicts(_LOSSES, self._losses)}
+        rows = {"losses": as_dicts(_LOSSES, self._losses), "final": as_dicts(_FINAL, self._final)}
+        return super().to_dict() | rows
 
     def _tables(self) -> list[Table]:
         rows = [(row.step, row.uninterrupted, row.resumed, row.close) for row in self._losses]
         return (
             [Table("Losses", ("step", "uninterrupted", "resumed", "close"), rows)] if rows else []
         )
+
+
+def _final_rows(trip: Trip, rtol: float, atol: float, ignore: Keys) -> Iterator[_FinalRow]:
+    old, new = (
+        by_key({rank: result.final for rank, result in results.items()})
+        for results in (trip.saved, trip.loaded)
+    )
+    drifts = by_key({rank: result.drifts for rank, result in trip.loaded.items()})
+    ignored = set(select([*(old | new)], ignore) if ignore else ())
+    never_saved = {key for result in trip.loaded.values() for key in result.holdings} - old.keys()
+    # Otherwise sums are taken in another order, so the two runs round differently.
+    on_cpu = all(result.device == "cpu" for result in trip.loaded.values())
+    repeatable = on_cpu and trip.save.mesh == trip.load.mesh
+    # The gradient of a bias before a softmax or a normalisation is nothing but rounding noise,
+    # which Adam scales up to whole steps. Its moments and averages have its shape.
+    bias_shapes = {h.shape for key in old if key.endswith("bias") for h in old[key].values()}
+    for key in old | new:
+        shapes = [{holding.shape for holding in side.get(key, {}).values()} for side in (old, new)]
+        parts = drifts.get(key, {}).values()
+        gap, size, root_count = (math.sqrt(sum(part[n] for part in parts)) for n in range(3))
+        # A key that only the destination was built with has a finding of its own.
+        if not shapes[1] or not (shapes[1] <= shapes[0] or key in never_saved):
+            gap = math.inf
+        allowed = atol * root_count + rtol * size
+        noisy = gap <= _ROUNDING_ALLOWANCE * allowed or (
+            shapes[0] <= bias_shapes and gap < math.inf
+        )
+        if key in ignored:
+            status = "ignored"
+        elif gap <= allowed:
+            empty = all(0 in (shape or ()) for shape in shapes[1])
+            status = "close" if parts or empty else "not-compared"
+        else:
+            status = "rounding" if noisy and not repeatable else "differs"
+        yield key, gap / size if size else math.inf if gap else 0.0, status
+
+
+def _final_findings(rows: list[_FinalRow]) -> Iterator[Finding]:
+    wrong = sorted((row for row in rows if row[2] == "differs"), key=lambda row: -row[1])
+    if not wrong:
+        return
+    key, difference, _ = wrong[0]
+    amount = f" by up to {difference:.2g} of its size" if difference < math.inf else ""
+    message = (
+        f"The losses agree, but at the end of the two runs the state differs{amount}, in "
+        f"{counted(len(wrong), 'key')}: {some([row[0] for row in wrong], 3)}."
+    )
+    fix = (
+        "What updates these keys depends on state that build does not return (a counter, a "
+        "scheduler, an RNG) or on the mesh: save it too. Pass ignore= for a key that may differ, "
+        "such as a timer, and raise rtol for low precision."
+    )
+    yield CODES.finding("state-diverges", message, fix, key)
 
 
 def _mean_losses(results: RankResults) -> list[float | None]:

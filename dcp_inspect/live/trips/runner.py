@@ -9,12 +9,14 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.live.launcher.launch import launch
+from dcp_inspect.live.launcher.launch import run_ranks
 from dcp_inspect.live.launcher.protocol import device_problem
+from dcp_inspect.live.launcher.stopping import reason_first
 from dcp_inspect.live.records import Phase, RankResult, RankResults, Trip, TripSettings, TripSide
 from dcp_inspect.progress import progress
 from dcp_inspect.wording import counted, quoted, rank_list
@@ -28,7 +30,17 @@ def run_trips(
 ) -> list[Trip]:
     """By save, then by load."""
     _require_sensible([*saves, *loads], path, settings)
-    ranks = _ranks_for(settings)
+    ranks = _ranks_for(settings, max(side.world_size for side in (*saves, *loads)))
+    with reason_first() if isinstance(ranks, _LaunchedRanks) else nullcontext():
+        return _run_trips(ranks, saves, loads, path)
+
+
+def _run_trips(
+    ranks: _LaunchedRanks | _GroupRanks,
+    saves: Sequence[TripSide],
+    loads: Sequence[TripSide],
+    path: str | os.PathLike[str] | None,
+) -> list[Trip]:
     root = ranks.folder(None if path is None else Path(path).expanduser())
     folders = [root] if len(saves) == 1 else [root / f"save-{n}" for n in range(len(saves))]
     saving = [Phase("save", side, folder) for side, folder in zip(saves, folders, strict=True)]
@@ -83,13 +95,19 @@ def _require_sensible(sides: Sequence[TripSide], path: object, settings: TripSet
             )
 
 
-def _ranks_for(settings: TripSettings) -> _LaunchedRanks | _GroupRanks:
+def _ranks_for(settings: TripSettings, most_ranks: int) -> _LaunchedRanks | _GroupRanks:
     dist: Any = sys.modules.get("torch.distributed")
     world_size = dist.get_world_size() if dist and dist.is_initialized() else 0
     if settings.in_group and not world_size:
         raise UsageError("in_group=True needs a process group. Call init_process_group first.")
     in_group = world_size > 1 if settings.in_group is None else settings.in_group
-    return _GroupRanks(settings, dist) if in_group else _LaunchedRanks(settings)
+    if in_group and most_ranks > world_size:
+        raise UsageError(
+            f"A mesh needs {most_ranks} ranks, but this process group has "
+            f"{counted(world_size, 'rank')}. Start more, or pass in_group=False on one rank to "
+            "launch new ones."
+        )
+    return _GroupRanks(settings, dist) if in_group else _LaunchedRanks(settings, most_ranks)
 
 
 def _empty_folder(path: Path | None) -> Path:
@@ -121,10 +139,10 @@ def _on_launched_rank(phases: list[Phase], settings: TripSettings) -> list[RankR
 
 
 class _LaunchedRanks:
-    """One launch for each world size."""
+    """One launch for each world size, all on one kind of device."""
 
-    def __init__(self, settings: TripSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: TripSettings, most_ranks: int) -> None:
+        self._settings, self._most_ranks = settings, most_ranks
 
     def folder(self, path: Path | None) -> Path:
         """An empty folder that every rank can see."""
@@ -139,9 +157,8 @@ class _LaunchedRanks:
                     n: phase for n, phase in enumerate(phases) if phase.side.world_size == size
                 }
                 arguments = (list(batch.values()), settings)
-                per_rank = launch(
-                    _on_launched_rank, size, arguments, settings.timeout, settings.device
-                )
+                limits = settings.timeout, settings.device, self._most_ranks
+                per_rank = run_ranks(_on_launched_rank, size, arguments, *limits)
                 results.update(zip(batch, _by_phase(per_rank), strict=True))
                 if size != sizes[-1]:  # a bar that appeared only at the end would just flicker
                     advance(len(batch))
@@ -155,7 +172,10 @@ class _GroupRanks:
     """Every rank of the default group makes the same calls, and gets the same answers."""
 
     def __init__(self, settings: TripSettings, dist: Any) -> None:
+        from dcp_inspect.live.trips.phases import group_device
+
         self._settings, self._dist = settings, dist
+        self._device = group_device(settings)  # before any gather
 
     def _gather(self, mine: Any) -> list[Any]:
         everyone = [None] * self._dist.get_world_size()
@@ -188,15 +208,7 @@ class _GroupRanks:
     def run(self, phases: Sequence[Phase]) -> list[RankResults]:
         from dcp_inspect.live.trips.phases import run_phases
 
-        size, device = self._dist.get_world_size(), self._settings.device
-        if (needed := max((phase.side.world_size for phase in phases), default=0)) > size:
-            raise UsageError(
-                f"A mesh needs {needed} ranks, but this process group has {counted(size, 'rank')}. "
-                "Start more, or pass in_group=False on one rank to launch new ones."
-            )
-        if device == "auto":
-            device = "cuda" if "nccl" in self._dist.get_backend_config() else "cpu"
-        return _by_phase(self._gather(run_phases(list(phases), self._settings, device)))
+        return _by_phase(self._gather(run_phases(list(phases), self._settings, self._device)))
 
     def remove(self, folder: Path) -> None:
         if self._dist.get_rank() == 0:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import pickle
+from collections import deque
 from collections.abc import Mapping
 from functools import cache
 from math import prod
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
-from dcp_inspect.live.records import Holding, KeyDifference
+from dcp_inspect.live.records import Drift, Holding, KeyDifference
 from dcp_inspect.live.state.holdings import holding, object_digest
 from dcp_inspect.live.state.review import RankReview
 from dcp_inspect.values.in_memory.leaves import Leaf, leaves
@@ -129,6 +131,49 @@ def differences(state: Mapping[Any, Any], truth: Truth) -> dict[str, KeyDifferen
     return found
 
 
+def floats_as_tensor(leaf: Leaf) -> Any:
+    """So that a running loss, or a list of them, is compared with a tolerance too."""
+    value = leaf.value
+    if isinstance(value, np.ndarray | np.floating) and value.dtype.kind == "f":
+        return torch.from_numpy(np.array(value, np.float64))
+    numbers = list(value) if isinstance(value, list | tuple | deque) else [value]
+    if numbers and all(isinstance(number, float) for number in numbers):
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    return value
+
+
+def drifts(state: Mapping[Any, Any], truth: Truth) -> dict[str, Drift]:
+    """For the same keys as `differences`, as sums that can be added up over ranks."""
+    found = {}
+    for leaf in (leaf for leaf in leaves(state) if comparable(leaf, truth)):
+        if isinstance(leaf.value, torch.Tensor):
+            pieces = local_part(leaf.key, leaf.value).pieces
+            parts = [_drift(on_cpu(p.tensor), truth.tensor(leaf.key, p.box)) for p in pieces]
+            found[leaf.key] = Drift(*map(sum, zip(*parts, strict=True)))
+        else:
+            same = object_digest(leaf.value) == truth.object_digest(leaf.key)
+            found[leaf.key] = Drift(0.0 if same else math.inf)
+    return found
+
+
+def _drift(actual: torch.Tensor, saved: torch.Tensor) -> Drift:
+    expected = saved.to(actual.dtype)
+    wrong = _unequal(actual, expected)
+    if not (actual.is_floating_point() or actual.is_complex()):
+        return Drift(math.inf if wrong.any() else 0.0)
+    left, right = _widened(actual), _widened(expected)
+    with np.errstate(all="ignore"):
+        gap, size = (
+            float(np.square(np.abs(part)).sum())
+            for part in (left[wrong] - right[wrong], right[np.isfinite(right)])
+        )
+    return Drift(math.inf if math.isnan(gap) else gap, size, len(left))
+
+
+def _widened(tensor: torch.Tensor) -> Any:
+    return tensor.flatten().to(torch.complex128 if tensor.is_complex() else torch.float64).numpy()
+
+
 def _piece_difference(piece: LocalPiece, saved: torch.Tensor) -> KeyDifference:
     actual = on_cpu(piece.tensor)
     expected = saved.to(actual.dtype)
@@ -153,7 +198,6 @@ def _unequal(one: torch.Tensor, other: torch.Tensor) -> Any:
 def _largest_gap(actual: torch.Tensor, expected: torch.Tensor, mask: Any) -> float:
     if not mask.any():
         return 0.0
-    wide = torch.complex128 if actual.is_complex() else torch.float64
-    left, right = (tensor.flatten().to(wide).numpy()[mask] for tensor in (actual, expected))
+    left, right = _widened(actual)[mask], _widened(expected)[mask]
     with np.errstate(all="ignore"):
         return float(np.nan_to_num(np.abs(left - right), nan=np.inf, posinf=np.inf).max())

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.utils import find_tensor_shard
 from torch.distributed.tensor import DTensor, Placement
 
 from dcp_inspect.geometry.boxes import Box
@@ -20,10 +22,14 @@ from dcp_inspect.values.torch_private import (
     ShardedTensor,
     local_chunks,
     local_tensor,
+    own_hooks,
     spell_placement,
+    write_items,
 )
-from dcp_inspect.wording import shape_text
+from dcp_inspect.wording import describe_error, region, shape_text
 
+WHOLE = "whole"
+"""The layout of a plain tensor."""
 Defect = tuple[str, str]
 """What is wrong with a value: a code, and words that complete "the key ..."."""
 
@@ -46,22 +52,30 @@ class LocalPart(NamedTuple):
     exclusive: bool = False  # no other rank holds these pieces, so digests are of no use
 
 
+def _is_checkpointable(tensor: torch.Tensor) -> bool:
+    """From torch 2.14, four attributes make a plain tensor a set of shards."""
+    protocol: Any = getattr(dcp, "CheckpointableTensor", ())
+    return hasattr(tensor, "global_shape") and isinstance(tensor, protocol)
+
+
+def global_shape(tensor: Any) -> tuple[int, ...]:
+    """The shape that DCP records for the tensor."""
+    return tuple(tensor.global_shape if _is_checkpointable(tensor) else tensor.size())
+
+
 def local_part(key: str, tensor: Any) -> LocalPart:
+    is_partial = isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
     if isinstance(tensor, ShardedTensor):
         found = LocalPart("ShardedTensor", _shards(tensor, (0,) * len(tensor.size())))
-    elif isinstance(tensor, DTensor) and not _has_own_chunks(local_tensor(tensor)):
+    elif not is_partial and (own_hooks(tensor) or _is_checkpointable(tensor)):
+        found = _declared_part(key, tensor)
+    elif isinstance(tensor, DTensor):
         found = _dtensor_part(tensor)
-    elif _has_own_chunks(tensor):
-        found = _checkpointable_part(key, tensor)
     else:
-        found = LocalPart("whole", [LocalPiece((0,) * tensor.ndim, tensor)])
+        found = LocalPart(WHOLE, [LocalPiece((0,) * tensor.ndim, tensor)])
     if any(piece.tensor.is_meta for piece in found.pieces):
         return LocalPart(found.layout, [], ("meta-tensor", "is on the meta device"))
     return found._replace(pieces=[piece for piece in found.pieces if piece.tensor.numel()])
-
-
-def _has_own_chunks(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "__create_chunk_list__")
 
 
 def _shards(tensor: Any, origin: tuple[int, ...]) -> list[LocalPiece]:
@@ -76,17 +90,41 @@ def _shards(tensor: Any, origin: tuple[int, ...]) -> list[LocalPiece]:
     ]
 
 
-def _checkpointable_part(key: str, tensor: Any) -> LocalPart:
-    owner: Any = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    layout, pieces = type(owner).__name__, []
-    for position, chunk in enumerate(local_chunks(owner)):
-        if 0 in chunk.sizes:
-            continue
-        shard = owner.__get_tensor_shard__(MetadataIndex(key, chunk.offsets, position))
-        if shard.shape != chunk.sizes:
-            return LocalPart(layout, [], _wrong_shape(tuple(shard.shape), tuple(chunk.sizes)))
-        pieces.append(LocalPiece(tuple(chunk.offsets), shard))
-    return LocalPart(layout, pieces)
+def _declared_part(key: str, tensor: Any) -> LocalPart:
+    """Of a tensor that tells DCP its chunks. What it leaves unsaid, DCP assumes as usual."""
+    hooks = own_hooks(tensor)
+    kind = type(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+    layout = "chunks of its own" if kind in (torch.Tensor, torch.nn.Parameter) else kind.__name__
+
+    def written() -> list[Any]:
+        return [item.tensor_data.chunk for item in write_items(key, tensor) if item.tensor_data]
+
+    try:
+        chunks = written() if "save" in hooks and "load" not in hooks else local_chunks(tensor)
+        with torch.no_grad():
+            pieces = [
+                LocalPiece(
+                    tuple(c.offsets), find_tensor_shard(tensor, MetadataIndex(key, c.offsets, n))
+                )
+                for n, c in enumerate(chunks)
+                if 0 not in c.sizes
+            ]
+        assumed = _boxes(written()) if "load" in hooks and "save" not in hooks else None
+    except Exception as error:
+        detail = f"cannot name its chunks ({describe_error(error)})"
+        return LocalPart(layout, [], ("bad-chunks", detail))
+    for piece, (_, sizes) in zip(pieces, _boxes(chunks), strict=True):
+        if piece.box[1] != sizes:
+            return LocalPart(layout, [], _wrong_shape(piece.box[1], sizes))
+    if assumed is None or assumed == _boxes(chunks):
+        return LocalPart(layout, pieces)
+    where = ", ".join(region(*box) for box in assumed) or "nothing"
+    detail = f"lists its own chunks but no write items, so it would be saved as {where}"
+    return LocalPart(layout, pieces, ("bad-chunks", detail))
+
+
+def _boxes(chunks: list[Any]) -> list[Box]:
+    return [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks if 0 not in chunk.sizes]
 
 
 def _dtensor_part(tensor: DTensor) -> LocalPart:

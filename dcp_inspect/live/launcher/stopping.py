@@ -1,0 +1,80 @@
+"""How a launch ends badly: with its reason first, however often the user presses stop."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from dcp_inspect.errors import LaunchError
+from dcp_inspect.live.launcher import stacks
+from dcp_inspect.live.launcher.protocol import Frame
+
+_CLEANUP_SECONDS = 10.0
+_DISPLAY_SECONDS = 0.5
+
+
+class _StopHandler:
+    """Raises KeyboardInterrupt as usual, except while a launch is already ending."""
+
+    def __init__(self) -> None:
+        self.depth, self.deaf_until = 0, 0.0
+
+    def __call__(self, *_: object) -> None:
+        if time.monotonic() < self.deaf_until:
+            return
+        if self.depth:
+            ignore_stop()
+        else:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise KeyboardInterrupt
+
+
+_handler = _StopHandler()
+
+
+def ignore_stop(seconds: float = _CLEANUP_SECONDS) -> None:
+    """The launch is ending anyway, and an interrupt would only replace the reason."""
+    if threading.current_thread() is threading.main_thread():
+        _handler.deaf_until = time.monotonic() + seconds
+
+
+@contextmanager
+def _stop_handled() -> Iterator[None]:
+    usual = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, _handler)
+    if not usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _handler.depth, _handler.deaf_until = _handler.depth + 1, 0.0
+    try:
+        signal.signal(signal.SIGINT, _handler)
+        yield
+    finally:
+        _handler.depth -= 1
+        if not _handler.depth and _handler.deaf_until and "ipykernel" in sys.modules:
+            # The kernel has yet to show the error. It resets the handler after the cell.
+            ignore_stop(_DISPLAY_SECONDS)
+        elif not _handler.depth:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def reason_first() -> Iterator[None]:
+    """IPython shows a failure or interrupt as its message and the caller's line, without ours."""
+    with _stop_handled():
+        try:
+            yield
+        except (LaunchError, KeyboardInterrupt) as error:
+            ignore_stop()
+            text = "\n".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
+            lines = [f"{type(error).__name__}: {text or 'No ranks were running.'}"]
+            stack = [Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()]
+            if caller := stacks.user_line(stack):
+                lines.append(f"\nLaunched from:\n{caller.listing()}")
+            vars(error)["_render_traceback_"] = partial(list, lines)
+            raise
