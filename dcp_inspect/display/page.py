@@ -46,12 +46,13 @@ class Table:
 
 @dataclass(frozen=True)
 class Note:
-    """A paragraph with a label, such as a finding, and further lines below it."""
+    """A labelled paragraph, such as a finding, and lines below it. `code` is never wrapped."""
 
     label: str
     text: str
     tone: Tone = "plain"
     details: Sequence[str] = ()
+    code: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ def _text_facts(facts: Sequence[tuple[str, str]]) -> Iterable[str]:
 
 def _text_note(note: Note) -> str:
     lines = [_wrapped(f"{note.label}: {note.text}", "", "  ")]
-    return "\n".join(lines + [_wrapped(detail, "  ", "    ") for detail in note.details])
+    lines += [_wrapped(detail, "  ", "    ") for detail in note.details]
+    return "\n".join(lines + [f"    {printable(line)}" for line in note.code])
 
 
 def _width(text: str) -> int:
@@ -166,6 +168,8 @@ def _html(text: str) -> str:
 
 def _html_note(note: Note) -> str:
     details = "".join(f'<div class="dcpi-detail">{_html(line)}</div>' for line in note.details)
+    code = "\n".join(escape(printable(line)) for line in note.code)
+    details += f"<pre>{code}</pre>" if code else ""
     return (
         f'<div class="dcpi-note dcpi-{note.tone}"><b>{_html(note.label)}</b> '
         f"{_html(note.text)}{details}</div>"

@@ -89,7 +89,9 @@ def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
 
 
 def abridged_page(
-    outcome: Outcome, tables: Sequence[Table], hide: Callable[[Finding], bool] = lambda _: False
+    outcome: Outcome,
+    tables: Sequence[Table | Note],
+    hide: Callable[[Finding], bool] = lambda _: False,
 ) -> Page:
     """A few findings of each code, so that a thousand of one kind hide nothing else."""
     shown: list[Finding] = []

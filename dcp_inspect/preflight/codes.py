@@ -4,7 +4,12 @@ from dcp_inspect.findings import Code, Codes
 
 CODES = Codes(
     {
-        "key-missing": Code("error", "the checkpoint lacks a key of the target", "warning"),
+        "key-missing": Code(
+            "error",
+            "the checkpoint lacks a key of the target. A warning with `allow_partial_load`, "
+            "unless the tensor is on meta",
+            "warning",
+        ),
         "rename-needed": Code("error", "`.rename` repairs missing keys"),
         "rename-uncertain": Code(
             "warning",
@@ -13,23 +18,38 @@ CODES = Codes(
         ),
         "rename-ambiguous": Code("error", "missing keys have several equally good matches"),
         "nothing-matches": Code("error", "no key would be loaded"),
-        "keys-unread": Code(
-            "warning",
-            "saved keys are skipped beside loaded ones, or where the target has an empty dict",
-        ),
-        "keys-skipped": Code("info", "the target leaves out whole branches"),
+        "keys-unread": Code("warning", "saved keys are dropped inside a branch that is loaded"),
+        "keys-skipped": Code("info", "the target leaves out whole branches or optimizers"),
         "flattening-fallback": Code(
             "error", "torch mistakes the checkpoint for one of torch 2.3, and asks for dicts whole"
         ),
-        "shape-mismatch": Code(
-            "error",
-            "with a likely reason: transposed, padded vocabulary, flat or local shard, stacked "
-            "layers",
+        "weights-fused": Code(
+            "error", "one side has a fused weight, such as `qkv_proj`, and the other its parts"
         ),
+        "weights-stacked": Code(
+            "error", "one side has experts or layers in one tensor, and the other one by one"
+        ),
+        "weights-tied": Code(
+            "error", "the target's own head is missing, and the saved embedding has its shape"
+        ),
+        "lora-unmerged": Code(
+            "error", "nothing reads the saved LoRA adapters, so the fine-tune would be lost"
+        ),
+        "scale-needed": Code("error", "a float8 or int8 weight would be loaded without its scale"),
+        "shape-mismatch": Code("error", "with a reason, if names or shapes give evidence of one"),
         "kind-mismatch": Code("error", "a tensor on one side and an object on the other"),
         "dtype-narrower": Code("warning", "the silent cast can overflow or round"),
         "dtype-wider": Code("info", "the cast loses nothing"),
         "dtype-uncastable": Code("error", "a quantized or packed dtype against another"),
+        "tied-conflict": Code(
+            "error",
+            "keys share memory in the target, but are saved with different values. A warning if "
+            "they could not be compared",
+            "warning",
+        ),
+        "meta-unfilled": Code(
+            "error", "a module's meta tensor is not in the state dict, as a rotary table is not"
+        ),
         "optimizer-state-unread": Code(
             "error",
             "the target's optimizer has no state to fill: it is fresh, or gradients kept torch "
@@ -45,10 +65,15 @@ CODES = Codes(
             "error",
         ),
         "parameter-state-partial": Code(
-            "error", "a parameter's state has other entries, as with another optimizer or `amsgrad`"
+            "error",
+            "a parameter's state has other entries, as with another optimizer or `amsgrad`",
+            "warning",
         ),
         "parameter-group-mismatch": Code(
-            "error", "a group has another size, or its parameters in another order"
+            "error",
+            "groups are regrouped, empty or saved for other parameters. A warning if parameters "
+            "only get other options",
+            "warning",
         ),
         "optimizer-numbering": Code(
             "error",
@@ -77,21 +102,31 @@ CODES = Codes(
         "no-storage-entry": Code(
             "error", "the metadata does not say where a chunk is stored", "warning"
         ),
-        "corrupt-item": Code("error", "the header of a safetensors file is damaged"),
+        "corrupt-item": Code(
+            "error", "a safetensors header or the start of a stored tensor is damaged"
+        ),
         "object-unreadable": Code("error", "a stored object is damaged"),
         "module-missing": Code(
             "error",
             "the metadata or an object names a class that this Python cannot import. Nothing is "
             "imported to find out",
         ),
+        "class-refused": Code(
+            "error", "a tensor is saved as a subclass that is not one of torch's safe globals"
+        ),
+        "device-missing": Code(
+            "error", "an object holds tensors on a device that this machine lacks"
+        ),
         "format-unloadable": Code(
             "error",
-            "torch 1.13, `SerializationFormat.SAFETENSORS`, or an extension that torch's reader "
-            "lacks",
+            "torch's reader cannot take it: torch 1.13, `SerializationFormat.SAFETENSORS`, an "
+            "extension, another framework's records, safetensors at a URL",
             "warning",
         ),
         "reader-needed": Code("warning", "a Hugging Face folder needs `HuggingFaceStorageReader`"),
-        "key-conflict": Code("error", "safetensors files disagree about a key"),
+        "key-conflict": Code(
+            "error", "safetensors files disagree about a key, in the index or outside it"
+        ),
         "rank-local-save": Code("warning", "each rank sees only what it wrote"),
         "rank-metadata-missing": Code(
             "error", "a rank-local save has no readable metadata for this rank"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
+
+import torch
 
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Finding, Severity
@@ -13,9 +15,13 @@ from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
 from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.values.reader import Reader
 
 Shape = tuple[int, ...]
 Status = Literal["ok", "missing", "unread", "shape", "dtype"]
+
+EXPORT = 'Make an ordinary checkpoint of it with export(dest, format="dcp"), and load that.'
+RESTORE = "Run check() to see what is lost, and restore it from where it was saved."
 
 
 class Wanted(NamedTuple):
@@ -27,6 +33,19 @@ class Wanted(NamedTuple):
     value: Any = None  # an object's present value
     defect: Finding | None = None  # what goes wrong if this entry is loaded
     odd_key: bool = False  # a dict key on the way to it is not a string
+    memory: torch.Tensor | None = (
+        None  # what is copied into on this rank, if it is one dense tensor
+    )
+    is_meta: bool = False
+
+
+class Contents(NamedTuple):
+    """What a look into a stored object showed."""
+
+    absent: Sequence[str] = ()  # the classes that cannot be imported
+    devices: Sequence[str] = ()
+    form: str = "archive"
+    damage: DamageError | None = None
 
 
 class Explained(NamedTuple):
@@ -55,19 +74,25 @@ class Target:
     old_entries: Mapping[str, Wanted]  # as torch 2.3 flattened it
     idle_keys: frozenset[str] = frozenset()  # ShardedTensors that torch drops: no local shard
     empty_dicts: tuple[str, ...] = ()
-    # For each live optimizer's prefix, its parameters by number.
-    optimizers: Mapping[str, Mapping[str, Parameter]] = field(default_factory=dict)
+    # For each live optimizer's prefix, its groups of parameters, by their numbers or names.
+    optimizers: Mapping[str, Sequence[Mapping[str, Parameter]]] = field(default_factory=dict)
+    ties: Sequence[Sequence[str]] = ()  # keys that share memory
     statefuls: tuple[str, ...] = ()  # those whose load_state_dict is not torch's own
     findings: tuple[Finding, ...] = ()
     rank: int = 0
     world_size: int | None = None  # None outside a process group
     partial: bool = False
+    stock_planner: bool = True
     reads_zstd: bool = True  # the reader of torch 2.6 has no extensions
 
-    @property
-    def lacking(self) -> Severity:
-        """How bad it is that the checkpoint lacks a key."""
-        return "warning" if self.partial else "error"
+    def lacking(self, keys: Sequence[str]) -> Severity:
+        """How bad it is that the checkpoint lacks keys. A meta tensor has no value to keep."""
+        on_meta = any(key in self.entries and self.entries[key].is_meta for key in keys)
+        return "warning" if self.partial and not on_meta else "error"
+
+    @cached_property
+    def tied_to(self) -> dict[str, Sequence[str]]:
+        return {key: keys for keys in self.ties for key in keys}
 
     @cached_property
     def groups(self) -> dict[str, Groups]:
@@ -85,13 +110,18 @@ class Target:
 class Load:
     """A target against an index. `source` maps the names that the planner sees to saved keys."""
 
-    index: Index
+    reader: Reader
     target: Target
     source: Mapping[str, str]
     everything: Index  # unlike `index`, with the keys of all ranks of a rank-local save
-    # The small objects that were read, and those that proved damaged, by saved key.
+    translates: bool = False  # RenamingPlanner also changes the names inside param_groups
+    # By saved key: the values of the objects that are judged, and what all loaded ones need.
     objects: dict[str, Any] = field(default_factory=dict)
-    damage: dict[str, DamageError] = field(default_factory=dict)
+    contents: dict[str, Contents] = field(default_factory=dict)
+
+    @cached_property
+    def index(self) -> Index:
+        return self.reader.index
 
     @cached_property
     def groups(self) -> dict[str, Groups]:
@@ -129,4 +159,4 @@ class Load:
         if not rename:
             return self
         source = {rename.get(key, key): saved for key, saved in self.source.items()}
-        return replace(self, source=source)
+        return replace(self, source=source, translates=True)

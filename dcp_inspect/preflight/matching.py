@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
@@ -16,10 +16,16 @@ from itertools import groupby
 from typing import NamedTuple
 
 from dcp_inspect.keys.folding import masked_parts
+from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.load import Shape
 
 Parts = tuple[str, ...]
 Edits = tuple[tuple[Parts, Parts], ...]
+
+
+def endings(keys: Iterable[str]) -> set[Parts]:
+    """Whatever these keys could be called from inside one of their modules."""
+    return {parts[start:] for parts in map(unwrapped, keys) for start in range(len(parts))}
 
 
 def roots(old: Parts, new: Parts) -> tuple[Parts, Parts]:
@@ -90,6 +96,17 @@ class Matches:
     ties: dict[str, list[str]] = field(default_factory=dict)
     # By target key: the saved key that it would be renamed from, but for its shape.
     misfits: dict[str, str] = field(default_factory=dict)
+
+    def without(self, keys: Set[str]) -> Matches:
+        """All but the pairs that have one of these keys, on either side."""
+        if not keys:
+            return self
+        rename, misfits = (
+            {one: other for one, other in pairs.items() if one not in keys and other not in keys}
+            for pairs in (self.rename, self.misfits)
+        )
+        ties = {k: saved for k, saved in self.ties.items() if keys.isdisjoint((k, *saved))}
+        return Matches(rename, ties, misfits)
 
 
 def match(saved: Mapping[str, Name], wanted: Mapping[str, Name]) -> Matches:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from dcp_inspect.keys import optimizer_keys
-from dcp_inspect.keys.optimizer_keys import Groups, recorded_names
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.groups import OptimizerLoad, review_groups
 from dcp_inspect.preflight.load import Explained, Load, explained
+from dcp_inspect.preflight.matching import endings
 from dcp_inspect.wording import byte_size, counted, quoted, some
-
-_Parameters = Mapping[str, Mapping[str, str]]
-"""parameter -> slot -> key"""
 
 _CREATE_BY_NAME = (
     "Create the destination first: call optimizer.zero_grad(), since nothing is created while a "
@@ -27,23 +23,7 @@ _CREATE_BY_NUMBER = (
 )
 
 
-@dataclass(frozen=True)
-class _Optimizer:
-    load: Load
-    prefix: str
-    saved: _Parameters
-    wanted: _Parameters
-
-    @property
-    def groups(self) -> Groups:
-        return self.load.target.groups.get(self.prefix, {})
-
-    @property
-    def label(self) -> str:
-        return f"the optimizer {quoted(self.prefix[:-1])}" if self.prefix else "the optimizer"
-
-
-def review_optimizers(load: Load) -> Iterator[Explained]:
+def review_optimizers(load: Load, with_groups: bool) -> Iterator[Explained]:
     """`load` has the found rename applied, so that a wrapper is not taken for lost state."""
     target = load.target
     saved_prefixes = optimizer_keys.prefixes(load.index.keys)
@@ -59,9 +39,15 @@ def review_optimizers(load: Load) -> Iterator[Explained]:
         if origin not in saved_prefixes and prefix not in saved:
             continue
         stored = saved.get(origin, {}) | saved.get(prefix, {})
-        optimizer = _Optimizer(load, prefix, stored, wanted.get(prefix, {}))
+        optimizer = OptimizerLoad(
+            load, prefix, stored, wanted.get(prefix, {}), load.groups.get(origin, {})
+        )
         yield from _review_state(optimizer)
-        yield from _review_groups(optimizer, load.groups.get(origin, {}))
+        faults = list(review_groups(optimizer)) if with_groups else []
+        # Groups that are refused say more than each of their missing or unread options.
+        start, refused = f"{prefix}param_groups.", any(f.severity == "error" for f in faults)
+        options = [k for k in (*load.missing, *load.unread) if refused and k.startswith(start)]
+        yield from (Explained(finding, options) for finding in faults)
 
 
 def _origins(load: Load) -> dict[str, str]:
@@ -70,7 +56,7 @@ def _origins(load: Load) -> dict[str, str]:
     return {new: old for new, old in pairs if new is not None and old is not None}
 
 
-def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
+def _review_state(optimizer: OptimizerLoad) -> Iterator[Explained]:
     saved, wanted = optimizer.saved, optimizer.wanted
     if saved and not wanted:
         yield _fresh(optimizer)
@@ -80,8 +66,7 @@ def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
     if spare and lacking and numbered != any(map(str.isdecimal, lacking)):
         yield _numbers_against_names(optimizer, numbered)
         return
-    live = optimizer.load.target.optimizers.get(optimizer.prefix, {})
-    names = recorded_names(optimizer.groups) | {n: p.name for n, p in live.items() if p.name}
+    live, names = optimizer.live, optimizer.names
 
     def title(parameter: str) -> str:
         name = f"{parameter} ({quoted(names[parameter])})" if parameter in names else None
@@ -91,7 +76,7 @@ def _review_state(optimizer: _Optimizer) -> Iterator[Explained]:
         if parameter not in saved:
             yield _never_trained(optimizer, title(parameter), list(slots.values()))
         elif slots.keys() != saved[parameter].keys():
-            yield _partial(title(parameter), saved[parameter], slots)
+            yield _partial(optimizer.load, title(parameter), saved[parameter], slots)
     dropped = [parameter for parameter in saved if parameter not in wanted]
     held = _endings(optimizer.load) if dropped else set()
     for parameter in dropped:
@@ -107,10 +92,10 @@ def _endings(load: Load) -> set[tuple[str, ...]]:
     names = [key for key, entry in load.wanted.items() if entry.shape is not None]
     for groups in load.target.groups.values():
         names += [str(name) for group in groups.values() for name in group.get("params", ())]
-    return {parts[start:] for parts in map(unwrapped, names) for start in range(len(parts))}
+    return endings(names)
 
 
-def _fresh(optimizer: _Optimizer) -> Explained:
+def _fresh(optimizer: OptimizerLoad) -> Explained:
     keys = [key for slots in optimizer.saved.values() for key in slots.values()]
     size = byte_size(sum(map(optimizer.load.nbytes, keys)))
     message = (
@@ -120,10 +105,12 @@ def _fresh(optimizer: _Optimizer) -> Explained:
         "no state before its first step."
     )
     fix = _CREATE_BY_NUMBER if all(map(str.isdecimal, optimizer.saved)) else _CREATE_BY_NAME
+    slots = some({slot: None for own in optimizer.saved.values() for slot in own})
+    fix += f" The optimizer must be of a class, and have options, that keep {slots}."
     return explained("optimizer-state-unread", message, fix, keys)
 
 
-def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
+def _numbers_against_names(optimizer: OptimizerLoad, numbered: bool) -> Explained:
     sides = (optimizer.saved, optimizer.wanted)
     keys = [
         key
@@ -145,14 +132,16 @@ def _numbers_against_names(optimizer: _Optimizer, numbered: bool) -> Explained:
     return explained("optimizer-numbering", message, fix, keys)
 
 
-def _never_trained(optimizer: _Optimizer, title: str, keys: list[str]) -> Explained:
+def _never_trained(optimizer: OptimizerLoad, title: str, keys: list[str]) -> Explained:
     message = f"The checkpoint has no state at all for {title}. " + (
         "It never had a gradient before the save: it was frozen or unused, or it is new."
         if optimizer.saved
         else "No parameter has any: it was saved before its first step, or keeps no state."
     )
     fix = "To start it afresh, load with DefaultLoadPlanner(allow_partial_load=True). Or freeze it."
-    return explained("parameter-state-missing", message, fix, keys, optimizer.load.target.lacking)
+    return explained(
+        "parameter-state-missing", message, fix, keys, optimizer.load.target.lacking(keys)
+    )
 
 
 def _dropped(title: str, keys: list[str], trainable: bool) -> Explained:
@@ -165,36 +154,15 @@ def _dropped(title: str, keys: list[str], trainable: bool) -> Explained:
     return explained("parameter-state-unread", message, fix, keys, "error" if trainable else None)
 
 
-def _partial(title: str, saved: Mapping[str, str], wanted: Mapping[str, str]) -> Explained:
+def _partial(
+    load: Load, title: str, saved: Mapping[str, str], wanted: Mapping[str, str]
+) -> Explained:
     lacking = {slot: key for slot, key in wanted.items() if slot not in saved}
     spare = {slot: key for slot, key in saved.items() if slot not in wanted}
     parts = [f"the checkpoint lacks {some(lacking)}"] if lacking else []
     parts += [f"nothing will read its {some(spare)}"] if spare else []
     message = f"The state for {title} matches only in part: {', and '.join(parts)}."
     fix = "Use the optimizer class and options (amsgrad, momentum) of the run that saved."
-    return explained("parameter-state-partial", message, fix, [*lacking.values(), *spare.values()])
-
-
-def _review_groups(optimizer: _Optimizer, saved: Groups) -> Iterator[Explained]:
-    for number, group in optimizer.groups.items():
-        stored = saved.get(number, {})
-        if "params" in stored and "params" in group and (fault := _group_fault(stored, group)):
-            message = f"Group {number} of {optimizer.label} {fault}."
-            fix = "Build the optimizer with the parameters, groups and order of the run that saved."
-            key = f"{optimizer.prefix}param_groups.{number}.params"
-            yield Explained(CODES.finding("parameter-group-mismatch", message, fix, key), [])
-
-
-def _group_fault(saved: Mapping[str, list[object]], wanted: Mapping[str, list[object]]) -> str:
-    old, new = saved["params"], wanted["params"]
-    if all(type(name) is int for name in new) and len(old) != len(new):
-        sizes = f"{counted(len(new), 'parameter')} and was saved with {len(old):,}"
-        return f"has {sizes}, which its load_state_dict refuses"
-    if all(type(name) is int for name in (*old, *new)):
-        before, now = (
-            [unwrapped(str(name)) for name in group.get("param_names", ())]
-            for group in (saved, wanted)
-        )
-        if before != now and sorted(before) == sorted(now):
-            return "has its parameters in another order, so they get one another's state"
-    return ""
+    keys = [*lacking.values(), *spare.values()]
+    severity = None if spare else load.target.lacking(keys)
+    return explained("parameter-state-partial", message, fix, keys, severity)

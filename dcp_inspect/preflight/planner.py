@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -82,23 +82,27 @@ class RenamingPlanner(DefaultLoadPlanner):
             optimizer_keys.parameter_groups({key: value}).get(prefix, {})
             for value in (loaded, self.state_dict[key])
         )
-        names = self._parameter_names(prefix)
+        names = parameter_names(self._saved_keys, self.state_dict, prefix)
         for number, group in saved.items():
             if "params" in group and "params" in own.get(number, {}):
-                group["params"][:] = _translated(group["params"], own[number]["params"], names)
-
-    def _parameter_names(self, prefix: str) -> dict[str, str]:
-        new = optimizer_keys.state_keys(self._saved_keys, {prefix})
-        sources = [self._saved_keys[key] for key in new]
-        old = optimizer_keys.state_keys(sources, optimizer_keys.prefixes(self._saved_keys.values()))
-        return {
-            old[source].parameter: state.parameter
-            for (key, state), source in zip(new.items(), sources, strict=True)
-            if source in old and key in self.state_dict
-        }
+                group["params"][:] = translated(group["params"], own[number]["params"], names)
 
 
-def _translated(saved: list[Any], own: list[Any], names: Mapping[str, str]) -> list[Any]:
+def parameter_names(
+    sources: Mapping[str, str], loaded: Container[str], prefix: str
+) -> dict[str, str]:
+    """An optimizer's saved parameter names to the target's. `sources` has each key's saved name."""
+    new = optimizer_keys.state_keys(sources, {prefix})
+    saved = [sources[key] for key in new]
+    old = optimizer_keys.state_keys(saved, optimizer_keys.prefixes(sources.values()))
+    return {
+        old[source].parameter: state.parameter
+        for (key, state), source in zip(new.items(), saved, strict=True)
+        if source in old and key in loaded
+    }
+
+
+def translated(saved: list[Any], own: list[Any], names: Mapping[str, str]) -> list[Any]:
     same_length = len(saved) == len(own)
     if all(type(name) is int for name in own):
         # Optimizer.load_state_dict pairs this list with its parameters by position.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from dcp_inspect.preflight.load import Load, Shape, Target, Wanted
 from dcp_inspect.preflight.matching import Matches, Name, Parts, edits, match
 from dcp_inspect.wording import counted, quoted
 
+ADAPTER = re.compile(r"(.*?)(?:^|\.)lora_(?:embedding_)?(A|B|a|b|down|up|magnitude_vector)\b(.*)")
 _Names = dict[str, dict[str, str]]
 """For each optimizer's prefix, its parameters' numbers to their names."""
 
@@ -42,18 +44,21 @@ class _KeySet:
         }
 
 
-def find_rename(load: Load) -> Matches:
-    """Which flattening torch uses depends on the rename, so both may have to be tried."""
+def find_rename(load: Load, apart: Container[str] = ()) -> Matches:
+    """Which flattening torch uses depends on the rename, so both may have to be tried.
+
+    The keys in `apart` take no part, on either side.
+    """
     if not load.missing or not load.unread:
         return Matches()
     names = {prefix: recorded_names(groups) for prefix, groups in load.groups.items()}
-    saved = _KeySet({key: load.shape(key) for key in load.source}, names)
-    found = _search(saved, load.wanted, load.target)
-    left = load.after(found.rename).missing
+    saved = _KeySet({key: load.shape(key) for key in _candidates(load) if key not in apart}, names)
+    found = _search(saved, load.wanted, load.target, apart)
+    left = [key for key in load.after(found.rename).missing if key not in apart]
     if load.wanted is load.target.entries and any(
         key not in load.target.old_entries for key in left
     ):
-        old = _search(saved, load.target.old_entries, load.target)
+        old = _search(saved, load.target.old_entries, load.target, apart)
         repaired = load.after(old.rename)
         if repaired.wanted is load.target.old_entries and not any(
             repaired.wanted[key].shape is None and key not in load.wanted
@@ -63,12 +68,23 @@ def find_rename(load: Load) -> Matches:
     return found
 
 
-def _search(saved: _KeySet, entries: Mapping[str, Wanted], target: Target) -> Matches:
+def _candidates(load: Load) -> Iterable[str]:
+    """Of a PEFT save, a plain model takes neither adapters nor what a trained copy replaced."""
+    if any("lora_" in key for key in load.wanted) or not any("lora_" in k for k in load.unread):
+        return load.source
+    return (k for k in load.source if not ADAPTER.match(k) and ".original_module." not in k)
+
+
+def _search(
+    saved: _KeySet, entries: Mapping[str, Wanted], target: Target, apart: Container[str]
+) -> Matches:
     names = {prefix: recorded_names(groups) for prefix, groups in target.groups.items()}
-    for prefix, parameters in target.optimizers.items():
-        live = {number: p.name for number, p in parameters.items() if p.name}
+    for prefix, groups in target.optimizers.items():
+        live = {n: p.name for group in groups for n, p in group.items() if p.name and n.isdecimal()}
         names[prefix] = live | names.get(prefix, {})
-    wanted = _KeySet({key: entry.shape for key, entry in entries.items()}, names)
+    wanted = _KeySet(
+        {key: entry.shape for key, entry in entries.items() if key not in apart}, names
+    )
     return match(_names(saved, wanted), _names(wanted, saved))
 
 

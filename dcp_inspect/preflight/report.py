@@ -10,22 +10,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
 from dcp_inspect.display.frames import TEXT, rows_frame
-from dcp_inspect.display.page import Page
+from dcp_inspect.display.page import Note, Page, Table
 from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.selecting import Rename, renamed
-from dcp_inspect.preflight import stored, torch_reader
+from dcp_inspect.preflight import pickles, stored, torch_reader
+from dcp_inspect.preflight.edits import Repair, find_repair
 from dcp_inspect.preflight.load import Load, Shape, Status, Wanted
-from dcp_inspect.preflight.matching import Matches
+from dcp_inspect.preflight.memory import review_ties
 from dcp_inspect.preflight.planner import RenamingPlanner
-from dcp_inspect.preflight.rename import KeyRename, find_rename
+from dcp_inspect.preflight.rename import KeyRename
 from dcp_inspect.preflight.target import describe_target
 from dcp_inspect.preflight.tensors import compare
 from dcp_inspect.preflight.unmatched import review_unmatched
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import byte_size, counted, some
+from dcp_inspect.wording import byte_size, counted, quoted, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,6 +46,7 @@ _KEYS = {
 _CHECKED = (
     Aspect("keys", "keys, shapes and dtypes"),
     Aspect("optimizers", "optimizer state"),
+    Aspect("memory", "tied and meta tensors"),
     Aspect("coverage", "coverage"),
     Aspect("sizes", "file sizes"),
 )
@@ -62,11 +65,13 @@ class _KeyFate(NamedTuple):
 
 
 class PreflightReport(Report):
-    """What `dcp.load` would do with a target: a `Report`, with `.keys` and `.rename`."""
+    """What `dcp.load` would do with a target: a `Report`, with `.keys`, `.rename` and `.edit`."""
 
-    def __init__(self, outcome: Outcome, rows: list[_KeyFate], rename: KeyRename) -> None:
+    def __init__(
+        self, outcome: Outcome, rows: list[_KeyFate], rename: KeyRename, edit: str
+    ) -> None:
         super().__init__(outcome)
-        self._rows, self._rename = rows, rename
+        self._rows, self._rename, self._edit = rows, rename, edit
 
     @property
     def keys(self) -> pd.DataFrame:
@@ -78,16 +83,31 @@ class PreflightReport(Report):
         """What repairs the names, for `RenamingPlanner` or `export`. It includes a given rename."""
         return self._rename
 
+    @property
+    def edit(self) -> str:
+        """The lines of Python that the fixes show, which write a copy that fits. Empty if none do.
+
+        They use `torch`, `di`, the checkpoint as `ckpt`, this `report`, and a new folder `dest`.
+        """
+        return self._edit
+
     def to_dict(self) -> dict[str, Any]:
         keys = [row._asdict() for row in self._rows]
-        return {**super().to_dict(), "keys": keys, "rename": dict(self._rename)}
+        return {**super().to_dict(), "keys": keys, "rename": dict(self._rename), "edit": self._edit}
 
     def _page(self) -> Page:
-        renamed = set(self._rename.values())
+        linked = {row.key for row in self._rows if row.status == "missing" and row.saved_key}
+        findings, parts = self._outcome.findings, list[Table | Note](self._rename._table("Rename"))
+        if self._edit:  # many findings have the same lines, which are shown once
+            fix = next(f.fix for f in findings if f.fix.endswith(self._edit))
+            findings = tuple(
+                replace(f, fix="Run the edit below.") if f.fix == fix else f for f in findings
+            )
+            parts.insert(0, Note("Edit", fix.partition("\n")[0], code=self._edit.split("\n")))
         return abridged_page(
-            self._outcome,
-            self._rename._table("Rename"),
-            lambda finding: finding.code == "key-missing" and finding.key in renamed,
+            replace(self._outcome, findings=findings),
+            parts,
+            lambda finding: finding.code == "key-missing" and finding.key in linked,
         )
 
 
@@ -104,52 +124,58 @@ def preflight(
             raise UsageError("Pass either `rename` or a RenamingPlanner, not both.")
         rename = planner.rename
     target = describe_target(state_dict, planner)
-    index = torch_reader.index_for_rank(reader, target.rank)
-    names = renamed(index.keys, rename, {*reader.index.keys, *index.keys})
-    load = Load(index, target, {new: old for old, new in names.items()}, reader.index)
-    stored.read_objects(reader.store, load)
-    matches = find_rename(load)
-    repair = found = KeyRename(matches.rename)
+    own = torch_reader.reader_for_rank(reader, target.rank)
+    names = renamed(own.index.keys, rename, {*reader.index.keys, *own.index.keys})
+    source = {new: old for old, new in names.items()}
+    load = Load(own, target, source, reader.index, translates=rename is not None)
+    pickles.read_objects(load)
+    repair = find_repair(load)
+    whole = found = KeyRename(repair.matches.rename)
     if rename:
-        both = {old: matches.rename.get(new, new) for old, new in names.items()}
-        repair = KeyRename({old: new for old, new in both.items() if old != new})
-    statuses, faults, failed = _review_matched(reader, load)
+        both = {old: found.get(new, new) for old, new in names.items()}
+        whole = KeyRename({old: new for old, new in both.items() if old != new})
+    statuses, faults, failed = _review_matched(load, repair)
     findings = (
         *target.findings,
-        *torch_reader.review_dialect(index, target.rank),
-        *review_unmatched(load, matches, found.rules),
+        *torch_reader.review_dialect(load),
+        *repair.findings(),
+        *review_unmatched(load, repair, found.rules),
         *faults,
     )
-    rows = list(_rows(load, statuses, failed, matches))
+    rows = list(_rows(load, statuses, failed, repair))
     unknown = tuple(_not_checked(load, type(planner)))
-    title = f"loading {reader.store.quoted()}"
-    return PreflightReport(Outcome(title, findings, _CHECKED, unknown, _facts(rows)), rows, repair)
+    outcome = Outcome(f"loading {reader.store.quoted()}", findings, _CHECKED, unknown, _facts(rows))
+    return PreflightReport(outcome, rows, whole, repair.lines)
 
 
 def _review_matched(
-    reader: Reader, load: Load
+    load: Load, repair: Repair
 ) -> tuple[dict[str, Status], list[Finding], set[str | None]]:
-    """Each shared key's status, the findings about them, and the keys that will not be filled."""
+    """Each shared key's status, the findings about them, and the keys that will not be right."""
     statuses, findings = {}, []
     for key in load.matched:
         statuses[key], finding = compare(load, key)
+        finding = None if key in repair.by_key else finding  # no cast alone is then the matter
         findings += [found for found in (load.wanted[key].defect, finding) if found]
     fitting = [key for key, status in statuses.items() if status != "shape"]
     findings += stored.review_coverage(load, fitting)
-    failed: set[str | None] = set()
-    for finding, lost in stored.review_files(reader.store, load, fitting):
-        findings.append(finding)
-        failed.update(lost)
+    failed: set[str | None] = {*repair.by_key}
+    for review in (stored.review_files, pickles.review_tensors, review_ties):
+        for finding, lost in review(load, [key for key in fitting if key not in failed]):
+            findings.append(finding)
+            failed.update(lost)
+        failed.update(finding.key for finding in findings if finding.severity == "error")
     present = [key for key in fitting if key not in failed and load.wanted[key].shape is None]
-    findings += stored.review_objects(load, present)
+    findings += pickles.review_objects(load, present)
     failed.update(finding.key for finding in findings if finding.severity == "error")
     return statuses, findings, failed
 
 
 def _rows(
-    load: Load, statuses: Mapping[str, Status], failed: set[str | None], matches: Matches
+    load: Load, statuses: Mapping[str, Status], failed: set[str | None], repair: Repair
 ) -> Iterator[_KeyFate]:
-    sources = {new: old for old, new in matches.rename.items()} | matches.misfits
+    sources = {key: edit.used[0] for key, edit in repair.by_key.items() if edit.used}
+    sources |= {new: old for old, new in repair.matches.rename.items()}
     for key in load.wanted:
         loads = key in statuses and key not in failed
         source = key if key in statuses else sources.get(key)
@@ -158,7 +184,7 @@ def _rows(
     if (everything := load.everything) is not load.index:
         seen = {*load.index.keys, *load.wanted, *load.source}
         others = {key: key for key in everything.keys if key not in seen}
-        load = replace(load, index=everything, source=others)
+        load = replace(load, reader=Reader(load.reader.store, everything), source=others)
         yield from (_row(load, key, "unread", False, key) for key in others)
 
 
@@ -189,16 +215,20 @@ def _not_checked(load: Load, planner: type) -> Iterator[Aspect]:
     yield Aspect("values", "the stored values, which check(deep=True) verifies")
     if custom := load.target.statefuls:
         yield Aspect("statefuls", f"what load_state_dict of {some(custom)} does with the values")
-    unseen = [
-        key
-        for key in load.matched
-        if stored.worth_reading(key, load.wanted[key])
-        and load.tensor(key) is None
-        and load.source[key] not in load.objects
-    ]
+    objects = (key for key in load.matched if load.tensor(key) is None)
+    unseen = [key for key in objects if load.source[key] not in load.contents]
     if unseen:
         yield Aspect("classes", f"the classes inside {some(unseen)}")
+    for prefix in optimizer_keys.prefixes(load.matched):
+        groups, where = load.target.groups.get(prefix, {}), quoted(prefix[:-1])
+        numbered = any(type(n) is int for group in groups.values() for n in group.get("params", ()))
+        if numbered and not optimizer_keys.recorded_names(load.groups.get(prefix, {})):
+            yield Aspect(
+                "order", f"that {where} has its parameters in the saved order: no names are saved"
+            )
+        elif not numbered and prefix not in load.target.optimizers:
+            yield Aspect("groups", f"the live optimizer behind {where}, which was not found")
     if (load.target.world_size or 1) > 1:
         yield Aspect("other-ranks", "other ranks' targets: call preflight on each")
-    if planner not in (DefaultLoadPlanner, RenamingPlanner):
+    if not load.target.stock_planner:
         yield Aspect("planner", f"what {planner.__name__} overrides")

@@ -1,37 +1,25 @@
-"""Whether the bytes that a load asks for are there: coverage, files, and small objects."""
+"""Whether the bytes that a load asks for are there: coverage and files."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from dcp_inspect.check.files import replaced_files
-from dcp_inspect.errors import CheckpointError, DamageError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, clip, coverage
-from dcp_inspect.keys.optimizer_keys import PARAMETER_LISTS
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.load import Explained, Load, Wanted
-from dcp_inspect.preflight.torch_reader import EXPORT, class_names, unimportable
-from dcp_inspect.storage.store import Store
-from dcp_inspect.values.objects import ObjectCopy, StoredObject
-from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.reading import Reading
-from dcp_inspect.values.scanning import Unit, scan
-from dcp_inspect.wording import counted, printable, quoted, region, some
+from dcp_inspect.preflight.load import EXPORT, RESTORE, Explained, Load
+from dcp_inspect.wording import counted, quoted, region, some
 
-_OBJECT_BYTES = 2**16
-_LIST_BYTES = 2**24
 _STOCK_TRANSFORMS = (RAW, "stream.zstd/")
 _REPLACED = {
     "lfs-pointer": "is a Git LFS pointer: run `git lfs pull`",
     "item-mismatch": "is from another rank or another save",
 }
-_CHECK = "Run check() to see what is lost, and restore it from where it was saved."
 
 
 def review_coverage(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
@@ -82,11 +70,11 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
     )
 
 
-def review_files(store: Store, load: Load, keys: Iterable[str]) -> Iterator[Explained]:
+def review_files(load: Load, keys: Iterable[str]) -> Iterator[Explained]:
     """One finding for each file or encoding that fails, with the keys that fail on this rank."""
     index = load.index
     readable = _STOCK_TRANSFORMS if load.target.reads_zstd else (RAW,)
-    replaced = replaced_files(Reader(store, index))
+    replaced = replaced_files(load.reader)
     lost = index.lost_rows()
     lost |= np.array([*(name in replaced for name in index.file_names), False])[index.file]
     foreign = [not all(t.startswith(readable) for t in ts) for ts in index.transform_sets]
@@ -133,7 +121,7 @@ def _failing(
         return CODES.finding("format-unloadable", message, EXPORT, keys[0], severity=severity)
     if cause == UNKNOWN:
         message = f"The metadata lists chunks, but not where they are stored. {effect}"
-        return CODES.finding("no-storage-entry", message, _CHECK, keys[0], severity=severity)
+        return CODES.finding("no-storage-entry", message, RESTORE, keys[0], severity=severity)
     file, rank = index.file_names[cause], index.file_ranks.item(cause)
     code, state = "file-missing", "is missing"
     if file in replaced:
@@ -146,67 +134,5 @@ def _failing(
         )
     message = f"{quoted(file)} {state}. {effect}"
     return CODES.finding(
-        code, message, _CHECK, keys[0], file, None if rank == UNKNOWN else rank, severity=severity
-    )
-
-
-def read_objects(store: Store, load: Load) -> None:
-    """Put the small objects that matter into `load`."""
-    index = load.index
-    chosen = [load.source[k] for k in load.matched if worth_reading(k, load.wanted[k])]
-    if any("param_groups" in key for key in load.target.entries):
-        chosen += filter(PARAMETER_LISTS.search, index.objects)
-    items = [index.items(key)[0] for key in dict.fromkeys(chosen) if key in index.objects]
-    small = [
-        item
-        for item in items
-        if item.file_length <= (_LIST_BYTES if PARAMETER_LISTS.search(item.key) else _OBJECT_BYTES)
-    ]
-    located = Reader(store, index).located
-    units = [Unit([StoredObject([ObjectCopy(located(item))])], item.key) for item in small]
-    with scan(_decoded, units, "Reading objects", sum(unit.nbytes for unit in units)) as answers:
-        for unit, answer in answers:
-            if isinstance(answer, DamageError):
-                load.damage[unit.detail] = answer
-            elif not isinstance(answer, CheckpointError):  # those count as not read
-                load.objects[unit.detail] = answer
-
-
-def _decoded(unit: Unit[StoredObject, str], reading: Reading) -> Any:
-    return unit.inputs[0].value(reading)
-
-
-def worth_reading(key: str, wanted: Wanted) -> bool:
-    """Numbers and strings name no class, and flattened param_groups come by the ten thousand."""
-    plain = type(wanted.value) in (bool, int, float, str) or "param_groups." in key
-    return wanted.shape is None and (wanted.odd_key or not plain)
-
-
-def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
-    for key in keys:
-        saved, wanted = load.source[key], load.wanted[key]
-        if error := load.damage.get(saved):
-            yield CODES.finding("object-unreadable", str(error), _CHECK, key)
-        elif absent := unimportable(class_names(load.objects.get(saved))):
-            message = f"{quoted(key)} holds {some(absent)}, which this Python cannot import."
-            fix = "Install or define that. Or leave the key out, and look at it with read(key)."
-            yield CODES.finding("module-missing", message, fix, key)
-        elif wanted.odd_key:
-            yield _odd_key(key, _is_same(wanted.value, load.objects, saved))
-
-
-def _is_same(value: Any, values: Mapping[str, Any], key: str) -> bool:
-    simple = type(value) in (bool, int, float, str, bytes, type(None))
-    return simple and key in values and type(values[key]) is type(value) and values[key] == value
-
-
-def _odd_key(key: str, unchanged: bool) -> Finding:
-    effect = "It has the saved value already" if unchanged else "It will keep its present value"
-    return CODES.finding(
-        "non-string-key",
-        f"{quoted(key)} is an object under a dict key that is not a string, so torch stores what "
-        f"it loads under a new, string key. {effect}.",
-        f"Spell the dict keys in {printable(key, 100)} as strings in the target.",
-        key,
-        severity="info" if unchanged else "error",
+        code, message, RESTORE, keys[0], file, None if rank == UNKNOWN else rank, severity=severity
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,10 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.placements import is_scattered
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.load import Parameter, Target, Wanted
+from dcp_inspect.preflight.holders import held, live_groups, review_meta
+from dcp_inspect.preflight.load import Target, Wanted
+from dcp_inspect.preflight.memory import own_memory, shared_memory
+from dcp_inspect.preflight.planner import RenamingPlanner
 from dcp_inspect.values.in_memory.leaves import leaves
 from dcp_inspect.values.in_memory.pieces import global_shape
 from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
@@ -53,15 +57,19 @@ def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
             target = _flattened(state, planner, findings)
         except RecursionError:
             raise UsageError("The target contains itself, or is nested too deeply.") from None
+        holders = {"" if bare else f"{k}.": held(v) for k, v in top.items() if _is_stateful(v)}
+        findings += review_meta(target, chain.from_iterable(holders.values()))
     running = dist.is_available() and dist.is_initialized()
     return replace(
         target,
-        optimizers=_optimizers(top, bare),
+        optimizers=live_groups(target, holders),
+        ties=shared_memory(target.entries),
         statefuls=() if bare else custom,
         findings=tuple(findings),
         rank=dist.get_rank() if running else 0,
         world_size=dist.get_world_size() if running else None,
         partial=planner.allow_partial_load,
+        stock_planner=type(planner) in (DefaultLoadPlanner, RenamingPlanner),
         reads_zstd=torch.__version__ >= "2.7",
     )
 
@@ -239,20 +247,6 @@ class _Obstacles:
         return Wanted(value=value, defect=defect, odd_key=key in self._odd)
 
 
-def _optimizers(top: Mapping[Any, Any], bare: bool) -> dict[str, dict[str, Parameter]]:
-    """Number the parameters as `Optimizer.state_dict` does, and name them from the modules."""
-    optimizers = {k: v for k, v in top.items() if isinstance(v, torch.optim.Optimizer)}
-    modules = [v for v in top.values() if isinstance(v, torch.nn.Module)] if optimizers else []
-    names = {id(p): name for module in modules for name, p in module.named_parameters()}
-    return {
-        "" if bare else f"{key}.": {
-            str(number): Parameter(names.get(id(p)), p.requires_grad)
-            for number, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
-        }
-        for key, optimizer in optimizers.items()
-    }
-
-
 def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
     return CODES.finding("target-invalid", message, fix, key)
 
@@ -273,7 +267,8 @@ def _describe_tensor(key: str, tensor: torch.Tensor) -> Wanted:
     if isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements):
         fault = "has a Partial placement", "Redistribute it to Replicate() or Shard()."
     defect = fault and _invalid(f"{quoted(key)} {fault[0]}.", fault[1], key)
-    return Wanted(shape, dtype, boxes, defect=defect)
+    memory = None if defect else own_memory(tensor)
+    return Wanted(shape, dtype, boxes, defect=defect, memory=memory, is_meta=_is_meta(tensor))
 
 
 def _fault(tensor: torch.Tensor, sizes: list[tuple[int, ...]]) -> tuple[str, str] | None:

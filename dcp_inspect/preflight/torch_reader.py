@@ -1,44 +1,44 @@
-"""What torch's own reader cannot take: kinds of checkpoint, and classes that it cannot import."""
+"""Kinds of checkpoint that torch's own readers cannot take, or take in their own way."""
 
 from __future__ import annotations
 
-import importlib.util
-import os
+import inspect
 import sys
-from _compat_pickle import IMPORT_MAPPING
-from collections.abc import Iterable, Iterator
-from importlib.machinery import PathFinder
-from types import ModuleType
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
 
+from dcp_inspect.errors import UNREADABLE, DamageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata
+from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Index
-from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.load import EXPORT, Load
+from dcp_inspect.preflight.pickles import unimportable
 from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import quoted, some
 
-EXPORT = 'Make an ordinary checkpoint of it with export(dest, format="dcp"), and load that.'
-_FOREIGN_PATH = "PosixPath" if os.name == "nt" else "WindowsPath"
+_PACKAGE = "torch.distributed.checkpoint."
 _TORCH_1_13 = "torch.distributed._shard.checkpoint."
 
 
-def index_for_rank(reader: Reader, rank: int) -> Index:
+def reader_for_rank(reader: Reader, rank: int) -> Reader:
     """What torch will see: `.metadata` if there is one, and otherwise only the rank's own."""
     index = reader.index
     if not index.dialect.metadata_per_rank:
-        return index
+        return reader
     own = names.METADATA if names.METADATA in index.listing else f"__{rank}.metadata"
     if own not in index.listing or own in index.unreadable_files or index.metadata_files == (own,):
-        return index
-    return dcp_metadata.read_index(reader.store, index.listing, [own])
+        return reader
+    return Reader(reader.store, dcp_metadata.read_index(reader.store, index.listing, [own]))
 
 
-def review_dialect(index: Index, rank: int) -> Iterator[Finding]:
+def review_dialect(load: Load) -> Iterator[Finding]:
+    index, rank = load.index, load.target.rank
     if index.dialect.needs_hugging_face_reader:
-        yield from _hugging_face(index)
+        yield from _hugging_face(load)
     elif index.dialect.metadata_per_rank:
         yield _rank_local(index, rank)
     elif others := sorted(filter(names.is_rank_metadata, index.listing)):
@@ -62,9 +62,43 @@ def review_dialect(index: Index, rank: int) -> Iterator[Finding]:
             f"Load it with the packages and the Python release that saved it. Or: {EXPORT}",
             file=index.metadata_files[0],
         )
+    elif fault := _foreign_records(load):
+        message = (
+            f"Another framework wrote the storage entries. They {fault}, so torch's reader raises."
+        )
+        fix = f"Load with that framework's storage reader. Or: {EXPORT}"
+        yield CODES.finding("format-unloadable", message, fix, file=index.metadata_files[0])
 
 
-def _hugging_face(index: Index) -> Iterator[Finding]:
+def _foreign_records(load: Load) -> str:
+    """Why torch's reader cannot use the storage entries, which we know by their fields alone."""
+    classes, record = load.index.classes, load.index.attributes.get("storage_record")
+    if not isinstance(record, tuple):
+        return ""
+    if f"{_PACKAGE}metadata.MetadataIndex" not in classes:
+        return "are not listed under torch's MetadataIndex"
+    name, fields = record
+    module, _, last = name.rpartition(".")
+    loaded = vars(sys.modules[module]).get(last) if module in sys.modules else None
+    needed = [
+        "relative_path",
+        "offset",
+        "length",
+        *["transform_descriptors"] * load.target.reads_zstd,
+    ]
+    for field in needed:
+        if field not in fields and inspect.getattr_static(loaded, field, ...) is ...:
+            unknown = (
+                ""
+                if loaded or not module
+                else " (unless it inherits that: import it and ask again)"
+            )
+            return f"are of the class {quoted(name)}, which has no attribute {field}{unknown}"
+    return ""
+
+
+def _hugging_face(load: Load) -> Iterator[Finding]:
+    index = load.index
     yield CODES.finding(
         "reader-needed",
         "This is a folder of safetensors files, which dcp.load(checkpoint_id=...) cannot read. "
@@ -77,6 +111,52 @@ def _hugging_face(index: Index) -> Iterator[Finding]:
         message = (
             f"{some(files)} and an earlier file give {quoted(key)} different shapes or dtypes."
         )
+        yield CODES.finding("key-conflict", message, "Keep one model in the folder.", key)
+    if load.reader.store.is_remote:
+        message = "Hugging Face's reader opens only local files, and this folder is at a URL."
+        yield CODES.finding("format-unloadable", message, f"Download the folder. Or: {EXPORT}")
+    if deeper := [name for name in index.file_names if "/" in name]:
+        message = (
+            f"Hugging Face's reader does not look into subfolders, so it misses {some(deeper)}."
+        )
+        yield CODES.finding("format-unloadable", message, EXPORT, file=deeper[0])
+    yield from _files_outside(load)
+    yield from _differing_copies(load)
+
+
+def _files_outside(load: Load) -> Iterator[Finding]:
+    """That reader ignores the index, and takes every safetensors file in the folder."""
+    known, loaded = set(load.index.file_names), {load.source[key] for key in load.matched}
+    for name in load.index.listing:
+        if name.endswith(".safetensors") and "/" not in name and name not in known:
+            start = (
+                f"{quoted(name)} is no part of this model, but Hugging Face's reader takes it too"
+            )
+            fix = f"Move it out of the folder. Or: {EXPORT}"
+            try:
+                keys = [key for key in read_header(load.reader.store, name) if key in loaded]
+            except DamageError as error:
+                message = f"{start}, and raises. {error}"
+                yield CODES.finding("format-unloadable", message, fix, file=name)
+                continue
+            if keys:
+                message = f"{start}. It also has {some(keys, 3)}, and either file's values may win."
+                yield CODES.finding("key-conflict", message, fix, keys[0], name)
+
+
+def _differing_copies(load: Load) -> Iterator[Finding]:
+    """Without an index, the files of an earlier save look just like replicas."""
+    units = []
+    for key in load.matched:
+        if (tensor := load.tensor(key)) and len(set(tensor.chunks)) < len(tensor.chunks):
+            with suppress(*UNREADABLE):  # other findings tell of that
+                units.append(Unit([load.reader.source(tensor.key)], key))
+    total = sum(unit.nbytes for unit in units)
+    with scan(lambda u, r: len(u.inputs[0].alternatives(r)), units, "Comparing", total) as answers:
+        differing = [unit.detail for unit, count in answers if count != 1]
+    for key in differing:
+        files = some({item.file: None for item in load.index.items(load.source[key])})
+        message = f"{files} hold different values for {quoted(key)}, and either may win."
         yield CODES.finding("key-conflict", message, "Keep one model in the folder.", key)
 
 
@@ -94,53 +174,3 @@ def _rank_local(index: Index, rank: int) -> Finding:
         file=own,
         rank=rank,
     )
-
-
-def unimportable(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if "." in name and not _importable(name))
-
-
-def _importable(name: str) -> bool:
-    top, *rest = name.split(".")
-    if top in IMPORT_MAPPING:  # pickle's own table of Python 2 names
-        return True
-    if top == "pathlib" and rest[-1] == _FOREIGN_PATH:
-        return False
-    if top in sys.modules:
-        return _inside(top, getattr(sys.modules[top], "__path__", None), rest)
-    spec = importlib.util.find_spec(top) if top.isidentifier() else None
-    return spec is not None and _inside(top, spec.submodule_search_locations, rest)
-
-
-def _inside(module: str, folders: Iterable[str] | None, rest: list[str]) -> bool:
-    """What a module defines can be seen only if it is loaded. Otherwise it is taken on trust."""
-    for part in rest[:-1]:
-        child = f"{module}.{part}"
-        if child in sys.modules:
-            module, folders = child, getattr(sys.modules[child], "__path__", None)
-        elif folders and part.isidentifier() and (spec := PathFinder.find_spec(part, [*folders])):
-            module, folders = child, spec.submodule_search_locations
-        elif module in sys.modules:
-            return part in vars(sys.modules[module])  # a class inside a class
-        else:
-            return not folders
-    loaded = sys.modules.get(module)
-    return type(loaded) is not ModuleType or not {rest[-1], "__getattr__"}.isdisjoint(vars(loaded))
-
-
-def class_names(value: Any) -> set[str]:
-    """The classes that a decoded object would need."""
-    names, seen, pending = set(), set(), [value]
-    while pending:
-        part = pending.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        if isinstance(part, Placeholder):
-            names.add(part.class_name)
-            pending += [part.call_args, part.saved_state, part.contents]
-        elif isinstance(part, dict):
-            pending += [*part, *part.values()]
-        elif isinstance(part, list | tuple | set | frozenset):
-            pending += part
-    return names

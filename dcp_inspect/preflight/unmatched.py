@@ -7,21 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from dcp_inspect.findings import Finding
+from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.load import Explained, Load
-from dcp_inspect.preflight.matching import Matches, edits, roots
+from dcp_inspect.preflight.edits import Repair
+from dcp_inspect.preflight.load import EXPORT, Explained, Load
+from dcp_inspect.preflight.matching import edits, roots
 from dcp_inspect.preflight.optimizers import review_optimizers
-from dcp_inspect.preflight.tensors import shape_reason
-from dcp_inspect.preflight.torch_reader import EXPORT
-from dcp_inspect.wording import byte_size, counted, quoted, rank_list, shape_text, some
+from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
 _LEAVE_OUT = (
-    "Remove it from the target, or keep its present value with "
+    "If it is new, remove it from the target, or keep its present value with "
     "DefaultLoadPlanner(allow_partial_load=True)."
 )
+_WHATEVER_THE_NAMES = ("optimizer-state-unread", "parameter-group-mismatch")
 
 _RANK = re.compile(r"(?<![a-z])(?P<group>[a-z]{1,2}p_?|local_?)?rank(?:s|_id)?[_.-]?(?P<n>\d{1,7})")
 # Any other number is a rank's only if each rank wrote the keys with its own, and is no layer's.
@@ -43,31 +44,35 @@ def ancestors(key: str) -> Iterator[str]:
         yield key[:at]
 
 
-def review_unmatched(load: Load, matches: Matches, rules: Sequence[str]) -> Iterator[Finding]:
-    """`rules` tells `matches.rename` in words."""
-    yield from _review_names(load, matches, rules)
+def review_unmatched(load: Load, repair: Repair, rules: Sequence[str]) -> Iterator[Finding]:
+    """`rules` tells the repair's rename in words."""
+    matches = repair.matches
+    yield from _review_names(load, repair, rules)
     repaired = load.after(matches.rename)
     # These have a counterpart, so that they are not lost, whatever else they look like.
-    placed = {*matches.ties, *matches.misfits, *matches.misfits.values()}
-    placed.update(*matches.ties.values())
+    placed = {*matches.ties, *matches.misfits, *matches.misfits.values(), *repair.by_key}
+    placed.update(*matches.ties.values(), *(edit.used for edit in repair.edits))
     explained: set[str] = set()
-    for finding, covered in (*review_optimizers(repaired), *_review_ranks(repaired)):
-        if placed.isdisjoint(covered) or finding.code == "optimizer-state-unread":
+    optimizers = review_optimizers(repaired, with_groups=not repair.regroups)
+    for finding, covered in (*optimizers, *_review_ranks(repaired)):
+        if placed.isdisjoint(covered) or finding.code in _WHATEVER_THE_NAMES:
             yield finding
             explained.update(covered)
-    yield from _review_missing(load, [k for k in load.missing if k not in explained], matches)
-    explained |= placed
-    yield from _review_unread(repaired, [k for k in repaired.unread if k not in explained])
+    unread = [key for key in repaired.unread if key not in explained and key not in placed]
+    missing = [key for key in load.missing if key not in explained]
+    yield from _review_missing(load, missing, repair, unread)
+    yield from _review_unread(repaired, unread)
 
 
-def _review_names(load: Load, matches: Matches, rules: Sequence[str]) -> Iterator[Finding]:
+def _review_names(load: Load, repair: Repair, rules: Sequence[str]) -> Iterator[Finding]:
     """What is to be said of the names as a whole."""
+    matches = repair.matches
     if matches.rename:
         left = len(load.after(matches.rename).missing)
         changes = "; ".join(rules[:4]) + ("; …" if rules[4:] else "")
         rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
         message = f"The checkpoint has {counted(len(matches.rename), 'key')} under other names"
-        yield CODES.finding("rename-needed", f"{message} ({changes}); {rest}.", _APPLY)
+        yield CODES.finding("rename-needed", f"{message} ({changes}); {rest}.", _renaming(repair))
         yield from _uncertain(load, matches.rename)
     if matches.ties:
         yield _ambiguous(matches.ties)
@@ -76,6 +81,10 @@ def _review_names(load: Load, matches: Matches, rules: Sequence[str]) -> Iterato
     whole = [key for key in load.missing if key not in load.target.entries]
     if whole and (split := set(whole) & {a for key in load.unread for a in ancestors(key)}):
         yield _fallback(load, sorted(split))
+
+
+def _renaming(repair: Repair) -> str:
+    return repair.fix if repair.lines else _APPLY
 
 
 def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
@@ -144,17 +153,21 @@ def _fallback(load: Load, split: list[str]) -> Finding:
     return CODES.finding("flattening-fallback", message, fix)
 
 
-def _review_missing(load: Load, keys: Iterable[str], matches: Matches) -> Iterator[Finding]:
+def _review_missing(
+    load: Load, keys: Sequence[str], repair: Repair, unread: Sequence[str]
+) -> Iterator[Finding]:
+    matches, beside = repair.matches, _near(load, unread) if keys else {}
     sources = {new: old for old, new in matches.rename.items()}
     branches = {parent for key in load.unread for parent in ancestors(key)} if load.missing else ()
     elsewhere = () if load.everything is load.index else set(load.everything.keys)
-    effect = "keeps its present value" if load.target.partial else "makes the load raise"
     for key in keys:
+        severity = load.target.lacking([key])
+        effect = "keeps its present value" if severity == "warning" else "is left without a value"
         objects = (p for p in ancestors(key) if p in load.source and load.tensor(p) is None)
         if key in sources:
-            hint, fix = f" It is saved as {quoted(load.source[sources[key]])}.", _APPLY
-        elif key in matches.misfits:
-            hint, fix = _misfit(load, key, matches.misfits[key])
+            hint, fix = f" It is saved as {quoted(load.source[sources[key]])}.", _renaming(repair)
+        elif edit := repair.by_key.get(key):
+            hint, fix = f" {edit.reason}", repair.fix_for(edit)
         elif key in matches.ties:
             hint, fix = f" It may be saved as {some(matches.ties[key])}.", "Choose a rename."
         elif (parent := next(objects, None)) is not None:
@@ -165,39 +178,78 @@ def _review_missing(load: Load, keys: Iterable[str], matches: Matches) -> Iterat
             fix = "Give the target the same nested entries: state_dict(keys) shows them."
         elif key in elsewhere:
             hint, fix = " Another rank saved it, but this one will not see that.", EXPORT
+        elif twins := [
+            k for k in load.target.tied_to.get(key, ()) if k in load.source or k in sources
+        ]:
+            hint, severity = f" It is tied to {quoted(twins[0])}.", load.target.lacking([])
+            effect = "is filled through its tie"
+            fix = (
+                "Load with DefaultLoadPlanner(allow_partial_load=True). After to_empty, tie them "
+                "again."
+            )
+        elif load.wanted[key].shape and (others := beside.get(_surroundings(key))):
+            hint = (
+                f" Nothing reads {some(others, 3)} beside it, which may hold its values in another "
+                "form."
+            )
+            fix = (
+                "If so, convert them in ckpt.state_dict(lazy=True): a partial load would not use "
+                "them. If it is new, remove it from the target."
+            )
+        elif key in load.target.entries and load.target.entries[key].is_meta:
+            hint = " It is on the meta device, so a partial load gives it whatever was in memory."
+            fix = (
+                "If it is new, initialize it on a real device, and load with "
+                "allow_partial_load=True."
+            )
         else:
             hint, fix = "", _LEAVE_OUT
+        effect = effect if load.target.partial else "makes the load raise"
         message = f"The checkpoint lacks {quoted(key)}, which {effect}.{hint}"
-        yield CODES.finding("key-missing", message, fix, key, severity=load.target.lacking)
+        yield CODES.finding("key-missing", message, fix, key, severity=severity)
 
 
-def _misfit(load: Load, key: str, saved: str) -> tuple[str, str]:
-    old, new = load.shape(saved) or (), load.wanted[key].shape or ()
-    reason, fix = shape_reason(key, old, new, load.index.world_size)
-    return (
-        f" It seems to be saved as {quoted(load.source[saved])}, but as {shape_text(old)} where "
-        f"the target's is {shape_text(new)}. Likely reason: {reason}."
-    ), fix
+def _surroundings(key: str) -> tuple[str, ...]:
+    """A key's layer or, if it is in none, the module around its own."""
+    parts = unwrapped(key)
+    layers = (parts[: at + 1] for at, part in enumerate(parts[:-2]) if part.isdecimal())
+    return next(layers, parts[:-2])
+
+
+def _near(load: Load, unread: Sequence[str]) -> dict[tuple[str, ...], list[str]]:
+    """The model's unread tensors, by their surroundings."""
+    found, roles = defaultdict(list), tensor_roles(load.index) if unread else {}
+    for key in unread:
+        if roles.get(load.source.get(key, "")) == "model":
+            found[_surroundings(key)].append(key)
+    return found
 
 
 def _review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
-    """Skipping a whole branch is normal. Skipping a part of what is loaded may not be."""
-    roles = tensor_roles(load.index) if keys else {}
+    """To skip a whole branch or optimizer is normal. To skip a part of one may not be."""
+    if not keys:
+        return
+    roles = tensor_roles(load.index)
     loads_model = any(roles.get(load.source[key]) == "model" for key in load.matched)
-    parents = {key.rpartition(".")[0] for key in load.matched if load.tensor(key)} - {""}
+    entered = {key.partition(".")[0] for key in load.matched if "." in key}
+    skipped = optimizer_keys.prefixes(keys) - optimizer_keys.prefixes(load.matched)
+    whole = tuple(prefix + part for prefix in skipped for part in ("state.", "param_groups"))
     hollow = set(load.target.empty_dicts)
     groups = defaultdict(list)
     for key in keys:
-        role = roles.get(load.source[key])
+        is_model = roles.get(load.source[key]) == "model" or key.endswith("_extra_state")
         if not hollow.isdisjoint(ancestors(key)):
-            groups["hollow"].append(key)
-        elif _RANK.search(key.lower()):
-            groups["apart"].append(key)
-        elif (role == "model" and loads_model) or (role and key.rpartition(".")[0] in parents):
-            groups["beside"].append(key)
+            groups["hollow", ""].append(key)
+        elif _RANK.search(key.lower()) or key.startswith(whole):
+            groups["apart", ""].append(key)
+        elif is_model and loads_model:
+            groups["inside", ""].append(key)
+        elif "." in key and key.partition(".")[0] in entered:
+            # One finding for each kind of entry, so that each is named.
+            groups["inside", re.sub(r"\d+", "", key.rpartition(".")[2])].append(key)
         else:
-            groups["apart"].append(key)
-    for group, members in groups.items():
+            groups["apart", ""].append(key)
+    for (group, _), members in groups.items():
         yield _unread(load, group, members)
 
 
@@ -207,12 +259,15 @@ def _unread(load: Load, group: str, keys: list[str]) -> Finding:
         branches = sorted({key.partition(".")[0] for key in keys})
         message = f"The target does not ask for {amount}, in {some(branches)}."
         return CODES.finding("keys-skipped", message, "")
+    cause, fix = (
+        "inside a branch that is loaded",
+        "To restore them, give the target an entry for each.",
+    )
     if group == "hollow":
-        cause, fix = "where the target has an empty dict", "Give that dict an entry for each."
-    else:
-        cause, fix = (
-            "beside tensors that are loaded",
-            "Check that the target is meant to lack them.",
+        cause = "where the target has an empty dict"
+    elif keys[0].endswith(".initial_lr"):
+        fix = (
+            "Create the learning rate scheduler before the load. It adds that entry, and needs it."
         )
     subject = "This rank will not" if (load.target.world_size or 1) > 1 else "Nothing will"
     message = f"{subject} read {amount} {cause}: {some(keys)}."

@@ -116,7 +116,7 @@ def verified_fingerprint(source: ItemBytes, reading: Reading) -> Hashable:
         # It has no checksum. That a small pickle parses is all that can be known.
         if form == "pickle" and source.length <= BLOCK_BYTES:
             with suppress(UnsupportedError):
-                _unpickled(source, bytes(source.read(0, source.length)))
+                unpickled(source, bytes(source.read(0, source.length)))
         reading.unverified.add(source.item)
         return source.length, source.crc()
     archive, sums = Archive(source), []
@@ -140,7 +140,7 @@ def decode(source: ItemBytes) -> Any:
     archive = Archive(source) if form == "archive" else None
     length = archive.record(b"data.pkl").length if archive else source.length
     try:
-        value = _unpickled(
+        value = unpickled(
             source, archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
         )
         return Reviver(_TensorMaker(archive) if archive else None, length).revive(value)
@@ -160,7 +160,7 @@ def _require_within_limit(source: ItemBytes) -> None:
         raise source.unsupported(f"it is past the limit of {byte_size(limits.OBJECT_BYTES)}")
 
 
-def _unpickled(source: ItemBytes, pickled: bytes) -> Any:
+def unpickled(source: ItemBytes, pickled: bytes) -> Any:
     try:
         machine = Machine(pickled)
         value = machine.run()

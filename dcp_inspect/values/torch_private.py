@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
+from torch import _weights_only_unpickler as weights_only
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import (
     ShardedTensor,
@@ -54,6 +55,7 @@ __all__ = [
     "own_hooks",
     "sharded_tensor",
     "spell_placement",
+    "unsafe_globals",
     "write_items",
 ]
 
@@ -178,3 +180,10 @@ def changed_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
             value = args[position] if position < len(args) else kwargs.get(declared.name)
             changed += value if isinstance(value, list | tuple) else [value]
     return [value for value in changed if value is not None]
+
+
+def unsafe_globals(pickled: IO[bytes]) -> list[str]:
+    """The names in a pickle that `torch.load(weights_only=True)` refuses. Nothing of it is run."""
+    private: Any = weights_only
+    allowed = {*private._get_allowed_globals(), *private._get_user_allowed_globals()}
+    return sorted(private.get_globals_in_pkl(pickled) - allowed)

@@ -58,3 +58,11 @@ def assert_same_training_state(first, second):
     left, right = first.state_dict(), second.state_dict()
     torch.testing.assert_close(left["state"], right["state"], rtol=0, atol=0)
     assert [g["lr"] for g in left["param_groups"]] == [g["lr"] for g in right["param_groups"]]
+
+
+def edited(ckpt, report, dest, **names):
+    """Run the very lines that the report's errors show as their fix."""
+    (lines,) = {fix.partition("\n")[2] for fix in report.findings.fix if "\n" in fix}
+    assert lines == report.edit
+    exec(lines, {"torch": torch, "di": di, "ckpt": ckpt, "report": report, "dest": dest, **names})
+    return di.open(dest)

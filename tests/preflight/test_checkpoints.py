@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import dcp_inspect as di
 from dcp_inspect.storage.store import LocalStore
 from tests import corpus
-from tests.preflight.support import codes, load, message, network, saved, trained
+from tests.preflight.support import codes, load, message, saved
 
 
 def blank(ckpt):
@@ -139,9 +139,9 @@ def test_classes_are_looked_for_but_never_imported(tmp_path, monkeypatch):
     assert "some_trainer" not in sys.modules
 
 
-def test_no_tensor_bytes_are_read(tmp_path, monkeypatch):
-    model = network()
-    target = {"model": model, "optim": trained(model)}
+def test_tensor_values_are_not_read(tmp_path, monkeypatch):
+    tied = torch.rand(2**19)
+    target = {"a": torch.rand(2**19), "b": torch.rand(2**19), "embed": tied, "head": tied}
     ckpt = saved(target, tmp_path)
     ranges, read = [], LocalStore.read_ranges
     monkeypatch.setattr(LocalStore, "read_into", None)
@@ -149,7 +149,4 @@ def test_no_tensor_bytes_are_read(tmp_path, monkeypatch):
         LocalStore, "read_ranges", lambda *call: ranges.extend(call[2]) or read(*call)
     )
     assert ckpt.preflight(target).ok
-    assert ranges
-    for shard in ckpt.shards.itertuples():
-        start, end = shard.file_offset, shard.file_offset + shard.file_length
-        assert all(at + length <= start or end <= at for at, length in ranges)
+    assert 0 < sum(length for _, length in ranges) < 10_000

@@ -288,3 +288,81 @@ def test_a_bare_module_or_optimizer(tmp_path):
     report = ckpt.preflight(fresh()[1])
     assert codes(report) == {"optimizer-state-unread"}
     assert codes(report, "info") == {"bare-target"}
+
+
+def halves(*groups, **options):
+    """An App whose groups hold these layers, each group with a learning rate of its own."""
+    model = network()
+    own = [
+        {"params": [p for n in group for p in model[n].parameters()], "lr": 0.5**at}
+        for at, group in enumerate(groups)
+    ]
+    return App(model, torch.optim.Adam(own, **options))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "severity"),
+    [
+        (([0, 1], [2]), ([0], [1, 2]), "error"),
+        (([0], [1, 2]), ([0, 1], [2]), "warning"),
+        (([0], [1, 2]), ([1, 2], [0]), None),
+        (([0, 1, 2], []), ([0, 1, 2], []), None),
+        (([0], [], [1, 2]), ([0], [], [1, 2]), "error"),
+        (([0, 1, 2], [], []), ([0, 1, 2], [], []), "error"),
+        (([0, 1], [2]), ([0, 1, 2], []), "error"),
+    ],
+)
+def test_named_groups_that_changed(tmp_path, old, new, severity):
+    ckpt, app = saved({"app": halves(*old)}, tmp_path), halves(*new)
+    findings = ckpt.preflight({"app": app}).findings
+    assert set(findings.code) <= {"parameter-group-mismatch"}
+    assert next(iter(findings.severity), None) == severity
+    works = not load({"app": app}, ckpt) and all("lr" in g for g in app.optimizer.param_groups)
+    assert works == (severity != "error")
+
+
+def test_an_empty_group_in_the_flattened_form(tmp_path):
+    app = halves([0, 1, 2], [])
+    state = named(app.model, app.optimizer, flatten_optimizer_state_dict=True)
+    ckpt = saved(state, tmp_path)
+    assert "group 1 has no parameters" in message(ckpt.preflight(state), "parameter-group-mismatch")
+    with pytest.raises(IndexError):
+        app.load_state_dict(state)
+    app = halves([0, 1, 2])
+    state = named(app.model, app.optimizer, flatten_optimizer_state_dict=True)
+    assert ckpt.preflight(state).findings.empty and load(state, ckpt) is None
+    app.load_state_dict(state)
+
+
+def test_numbered_state_that_was_saved_for_other_parameters(tmp_path):
+    def job(layer):
+        model = network()
+        own = [pair for pair in model.named_parameters() if pair[0].startswith(layer)]
+        return {"model": model, "optim": trained(model, torch.optim.Adam(own))}
+
+    report = saved(job("1"), tmp_path).preflight(job("2"))
+    assert "'2.weight' gets the state of '1.weight'" in message(report, "parameter-group-mismatch")
+
+
+def test_an_option_that_the_target_lacks_is_named(tmp_path):
+    old, new = halves([0, 1, 2]), halves([0, 1, 2])
+    torch.optim.lr_scheduler.StepLR(old.optimizer, 1)
+    ckpt = saved({"app": old}, tmp_path)
+    assert "param_groups.0.initial_lr" in message(ckpt.preflight({"app": new}), "keys-unread")
+    assert not codes(ckpt.preflight({"app": {"model": new.model.state_dict()}}), "warning")
+    torch.optim.lr_scheduler.StepLR(new.optimizer, 1)
+    assert ckpt.preflight({"app": new}).findings.empty
+
+
+def test_groups_that_still_list_the_names_from_before_a_rename(tmp_path):
+    state = halves([0], [1, 2]).state_dict()
+    for group in state["optim"]["param_groups"]:
+        group["params"] = [f"old.{name}" for name in group["params"]]
+    ckpt, app = saved({"app": state}, tmp_path), halves([0], [1, 2])
+    report = ckpt.preflight({"app": app})
+    assert codes(report) == {"parameter-group-mismatch"}
+    assert "RenamingPlanner(report.rename)" in report.findings.fix[0]
+    planner = di.RenamingPlanner(report.rename)
+    assert ckpt.preflight({"app": app}, planner=planner).findings.empty
+    assert load({"app": app}, ckpt, planner=planner) is None
+    assert [group["lr"] for group in trained(app.model, app.optimizer).param_groups] == [1, 0.5]

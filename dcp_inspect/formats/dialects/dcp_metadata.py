@@ -182,6 +182,9 @@ def _add_metadata(builder: IndexBuilder, facts: _Facts, machine: RunMachine, sou
     rows.add(storage, source)
     facts.paths |= _paths(planner_data, rows.positions)
     facts.attributes = _attributes(top) | facts.attributes
+    if (record := next(iter(storage.values()), None)) is not None:  # torch reads it by attribute
+        form = (record.class_name, record.fields) if type(record) is Placeholder else ("dict", ())
+        facts.attributes["storage_record"] = form[0], frozenset(map(str, form[1]))
     # Where torch's writer drops attributes, RecordingPlanner uses an entry of planner_data.
     entry = planner_data.get(recorded.ATTRIBUTE)
     texts = (field_of(top, recorded.ATTRIBUTE), *(entry if type(entry) is tuple else ()))

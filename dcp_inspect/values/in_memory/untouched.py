@@ -12,17 +12,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+T = TypeVar("T")
 
 
 @contextmanager
 def optimizers_untouched() -> Iterator[None]:
     with ExitStack() as undo:
         # A wrapper can reach its optimizer in any way, and changes it before any hook would run.
-        for optimizer in _all_optimizers():
+        for optimizer in all_instances(Optimizer):
             if "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}:
                 undo.callback(_restorer(optimizer))
 
@@ -35,8 +37,9 @@ def optimizers_untouched() -> Iterator[None]:
         yield
 
 
-def _all_optimizers() -> list[Optimizer]:
-    classes = [Optimizer]
+def all_instances(base: type[T]) -> list[T]:
+    """Every live instance that the garbage collector can see."""
+    classes = [base]
     for known in classes:
         classes += known.__subclasses__()
     # By id, since a class with a metaclass of its own need not be hashable.
