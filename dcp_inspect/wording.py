@@ -1,8 +1,17 @@
 """Small phrases that messages and views share."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from itertools import groupby, islice
+
+SPELLING: ContextVar[Callable[[str], str]] = ContextVar("spelling", default=str)
+"""Messages name Python's calls and arguments. The command line sets this, to name its flags."""
+
+
+def prose(text: object, limit: int | None = None) -> str:
+    """A message of ours as its reader should see it."""
+    return SPELLING.get()(printable(text, limit))
 
 
 def printable(text: object, limit: int | None = None) -> str:

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dcp_inspect import __version__
 from dcp_inspect.cli import browse, compare, diagnose, export, lab, report
 from dcp_inspect.cli.common import COULD_NOT_RUN, print_json
+from dcp_inspect.cli.flags import in_flags
 from dcp_inspect.errors import CheckpointError
-from dcp_inspect.wording import printable
+from dcp_inspect.wording import SPELLING, prose
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="Exit status: 0 fine, 1 faults or differences found, 2 could not run.",
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for module in (browse, diagnose, compare, export, report, lab):
         module.register(commands)
     args, others = parser.parse_known_args(argv)
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.passed_on = others
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    running = commands.choices[args.command]
+    spelling = SPELLING.set(lambda text: in_flags(text, commands.choices, running))
     try:
         status = int(args.run(args))
         sys.stdout.flush()
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN
     except (CheckpointError, OSError) as error:
-        print(f"dcp-inspect: {printable(error)}", file=sys.stderr)
+        print(f"dcp-inspect: {prose(error)}", file=sys.stderr)
         if getattr(args, "json", False):
             print_json({"error": str(error)})
         return COULD_NOT_RUN
@@ -48,4 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status, 1, would tell a job script that faults were found
         traceback.print_exc()
         return COULD_NOT_RUN
+    finally:
+        SPELLING.reset(spelling)
     return status

@@ -15,7 +15,7 @@ from importlib.resources import files
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
 
-from dcp_inspect.wording import printable
+from dcp_inspect.wording import printable, prose
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +95,7 @@ class Paged:
 
 
 def _paragraph(text: str) -> str:
-    return printable(text, _MAX_PARAGRAPH)
+    return prose(text, _MAX_PARAGRAPH)
 
 
 def _is_number(value: object) -> bool:
@@ -147,7 +147,7 @@ def _text_table(table: Table) -> str:
     rows = [[_cell(value, 1000) for value in row] for row in [table.columns, *table.rows]]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     numeric = _numeric_columns(table)
-    lines = [printable(table.title)] if table.title else []
+    lines = [prose(table.title)] if table.title else []
     for row in rows:
         padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [p + c if n else c + p for c, p, n in zip(row, padding, numeric, strict=True)]

@@ -95,7 +95,7 @@ class Contents:
 
     def _require_salvage(self, error: CheckpointError) -> None:
         if not self.options.salvage:
-            hint = " Nothing was written; salvage=True (--salvage) exports the keys that do read."
+            hint = " Nothing was written; salvage=True exports the keys that do read."
             error.args = (f"{error}{hint}", *error.args[1:])
             raise error
 
