@@ -207,13 +207,36 @@ class Checkpoint:
         search: str = "",
         against: CheckpointLike | None = None,
         deep: bool = False,
+        scan: bool | None = None,
+        only_marked: bool = False,
     ) -> Viewer:
-        """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor."""
+        """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor.
+
+        `key` is what it opens on: by default the worst fault, or else what shows the mesh best.
+        `rank` and `shard` (counted in the order of offsets) choose one of each. `candidate` is a
+        position in `layout(key).candidates`, and `dims` the dimensions down and across. `color` is
+        "rank", "bytes", "findings", "nan", "diff", or a mesh dimension's name or number. `search`
+        fills the search box, and `only_marked` hides the keys that have no mark.
+
+        `against` is another checkpoint, of any sharding, to show differences from. `deep` verifies
+        every item first. `scan` first reads every key for NaN, Inf and differences; by default it
+        does so for `against` or `color="nan"`, unless a `key` is given.
+
+        >>> ckpt.explore(against="run/step_900")
+        """
         from dcp_inspect.viewer.explorer import Viewer
 
         content = self._viewed(against, deep)
-        choices = {"rank": rank, "shard": shard, "candidate": candidate, "dims": dims}
-        return Viewer(content, content.opening(key, color, search=search, **choices))
+        asks_where = key is None and (against is not None or color == "nan")
+        first = content.faults.measures if (asks_where if scan is None else scan) else ()
+        choices: dict[str, Any] = {
+            "rank": rank,
+            "shard": shard,
+            "candidate": candidate,
+            "dims": dims,
+        }
+        choices |= {"search": search, "only_marked": only_marked}
+        return Viewer(content, content.opening(key, color, first, **choices))
 
     def to_html(
         self,
@@ -224,7 +247,14 @@ class Checkpoint:
         values: bool = False,
         against: CheckpointLike | None = None,
     ) -> Path:
-        """Write one page with the summary, findings and viewer. It needs no kernel or network."""
+        """Write one page with the verdict, the viewer and the summary, and return its path.
+
+        The page needs no kernel or network. `path` is a local file, and `key` what the viewer opens
+        on. `deep` verifies every item. `values` looks for NaN and Inf, and adds objects' values.
+        `against` is another checkpoint to compare every key with.
+
+        >>> ckpt.to_html("report.html", values=True)
+        """
         from dcp_inspect.viewer.html_page import write_page
 
         return write_page(self._viewed(against, deep), path, key, values)

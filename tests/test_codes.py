@@ -14,6 +14,7 @@ PAGES = {
     "live": "round-trips.md",
     "preflight": "preflight.md",
     "runs": "values.md",
+    "viewer": "viewer.md",
 }
 DAMAGE_MAKERS = re.compile(r"\b(DamageError|MissingFileError|damage)$")
 FEATURES = sorted(path.parent.name for path in ROOT.glob("dcp_inspect/*/codes.py"))

@@ -243,7 +243,7 @@ def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Findi
 def _losses(named: list[Casualty], count: int) -> str:
     listed = ", ".join(place(*casualty[:3]) for casualty in named)
     more = (
-        f" and {count - len(named):,} more, listed in the report's `casualties`"
+        f" and {count - len(named):,} more, listed among the casualties"
         if count > len(named)
         else ""
     )

@@ -61,15 +61,22 @@ class CheckReport(Report):
         count = self._diagnosis.casualty_count() if self._diagnosis else 0
         if count <= NAMED_CASUALTIES:  # the messages name them all
             return super()._page()
-        rows = [
-            (key, region(offsets, sizes) if offsets and sizes else "all", file)
-            for key, offsets, sizes, _, file, _ in islice(self._casualties(), MAX_ROWS)
-        ]
-        table = Table("Casualties", ("key", "region", "file"), rows, count - len(rows), folded=True)
+        table = casualty_table(self._casualties(), count, MAX_ROWS, folded=True)
         return outcome_page(self._outcome, [table])
 
     def _casualties(self) -> Iterable[Casualty]:
         return self._diagnosis.casualties() if self._diagnosis else ()
+
+
+def casualty_table(
+    casualties: Iterable[Casualty], count: int, most: int, folded: bool = False
+) -> Table:
+    rows = [
+        (key, region(offsets, sizes) if offsets and sizes else "all", file)
+        for key, offsets, sizes, _, file, _ in islice(casualties, most)
+    ]
+    title = f"Casualties ({count:,}{'' if count <= most else ', all in `.casualties`'})"
+    return Table(title, ("key", "region", "file"), rows, count - len(rows), folded)
 
 
 def check(reader: Reader, deep: bool, executor: Executor | None) -> CheckReport:
@@ -108,7 +115,7 @@ def seal_if_sound(reader: Reader, overwrite: bool, executor: Executor | None) ->
         if finding.code in ("seal-mismatch", "seal-corrupt", "seal-too-new"):
             raise UsageError(
                 f"{store.quoted()} has a seal, which was kept. {finding.message} To replace it, "
-                "pass overwrite=True (--overwrite)."
+                "pass overwrite=True."
             )
     write_seal(store, taken)
     sealed = replace(

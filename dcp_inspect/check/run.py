@@ -251,8 +251,8 @@ def _diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
     index = exam.index
     size = sum(exam.listing[name].size for name in exam.file_rows if name in exam.listing)
     contents = (
-        f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')}, "
-        f"{byte_size(size)} on disk"
+        f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')} "
+        f"in {byte_size(size)} of data files"
     )
     facts = [("Contents", contents)]
     if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.whole_keys())):

@@ -14,7 +14,7 @@ from dcp_inspect.cli.common import (
     print_json,
 )
 from dcp_inspect.errors import UsageError
-from dcp_inspect.wording import counted, printable
+from dcp_inspect.wording import printable
 
 _DEFAULT_PAGE = "report.html"
 
@@ -26,7 +26,9 @@ def register(commands: Commands) -> None:
     report.add_argument("-o", "--output", metavar="PAGE", help="the same, as an option")
     report.add_argument("--key", help="the key that the viewer opens on")
     report.add_argument("--deep", action="store_true", help="verify every item and its checksum")
-    report.add_argument("--values", action="store_true", help="add NaN counts and objects' values")
+    report.add_argument(
+        "--values", action="store_true", help="look for NaN, and add objects' values"
+    )
     report.add_argument("--against", metavar="PATH", help="a checkpoint to show differences from")
 
 
@@ -42,10 +44,10 @@ def _report(args: argparse.Namespace) -> int:
     against = None if args.against is None else opened(meshless, args.against)
     content = checkpoint._viewed(against, args.deep)
     written = write_page(content, page, args.key, args.values)
-    outcome = content.health.diagnosis.outcome
+    outcome = content.faults.outcome()
     if args.json:
         print_json({"page": str(written), **Report(outcome).to_dict()})
     else:
-        faults = "" if outcome.ok else f", which shows {counted(outcome.count('error'), 'error')}"
-        print(f"Wrote {printable(page)}{faults}")
+        verdict = "" if outcome.ok else f"{content.faults.headline().sentence}\n"
+        print(f"{verdict}Wrote {printable(page)}")
     return FINE if outcome.ok else FAULTS_FOUND

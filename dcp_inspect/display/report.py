@@ -76,7 +76,7 @@ _SHOWN_PER_CODE = 3
 
 def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
     findings = outcome.worst_first()
-    parts: list[Table | Note] = [_note(finding) for finding in findings[:MAX_ROWS]]
+    parts: list[Table | Note] = [finding_note(finding) for finding in findings[:MAX_ROWS]]
     if len(findings) > MAX_ROWS:
         parts.append(Note("More", f"{len(findings) - MAX_ROWS:,} others are in `.findings`."))
     parts += tables
@@ -120,6 +120,6 @@ def _tone(outcome: Outcome) -> Tone:
     return "warning" if outcome.count("warning") else "good"
 
 
-def _note(finding: Finding) -> Note:
+def finding_note(finding: Finding) -> Note:
     fix = [f"Fix: {finding.fix}"] if finding.fix else []
     return Note(f"{finding.severity} {finding.code}", finding.message, finding.severity, fix)

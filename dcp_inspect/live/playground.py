@@ -60,7 +60,11 @@ def playground(
 ) -> Playground:
     """Draw one tensor as it is saved and as it is loaded, with the traffic between the two.
 
-    Without placements, mesh dimension i shards tensor dimension i, where there is one.
+    `shape` is the tensor's. `save_mesh` and `load_mesh` are meshes such as "dp=2,tp=2", (2, 2)
+    or 4. `save_placements` and `load_placements` have one entry for each mesh dimension; without
+    them, mesh dimension i shards tensor dimension i, where there is one.
+
+    >>> di.playground((64, 48), "dp=4", "tp=3", load_placements=["Shard(1)"])
     """
     meshes = {"save_mesh": save_mesh, "load_mesh": load_mesh}
     placements = {"save_placements": save_placements, "load_placements": load_placements}
@@ -88,9 +92,16 @@ class Playground(SettingsWidget):
         super().__init__(self._changed(settings))
 
     def run(self) -> RoundTripReport:
-        """Launch real ranks, save and load with torch, and compare every element."""
+        """Launch real ranks, save and load with torch, and compare every element.
+
+        >>> di.playground((8, 6), 2, 3).run().ok
+        """
         from dcp_inspect.live.trips.matrix import roundtrip_matrix
 
+        # A run that fails or is stopped must not leave the result of the one before.
+        self.set_trait("report", None)
+        self._outcome = {}
+        self._refuse("")
         (save, load), shape = self._sides.values(), self.shape
         if max(_rank_count(save.mesh), _rank_count(load.mesh)) > _MOST_RUN_RANKS:
             raise UsageError(
@@ -121,7 +132,7 @@ class Playground(SettingsWidget):
 
     def _trip_data(self) -> payload.Data:
         saved = self._drawn[0]
-        common = {"itemSize": item_size(_DTYPE)}
+        common = {"itemSize": item_size(_DTYPE), "isImagined": True}
         return self._traffic | {
             **{
                 name: common
@@ -151,6 +162,11 @@ class Playground(SettingsWidget):
     def _answer(self, action: str, details: dict[str, Any]) -> None:
         if action == "run":
             self.run()
+        elif action == "place":
+            name = f"{details['side']}_placements"
+            placements = enumerate(getattr(self, name))
+            changed = [details["placement"] if at == details["axis"] else p for at, p in placements]
+            self.select(**{name: changed})
         else:
             self.select(**details)
 

@@ -6,7 +6,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -14,19 +14,21 @@ from typing import Any
 
 from dcp_inspect.catalog.shard_map import ShardMap, shard_map
 from dcp_inspect.catalog.summary import Summary
-from dcp_inspect.display.page import Note, Page
-from dcp_inspect.display.report import outcome_page
+from dcp_inspect.check.report import casualty_table
+from dcp_inspect.display.page import Note, Page, Table
+from dcp_inspect.display.report import finding_note, outcome_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.destination import work_folder
+from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dialects import is_checkpoint
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer import asset, payload, script
 from dcp_inspect.viewer.content import ViewerContent
-from dcp_inspect.viewer.measures import Measure
+from dcp_inspect.viewer.faults import Faults
 from dcp_inspect.viewer.payload import Data
-from dcp_inspect.wording import counted, printable, some
+from dcp_inspect.wording import counted, printable, prose, quoted
 
 # Characters of JSON.
 CATALOG_BUDGET = 4_000_000
@@ -34,6 +36,8 @@ KEYS_BUDGET = 10_000_000
 PLACES_BUDGET = 2_000_000
 _MOST_CANDIDATES = 6
 _TABLE_ROWS = 200
+_LISTED_ROWS = 20_000
+_LEADING_FINDINGS = 3
 _OPENING = '<!doctype html>\n<html lang="en" data-generator="dcp-inspect">\n'
 
 
@@ -81,63 +85,70 @@ def _is_replaceable(file: Path, in_checkpoint: bool) -> bool:
 
 
 def _document(content: ViewerContent, key: str | None, values: bool) -> str:
-    shown = content.opening(key)
-    wanted = [name for name, on in (("nan", values), ("diff", content.against)) if on]
-    tensors = list(content.index.tensors)
-    measures = {name: content.measures(name, tensors) if tensors else {} for name in wanted}
+    faults = content.faults
+    wanted = [name for name in faults.measures if values or name != "nan"]
+    shown = content.opening(key, first=wanted)
     catalog = content.catalog(wanted, lambda data: len(_as_json(data)) <= CATALOG_BUDGET)
     listed = content.keys[: len(catalog["kind"])]
-    for name, measure in measures.get("nan", {}).items():
-        if measure.is_alarming:
-            catalog["marks"].setdefault(content.numbers[name], "warning")
-    packer = _Packer(content, measures, values)
+    packer = _Packer(content, values)
     first = [] if shown.settings.key is None else [shown.settings.key]
-    packer.add_all([*first, *sorted(listed, key=lambda key: key not in content.health.marks)])
+    packer.add_all([*first, *sorted(listed, key=lambda key: key not in faults.marks)])
+    left_out = "This key was left out, to keep the page small. Write the page with key= to have it."
     data = {
         "catalog": catalog,
+        "faults": content.fault_data(),
         "selection": content.selection(shown),
         "keys": packer.keys,
         "parts": packer.parts,
-        "leftOut": "This key was left out, to keep the page small. Export with key= to have it.",
+        "leftOut": prose(left_out),
     }
-    bounds = Page("About this page", parts=[*packer.omissions(), *_value_notes(measures)])
-    summary, findings = _summary(content), outcome_page(content.health.diagnosis.outcome)
-    return _html(content.reader.store.label, [summary], data, [findings, bounds])
+    sizes = "The size on disk counts every file, with the metadata and each shard's wrapping."
+    notes = [*packer.omissions(), Note("Sizes:", f"{sizes} Those of tensors count values only.")]
+    if not values:
+        text = "Neither objects' values nor counts of NaN are here; values=True adds them."
+        notes.append(Note("No values:", text))
+    verdict, details = _verdict(faults)
+    below = [details, _summary(content), Page("About this page", parts=notes)]
+    return _html(verdict.headline, [verdict], data, below)
+
+
+def _verdict(faults: Faults) -> tuple[Page, Page]:
+    """For above the viewer: what is wrong, what is lost and what to do. For below: the rest."""
+    outcome, diagnosis, headline = faults.outcome(), faults.diagnosis, faults.headline()
+    of_check, of_values = diagnosis.outcome.worst_first(), faults.value_findings()
+    worst_of_code: dict[str, Finding] = {}
+    for finding in outcome.worst_first():
+        if finding.severity != "info":
+            worst_of_code.setdefault(finding.code, finding)
+    leading = list(worst_of_code.values())[:_LEADING_FINDINGS]
+    parts: list[Note | Table] = [*map(finding_note, leading)]
+    if count := diagnosis.casualty_count():
+        parts.append(casualty_table(diagnosis.casualties(), count, _LISTED_ROWS))
+    if any(finding not in leading for finding in of_values):
+        listed = of_values[:_LISTED_ROWS]
+        rows = [(one.key, prose(one.message.removeprefix(f"{quoted(one.key)} "))) for one in listed]
+        title, omitted = f"What the values show ({len(of_values):,})", len(of_values) - len(rows)
+        parts.append(Table(title, ("key", "finding"), rows, omitted))
+    others = [finding_note(finding) for finding in of_check if finding not in leading]
+    if more := sum(note.tone != "info" for note in others):
+        parts.append(Note("More:", f"{counted(more, 'other finding')}, below the viewer."))
+    bounds = outcome_page(replace(outcome, findings=())).parts
+    return (
+        Page(headline.sentence, headline.tone, outcome.facts, parts),
+        Page("What was looked at", parts=[*others, *bounds]),
+    )
 
 
 def _summary(content: ViewerContent) -> Page:
     page = Summary(content.reader, content.inventory)._page(_TABLE_ROWS)
-    verdict = payload.verdict(content.health.diagnosis.outcome, content.deep)
-    facts = [fact for fact in page.facts if fact[0] != "health"]
-    facts.append(("health", f"{verdict['text']}; the findings are below the viewer"))
-    return replace(page, facts=facts, tone=verdict["tone"])
-
-
-def _value_notes(measures: Mapping[str, Mapping[str, Measure]]) -> list[Note]:
-    notes = []
-    if "nan" not in measures:
-        left_out = "Neither objects' values nor counts of NaN are here; values=True adds them."
-        notes.append(Note("No values:", left_out))
-    for name, label in (
-        ("nan", "NaN or infinite"),
-        ("diff", "Different from the other checkpoint"),
-    ):
-        if name in measures:
-            hit = [key for key, measure in measures[name].items() if measure.is_alarming]
-            unread = sum(not measure.is_complete for measure in measures[name].values())
-            text = f"{some(hit, 10) or 'no tensor'}."
-            text += f" {counted(unread, 'tensor')} could not be judged in full." if unread else ""
-            notes.append(Note(f"{label}:", text, "warning" if hit or unread else "good"))
-    return notes
+    return replace(page, facts=[fact for fact in page.facts if fact[0] != "health"])
 
 
 class _Packer:
     """Every key's data, within a budget. What tensors have in common is stored once."""
 
-    def __init__(
-        self, content: ViewerContent, measures: Mapping[str, Mapping[str, Measure]], previews: bool
-    ) -> None:
-        self._content, self._measures, self._previews = content, measures, previews
+    def __init__(self, content: ViewerContent, previews: bool) -> None:
+        self._content, self._previews = content, previews
         self.keys: dict[int, Data] = {}
         self.parts: list[Data] = []
         self._part_numbers: dict[str, int] = {}
@@ -165,7 +176,7 @@ class _Packer:
             self._has_more_candidates
             and f"Candidates past each tensor's first {_MOST_CANDIDATES}.",
         ]
-        kernel = "Typing a mesh and reading a shard's values need explore() in a notebook."
+        kernel = "Typing a mesh and reading a shard's values need the viewer in a notebook."
         notes = [Note("Left out to keep it small:", text, "info") for text in texts if text]
         return [*notes, Note("No kernel:", kernel)]
 
@@ -177,9 +188,8 @@ class _Packer:
         like, drawing = self._drawings[signature]
         if drawing is None:
             return content.undrawn(key, preview=False)
-        measures = {name: by_key[key] for name, by_key in self._measures.items()}
         drawn = {"drawing": drawing, "places": self._places(key, like)}
-        return content.particulars(key, like, measures) | drawn
+        return content.particulars(key, like) | drawn
 
     def _signature(self, key: str) -> object:
         """Equal for tensors whose shard maps differ only in the key and the rows."""
@@ -188,7 +198,7 @@ class _Packer:
         for column in (tensor.chunks.offsets, tensor.chunks.sizes, index.rank[tensor.rows]):
             digest.update(column.tobytes())
         # Where a box has several copies, damage decides which one is shown.
-        digest.update(self._content.health.diagnosis.damaged[tensor.rows].tobytes())
+        digest.update(self._content.faults.diagnosis.damaged[tensor.rows].tobytes())
         recorded = layout.evidence == "recorded" and (
             layout.likeliest and layout.likeliest.mesh,
             layout.pair[1],

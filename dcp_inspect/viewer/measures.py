@@ -3,51 +3,77 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.compare import numbers
+from dcp_inspect.compare.delta import Tolerance, compare_piece
 from dcp_inspect.compare.pairing import Comparison, Pair
 from dcp_inspect.compare.survey import Surveyed, survey
 from dcp_inspect.compare.tally import Tally, tally_piece
+from dcp_inspect.compare.tensors import flat_pieces, in_turns, side_by_side
+from dcp_inspect.errors import UNREADABLE, CheckpointError
+from dcp_inspect.findings import Finding
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, scan
 from dcp_inspect.values.source import Source
+from dcp_inspect.viewer.codes import CODES
+from dcp_inspect.wording import counted, quoted, region
+
+MeasureName = Literal["nan", "diff"]
+Amount = float | Literal["nan", "inf", "bits"] | None
+"""A difference that no number tells is a word. None is for what could not be read."""
+
+_NO_NUMBER = {"nan": "NaN against a number", "inf": "an infinite difference", "bits": "other bits"}
 
 
 class Measure(NamedTuple):
-    """Boxes that are not in `by_box` have the value `others`. None is a box that was not read."""
+    """Boxes that are not in `by_box` have the amount `others`. `problem` says why one has none."""
 
-    by_box: dict[Box, float | None]
-    others: float | None
+    by_box: dict[Box, Amount]
+    others: Amount = 0
+    findings: tuple[Finding, ...] = ()
     problem: str | None = None
+    is_complete: bool = True
 
-    def of(self, box: Box) -> float | None:
+    def of(self, box: Box) -> Amount:
         return self.by_box.get(box, self.others)
 
     @property
-    def is_alarming(self) -> bool:
-        return any(self.by_box.values())
+    def worst(self) -> Box | None:
+        return max(self.by_box, key=lambda box: _badness(self.by_box[box]), default=None)
 
     @property
-    def is_complete(self) -> bool:
-        return self.others is not None and None not in self.by_box.values()
+    def size(self) -> float:
+        return max(map(_badness, self.by_box.values()), default=0)
 
 
-def not_finite(reader: Reader, keys: Sequence[str]) -> Iterator[tuple[str, Measure]]:
+_NOTHING = Measure({})
+
+
+def _badness(amount: Amount) -> float:
+    if isinstance(amount, str):
+        return math.inf if amount == "nan" else sys.float_info.max
+    return amount or 0
+
+
+def not_finite(reader: Reader, keys: Sequence[str]) -> dict[str, Measure]:
     """How many values are NaN or infinite. Of several copies, the worst counts."""
-    return iter(survey(reader, keys, None, lambda one: (one.key, _counts(one))))
+    return dict(survey(reader, keys, None, lambda one: (one.key, _counts(one))))
 
 
 def _counts(surveyed: Surveyed) -> Measure:
-    counts: dict[Box, float | None] = {}
+    key, counts, problem = surveyed.key, dict[Box, int | None](), None
     for shard in surveyed.shards:
         assert shard.item is not None
         box = (shard.item.offsets, shard.item.sizes)
@@ -55,34 +81,106 @@ def _counts(surveyed: Surveyed) -> Measure:
             counts[box] = max(counts.get(box) or 0, shard.tally.nan + shard.tally.inf)
         else:
             counts.setdefault(box, None)
-    problem = next((shard.detail for shard in surveyed.shards if shard.tally is None), None)
-    return Measure({box: count for box, count in counts.items() if count != 0}, 0, problem)
+            problem = problem or shard.detail
+    findings, is_complete = [], surveyed.whole.tally is not None
+    if hit := [shard for shard in surveyed.shards if shard.status in ("nan", "inf")]:
+        first = min(hit, key=lambda shard: shard.first_bad or ())
+        rank = first.item.rank if first.item else None
+        kinds = " or ".join(sorted({"NaN" if one.status == "nan" else "Inf" for one in hit})[::-1])
+        count = counted(sum(filter(None, counts.values())), "value")
+        where = f"{list(first.first_bad or ())}{'' if rank is None else f', from rank {rank}'}"
+        message = f"{quoted(key)} has {kinds} in {count}, first at {where}."
+        fix = "Unless that is meant, as in a mask, resume from an earlier step."
+        findings.append(CODES.finding("not-finite", message, fix, key, rank=rank))
+    if why := problem or (None if is_complete else surveyed.whole.detail):
+        findings.append(_not_judged(key, why, is_error=surveyed.whole.status == "damaged"))
+    by_box: dict[Box, Amount] = {box: count for box, count in counts.items() if count != 0}
+    return Measure(by_box, 0, tuple(findings), problem, is_complete) if findings else _NOTHING
 
 
-def differences(
-    reader: Reader, other: Reader, keys: Sequence[str]
-) -> Iterator[tuple[str, Measure]]:
+def _not_judged(key: str, why: str, is_error: bool) -> Finding:
+    fix = "check(deep=True) of each checkpoint says what is damaged, and what is left."
+    return CODES.finding(
+        "not-judged",
+        f"{quoted(key)} could not be judged in full. {why}",
+        fix,
+        key,
+        severity="error" if is_error else "warning",
+    )
+
+
+def differences(reader: Reader, other: Reader, keys: Sequence[str]) -> dict[str, Measure]:
     """The largest absolute difference from the same elements of another checkpoint."""
-    comparison = Comparison(other, reader, check_dtype=False)
-    return ((pair.key, _largest(comparison, pair)) for pair in comparison.run(list(keys)))
+    comparison = Comparison(other, reader)
+    return {pair.key: _differences(comparison, pair) for pair in comparison.run(list(keys))}
 
 
-def _largest(comparison: Comparison, pair: Pair) -> Measure:
-    largest: dict[Box, float | None] = {}
-    for _, shard, mismatch in comparison.differing_shards(pair):
-        box, gap = (shard.offsets, shard.sizes), mismatch.max_abs
-        largest[box] = max(largest.get(box) or 0.0, gap if gap > 0 else math.nan, key=_badness)
-    if pair.delta is not None:
-        return Measure(largest, 0.0, pair.detail)
-    reasons = {
-        "added": "The other checkpoint has no such key.",
-        "shape": f"The shape differs in the other checkpoint: {pair.detail}.",
-    }
-    return Measure(largest, None, reasons.get(pair.status, pair.detail))
+def _differences(comparison: Comparison, pair: Pair) -> Measure:
+    if pair.status == "equal":
+        return _NOTHING
+    key, other, findings = pair.key, comparison.a.store.quoted(), []
+    gaps, is_complete = _gaps(comparison, pair), pair.status not in ("unreadable", "unchecked")
+    measure = Measure(gaps or {}, None if gaps is None else 0, is_complete=is_complete)
+    # An object's detail has its values, which a page must not hold unless they were asked for.
+    detail = f" {pair.detail}" if pair.detail and is_complete and (pair.a or pair.b) else ""
+    what = {
+        "added": f"is not in {other}.",
+        "removed": f"is only in {other}.",
+        "shape": f"has another shape than in {other}:{detail}.",
+    }.get(pair.status, f"differs from {other}.{detail}")
+    if measure.worst is not None and (gap := measure.of(measure.worst)):
+        count = f" in {counted(pair.delta.differing, 'value')}" if pair.delta else ""
+        amount = f"with {_NO_NUMBER[gap]}" if isinstance(gap, str) else f"by up to {gap:.3g}"
+        what = f"differs from {other}{count}, {amount} in {region(*measure.worst)}.{detail}"
+    if is_complete or measure.size:
+        findings.append(CODES.finding("differs", f"{quoted(key)} {what}", "", key))
+    if not is_complete:
+        findings.append(_not_judged(key, str(pair.detail), is_error=True))
+    has_grey_boxes = gaps is None or None in gaps.values()
+    problem = None if not has_grey_boxes else f"It {what}" if is_complete else pair.detail
+    return measure._replace(findings=tuple(findings), problem=problem)
 
 
-def _badness(gap: float) -> float:
-    return math.inf if math.isnan(gap) else gap
+def _gaps(comparison: Comparison, pair: Pair) -> dict[Box, Amount] | None:
+    """Of the boxes that differ or cannot be read. None unless both are tensors that compare."""
+    a, b = pair.a, pair.b
+    if not (a and b and a.shape == b.shape):
+        return None
+    if a.dtype != b.dtype and not {a.dtype, b.dtype} <= numbers.NUMERIC:
+        return None
+    gaps: dict[Box, Amount] = {}
+    if pair.delta is not None and math.isfinite(pair.delta.max_abs):
+        for _, shard, mismatch in comparison.differing_shards(pair):
+            box = shard.offsets, shard.sizes
+            gaps[box] = max(gaps.get(box), mismatch.max_abs, key=_badness)
+        return gaps
+    # The tensor's total hides which boxes can still be read, and where a NaN is.
+    gaps, units = {box: None for box in b.chunks if all(box[1])}, []
+    for box in gaps:
+        with suppress(*UNREADABLE):
+            sides = comparison.a, comparison.b
+            units.append(Unit([side.source(pair.key, Selection.box(*box)) for side in sides], box))
+    with scan(_gap, units, "Comparing", sum(unit.nbytes for unit in units)) as answers:
+        gaps |= {unit.detail: gap for unit, gap in answers if not isinstance(gap, CheckpointError)}
+    return {box: gap for box, gap in gaps.items() if gap != 0}
+
+
+def _gap(unit: Unit[Source, Box], reading: Reading) -> Amount:
+    amounts: list[Amount] = [0]
+    with numbers.arithmetic():
+        for a, b in in_turns(*(source.alternatives(reading) for source in unit.inputs)):
+            for slab, raws in side_by_side(a, b, reading):
+                for box, (left, right) in flat_pieces(slab, raws, slab, a.whole[0]):
+                    amounts.append(_piece_gap((left, right), (a.dtype, b.dtype), box))
+    return max(amounts, key=_badness)
+
+
+def _piece_gap(raws: tuple[Raw, Raw], dtypes: tuple[str, str], box: Box) -> Amount:
+    gap = compare_piece(raws, dtypes, box, Tolerance()).max_abs
+    if math.isinf(gap):
+        left, right = map(np.isnan, map(numbers.decode, raws, dtypes))
+        return "nan" if (left != right).any() else "inf"
+    return "bits" if math.isnan(gap) else gap
 
 
 Floats = NDArray[np.float64]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from dcp_inspect.display import colors
 from dcp_inspect.display.report import outcome_page
 from dcp_inspect.findings import Finding, Outcome
 from dcp_inspect.formats.index import Index
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import parse_placement
 from dcp_inspect.keys.folding import Fold
+from dcp_inspect.viewer.faults import DamagedBox, Faults
 from dcp_inspect.viewer.measures import Heat, Measure
-from dcp_inspect.wording import counted, printable, shape_text
+from dcp_inspect.wording import printable, prose, shape_text
 
 Data = dict[str, Any]
 
@@ -69,7 +70,7 @@ def layout(shard_map: ShardMap) -> Data:
         "columnAxis": drawn.column_axis,
     }
     held = {name: column.astype(np.int64).tolist() for name, column in holders._asdict().items()}
-    note = printable(shard_map.note, 2000)
+    note = prose(shard_map.note, 2000)
     return {"evidence": shard_map.evidence, "note": note, "mesh": mesh, "holders": held}
 
 
@@ -92,33 +93,35 @@ def byte_ranges(index: Index, rows: Ints) -> Data:
 
 
 def fold(folded: Fold) -> Data:
-    pieces = [printable(piece, 500) for piece in folded.pieces]
+    pieces = [printable(piece) for piece in folded.pieces]
     return {"pieces": pieces, "members": folded.members, "numbers": folded.numbers}
 
 
 def findings(found: Sequence[Finding]) -> list[Data]:
     shown = [_finding(f.severity, f.code, f.message, f.fix) for f in found[:_MOST_FINDINGS]]
     if more := len(found) - len(shown):
-        shown.append(_finding("info", f"{more:,} more", "are listed by check()."))
+        shown.append(_finding("info", f"{more:,} more", "are not shown here."))
     return shown
 
 
 def _finding(severity: str, code: str, message: str, fix: str = "") -> Data:
-    texts = {"message": printable(message, 2000), "fix": printable(fix, 2000)}
+    texts = {"message": prose(message, 2000), "fix": prose(fix, 2000)}
     return {"severity": severity, "code": code, **texts}
 
 
-def damage(code: str, is_lost: bool) -> Data:
-    if is_lost:
-        return _finding("error", code, "These values are lost, or cannot be trusted.")
-    return _finding("warning", code, "No values are lost: it is empty or has a sound copy.")
+def damage(damaged: Mapping[Box, DamagedBox], boxes: Boxes) -> dict[int, Data]:
+    def told(code: str, ranks: list[int], is_lost: bool) -> Data:
+        lost = _finding("error", code, "These values are lost, or cannot be trusted.")
+        kept = _finding("warning", code, "No values are lost: it is empty or has a sound copy.")
+        return (lost if is_lost else kept) | {"ranks": ranks}
+
+    return {number: told(*damaged[box]) for number, box in enumerate(boxes) if box in damaged}
 
 
-def verdict(result: Outcome, deep: bool) -> Data:
+def verdict(faults: Faults) -> Data:
     """`text` is short enough for a badge."""
-    counts = [counted(result.count(s), s) for s in ("error", "warning") if result.count(s)]
-    sound = "no faults found in any item" if deep else "files in place; data not read"
-    return outcome(result) | {"text": ", ".join(counts) or sound}
+    tone, sentence, badge = faults.headline()
+    return outcome(faults.outcome()) | {"tone": tone, "headline": sentence, "text": badge}
 
 
 def outcome(result: Outcome) -> Data:
@@ -129,19 +132,16 @@ def outcome(result: Outcome) -> Data:
     return {
         "tone": page.tone,
         "headline": printable(page.headline),
-        "details": [printable(line, 2000) for line in details],
+        "details": [prose(line, 2000) for line in details],
         "findings": findings(result.worst_first()),
     }
 
 
-def _number(value: float | None) -> float | str | None:
-    """JSON has no NaN or infinity."""
-    return value if value is None or math.isfinite(value) else str(value)
-
-
 def measure(measured: Measure, boxes: Boxes) -> Data:
-    problem = measured.problem and printable(measured.problem, 2000)
-    return {"values": [_number(measured.of(box)) for box in boxes], "problem": problem}
+    """`worst` is the position of the box to look at."""
+    worst = next((number for number, box in enumerate(boxes) if box == measured.worst), None)
+    problem = measured.problem and prose(measured.problem, 2000)
+    return {"values": list(map(measured.of, boxes)), "worst": worst, "problem": problem}
 
 
 def values(heat: Heat) -> Data:

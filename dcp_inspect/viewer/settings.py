@@ -29,6 +29,7 @@ class Settings:
     color: str | int = "rank"
     mesh: str | None = None
     search: str = ""
+    only_marked: bool = False
 
 
 class Shown(NamedTuple):
@@ -68,6 +69,7 @@ def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
         dims=shard_map.dims if shard_map and new.dims is not None else None,
         color=color,
         search=_search(new.search),
+        only_marked=bool(new.only_marked),
     )
     return Shown(new, inventory, shard_map)
 

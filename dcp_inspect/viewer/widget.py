@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from io import BytesIO
 from threading import RLock
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,7 +16,7 @@ import traitlets
 from dcp_inspect.display.page import Page
 from dcp_inspect.errors import CheckpointError, LaunchError, UsageError
 from dcp_inspect.viewer import asset
-from dcp_inspect.wording import printable, some
+from dcp_inspect.wording import printable, quoted, some
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,12 +36,15 @@ class SettingsWidget(anywidget.AnyWidget):
     _css = asset("viewer.css")
     _SETTINGS: ClassVar[tuple[str, ...]] = ()
 
+    _refusal = traitlets.Unicode().tag(sync=True)
+
     def __init__(self, traits: Mapping[str, Any]) -> None:
         # Synced traits go to the constructor, so that the browser gets them with the first message.
         super().__init__(**{name: traits[name] for name in traits.keys() - self._SETTINGS})
         for name in self._SETTINGS:
             self.set_trait(name, traits[name])
         self._changing = RLock()  # JupyterLab can deliver clicks on a thread beside a running cell
+        self._refused: set[str] = set()
         self.on_msg(self._on_request)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -51,18 +54,25 @@ class SettingsWidget(anywidget.AnyWidget):
             super().__setattr__(name, value)
 
     def select(self, **changes: Any) -> None:
-        """Change several settings at once. If one is refused, none changes."""
+        """Change several settings at once. If one is refused, none changes.
+
+        >>> viewer.select(key="model.embed.weight", shard=3)
+        """
         if unknown := [name for name in changes if name not in self._SETTINGS]:
             raise UsageError(f"There is no setting {some(unknown)}: use {some(self._SETTINGS, 9)}.")
         with self._changing, self.hold_sync(), self.hold_trait_notifications():
             for name, value in self._changed(changes).items():
                 self.set_trait(name, value)
+            # Leaving a box applies it, so the click that left it must not hide why it was refused.
+            if not self._refused or self._refused & changes.keys():
+                self._refusal = ""
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Check the changes, and give the new values of the traits."""
         raise NotImplementedError
 
     def _answer(self, action: str, details: dict[str, Any]) -> Any:
+        """Do what the browser asks, and give the result as JSON data."""
         raise NotImplementedError
 
     def _page(self) -> Page:
@@ -73,13 +83,28 @@ class SettingsWidget(anywidget.AnyWidget):
 
     def _on_request(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
         # An answer goes back whatever happens, since the browser waits for one.
-        answer: dict[str, Any] = {"refusal": "This failed or was interrupted; see Jupyter's log."}
+        action, details = request["action"], request["details"]
+        answer: dict[str, Any] = {"id": request["id"], "done": False}
         try:
-            answer = {"result": self._answer(request["action"], request["details"])}
+            if action == "dismiss":
+                self._refuse("")
+            else:
+                answer |= {"result": self._answer(action, details), "done": True}
         except (CheckpointError, LaunchError) as error:
-            answer = {"refusal": printable(error, 2000)}
+            typed = details if action == "select" else {}
+            texts = [quoted(value) for value in typed.values() if isinstance(value, str)]
+            self._refuse(f"{texts[0]} was not applied. {error}" if texts else str(error), typed)
+        except KeyboardInterrupt:
+            self._refuse("This was interrupted, so it has no result.")
+        except Exception as error:
+            self._refuse(f"This failed with {error!r}. Jupyter's log has the details.")
+            raise
         finally:
-            self.send({"id": request["id"], **answer})
+            self.send(answer)
+
+    def _refuse(self, message: str, settings: Iterable[str] = ()) -> None:
+        """The message stays until one of `settings`, or else any, is changed."""
+        self._refusal, self._refused = printable(message, 2000), set(settings)
 
     def __repr__(self) -> str:
         return self._page().text()

@@ -1,4 +1,4 @@
-"""A real Chromium, and a real JupyterLab on loopback. The benchmark uses them too."""
+"""Real browsers, and a real Jupyter on loopback. The benchmark uses them too."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ PATIENCE = float(os.environ.get("BROWSER_PATIENCE", 180))
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
+FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 _OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -25,6 +26,7 @@ _OFFLINE = [
     "--disable-component-update",
     "--disable-sync",
 ]
+_KERNEL = "jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 _EXECUTE = """async ([code, expression]) => {
   const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
   const request = { code, silent: true, user_expressions: { value: expression } };
@@ -73,6 +75,27 @@ def until(read, wanted):
 @dataclass
 class Notebook:
     page: object
+    address: str  # of the server, which has JupyterLab and, if it is installed, Jupyter Notebook
+
+    def open(self, path):
+        self.page.goto(f"{self.address}/{path}")
+        self.wait_for_kernel()
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+        self.page.evaluate("jupyterapp.shell.collapseLeft?.()")
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(f"window.{_KERNEL}?.status === 'idle'")
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def kernel(self, method):
+        self.page.evaluate(f"{_KERNEL}.{method}()")
+
+    def cells(self):
+        """The type and source of each."""
+        cells = "jupyterapp.shell.currentWidget.content.widgets"
+        return self.page.evaluate(f"{cells}.map((c) => [c.model.type, c.model.sharedModel.source])")
 
     def python(self, expression="None", *, after=""):
         """Run `after` in the kernel, and give the value of an expression that is JSON data."""
@@ -114,24 +137,18 @@ def notebook(page, folder):
     content |= {"nbformat": 4, "nbformat_minor": 5}
     (folder / "work" / "viewer.ipynb").write_text(json.dumps(content))
     with _server(folder) as (address, token):
-        page.goto(f"{address}/doc/tree/viewer.ipynb?token={token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-            " === 'idle'"
-        )
-        page.wait_for_selector("#jupyterlab-splash", state="detached")
-        page.evaluate("jupyterapp.shell.collapseLeft()")
-        yield Notebook(page)
+        opened = Notebook(page, address)
+        opened.open(f"doc/tree/viewer.ipynb?token={token}")
+        yield opened
 
 
 @contextmanager
 def _server(folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     token = secrets.token_hex(16)
     homes = ("JUPYTER_CONFIG", "JUPYTER_DATA", "JUPYTER_RUNTIME", "JUPYTERLAB_SETTINGS")
     names = [*(f"{home}_DIR" for home in homes), "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
-    environment = os.environ | {name: str(folder / name.lower()) for name in names}
+    variables = {name: str(folder / name.lower()) for name in names}
     notices = folder / "jupyterlab_settings_dir/@jupyterlab/apputils-extension"
     notices.mkdir(parents=True, exist_ok=True)
     quiet = {"fetchNews": "false", "checkForUpdates": False}
@@ -147,21 +164,100 @@ def _server(folder):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
     ]
-    log = folder / "jupyter.log"
-    with log.open("w") as output:
-        environment["JUPYTER_TOKEN"] = token
-        server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    try:
-        until(lambda: server.poll() is not None or _is_listening(port), True)
-        assert server.poll() is None, log.read_text()
+    with _running(command, port, variables | {"JUPYTER_TOKEN": token}, folder / "jupyter.log"):
         yield f"http://127.0.0.1:{port}", token
+
+
+class Firefox:
+    """One tab, over WebDriver BiDi. Playwright can drive only its own build of Firefox."""
+
+    def __init__(self, connection):
+        self._connection, self.errors = connection, []
+        self._call("session.new", capabilities={})
+        self._call("session.subscribe", events=["log.entryAdded"])
+        self._tab = {"context": self._call("browsingContext.create", type="tab")["context"]}
+        size = {"width": 1300, "height": 1000}
+        self._call("browsingContext.setViewport", viewport=size, **self._tab)
+
+    def goto(self, url):
+        self._call("browsingContext.navigate", url=url, wait="complete", **self._tab)
+
+    def reload(self):
+        self._call("browsingContext.reload", wait="complete", **self._tab)
+
+    def evaluate(self, expression):
+        code = f"JSON.stringify(({expression}) ?? null)"
+        answer = self._call(
+            "script.evaluate", expression=code, target=self._tab, awaitPromise=False
+        )
+        assert answer["type"] == "success", answer
+        return json.loads(answer["result"]["value"])
+
+    def text(self, selector):
+        return self.evaluate(f"document.querySelector({json.dumps(selector)})?.textContent")
+
+    def click(self, selector):
+        node = f"document.querySelector({json.dumps(selector)})"
+        box = self.evaluate(f"{node}.scrollIntoView(false), {node}.getBoundingClientRect()")
+        x, y = int(box["x"] + box["width"] / 2), int(box["y"] + box["height"] / 2)
+        steps = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")]
+        self._perform("pointer", [{"type": "pointerMove", "x": x, "y": y}, *steps])
+
+    def type(self, text):
+        keys = text.replace("\n", "\ue007")
+        self._perform("key", [{"type": t, "value": k} for k in keys for t in ("keyDown", "keyUp")])
+
+    def _perform(self, device, steps):
+        actions = [{"type": device, "id": device, "actions": steps}]
+        self._call("input.performActions", actions=actions, **self._tab)
+
+    def _call(self, method, **params):
+        self._connection.send(json.dumps({"id": 1, "method": method, "params": params}))
+        while (message := json.loads(self._connection.recv()))["type"] == "event":
+            if message["params"]["level"] == "error":
+                self.errors.append(message["params"]["text"])
+        assert message["type"] == "success", message
+        return message["result"]
+
+
+@contextmanager
+def firefox(folder):
+    from websocket import create_connection
+
+    port = _free_port()
+    (folder / "user.js").write_text(
+        'user_pref("network.dns.disabled", true);'
+    )  # so it stays offline
+    command = [FIREFOX, "--headless", "--profile", folder, f"--remote-debugging-port={port}"]
+    with _running(command, port, {"HOME": str(folder)}, folder / "firefox.log"):
+        address = f"ws://127.0.0.1:{port}/session"
+        with closing(create_connection(address, PATIENCE, suppress_origin=True)) as connection:
+            yield Firefox(connection)
+
+
+@contextmanager
+def _running(command, port, variables, log):
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, env=os.environ | variables, stdout=output, stderr=output
+        )
+    try:
+        until(lambda: process.poll() is not None or _is_listening(port), True)
+        assert process.poll() is None, log.read_text()
+        yield
     finally:
-        server.terminate()  # it then shuts its kernel down
+        process.terminate()  # Jupyter then shuts its kernel down
         try:
-            server.wait(PATIENCE)
+            process.wait(PATIENCE)
         finally:
-            server.kill()
+            process.kill()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _is_listening(port):

@@ -1,8 +1,11 @@
 """Checkpoints that the viewer's tests share."""
 
 import json
+import os
 import re
 import zlib
+
+import pytest
 
 import dcp_inspect as di
 from tests import corpus
@@ -10,9 +13,26 @@ from tests import corpus
 KEY = "model.layers.0.attn.wo.weight"
 """In the sample: 16×16, cut 4×2, with rank n's shard as shard n."""
 
+LAYER_9 = "layers.9.k.weight"
+
 MARKUP = '</script><img src=x onerror="window.ran=1"><!--<script>'
 HOSTILE_KEYS = [MARKUP, "__proto__", "constructor", "$x^2$ and $y$", "line\u2028break\0", "\ud800"]
 HOSTILE_FILE = "<img src=x onerror=window.ran=1>.distcp"
+
+
+def require(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def layers(folder, change=None):
+    """36 tensors in 12 layers, on 4 ranks. `change` goes into rank 2's shard of LAYER_9."""
+    import torch
+
+    state = {f"layers.{n}.{name}.weight": torch.ones(8, 4) for n in range(12) for name in "qkv"}
+    if change is not None:
+        state[LAYER_9][5, 1] = change
+    return di.testing.healthy(folder, state, ranks=4)
 
 
 def case(name):

@@ -1,15 +1,12 @@
-import os
-
 import pytest
 
 from tests.viewer.browser import CHROMIUM, chromium, new_page
+from tests.viewer.cases import require
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if CHROMIUM is None:
-        reason = "needs Chromium on PATH (on Debian: apt-get install chromium)"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    require(CHROMIUM, "Chromium on PATH (on Debian: apt-get install chromium)")
     with chromium() as launched:
         yield launched
 

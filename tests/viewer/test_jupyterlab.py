@@ -1,5 +1,7 @@
-"""The widgets in a real JupyterLab, checked both in the page and in the kernel."""
+"""The widgets in a real JupyterLab and Jupyter Notebook, checked in the page and the kernel."""
 
+import math
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 import pytest
@@ -8,25 +10,50 @@ from playwright.sync_api import expect
 import dcp_inspect as di
 from dcp_inspect.wording import printable
 from tests.viewer.browser import new_page, notebook, point_at, until
-from tests.viewer.cases import HOSTILE_FILE, HOSTILE_KEYS, KEY, MARKUP, hostile
+from tests.viewer.cases import (
+    HOSTILE_FILE,
+    HOSTILE_KEYS,
+    KEY,
+    LAYER_9,
+    MARKUP,
+    hostile,
+    layers,
+    require,
+)
 
 pytestmark = pytest.mark.browser
+
+BOTH = "viewer, playground = di.sample().explore(), di.playground(); display(viewer, playground)"
 
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
     with notebook(new_page(browser), tmp_path_factory.mktemp("jupyter")) as opened:
-        opened.python(after="import dcp_inspect as di")
         yield opened
 
 
 @pytest.fixture
 def lab(server):
     server.page.errors.clear()
+    # A reload would start every earlier test's widget again.
+    server.python(after="import dcp_inspect as di, ipywidgets; ipywidgets.Widget.close_all()")
     yield server
     assert server.page.errors == []
     fetched = (urlsplit(url) for url in server.page.requests if url.startswith("http"))
     assert {url.hostname for url in fetched} == {"127.0.0.1"}
+
+
+def enter(box, text):
+    box.fill(text)
+    box.press("Enter")
+
+
+def press_shortcuts(lab):
+    """Each of them changes the cells, if the notebook gets it."""
+    before = lab.cells()
+    for key in "bamddx":
+        lab.page.keyboard.press(key)
+    assert lab.cells() == before
 
 
 def test_clicks_reach_python(lab):
@@ -101,7 +128,147 @@ def test_the_playground_draws_traffic_and_runs_it(lab):
     saved = "playground.report.checkpoint.shards['sizes'].tolist()"
     assert lab.python(f"[playground.report.ok, {saved}]") == [True, [[4, 6], [4, 6]]]
 
-    cell.get_by_label("Shape").fill("9, 6")
-    lab.page.keyboard.press("Enter")
+    cell.get_by_label("Run this round trip").click()
+    expect(cell.get_by_role("status")).to_contain_text("Launching ranks")
+    lab.kernel("interrupt")
+    expect(cell.get_by_role("status")).to_contain_text("interrupted")
+    expect(cell.get_by_label("Run this round trip")).to_be_enabled()
     expect(cell.locator(".dv-outcome")).to_be_empty()
-    assert lab.python("[playground.shape, playground.report]") == [[9, 6], None]
+    assert lab.python("playground.report") is None
+
+
+def test_no_key_pressed_in_a_widget_is_a_command_to_the_notebook(lab):
+    cell = lab.run_cell(f"viewer = di.sample().explore({KEY!r}, search='model'); viewer")
+    cell.get_by_role("treeitem", name="norm.weight").last.click()
+    press_shortcuts(lab)
+    for part in ('[data-shard="2"]', ".dv-card dt", ".dv-masthead b"):
+        point_at(cell.locator(part).first)
+        press_shortcuts(lab)
+
+    cell.get_by_label("Read values").press("Enter")
+    expect(cell.get_by_label("Heat map of the values")).to_be_visible()
+    expect(cell.get_by_label("Read values")).to_be_focused()
+    point_at(cell.locator('[data-rank="3"]'))
+    cell.locator(".dv-link").first.press("Enter")
+    expect(cell.locator(".dv-card")).to_have_count(2)
+    expect(cell.locator(".dv-link").first).to_be_focused()
+    lab.python(after="viewer.rank = None")  # takes the focused link away
+    expect(cell.locator(".dv-link")).to_have_count(0)
+    press_shortcuts(lab)
+
+    menu = cell.get_by_label("Colour by")
+    menu.press("ArrowDown")
+    until(lambda: lab.python("viewer.color"), 0)
+    expect(menu).to_be_focused()
+    press_shortcuts(lab)
+
+    cell = lab.run_cell("di.playground()")
+    cell.get_by_label("Load placement 0").press("ArrowDown")
+    expect(cell.locator(".dv-column").last).to_contain_text("splits dim 1")
+    press_shortcuts(lab)
+    point_at(cell.get_by_label("Load: mesh").locator('[data-rank="1"]'))
+    press_shortcuts(lab)
+
+
+def test_a_refused_mesh_is_taken_back_and_its_reason_stays_until_the_mesh_is_set(lab):
+    cell = lab.run_cell(f"viewer = di.sample(mesh='dp=4,tp=2').explore({KEY!r}); viewer")
+    cell.get_by_label("Your mesh").fill("dp=3")
+    point_at(cell.locator('[data-shard="2"]'))
+    until(lambda: lab.python("viewer.shard"), 2)
+    expect(cell.get_by_label("Your mesh")).to_have_value("dp=4,tp=2")
+    expect(cell.get_by_role("status")).to_contain_text("'dp=3' was not applied")
+    lab.python(after="viewer.mesh = 'dp=4,tp=2'")
+    expect(cell.get_by_role("status")).to_be_empty()
+
+
+def test_typing_survives_the_redraw_that_another_box_causes(lab):
+    cell = lab.run_cell("playground = di.playground((8, 6), 2, 2); playground")
+    cell.get_by_label("Save mesh").fill("dp=3")
+    cell.get_by_label("Load mesh").click(click_count=3)
+    lab.page.keyboard.type("d")
+    expect(cell.get_by_label("Save: mesh").locator("[data-rank]")).to_have_count(3)
+    lab.page.keyboard.type("p=4\n")
+    until(lambda: lab.python("[playground.save_mesh, playground.load_mesh]"), ["dp=3", "dp=4"])
+
+
+def test_the_playground_does_not_run_in_place_of_a_refused_mesh(lab):
+    cell = lab.run_cell("playground = di.playground((8, 6), 2, 2); playground")
+    cell.get_by_label("Load mesh").fill("dp=64,tp=8")
+    cell.get_by_label("Run this round trip").click(delay=300)
+    expect(cell.get_by_role("status")).to_contain_text("at most 256 ranks")
+    expect(cell.get_by_label("Run this round trip")).to_be_enabled()
+    expect(cell.get_by_label("Load mesh")).to_have_value("2")
+    assert lab.python("playground.report") is None
+    expect(cell.locator(".dv-outcome")).to_be_empty()
+
+
+def test_changes_made_during_a_run_all_apply(lab):
+    cell = lab.run_cell("playground = di.playground((8, 6), (1, 2), 1); playground")
+    cell.get_by_label("Run this round trip").click()
+    expect(cell.get_by_role("status")).to_contain_text("Launching ranks")
+    cell.get_by_label("Save placement 0").select_option("Replicate()")
+    cell.get_by_label("Save placement 1").select_option("Shard(0)")
+    expect(cell.get_by_label("Run this round trip")).to_be_enabled()
+    state = lab.python("[playground.save_placements, playground.report]")
+    assert state == [["Replicate()", "Shard(0)"], None]
+    expect(cell.get_by_label("Save placement 0")).to_have_value("Replicate()")
+    expect(cell.locator(".dv-outcome")).to_be_empty()
+
+
+def test_a_scan_leads_to_the_one_changed_value(lab, tmp_path):
+    good, changed = layers(tmp_path / "good"), layers(tmp_path / "changed", math.nan)
+    source = (
+        f"viewer = di.open({str(changed)!r}).explore(against={str(good)!r}, scan=False); viewer"
+    )
+    cell = lab.run_cell(source)
+    expect(cell.locator(".dv-against")).to_contain_text("good")
+    expect(cell.get_by_role("button", name="35 keys not yet compared")).to_have_class(
+        "dv-badge dv-info"
+    )
+    lab.python(after="di.viewer.content._SCAN_STEP_BYTES = 1000, 1000")
+    cell.get_by_role("button", name="Scan all keys").click()
+    expect(cell.locator(".dv-title")).to_have_attribute("data-key", LAYER_9)
+    expect(cell.get_by_label("Shards")).to_contain_text("NaN against a number")
+    press_shortcuts(lab)
+    cell.get_by_label("Only marked keys").click()
+    expect(cell.get_by_role("treeitem")).to_have_count(1)
+    until(lambda: lab.python("[viewer.key, viewer.only_marked]"), [LAYER_9, True])
+
+
+def use_both(lab, cell):
+    point_at(cell.locator('.dv-explorer [data-rank="2"]'))
+    press_shortcuts(lab)
+    enter(cell.get_by_label("Load mesh"), "dp=2")
+    expect(cell.get_by_label("Load: mesh").locator("[data-rank]")).to_have_count(2)
+    assert lab.python("[viewer.rank, playground.load_mesh]") == [2, "dp=2"]
+
+
+def test_both_widgets_work_after_a_reload(lab):
+    cell = lab.run_cell(BOTH)
+    point_at(cell.locator('.dv-explorer [data-rank="5"]'))
+    until(lambda: lab.python("viewer.rank"), 5)
+    lab.save()
+    lab.open("doc/tree/viewer.ipynb")
+    expect(cell.locator(".dv-card-title")).to_have_text("Rank 5")
+    use_both(lab, cell)
+
+
+def test_after_a_restart_both_widgets_say_to_run_the_cell_again(lab):
+    cell = lab.run_cell(BOTH)
+    expect(cell.get_by_label("Load mesh")).to_be_visible()
+    lab.kernel("restart")
+    lab.wait_for_kernel()
+    cell.get_by_label("Colour by").select_option(label="NaN and ∞")
+    enter(cell.get_by_label("Load mesh"), "dp=2")
+    expect(cell.get_by_role("status")).to_contain_text(["Run the cell again"] * 2)
+    expect(cell.get_by_label("Colour by")).to_have_value("rank")
+    expect(cell.get_by_label("Load mesh")).to_have_value("dp=3")
+
+
+def test_both_widgets_work_in_jupyter_notebook(lab):
+    require(find_spec("notebook"), "Jupyter Notebook 7 (pip install notebook)")
+    lab.run_cell("")
+    lab.save()
+    lab.open("notebooks/viewer.ipynb")
+    assert lab.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+    use_both(lab, lab.run_cell(BOTH))

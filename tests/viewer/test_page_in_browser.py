@@ -9,8 +9,20 @@ from playwright.sync_api import expect
 import dcp_inspect as di
 from dcp_inspect.display.colors import rank_color
 from dcp_inspect.wording import printable
-from tests.viewer.browser import new_page, point_at
-from tests.viewer.cases import HOSTILE_FILE, HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile
+from tests import corpus
+from tests.viewer.browser import FIREFOX, firefox, new_page, point_at, until
+from tests.viewer.cases import (
+    HOSTILE_FILE,
+    HOSTILE_KEYS,
+    KEY,
+    LAYER_9,
+    MARKUP,
+    case,
+    holed,
+    hostile,
+    layers,
+    require,
+)
 
 pytestmark = pytest.mark.browser
 
@@ -222,3 +234,81 @@ def test_a_long_menu_of_layers_fills_when_it_is_used(show, tmp_path):
     menu.focus()
     menu.select_option("150")
     expect(page.locator(".dv-title")).to_have_attribute("data-key", "layers.150.w")
+
+
+def test_the_verdict_the_loss_and_the_fix_are_on_the_first_screen(show, tmp_path):
+    broken = di.open(holed(tmp_path))
+    page = show(broken)
+    page.set_viewport_size({"width": 1280, "height": 720})
+    top = page.locator("section").first
+    expect(top.locator(".dcpi-headline")).to_contain_text("has lost values in")
+    for words in ("FAILED", "Lost:", "Fix:"):
+        expect(top.get_by_text(words).last).to_be_in_viewport()
+    expect(top.locator("tbody tr")).to_have_count(len(broken.check().casualties))
+
+
+def test_the_address_keeps_the_key(show):
+    page = show(di.sample())
+    choose(page, "model.layers.1.up.weight")
+    page.reload()
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", "model.layers.1.up.weight")
+    page.evaluate("location.hash = 'key=model.norm.weight'")
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", "model.norm.weight")
+    page.evaluate("location.hash = 'key=absent'")
+    expect(page.locator(".dv-tally")).to_have_text("0 of 73 keys")
+
+
+def test_a_stored_copy_is_told_from_a_presumed_one_and_a_damaged_rank_is_marked(show, tmp_path):
+    short = di.testing.delete_file(di.sample().path, tmp_path / "short", "__3_0.distcp")
+    page = show(di.open(short), key="model.norm.weight")
+    expect(page.get_by_label("Shards")).to_contain_text("no sound copy")
+    point_at(page.locator('[data-shard="1"]'))
+    expect(page.locator(".dv-caption")).to_contain_text("held but not saved by rank 2")
+    expect(page.locator(".dv-caption")).to_contain_text("no file holds a sound copy")
+
+    folder = corpus.copy("rank_local", tmp_path)
+    (folder / "__0_0.distcp").unlink()
+    page = show(di.open(folder), key="replicated")
+    expect(page.get_by_label("Device mesh").locator(".dv-hatch-damage")).to_have_count(1)
+    expect(page.get_by_label("Shards").locator(".dv-hatch-damage")).to_have_count(0)
+    point_at(page.locator('[data-shard="0"]'))
+    expect(page.locator(".dv-caption")).to_contain_text(
+        "The copy of rank 0 is damaged, and that of"
+    )
+
+
+def test_long_keys_keep_what_tells_them_apart_and_are_found_when_pasted(show, tmp_path):
+    long = [f"{'wrapped_' * 70}{name}{'_module' * 30}" for name in ("query", "key", "value")]
+    joined, apart = "family_\U0001f468\u200d\U0001f469", "family_\U0001f468\U0001f469"
+    state = dict.fromkeys([*long, apart, joined, "a*b c", "axb c"], torch.zeros(2))
+    page = show(di.open(di.testing.healthy(tmp_path / "long", state, ranks=1)))
+    names = page.locator(".dv-row-name")
+    expect(names).to_contain_text(["_quer", "_key", "_valu"])
+    assert names.evaluate_all("names => names.every((n) => n.scrollWidth <= n.clientWidth)")
+    for key in [*long, joined, apart, "a*b c"]:
+        for pasted in (key, f" '{printable(key)}', "):
+            choose(page, "axb c")
+            page.get_by_label("Search keys").fill(pasted)
+            page.keyboard.press("Enter")
+            expect(page.locator(".dv-title")).to_have_attribute("data-key", printable(key))
+
+
+def test_the_page_works_in_firefox(tmp_path):
+    require(FIREFOX, "Firefox on PATH (on Debian: apt-get install firefox-esr)")
+    spoilt = di.open(layers(tmp_path / "spoilt", math.nan))
+    path = spoilt.to_html(tmp_path / "page.html", values=True)
+    key = "document.querySelector('.dv-title')?.dataset.key"
+    (tmp_path / "profile").mkdir()
+    with firefox(tmp_path / "profile") as tab:
+        tab.goto(path.as_uri())
+        until(lambda: tab.evaluate(key), LAYER_9)
+        assert "1 NaN/∞" in tab.text('[aria-label="Shards"]')
+        assert tab.evaluate(f"({_COLLISIONS})()") == []
+        tab.click('[data-rank="2"]')
+        until(lambda: tab.text(".dv-caption"), "Rank 2 wrote [4:6, 0:4].")
+        tab.click('[aria-label="Search keys"]')
+        tab.type("layers.3.v.weight\n")
+        until(lambda: tab.evaluate(key), "layers.3.v.weight")
+        tab.reload()
+        until(lambda: tab.evaluate(key), "layers.3.v.weight")
+        assert tab.errors == []

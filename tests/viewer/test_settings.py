@@ -109,7 +109,7 @@ def test_a_damaged_checkpoint_opens_on_its_damage(tmp_path):
 def test_a_flipped_bit_needs_deep_and_the_verdict_says_so(tmp_path):
     flipped = di.open(di.testing.flip_bit(di.sample().path, tmp_path / "flipped", KEY, shard=5))
     shallow, deep = flipped.explore(KEY), flipped.explore(deep=True)
-    assert "data not read" in sent(shallow, "_catalog")["verdict"]["text"]
+    assert "data not read" in sent(shallow, "_faults")["verdict"]["text"]
     assert (deep.key, list(sent(deep)["damage"])) == (KEY, ["5"])
     shallow.color = "nan"
     assert sent(shallow)["measures"]["nan"]["values"] == [0, 0, 0, 0, 0, None, 0, 0]
@@ -131,12 +131,15 @@ def test_nan_and_differences_colour_the_shard_that_has_them(tmp_path):
     other = di.testing.healthy(tmp_path / "other", {"w": state["w"]}, ranks=2)
     state["w"][2, 0], state["w"][7] = 0.5, math.nan
     viewer = di.open(di.testing.healthy(tmp_path / "this", state)).explore("w", against=other)
-    assert sent(viewer)["measures"]["diff"]["values"] == [0, 0.5, 0, "inf"]
+    assert sent(viewer)["measures"]["diff"]["values"] == [0, 0.5, 0, "nan"]
     viewer.color = "nan"
     assert sent(viewer)["measures"]["nan"]["values"] == [0, 0, 0, 2]
     viewer.select(key="new", color="diff")
-    problem = "The other checkpoint has no such key."
-    assert sent(viewer)["measures"]["diff"] == {"values": [None] * 4, "problem": problem}
+    diff = sent(viewer)["measures"]["diff"]
+    assert (diff["values"], diff["problem"]) == (
+        [None] * 4,
+        f"It is not in {di.open(other)._store.quoted()}.",
+    )
 
 
 def heat_of(tensor, folder, dims):

@@ -1,6 +1,8 @@
 // The chosen key's heading, and the controls below it.
 
-import { button, choice, div, entry, field, html, span } from "./dom.js";
+import { div, html, span } from "./dom.js";
+import { button, choice, entry, field } from "./inputs.js";
+import { MARKS } from "./keys.js";
 import { PANELS_AT_ONCE } from "./tensor.js";
 import { ascending, grouped, largest, range, sum } from "./words.js";
 
@@ -14,33 +16,35 @@ function keyName(key, select) {
     const likeness = (other) => sum(other.numbers.map((n, at) => n === key.numbers[at]));
     const choose = (number) => {
       const those = siblings.filter((other) => other.numbers[slot] === number);
-      select({ key: those.reduce((a, b) => (likeness(b) > likeness(a) ? b : a)).id });
+      return select({ key: those.reduce((a, b) => (likeness(b) > likeness(a) ? b : a)).id });
     };
-    const marked = new Set(siblings.filter((other) => other.mark).map((o) => o.numbers[slot]));
-    const options = numbers.map((number) => [number, `${number}${marked.has(number) ? " !" : ""}`]);
+    const marks = new Map();
+    for (const [mark, { symbol }] of Object.entries(MARKS).reverse()) {
+      for (const other of siblings) if (other.marks?.includes(mark)) marks.set(other.numbers[slot], ` ${symbol}`);
+    }
+    const options = numbers.map((number) => [number, `${number}${marks.get(number) ?? ""}`]);
     return [piece, choice(`Number ${slot + 1} in the key`, options, key.numbers[slot], choose)];
   });
 }
 
-export function heading(key, shardMap, select) {
-  const name = key ? keyName(key, select) : shardMap.name;
+export function heading(key, keyData, select) {
+  const name = key ? keyName(key, select) : keyData.name;
   return [
-    html("div", { class: "dv-title", "data-key": key?.text ?? shardMap.name }, name),
-    div("faint", shardMap.summary),
+    html("div", { class: "dv-title", "data-key": key?.text ?? keyData.name }, name),
+    div("faint", keyData.summary),
   ];
 }
 
-function colorControl(shardMap, { color }, { measures }, select) {
+function colorControl(shardMap, { color }, { needs }, select) {
   const axes = shardMap.layout.mesh.axes.map(({ name }, axis) => [axis, name]);
-  const measure = (id, text, need) =>
-    measures.includes(id) ? [id, text] : [id, `${text} (needs ${need})`, true];
+  const measure = (id, text) => (needs[id] ? [id, `${text} (needs ${needs[id]})`, true] : [id, text]);
   const options = [
     ["rank", "rank"],
     ...axes,
     ["bytes", "bytes"],
     ["findings", "findings"],
-    measure("nan", "NaN and ∞", "values=True"),
-    measure("diff", "difference", "against="),
+    measure("nan", "NaN and ∞"),
+    measure("diff", "difference"),
   ];
   return field("colour by", choice("Colour by", options, color, (to) => select({ color: to })));
 }
@@ -74,12 +78,13 @@ function meshControl({ mesh }, select) {
 }
 
 function rankControl(shardMap, { rank }, select) {
+  const most = largest(shardMap.layout.mesh.cells);
   const choose = (text) => {
-    if (box.reportValidity()) select({ rank: text === "" ? null : Number(text), shard: null });
+    const chosen = text === "" ? null : Number(text);
+    return (chosen === null || shardMap.layout.mesh.cells.includes(chosen)) && select({ rank: chosen, shard: null });
   };
-  const limits = { type: "number", min: 0, max: largest(shardMap.layout.mesh.cells) };
-  const box = entry("Rank", rank ?? "", choose, limits);
-  return field("rank", box);
+  const limits = { type: "number", min: 0, max: most, title: `From 0 to ${most}` };
+  return field("rank", entry("Rank", rank ?? "", choose, limits));
 }
 
 export function controlBar(shardMap, selection, dims, host) {
@@ -90,7 +95,7 @@ export function controlBar(shardMap, selection, dims, host) {
     dimsControl(shardMap, dims, select),
     shardMap.layout.mesh.cells.length > 64 && rankControl(shardMap, selection, select),
     candidateControl(shardMap, selection, select),
-    host.hasKernel && meshControl(selection, select),
+    host.kernel && meshControl(selection, select),
   );
 }
 

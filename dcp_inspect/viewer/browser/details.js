@@ -1,8 +1,9 @@
 // What is said about the rank or shard that is hovered or chosen.
 
-import { button, div, html, notice, span } from "./dom.js";
+import { div, html, notice, span } from "./dom.js";
+import { coordinates, copiesOf, holdingsOf } from "./holdings.js";
+import { button } from "./inputs.js";
 import { SIGNED_RAMP, channels, onRamp, rampKey, rankColor, swatch } from "./paint.js";
-import { coordinates, holdingsOf, ranksOf } from "./holdings.js";
 import { brief, byteSize, counted, grouped, largest, rankList, regionText, shapeText, sum } from "./words.js";
 
 const NOT_FINITE = "#000000";
@@ -17,7 +18,9 @@ function regionsText(holdings) {
 export function rankCaption(shardMap, rank) {
   const holdings = holdingsOf(shardMap, rank);
   const written = holdings.filter((holding) => holding.wrote);
-  if (written.length) return `Rank ${rank} wrote ${regionsText(written)}.`;
+  const damaged = written.filter(({ shard }) => shard.damage?.ranks.includes(rank));
+  const harm = damaged.length ? ` Its copy of ${regionsText(damaged)} is damaged.` : "";
+  if (written.length) return `Rank ${rank} wrote ${regionsText(written)}.${harm}`;
   if (!holdings.length) {
     return `Rank ${rank} ${shardMap.held.has(rank) ? "has an empty shard" : "wrote none of this tensor"}.`;
   }
@@ -26,9 +29,15 @@ export function rankCaption(shardMap, rank) {
 }
 
 export function shardCaption(shard) {
-  const replicas = ranksOf(shard, false);
-  const held = replicas.length ? `, and presumably also held by ${rankList(replicas)}` : "";
-  return `${regionText(shard)} was written by ${rankList(ranksOf(shard, true))}${held}.`;
+  const { writers, damaged, sound, presumed } = copiesOf(shard);
+  const held = presumed.length ? `, and presumably held but not saved by ${rankList(presumed)}` : "";
+  const left = shard.damage?.severity === "error" ? "no file holds a sound copy" : `that of ${rankList(sound)} is sound`;
+  const harm = damaged.length && !shard.empty ? ` The copy of ${rankList(damaged)} is damaged, and ${left}.` : "";
+  return `${regionText(shard)} was written by ${rankList(writers)}${held}.${harm}`;
+}
+
+function card(name, ...children) {
+  return html("div", { class: "dv-card", "data-name": name }, children);
 }
 
 export function facts(rows) {
@@ -56,13 +65,13 @@ export function rankCard(shardMap, catalog, rank, chooseShard) {
     return holdings.length > 0 && [holdings.slice(0, 8).map(link), more, size];
   };
   const [items, nbytes] = [catalog.rankItems[rank], catalog.rankBytes[rank]];
-  return div(
-    "card",
+  return card(
+    "rank",
     div("card-title", swatch("solid", `Rank ${rank}`, rankColor(catalog.palette, rank))),
     facts([
       ["place", place?.map((at, axis) => `${shardMap.layout.mesh.axes[axis].name}: ${at}`).join(", ")],
       ["wrote", links(true) || "nothing of this tensor"],
-      ["replica of", links(false)],
+      ["presumably held", links(false)],
       items !== undefined && ["all keys", `${byteSize(nbytes)} in ${counted(items, "item")}`],
     ]),
   );
@@ -76,16 +85,17 @@ function placeFacts(places, id) {
 }
 
 export function shardCard(shardMap, shard, onRead) {
-  const replicas = ranksOf(shard, false);
+  const { writers, damaged, presumed } = copiesOf(shard);
   const read = onRead && !shard.empty && button("Read values", onRead, { "aria-label": "Read values" });
-  return div(
-    "card",
+  return card(
+    "shard",
     div("card-title", `Shard ${shard.id}`, span("code", regionText(shard)), read),
     facts([
       ["offsets", `(${shard.offsets.join(", ")})`],
       ["sizes", `${shapeText(shard.sizes)}, ${byteSize(shard.nbytes)}`],
-      ["written by", rankList(ranksOf(shard, true))],
-      ["replicas", replicas.length > 0 && `presumably ${rankList(replicas)}`],
+      ["written by", rankList(writers)],
+      ["damaged on", damaged.length > 0 && rankList(damaged)],
+      ["presumed on", presumed.length > 0 && `${rankList(presumed)}, with no copy saved`],
       ...placeFacts(shardMap.places, shard.id),
     ]),
     shard.damage && findingNotice(shard.damage),
@@ -112,7 +122,7 @@ function heatMap({ rows, columns, cells }, reach) {
 
 /** A shard's statistics and heat map, or the reason why there are none. */
 export function valuesCard(values) {
-  if (values.error) return div("card", notice("error", values.error));
+  if (values.error) return card("values", notice("error", values.error));
   const { heat } = values;
   const reach = largest(heat.cells.map(Math.abs));
   const legend = div(
@@ -121,5 +131,5 @@ export function valuesCard(values) {
     heat.cells.includes(null) && swatch("solid", "NaN or ∞", NOT_FINITE),
   );
   const picture = div("picture", heatMap(heat, reach), legend, div("faint", heat.note));
-  return div("card", div("values", facts(values.stats), picture));
+  return card("values", div("values", facts(values.stats), picture));
 }

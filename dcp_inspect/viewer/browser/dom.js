@@ -1,11 +1,11 @@
 // Elements are only ever built here, from nodes and strings, so no text can become markup.
 
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
-const LONG_MENU = 128;
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) node[name] = value;
     else if (value !== null && value !== undefined && value !== false) {
       node.setAttribute(name, value === true ? "" : value);
     }
@@ -13,14 +13,69 @@ function filled(node, attributes, children) {
   return fill(node, children);
 }
 
-/** Replace a node's children. Lists are flattened, and null and false are left out. */
+/** Lists are flattened, and null and false are left out. */
+function nodesOf(children) {
+  const present = children.flat(Infinity).filter((one) => one !== null && one !== undefined && one !== false);
+  return present.map((one) => (one instanceof Node ? one : document.createTextNode(one)));
+}
+
+/** Replace a node's children. For a part with anything that takes the focus, use `update`. */
 export function fill(node, ...children) {
   const fragment = document.createDocumentFragment();
-  for (const child of children.flat(Infinity)) {
-    if (child !== null && child !== undefined && child !== false) fragment.append(child);
-  }
+  for (const child of nodesOf(children)) fragment.append(child);
   node.replaceChildren(fragment);
   return node;
+}
+
+/** What an old node must share with a new one to stand in for it. A drawing is never reused. */
+function roleOf(node) {
+  if (node.nodeType === Node.TEXT_NODE) return "text";
+  if (node.matches("svg, canvas")) return node;
+  return [node.tagName, node.classList[0], node.dataset.name ?? node.getAttribute("aria-label")].join();
+}
+
+function matchChildren(parent, fresh) {
+  const spare = new Map();
+  for (const old of parent.childNodes) {
+    const role = roleOf(old);
+    (spare.get(role) ?? spare.set(role, []).get(role)).push(old);
+  }
+  const wanted = fresh.map((node) => matched(spare.get(roleOf(node))?.shift(), node));
+  for (const unused of [...spare.values()].flat()) unused.remove();
+  wanted.forEach((node, at) => {
+    if (parent.childNodes[at] !== node) parent.insertBefore(node, parent.childNodes[at] ?? null);
+  });
+}
+
+function matched(old, fresh) {
+  if (!old || old === fresh) return fresh;
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && name !== NO_SHORTCUTS) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  old.onclick = fresh.onclick;
+  if (old.showSetting) old.showSetting(fresh.setting);
+  else matchChildren(old, [...fresh.childNodes]);
+  return old;
+}
+
+/**
+ * Make a node's children look like these, changing in place those that it has already. So a control
+ * keeps its focus, its caret, an open menu and a click that has begun.
+ */
+export function update(parent, ...children) {
+  const active = parent.getRootNode().activeElement;
+  const hadFocus = parent.contains(active);
+  matchChildren(parent, nodesOf(children));
+  if (!hadFocus || parent.getRootNode().activeElement === active) return;
+  // Left alone, the focus would fall to the notebook, which takes the next key for a command.
+  const label = active.getAttribute("aria-label");
+  const heir = [...parent.querySelectorAll("[aria-label]")].find((node) => node.getAttribute("aria-label") === label);
+  (heir ?? parent.closest(".dv")).focus({ preventScroll: true });
 }
 
 export function html(tag, attributes = {}, ...children) {
@@ -39,54 +94,12 @@ export function span(name, ...children) {
   return html("span", { class: `dv-${name}` }, children);
 }
 
-export function button(label, onclick, attributes = {}) {
-  return html("button", { type: "button", onclick, ...attributes }, label);
-}
-
-/** A drop-down of [value, text, disabled] options. */
-export function choice(label, options, current, onChoose) {
-  const onchange = (event) => onChoose(options[event.target.selectedIndex][0]);
-  const option = ([value, text, disabled]) =>
-    html("option", { selected: value === current, disabled: Boolean(disabled) }, text);
-  const menu = html("select", { "aria-label": label, onchange });
-  const complete = () => menu.length < options.length && fill(menu, options.map(option));
-  // Laying out a long menu takes longer than drawing a tensor, so it waits until it is wanted.
-  const first = options.length > LONG_MENU ? options.filter(([value]) => value === current) : options;
-  for (const event of ["pointerdown", "focus"]) menu.addEventListener(event, complete);
-  return fill(menu, first.map(option));
-}
-
-/** A text box that reports when Enter is pressed or it is left. */
-export function entry(label, value, onEnter, attributes = {}) {
-  let reported = String(value);
-  const report = (event) => onEnter((reported = event.target.value));
-  const onchange = (event) => event.target.value !== reported && report(event);
-  // Within a cell, JupyterLab cancels the change event that Enter would bring.
-  const onkeydown = (event) => event.key === "Enter" && report(event);
-  const common = { "aria-label": label, value, spellcheck: "false", onchange, onkeydown };
-  return html("input", { ...common, ...attributes });
-}
-
-export function field(name, ...controls) {
-  return span("field", span("faint", name), controls);
-}
-
 export function notice(tone, ...children) {
   return html("div", { class: `dv-notice dv-${tone}` }, children);
 }
 
 export function uniqueId() {
   return `dv-${Math.random().toString(36).slice(2)}`;
-}
-
-/** Rebuild a part of `root`, and give the focus back to the control with the same label. */
-export function keepingFocus(root, rebuild) {
-  const active = root.getRootNode().activeElement;
-  const label = root.contains(active) ? active.getAttribute("aria-label") : null;
-  rebuild();
-  if (!label || root.contains(active)) return;
-  const labelled = [...root.querySelectorAll("[aria-label]")];
-  labelled.find((node) => node.getAttribute("aria-label") === label)?.focus({ preventScroll: true });
 }
 
 export function onWidthChange(node, redraw) {
@@ -100,8 +113,11 @@ export function onWidthChange(node, redraw) {
   return () => observer.disconnect();
 }
 
+/** A click anywhere in it gives it the focus, and then no key is a command to the notebook. */
 export function widgetRoot(name, ...children) {
-  // The attribute keeps JupyterLab's shortcuts away, and the classes MathJax, from a `$` in a key.
-  const classes = `dv dv-${name} tex2jax_ignore mathjax_ignore`;
-  return html("div", { class: classes, "data-lm-suppress-shortcuts": "true" }, children);
+  // The `ignore` classes keep MathJax away from a `$` in a key.
+  const root = html("div", { class: `dv dv-${name} tex2jax_ignore mathjax_ignore`, tabindex: -1 }, children);
+  // Jupyter's shortcuts match the focused element itself, before they would see a mark on the root.
+  root.addEventListener("focusin", ({ target }) => target.setAttribute(NO_SHORTCUTS, "true"));
+  return root;
 }

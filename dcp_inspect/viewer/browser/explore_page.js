@@ -21,12 +21,24 @@ function startPage(container, data) {
     if ("key" in changes || "candidate" in changes) {
       keyData = pageKeyData(data, selection.key, selection.candidate);
     }
-    view.show(selection, keyData);
+    if (Number.isInteger(selection.color) && !keyData.layout?.mesh.axes[selection.color]) selection.color = "rank";
+    view.show({ selection, keyData, faults: data.faults });
+    // By name, so that a link still holds for a page that is written again.
+    const key = "key" in changes && view.keys.get(selection.key);
+    if (key) history.replaceState(null, "", `#${new URLSearchParams({ key: key.text })}`);
+  }
+
+  function followAddress() {
+    const wanted = new URLSearchParams(location.hash.slice(1)).get("key");
+    const found = wanted !== null && view.keyNamed(wanted);
+    // A key that is not here is searched for, so that the tree says so.
+    select(found ? { key: found.id } : wanted === null ? {} : { search: wanted });
   }
 
   container.replaceChildren();
-  const view = explorer(container, { catalog: data.catalog, hasKernel: false, select });
-  view.show(selection, keyData);
+  const view = explorer(container, { catalog: data.catalog, select, kernel: null });
+  addEventListener("hashchange", followAddress);
+  followAddress();
 }
 
 startPage(document.getElementById("viewer"), JSON.parse(document.getElementById("data").textContent));

@@ -3,35 +3,37 @@
 import { explorer } from "./explorer.js";
 import { kernelLink, packedTrait, unpacked } from "./kernel.js";
 
+const NEED_NO_KERNEL = ["rank", "shard", "dims", "search", "only_marked"];
+
 async function render({ model, el }) {
-  const currentKeyData = packedTrait(model, "_key_data");
-  let [selection, keyData, turn] = [null, null, 0];
+  const catalog = await unpacked(model.get("_catalog"));
+  const packed = ["_key_data", "_faults"].map((name) => packedTrait(model, name));
+  let [state, turn] = [null, 0];
 
   async function follow() {
-    const mine = ++turn;
-    const [next, nextKeyData] = [model.get("_selection"), await currentKeyData()];
-    if (mine === turn) view.show((selection = next), (keyData = nextKeyData));
+    const [mine, selection] = [++turn, model.get("_selection")];
+    const [keyData, faults] = await Promise.all(packed.map((current) => current()));
+    if (mine === turn) view.show((state = { selection, keyData, faults }));
   }
 
   function select(changes) {
-    // These need nothing from Python, so they show at once, even while the kernel is busy.
-    const local = Object.keys(changes).every((name) => ["rank", "shard", "dims", "search"].includes(name));
+    // These show at once, even while the kernel is busy.
+    const local = Object.keys(changes).every((name) => NEED_NO_KERNEL.includes(name));
     const recolours = "color" in changes && !["nan", "diff"].includes(changes.color);
     if (local || recolours) {
       turn++;
-      view.show((selection = { ...selection, ...changes }), keyData);
+      view.show((state = { ...state, selection: { ...state.selection, ...changes } }));
     }
-    link.ask("select", changes);
+    return link.ask("select", changes);
   }
 
-  async function readValues(key, shard) {
-    const answer = await link.ask("values", { key, shard }, "Reading the shard…");
-    return answer.result ?? { error: answer.refusal };
-  }
-
-  const catalog = await unpacked(model.get("_catalog"));
-  const view = explorer(el, { catalog, hasKernel: true, select, readValues });
-  const link = kernelLink(model, ["_selection", "_key_data"], { say: view.say, onChange: follow });
+  const link = kernelLink(model, ["_selection", "_key_data", "_faults"], follow);
+  const kernel = {
+    status: link.status,
+    readValues: async (key, shard) => (await link.ask("values", { key, shard }, "Reading the shard…")).result,
+    scanFurther: async () => (await link.ask("scan", {}, null)).result,
+  };
+  const view = explorer(el, { catalog, select, kernel });
   await follow();
   return () => (link.close(), view.close());
 }

@@ -1,28 +1,22 @@
-// The checkpoint viewer. Its host is a kernel or an exported page, and has
-//   catalog, hasKernel, select(changes), and readValues(key, shard) if there is a kernel.
+// The checkpoint viewer. Its host is a widget or an exported page, and has
+//   catalog, select(changes), and kernel: null or {status, readValues(key, shard), scanFurther()}.
 
 import { controlBar, heading, panelPager } from "./controls.js";
-import { facts, findingNotice, outcomeNotice, rankCaption, rankCard, shardCaption, shardCard, valuesCard } from "./details.js";
-import { button, div, fill, html, keepingFocus, notice, onWidthChange, span, widgetRoot } from "./dom.js";
+import { facts, findingNotice, rankCaption, rankCard, shardCaption, shardCard, valuesCard } from "./details.js";
+import { div, fill, html, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
+import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
+import { catalogKeys, keyNamed } from "./keys.js";
+import { masthead } from "./masthead.js";
 import { meshDrawing, meshGuide } from "./mesh.js";
 import { legendOf, painter } from "./paint.js";
-import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { PANELS_AT_ONCE, cutPoints, panelCount, panelOf, tensorDrawing, tensorGuide } from "./tensor.js";
-import { catalogKeys, keyTree } from "./tree.js";
+import { keyTree } from "./tree.js";
 import { counted, rankList } from "./words.js";
 
 const FIGURE_HEIGHT = 300;
 const HINT = "Hover or click a rank or a shard.";
 const EVIDENCE_TONES = { recorded: "good", declared: "good", ambiguous: "warning", irregular: "warning" };
-
-function masthead({ title, summary, verdict }) {
-  const report = html("div", { class: "dv-report", hidden: true }, outcomeNotice(verdict));
-  const toggle = () => badge.setAttribute("aria-expanded", String(!report.toggleAttribute("hidden")));
-  const attributes = { class: `dv-badge dv-${verdict.tone}`, "aria-expanded": "false" };
-  const badge = button(`${verdict.text} ▾`, toggle, attributes);
-  return [div("masthead", html("b", {}, title), span("faint", summary), badge), report];
-}
 
 function evidenceNote({ evidence, note }) {
   const badge = html("span", { class: `dv-badge dv-${EVIDENCE_TONES[evidence] ?? "info"}` }, evidence);
@@ -37,13 +31,11 @@ function emptiness({ shape, shards }) {
 }
 
 /** The two linked drawings, with everything that follows the hover and the choice. */
-function tensorPane(sent, host) {
-  const shardMap = linkedShardMap(sent);
+function tensorPane(keyData, host, { controls, figures, legend, caption, cards }) {
+  const shardMap = linkedShardMap(keyData);
   const cuts = cutPoints(shardMap);
-  const [controls, figures, cards] = [div("bar"), div("figures"), div("cards")];
-  const [legend, caption] = [div("bar"), html("div", { class: "dv-caption", "aria-live": "polite" })];
   const values = new Map();
-  let [selection, mesh, tensor, drawn, firstPanel] = [null, null, null, null, 0];
+  let [selection, mesh, tensor, drawn, firstPanel, isClosed] = [null, null, null, null, 0, false];
   const dims = () => selection.dims ?? shardMap.geometry.dims;
   const valuesKey = () => `${selection.shard} ${dims()}`;
 
@@ -69,7 +61,7 @@ function tensorPane(sent, host) {
 
   function turnTo(panel) {
     firstPanel = panel;
-    keepingFocus(figures, draw);
+    draw();
   }
 
   function draw() {
@@ -85,7 +77,7 @@ function tensorPane(sent, host) {
     const pager = panelPager(firstPanel, panelCount(cuts, dims()), turnTo);
     figures.classList.toggle("dv-stacked", stacked);
     figures.style.gridTemplateColumns = stacked ? "" : `${meshWidth}px minmax(0, 1fr)`;
-    fill(
+    update(
       figures,
       div("guides", div("overline", "Device mesh"), meshGuide(shardMap)),
       div("plate", mesh.node),
@@ -98,25 +90,28 @@ function tensorPane(sent, host) {
 
   async function read() {
     const name = valuesKey();
-    values.set(name, await host.readValues(selection.key, selection.shard));
-    keepingFocus(cards, drawCards);
+    values.set(name, await host.kernel.readValues(selection.key, selection.shard));
+    if (!isClosed) drawCards();
   }
 
   function drawCards() {
     const { rank } = selection;
     const [shard, known] = [shardMap.shards[selection.shard], values.get(valuesKey())];
-    fill(
+    update(
       cards,
       rank !== null && rankCard(shardMap, host.catalog, rank, (id) => host.select({ shard: id })),
-      shard && shardCard(shardMap, shard, host.hasKernel && !known?.heat && read),
+      shard && shardCard(shardMap, shard, host.kernel && read),
       shard && known && valuesCard(known),
     );
   }
 
+  /** To the panel of the chosen shard or rank or, at first, of the fault. */
   function turnToChoice(before) {
     if (String(before?.dims) !== String(selection.dims)) firstPanel = 0;
     else if (before.rank === selection.rank && before.shard === selection.shard) return;
-    const shard = shardMap.shards[selection.shard] ?? holdingsOf(shardMap, selection.rank)[0]?.shard;
+    const { shards, measures } = shardMap;
+    const faulty = !before && (shards.find((one) => one.damage) ?? shards[measures?.[selection.color]?.worst]);
+    const shard = shards[selection.shard] ?? holdingsOf(shardMap, selection.rank)[0]?.shard ?? faulty;
     const panel = shard && !shard.empty ? panelOf(cuts, dims(), shard) : firstPanel;
     firstPanel = panel - (panel % PANELS_AT_ONCE);
   }
@@ -127,60 +122,58 @@ function tensorPane(sent, host) {
     turnToChoice(before);
     const look = [next.color, dims(), firstPanel].join();
     const problem = shardMap.measures?.[next.color]?.problem;
-    const bar = [controlBar(shardMap, next, dims(), host), problem && notice("warning", problem)];
-    const settings = ({ color, dims, candidate, mesh, rank }) => [color, dims, candidate, mesh, rank].join();
-    if (!before || settings(before) !== settings(next)) fill(controls, bar);
+    const bar = controlBar(shardMap, next, dims(), host);
+    update(controls, evidenceNote(shardMap.layout), bar, problem && notice("warning", problem));
     if (look === drawn) light();
     else draw();
     drawn = look;
     drawCards();
   }
 
-  return { nodes: [evidenceNote(shardMap.layout), controls, figures, legend, caption, cards], show, draw };
+  return { show, draw, close: () => (isClosed = true) };
 }
 
 /** An object, or a tensor that cannot be drawn. */
-function plainPane(keyData) {
-  const nodes = [
+function plainPane(keyData, { controls, ...others }) {
+  for (const part of Object.values(others)) update(part);
+  update(
+    controls,
     facts(keyData.facts ?? []),
     keyData.value !== undefined && html("pre", { class: "dv-value" }, keyData.value),
     keyData.notice && notice("info", keyData.notice),
-  ];
-  return { nodes, show() {}, draw() {} };
+  );
+  return { show() {}, draw() {}, close() {} };
 }
 
 export function explorer(container, host) {
   const keys = catalogKeys(host.catalog);
-  const tree = keyTree(keys, host.catalog.omitted, {
-    onChoose: (key) => host.select({ key }),
-    onSearch: (search) => host.select({ search }),
-  });
-  const status = html("div", { class: "dv-status", role: "status" });
-  const main = div("main");
-  const root = widgetRoot("explorer", masthead(host.catalog), div("body", tree.node, div("side", status, main)));
-  let [keyData, pane] = [null, null];
+  const [top, tree] = [masthead(host), keyTree(keys, host.catalog.omitted, host.select)];
+  const [title, findings] = [div("heading"), div("findings")];
+  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
+  const parts = { controls: div("bar"), figures: div("figures"), legend: div("bar"), caption, cards: div("cards") };
+  const main = div("main", title, Object.values(parts), findings);
+  const root = widgetRoot("explorer", top.node, div("body", tree.node, div("side", host.kernel?.status, main)));
+  let [shown, pane] = [{}, null];
   container.append(root);
 
-  function showKey(selection) {
-    pane = keyData.geometry ? tensorPane(keyData, host) : plainPane(keyData);
-    const findings = div("findings", (keyData.findings ?? []).map(findingNotice));
-    fill(main, heading(keys.get(selection.key), keyData, host.select), pane.nodes, findings);
-  }
-
-  function show(selection, next) {
-    tree.show(selection);
-    keepingFocus(main, () => {
-      if (next !== keyData) {
-        keyData = next;
-        showKey(selection);
-      }
-      pane.show(selection);
-    });
+  function show({ selection, keyData, faults }) {
+    const [isMarkedAnew, isNewKey] = [faults !== shown.faults, keyData !== shown.keyData];
+    shown = { keyData, faults };
+    if (isMarkedAnew) for (const key of keys.values()) key.marks = faults.marks[key.id];
+    top.show(faults);
+    tree.show(selection, isMarkedAnew);
+    if (isMarkedAnew || isNewKey) update(title, heading(keys.get(selection.key), keyData, host.select));
+    if (isNewKey) {
+      pane?.close();
+      pane = keyData.geometry ? tensorPane(keyData, host, parts) : plainPane(keyData, parts);
+      fill(findings, (keyData.findings ?? []).map(findingNotice));
+    }
+    pane.show(selection);
   }
 
   const close = onWidthChange(root, () => {
     tree.reveal();
-    keepingFocus(main, () => pane?.draw());
+    pane?.draw();
   });
-  return { show, close, say: (tone, text) => fill(status, text && notice(tone, text)) };
+  return { show, close, keys, keyNamed: (text) => keyNamed(keys.values(), text) };
 }

@@ -58,9 +58,12 @@ export function holdingsOf(shardMap, rank) {
   return (shardMap.held.get(rank) ?? []).filter(({ shard }) => !shard.empty);
 }
 
-export function ranksOf(shard, wrote) {
-  const ranks = shard.holders.filter((one) => one.wrote === wrote).map((one) => one.rank);
-  return wrote && !ranks.length ? [shard.writer] : ranks;
+/** The ranks that stored a sound copy, those whose copy is damaged, and those presumed to hold one. */
+export function copiesOf({ holders, writer, damage }) {
+  const ranks = (wrote) => holders.filter((one) => one.wrote === wrote).map((one) => one.rank);
+  const writers = ranks(true).length ? ranks(true) : [writer];
+  const damaged = damage?.ranks ?? [];
+  return { writers, damaged, sound: writers.filter((rank) => !damaged.includes(rank)), presumed: ranks(false) };
 }
 
 /** What a chosen rank or shard lights up: maps from ids to "strong", "replica" or "related". */

@@ -1,6 +1,10 @@
 // Talk to the Python side of a widget; see widget.py.
 
+import { html, notice, update } from "./dom.js";
+import { button } from "./inputs.js";
+
 const PATIENCE_MS = 400;
+const GONE = "This widget has lost its kernel, as happens in a restart. Run the cell again.";
 
 export async function unpacked(bytes) {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -16,34 +20,95 @@ export function packedTrait(model, name) {
   };
 }
 
-/** `say(tone, text)` tells of slow answers and errors, and `onChange` of new state. */
-export function kernelLink(model, traits, { say, onChange }) {
+/** Calls back when the kernel ends, where the front end tells. Returns how to stop watching. */
+function onKernelEnd(model, ended) {
+  const kernel = model.widget_manager?.kernel;
+  const onStatus = (_, status) => ["restarting", "autorestarting", "dead"].includes(status) && ended();
+  const slots = [[kernel?.statusChanged, onStatus], [kernel?.disposed, ended]];
+  for (const [signal, slot] of slots) signal?.connect(slot);
+  return () => slots.forEach(([signal, slot]) => signal?.disconnect(slot));
+}
+
+/** `follow()` draws the state of `traits`. `status` tells of refusals, slow answers and the kernel's end. */
+export function kernelLink(model, traits, follow) {
+  const status = html("div", { class: "dv-status", role: "status" });
   const waiting = new Map();
-  let timer = null;
+  let [calm, isGone] = [null, false];
 
-  function onMessage({ id, ...answer }) {
-    const resolve = waiting.get(id);
+  function tell() {
+    const refusal = model.get("_refusal");
+    const slow = [...waiting.values()].find((request) => request.isSlow && request.waitingFor);
+    const dismiss = button("×", () => ask("dismiss"), { class: "dv-dismiss", "aria-label": "Dismiss" });
+    if (isGone) update(status, notice("error", GONE));
+    else update(status, refusal && notice("error", dismiss, refusal), slow && notice("info", slow.waitingFor));
+  }
+
+  async function onAnswer({ id, ...answer }) {
+    const request = waiting.get(id);
     if (!waiting.delete(id)) return;
-    if (!waiting.size) clearTimeout(timer);
-    say("error", answer.refusal);
-    resolve(answer);
-    if (!waiting.size) onChange();
+    request.resolve(answer);
+    const burst = calm;
+    burst.allDone &&= answer.done;
+    if (waiting.size) return tell();
+    calm = null;
+    await new Promise((resolve) => setTimeout(resolve)); // state is applied later than messages
+    await onState();
+    burst.resolve(burst.allDone);
   }
 
-  // State that arrives before the last answer is older than what the user has done since.
-  const onState = () => waiting.size || onChange();
-
-  function ask(action, details, waitingFor = "Waiting for the kernel…") {
-    const id = Math.random();
-    clearTimeout(timer);
-    timer = setTimeout(() => say("info", waitingFor), PATIENCE_MS);
-    return new Promise((resolve) => {
-      waiting.set(id, resolve);
-      model.send({ id, action, details });
-    });
+  async function onState() {
+    tell();
+    // State that arrives before the last answer is older than what the user has done since.
+    if (!waiting.size) await follow();
   }
 
-  const events = [["msg:custom", onMessage], ...traits.map((name) => [`change:${name}`, onState])];
+  function ended() {
+    isGone = true;
+    for (const id of [...waiting.keys()]) onAnswer({ id, done: false });
+    tell();
+  }
+
+  function send(request) {
+    // A kernel that does not know the widget goes idle without an answer.
+    const unanswered = () => waiting.has(request.id) && ended();
+    const onStatus = ({ content }) => content.execution_state === "idle" && setTimeout(unanswered, 5 * PATIENCE_MS);
+    try {
+      model.send(request, { iopub: { status: onStatus } });
+    } catch {
+      ended();
+    }
+  }
+
+  /** Gives {done, result} once nothing is awaited any more, and what is in effect has been drawn. */
+  async function ask(action, details = {}, waitingFor = "Waiting for the kernel…") {
+    const [id, request] = [Math.random(), { waitingFor, ...deferred() }];
+    const burst = (calm ??= { allDone: true, ...deferred() });
+    waiting.set(id, request);
+    setTimeout(() => waiting.has(id) && ((request.isSlow = true), tell()), PATIENCE_MS);
+    if (isGone) ended();
+    else send({ id, action, details });
+    await burst.promise;
+    return request.promise;
+  }
+
+  const events = [["msg:custom", onAnswer], ...[...traits, "_refusal"].map((name) => [`change:${name}`, onState])];
   for (const [event, listener] of events) model.on(event, listener);
-  return { ask, close: () => events.forEach(([event, listener]) => model.off(event, listener)) };
+  const stopWatching = onKernelEnd(model, ended);
+  tell();
+  return {
+    ask,
+    status,
+    /** Whether all that is awaited now was done, and nothing refused. */
+    settled: async () => (await calm?.promise) ?? true,
+    close() {
+      stopWatching();
+      for (const [event, listener] of events) model.off(event, listener);
+    },
+  };
+}
+
+function deferred() {
+  let resolve = null;
+  const promise = new Promise((fulfil) => (resolve = fulfil));
+  return { promise, resolve };
 }

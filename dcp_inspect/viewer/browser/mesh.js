@@ -44,12 +44,13 @@ function rankCell(shardMap, paint, rank) {
   const written = holdings.filter((holding) => holding.wrote);
   if (!written.length) {
     const { shard } = holdings[0];
-    const copy = shard.writer < 0 ? [] : [`copy of ${shard.writer}`, `= ${shard.writer}`];
+    const like = `= ${shard.writer}`;
+    const spellings = shardMap.isImagined ? [`replica of ${shard.writer}`, like] : [`presumably ${like}`, `${like}?`];
     const tint = paint.tintsReplicas ? paint.ofShard(shard).color : color;
-    return { color: tint, look: "replica", lines: [name, copy] };
+    return { color: tint, look: "replica", lines: [name, shard.writer < 0 ? [] : spellings] };
   }
-  const damaged = written.some(({ shard }) => shard.damage?.severity === "error");
-  const lines = [name, label ? [label] : []];
+  const damaged = written.some(({ shard }) => shard.damage?.ranks.includes(rank));
+  const lines = [name, [label ?? []].flat()];
   return { color, look: damaged ? "broken" : "solid", hatch: damaged ? "damage" : null, lines };
 }
 

@@ -10,6 +10,7 @@ const AMOUNT_RAMP = ["#edf8b1", "#7fcdbb", "#1d91c0", "#253494"];
 const FAULT_RAMP = ["#fed976", "#fd8d3c", "#e31a1c", "#800026"];
 export const SIGNED_RAMP = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"];
 const CALM = "#b8c4cc";
+const NOT_A_NUMBER = "#5b1a8f";
 const WARNING = "#e69f00";
 
 export function channels(color) {
@@ -96,20 +97,20 @@ function byFindings(shardMap, palette) {
   return byBadness(shardMap, badness, ofShard, legend);
 }
 
-/** A value is null where nothing could be read, and text where it is not finite. */
-function byMeasure(shardMap, palette, values, { zero, title, spell }) {
+/** A value is null where nothing could be read, and a word of `odd` where it is no amount. */
+function byMeasure(shardMap, palette, values, { zero, title, spell, odd = {} }) {
   const most = largest(values.filter(Number.isFinite));
-  const badness = ({ id }) => (typeof values[id] === "string" ? Infinity : (values[id] ?? 1e-300));
+  const badness = ({ id }) => (values[id] in odd ? Infinity : (values[id] ?? 1e-300));
   const ofShard = ({ id }) => {
     const value = values[id];
     if (value === null) return { color: palette.unknown, label: "not read" };
     if (value === 0) return { color: CALM, label: zero };
-    if (typeof value === "string") return { color: FAULT_RAMP.at(-1), label: value };
-    return { color: onRamp(FAULT_RAMP, value / most), label: spell(value) };
+    return odd[value] ?? { color: onRamp(FAULT_RAMP, value / most), label: spell(value) };
   };
   const legend = [
     swatch("solid", zero, CALM),
     most > 0 && rampKey(FAULT_RAMP, `${title}: >0`, spell(most)),
+    Object.entries(odd).map(([name, { color, label }]) => values.includes(name) && swatch("solid", label[0], color)),
     values.includes(null) && swatch("solid", "not read", palette.unknown),
   ];
   return byBadness(shardMap, badness, ofShard, legend);
@@ -117,7 +118,16 @@ function byMeasure(shardMap, palette, values, { zero, title, spell }) {
 
 const MEASURES = {
   nan: { zero: "finite", title: "NaN or infinite values", spell: (n) => `${grouped(n)} NaN/∞` },
-  diff: { zero: "equal", title: "largest difference", spell: (n) => `Δ ${brief(n)}` },
+  diff: {
+    zero: "equal",
+    title: "largest difference",
+    spell: (n) => `Δ ${brief(n)}`,
+    odd: {
+      nan: { color: NOT_A_NUMBER, label: ["NaN against a number", "NaN ≠ number", "NaN"] },
+      inf: { color: FAULT_RAMP.at(-1), label: ["∞ against another value", "∞ ≠ number", "Δ ∞"] },
+      bits: { color: FAULT_RAMP[2], label: ["other bits"] },
+    },
+  },
 };
 
 /** `color` is a mode's name, or the number of a mesh dimension. */
@@ -131,12 +141,12 @@ export function painter(shardMap, palette, color) {
 }
 
 export function legendOf(shardMap, paint, rankLooks) {
-  const damaged = shardMap.shards.some((shard) => shard.damage?.severity === "error");
+  const damaged = rankLooks.has("broken") || shardMap.shards.some((shard) => shard.damage?.severity === "error");
   return div(
     "legend",
     paint.legend,
     rankLooks.has("replica") && swatch("solid", "wrote its shard"),
-    rankLooks.has("replica") && swatch("replica", "presumably holds a replica"),
+    rankLooks.has("replica") && swatch("replica", "presumably held a replica, and saved none"),
     rankLooks.has("absent") && swatch("absent", "no sign that it holds any"),
     damaged && swatch("damaged", "damaged"),
     shardMap.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),

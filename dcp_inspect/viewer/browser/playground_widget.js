@@ -1,9 +1,10 @@
 // The playground: one tensor saved on one mesh and loaded on another, with no checkpoint.
 
 import { outcomeNotice } from "./details.js";
-import { button, choice, div, entry, field, fill, html, keepingFocus, notice, onWidthChange, span, widgetRoot } from "./dom.js";
+import { div, fill, html, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
 import { flowFigure } from "./flow.js";
+import { button, choice, entry, field } from "./inputs.js";
 import { kernelLink, packedTrait } from "./kernel.js";
 import { meshDrawing, meshGuide } from "./mesh.js";
 import { painter } from "./paint.js";
@@ -13,17 +14,17 @@ import { byteSize, range, rankList, regionText, sum } from "./words.js";
 
 const SIDES = { save: { title: "Save", role: "saver" }, load: { title: "Load", role: "loader" } };
 
-function sideControls(side, shardMap, meshText, change) {
+function sideControls(side, shardMap, meshText, ask) {
   const { title } = SIDES[side];
   const { axes } = shardMap.layout.mesh;
-  const placements = axes.map((axis) => axis.placement);
   const usual = ["Replicate()", ...range(shardMap.shape.length).map((dim) => `Shard(${dim})`)];
   const menus = axes.map(({ name, placement }, at) => {
     const options = [...new Set([...usual, placement])].map((text) => [text, text]);
-    const choose = (to) => change({ [`${side}_placements`]: placements.with(at, to) });
+    // Only this one is sent, since the others may have changes that await their answer.
+    const choose = (to) => ask("place", { side, axis: at, placement: to });
     return field(name, choice(`${title} placement ${at}`, options, placement, choose));
   });
-  const mesh = entry(`${title} mesh`, meshText, (to) => change({ [`${side}_mesh`]: to }), { size: 14 });
+  const mesh = entry(`${title} mesh`, meshText, (to) => ask("select", { [`${side}_mesh`]: to }), { size: 14 });
   return div("controls", field("mesh", mesh), menus);
 }
 
@@ -41,10 +42,9 @@ function trafficCaption(side, rank, shardMap, flows) {
 }
 
 /** Both layouts and the traffic, linked by the rank that is hovered or chosen. */
-function tripPane(trip, width, change) {
+function tripColumns(trip, width, caption, ask) {
   const shardMaps = { save: linkedShardMap(trip.save), load: linkedShardMap(trip.load) };
   const flows = trip.flows.map(([saver, loader, needed, read]) => ({ saver, loader, needed, read }));
-  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
   const sideWidth = Math.max(200, 0.33 * width);
   const traffic = flowFigure(flows, trip.palette, Math.max(120, width - 2 * sideWidth - 40), 330);
   const drawings = {};
@@ -94,7 +94,7 @@ function tripPane(trip, width, change) {
     const tensor = linked(tensorDrawing(shardMap, paint, view, sideWidth, 230), "shards", "shard",
       (id) => shardMap.shards[id].writer, (rank) => holdingsOf(shardMap, rank)[0]?.shard.id);
     drawings[side] = { mesh, tensor };
-    const controls = sideControls(side, shardMap, trip.meshes[side], change);
+    const controls = sideControls(side, shardMap, trip.meshes[side], ask);
     const panels = panelCount(view.cuts, view.dims);
     const cutOff = panels > PANELS_AT_ONCE && div("faint", `The first ${PANELS_AT_ONCE} of ${panels} panels.`);
     const guides = div("guides", div("overline", title), controls, meshGuide(shardMap));
@@ -105,42 +105,61 @@ function tripPane(trip, width, change) {
   const columns = div("trip", column("save"), middle, column("load"));
   columns.style.gridTemplateColumns = `${sideWidth}px minmax(0, 1fr) ${sideWidth}px`;
   light(null);
-  return [columns, caption, trip.cautions.map((text) => notice("warning", text))];
+  return columns;
 }
 
 async function render({ model, el }) {
   const currentTrip = packedTrait(model, "_trip");
-  const [bar, main, outcome] = [div("masthead"), div("main"), div("outcome")];
-  const status = html("div", { class: "dv-status", role: "status" });
-  const root = widgetRoot("playground", bar, div("side", status, outcome, main));
-  const change = (changes) => link.ask("select", changes);
-  let drawn = null;
+  const [bar, outcome, main, cautions] = [div("masthead"), div("outcome"), div("main"), div("cautions")];
+  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
+  const link = kernelLink(model, ["_trip", "_outcome"], follow);
+  const root = widgetRoot("playground", bar, div("side", link.status, outcome, main, caption, cautions));
+  let [trip, isRunning] = [null, false];
 
-  async function run(event) {
-    event.target.disabled = true;
-    await link.ask("run", {}, "Launching ranks, saving and loading…");
-    event.target.disabled = false;
+  /** A result is for the settings that ran, so it goes as soon as anything else is asked for. */
+  function ask(...request) {
+    fill(outcome);
+    return link.ask(...request);
   }
 
-  async function follow(resized = false) {
-    const trip = await currentTrip();
-    const result = model.get("_outcome");
+  function setRunning(state) {
+    isRunning = state;
+    drawBar();
+  }
+
+  async function run({ target }) {
+    target.focus(); // a box that is being edited reports now
+    setRunning(true);
+    const waitingFor = "Launching ranks, saving and loading… Changes apply when this ends.";
+    if (await link.settled()) await ask("run", {}, waitingFor);
+    setRunning(false);
+  }
+
+  function drawBar() {
+    const shape = entry("Shape", trip.shape, (to) => ask("select", { shape: to }), { size: 14 });
+    // The box keeps the focus until the click, or its text could be refused before `run` looks.
+    const onmousedown = (event) => event.preventDefault();
+    const attributes = { class: "dv-primary", "aria-label": "Run this round trip", disabled: isRunning, onmousedown };
+    const start = button("Run this round trip", run, attributes);
+    update(bar, html("b", {}, "Resharding playground"), field("shape", shape), span("faint", trip.size), start);
+  }
+
+  function draw() {
+    drawBar();
+    update(main, tripColumns(trip, main.clientWidth || 900, caption, ask));
+    fill(cautions, trip.cautions.map((text) => notice("warning", text)));
+  }
+
+  async function follow() {
+    const [result, before] = [model.get("_outcome"), trip];
+    trip = await currentTrip();
     fill(outcome, result.headline && outcomeNotice(result));
-    if (trip === drawn && !resized) return;
-    drawn = trip;
-    keepingFocus(root, () => {
-      const shape = entry("Shape", trip.shape, (to) => change({ shape: to }), { size: 14 });
-      const start = button("Run this round trip", run, { class: "dv-primary", "aria-label": "Run this round trip" });
-      fill(bar, html("b", {}, "Resharding playground"), field("shape", shape), span("faint", trip.size), start);
-      fill(main, tripPane(trip, main.clientWidth || 900, change));
-    });
+    if (trip !== before) draw();
   }
 
-  const say = (tone, text) => fill(status, text && notice(tone, text));
-  const link = kernelLink(model, ["_trip", "_outcome"], { say, onChange: () => follow() });
   el.append(root);
   await follow();
-  const stopWatching = onWidthChange(root, () => follow(true));
+  const stopWatching = onWidthChange(root, draw);
   return () => (link.close(), stopWatching());
 }
 

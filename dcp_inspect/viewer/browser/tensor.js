@@ -2,6 +2,7 @@
 
 import { svg } from "./dom.js";
 import { fitted, textWidth, tick } from "./figure.js";
+import { copiesOf } from "./holdings.js";
 import { guideLine } from "./mesh.js";
 import { ascending, grouped, product, range, rankList, regionText, shapeText } from "./words.js";
 
@@ -108,21 +109,27 @@ function projected(box, spans, [down, across], panel) {
   return { x: panel.x + left * panel.w, y: panel.y + top * panel.h, w: w * panel.w, h: h * panel.h };
 }
 
-/** The other ranks that hold a shard, spelled long and short. */
-function copies({ holders, writer }) {
-  const others = holders.map(({ rank }) => rank).filter((rank) => rank !== writer);
-  if (!others.length) return [];
-  const count = others.length === 1 ? "1 copy" : `${grouped(others.length)} copies`;
-  return [`also on ${rankList(others)}`, `+ ${count}`];
+/** Who else has a shard, spelled long and short. Only a stored copy is called a copy. */
+function otherHolders(shard, isImagined) {
+  const { sound, damaged, presumed } = copiesOf(shard);
+  const stored = sound.filter((rank) => rank !== shard.writer);
+  const others = [...stored, ...presumed];
+  if (isImagined) return others.length ? [`also on ${rankList(others)}`, `+ ${grouped(others.length)} more`] : [];
+  if (shard.damage?.severity === "error") return ["no sound copy", "lost"];
+  if (damaged.length) return [`damaged on ${rankList(damaged)}`, `${grouped(damaged.length)} damaged`];
+  const count = stored.length === 1 ? "1 copy" : `${grouped(stored.length)} copies`;
+  if (stored.length) return [`copy saved by ${rankList(stored)}`, `+ ${count}`];
+  return presumed.length ? [`presumed on ${rankList(presumed)}`, `+ ${grouped(presumed.length)} presumed`] : [];
 }
 
-function shardLook(shard, paint) {
+function shardLook(shard, paint, isImagined) {
   const { color, label } = paint.ofShard(shard);
   const name = shard.writer < 0 ? `shard ${shard.id}` : `rank ${shard.writer}`;
   const damaged = shard.damage?.severity === "error";
   const detail = label ?? (damaged ? shard.damage.code : shapeText(shard.sizes));
   const look = damaged ? { look: "broken", hatch: "damage" } : { look: "solid" };
-  return { id: shard.id, color, lines: [[name, name.split(" ")[1]], [detail], copies(shard)], ...look };
+  const lines = [[name, name.split(" ")[1]], [detail].flat(), otherHolders(shard, isImagined)];
+  return { id: shard.id, color, lines, ...look };
 }
 
 function faultLook(hatch, name, words) {
@@ -139,7 +146,7 @@ export function tensorDrawing(shardMap, paint, { cuts, dims, firstPanel = 0 }, w
   const plan = arrangement(shardMap, axes, Math.min(total, PANELS_AT_ONCE), width, height);
   const [stepX, stepY] = [plan.left + plan.w + 10, plan.top + plan.h + 10];
   const layers = [
-    [shardMap.shards, (shard) => shardLook(shard, paint)],
+    [shardMap.shards, (shard) => shardLook(shard, paint, shardMap.isImagined)],
     [shardMap.gaps, faultLook("damage", "hole", "No shard covers")],
     [shardMap.overlaps, faultLook("overlap", null, "Several shards claim")],
   ];

@@ -1,6 +1,8 @@
 // The searchable tree of keys. Keys that differ only in numbers share one row.
 
-import { div, fill, html, span, uniqueId } from "./dom.js";
+import { div, fill, html, span, uniqueId, update } from "./dom.js";
+import { button } from "./inputs.js";
+import { MARKS, keyNamed, marksOf, matcher, shortened } from "./keys.js";
 import { byteSize, counted, grouped, numberRuns, sum } from "./words.js";
 
 const ROW_HEIGHT = 22;
@@ -8,34 +10,6 @@ const DRAWN_ROWS = 60;
 const OPEN_AT_FIRST = 60;
 // Keys arrive with their control characters spelled out, so none holds this one.
 const NUMBER = "\0";
-
-/** Every key, by its position in the checkpoint. */
-export function catalogKeys(catalog) {
-  const keys = new Map();
-  for (const { pieces, members, numbers } of catalog.folds) {
-    const fold = { pieces, keys: [] };
-    members.forEach((id, at) => {
-      const text = pieces.map((piece, slot) => piece + (numbers[at][slot] ?? "")).join("");
-      const [kind, nbytes] = catalog.kinds[catalog.kind[id]];
-      fold.keys.push({ id, text, numbers: numbers[at], fold, kind, nbytes, mark: catalog.marks[id] });
-      keys.set(id, fold.keys.at(-1));
-    });
-  }
-  return keys;
-}
-
-/** Every word must occur. In a word, `*` or a folded range stands for anything. */
-function matcher(query) {
-  const words = query.toLowerCase().replace(/\{[\d.,… ]+\}/g, "*").split(/\s+/).filter(Boolean);
-  const patterns = words.map((word) => word.replace(/^["']|["'],?$/g, "").split("*"));
-  return (key) => {
-    const text = key.text.toLowerCase();
-    return patterns.every((parts) => {
-      let at = 0;
-      return parts.every((part) => (at = text.indexOf(part, at)) >= 0 && (at += part.length) >= 0);
-    });
-  };
-}
 
 function grownTree(keys) {
   const folds = new Map();
@@ -66,7 +40,7 @@ function visibleRows(parent, isOpen, depth = 0, slot = 0, rows = []) {
       template += `.${node.part}`;
     }
     const leaf = node.children.size === 0;
-    const row = { node, template, depth, slot, leaf, open: !leaf && isOpen(node, depth) };
+    const row = { node, parent, template, depth, slot, leaf, open: !leaf && isOpen(node, depth) };
     rows.push(row);
     if (row.open) visibleRows(node, isOpen, depth + 1, slot + template.split(NUMBER).length - 1, rows);
   }
@@ -74,12 +48,17 @@ function visibleRows(parent, isOpen, depth = 0, slot = 0, rows = []) {
 }
 
 function rowLabel({ node, template, slot }) {
-  return template.split(NUMBER).map((piece, at) => {
+  const pieces = template.split(NUMBER).map((piece, at) => {
     if (at === 0) return piece;
     const runs = numberRuns(node.keys.map((key) => key.numbers[slot + at - 1]), "..", 3);
     const single = runs.length === 1 && !runs[0].includes(".");
-    return [single ? runs[0] : span("folded", `{${runs.join(",")}}`), piece];
+    return `${single ? runs[0] : `{${runs.join(",")}}`}${piece}`;
   });
+  return pieces.join("");
+}
+
+function withRangesColoured(label) {
+  return label.split(/(\{[\d.,…]+\})/).map((part, at) => (at % 2 ? span("folded", part) : part));
 }
 
 function rowDetail({ node: { keys }, leaf }) {
@@ -87,52 +66,57 @@ function rowDetail({ node: { keys }, leaf }) {
   return keys.every((key) => key.kind === keys[0].kind) ? keys[0].kind : "various";
 }
 
-function worstMark(keys) {
-  return ["error", "warning"].find((mark) => keys.some((key) => key.mark === mark));
-}
-
-/** Of a folded row's keys: one with an error, or else the one in the layer that is shown now. */
+/** Of a folded row's keys with the worst mark, the one nearest to the layer that is shown now. */
 function likeliestKey(keys, current) {
-  const merit = (key) =>
-    100 * (key.mark === "error") + sum(key.numbers.map((n, at) => n === current?.numbers[at]));
+  const [worst] = marksOf(keys);
+  const merit = (key) => 100 * Boolean(key.marks?.includes(worst)) + sum(key.numbers.map((n, at) => n === current?.numbers[at]));
   return keys.reduce((best, key) => (merit(key) > merit(best) ? key : best));
 }
 
-export function keyTree(keys, omitted, { onChoose, onSearch }) {
+export function keyTree(keys, omitted, select) {
   const id = uniqueId();
   const toggled = new Map();
+  const ruler = document.createElement("canvas").getContext("2d");
+  let onlyMarked = false;
   let [query, root, rows, matches, cursor, current, openDepth] = [null, null, [], [], 0, null, 0];
 
   const isOpen = (node, depth) => toggled.get(node.path) ?? depth < openDepth;
   const holdsCurrent = (row) => row.node.keys.includes(current);
 
-  function drawRow(row, at) {
-    const mark = worstMark(row.node.keys);
-    const name = span("row-name", rowLabel(row));
+  function drawRow({ row, at, label }, siblings, { width, fontFamily }) {
+    const [marks, detail] = [marksOf(row.node.keys), rowDetail(row)];
+    const indent = 4 + Math.min(row.depth, 8) * 10;
+    ruler.font = `${row.leaf ? 400 : 600} 12px ${fontFamily}`;
+    const widthOf = (text) => ruler.measureText(text).width;
+    const room = width - indent - 30 - widthOf(detail) - sum(marks.map((mark) => 12 + widthOf(MARKS[mark].symbol)));
+    const name = shortened(label, siblings, (text) => widthOf(text) <= room);
     const node = html("div", {
       id: `${id}-${at}`,
       class: `dv-row${at === cursor ? " dv-cursor" : ""}${row.leaf ? "" : " dv-branch"}`,
       role: "treeitem",
-      title: row.node.keys.length === 1 ? row.node.keys[0].text : name.textContent,
+      title: row.node.keys.length === 1 ? row.node.keys[0].text : label,
+      "aria-label": name === label ? null : label,
       "aria-level": row.depth + 1,
       "aria-expanded": row.leaf ? null : String(row.open),
       "aria-selected": String(row.leaf && holdsCurrent(row)),
       onclick: () => activate(at),
     },
     span("twist", row.leaf ? "" : row.open ? "▾" : "▸"),
-    name,
-    mark && html("span", { class: `dv-mark dv-${mark}`, title: mark }, "!"),
-    span("row-detail", rowDetail(row)));
-    node.style.paddingLeft = `${4 + Math.min(row.depth, 8) * 10}px`;
+    span("row-name", withRangesColoured(name)),
+    marks.map((mark) => html("span", { class: `dv-mark dv-${mark}`, title: MARKS[mark].meaning }, MARKS[mark].symbol)),
+    span("row-detail", detail));
+    node.style.paddingLeft = `${indent}px`;
     return node;
   }
 
   function draw() {
     const first = Math.max(0, Math.floor(list.scrollTop / ROW_HEIGHT) - 10);
-    const shown = rows.slice(first, first + DRAWN_ROWS);
+    const shown = rows.slice(first, first + DRAWN_ROWS).map((row, at) => ({ row, at: first + at, label: rowLabel(row) }));
+    const siblingsOf = ({ row }) => shown.filter((other) => other.row.parent === row.parent).map(({ label }) => label);
+    const look = { width: list.clientWidth || Infinity, fontFamily: getComputedStyle(list).fontFamily };
     body.style.height = `${rows.length * ROW_HEIGHT}px`;
     body.style.paddingTop = `${first * ROW_HEIGHT}px`;
-    fill(body, shown.map((row, at) => drawRow(row, first + at)));
+    fill(body, shown.map((one) => drawRow(one, siblingsOf(one), look)));
     list.setAttribute("aria-activedescendant", `${id}-${cursor}`);
   }
 
@@ -150,7 +134,7 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
     if (!row.leaf) {
       toggled.set(row.node.path, !row.open);
       rows = visibleRows(root, isOpen);
-    } else if (!holdsCurrent(row)) onChoose(likeliestKey(row.node.keys, current).id);
+    } else if (!holdsCurrent(row)) select({ key: likeliestKey(row.node.keys, current).id });
     moveTo(at);
   }
 
@@ -172,25 +156,36 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
   function onSearchKey(event) {
     const first = rows.findIndex((row) => row.leaf);
     if (first < 0 || !["Enter", "ArrowDown"].includes(event.key)) return;
-    const exact = matches.find((key) => key.text === query.trim());
+    const exact = keyNamed(matches, query);
     if (event.key === "ArrowDown") list.focus();
-    else if (exact) onChoose(exact.id);
+    else if (exact) select({ key: exact.id });
     else activate(first);
     event.preventDefault();
     event.stopPropagation();
   }
 
-  function search(text) {
-    query = text;
-    matches = [...keys.values()].filter(matcher(text));
+  function filter() {
+    const marked = [...keys.values()].filter((key) => key.marks);
+    const isNarrowed = onlyMarked || query.trim() !== "";
+    matches = (onlyMarked ? marked : [...keys.values()]).filter(matcher(query));
     root = grownTree(matches);
-    toggled.clear();
     const rowsTo = (limit) => visibleRows(root, (_, depth) => depth < limit).length;
-    openDepth = text.trim() ? Infinity : ([9, 3, 2, 1].find((d) => rowsTo(d) <= OPEN_AT_FIRST) ?? 0);
+    openDepth = isNarrowed ? Infinity : ([9, 3, 2, 1].find((d) => rowsTo(d) <= OPEN_AT_FIRST) ?? 0);
     rows = visibleRows(root, isOpen);
     const all = counted(keys.size, "key");
     const more = omitted ? `; ${grouped(omitted)} more are left out` : "";
-    fill(tally, text.trim() ? `${grouped(matches.length)} of ${all}` : all, more);
+    const narrow = button(`Only the ${grouped(marked.length)} marked`, () => select({ only_marked: !onlyMarked }), {
+      "aria-label": "Only marked keys",
+      "aria-pressed": String(onlyMarked),
+    });
+    const tally = span("tally", isNarrowed ? `${grouped(matches.length)} of ${all}` : all, more);
+    update(footer, tally, (onlyMarked || marked.length > 0) && narrow);
+  }
+
+  function search(text) {
+    query = text;
+    toggled.clear();
+    filter();
     moveTo(0);
   }
 
@@ -203,11 +198,14 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
     moveTo(rows.findIndex((row) => row.leaf && holdsCurrent(row)));
   }
 
-  function show(selection) {
-    const typing = box.getRootNode().activeElement === box;
-    const searched = selection.search !== query && !(typing && query !== null);
-    if (searched) search((box.value = selection.search));
-    if (!searched && keys.get(selection.key) === current) return;
+  function show(selection, isMarkedAnew) {
+    const typing = box.getRootNode().activeElement === box && query !== null;
+    const text = typing ? query : selection.search;
+    const isFiltered = text !== query || selection.only_marked !== onlyMarked;
+    onlyMarked = selection.only_marked;
+    if (isFiltered) search((box.value = text));
+    else if (isMarkedAnew) (filter(), draw());
+    if (!isFiltered && keys.get(selection.key) === current) return;
     current = keys.get(selection.key);
     reveal();
   }
@@ -217,7 +215,7 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
     placeholder: "Search keys",
     "aria-label": "Search keys",
     spellcheck: "false",
-    oninput: () => (search(box.value), onSearch(box.value)),
+    oninput: () => (search(box.value), select({ search: box.value })),
     onkeydown: onSearchKey,
   });
   const body = div("rows");
@@ -229,6 +227,6 @@ export function keyTree(keys, omitted, { onChoose, onSearch }) {
     onscroll: draw,
     onkeydown,
   }, body);
-  const tally = div("tally");
-  return { node: div("tree", box, list, tally), show, reveal };
+  const footer = div("tree-footer");
+  return { node: div("tree", box, list, footer), show, reveal };
 }

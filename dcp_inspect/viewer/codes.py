@@ -1,0 +1,18 @@
+"""The finding codes of a scan of all keys. The page and the viewer show those of `check` too."""
+
+from dcp_inspect.findings import Code, Codes
+
+CODES = Codes(
+    {
+        "not-finite": Code("error", "A tensor holds NaN or Inf"),
+        "differs": Code(
+            "error", "A key's values, shape or dtype differ from the other's, or only one has it"
+        ),
+        "not-judged": Code(
+            "error",
+            "Values are damaged or cannot be compared. A warning if a sound copy was read, or "
+            "the dtype has no NaN to look for",
+            "warning",
+        ),
+    }
+)
