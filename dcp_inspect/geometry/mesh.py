@@ -30,9 +30,6 @@ class _DeviceMesh(Protocol):
     def mesh(self) -> Any: ...
 
 
-MeshSpec: TypeAlias = "Mesh | int | str | Mapping[str, int] | Sequence[Any] | _Array | _DeviceMesh"
-
-
 @dataclass(frozen=True, eq=False)
 class Mesh:
     """Global ranks, arranged in the mesh's shape."""
@@ -85,6 +82,9 @@ class Mesh:
             return shape_text(self.shape)
         sizes = zip(self.names, self.shape, strict=True)
         return " × ".join(f"{printable(name, 40)}={size}" for name, size in sizes)
+
+
+MeshSpec: TypeAlias = Mesh | int | str | Mapping[str, int] | Sequence[Any] | _Array | _DeviceMesh
 
 
 def _parse(spec: Any) -> Mesh:
