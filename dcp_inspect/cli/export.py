@@ -17,6 +17,7 @@ from dcp_inspect.cli.common import (
     print_json,
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
+from dcp_inspect.cli.setting import with_values
 
 if TYPE_CHECKING:
     from dcp_inspect.export.report import ExportReport
@@ -32,6 +33,12 @@ def register(commands: Commands) -> None:
     add("--exclude", action="extend", nargs="+", metavar="GLOB", help="leave out these keys")
     add_renaming(parser)
     add("--like", metavar="BASE", help="a Hugging Face model's folder, for from_pretrained")
+    add(
+        "--set",
+        action="append",
+        metavar="KEY=VALUE",
+        help="change a plain value or a scalar tensor, as in 'optim.param_groups.*.lr=1e-5'",
+    )
     add("--dtype", help="cast floating tensors, as in bfloat16")
     add("--salvage", action="store_true", help="export what is intact; exit 1 if anything is not")
     add("--rank", type=int, help="whose copy to take where a rank-local save's copies differ")
@@ -66,6 +73,8 @@ def register(commands: Commands) -> None:
 
 def _export(args: argparse.Namespace) -> int:
     checkpoint = opened(args)
+    if args.set:
+        checkpoint = with_values(checkpoint, args)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The cast to")  # the report says it
         report = checkpoint.export(

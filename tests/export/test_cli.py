@@ -69,6 +69,38 @@ def test_bad_renames(options, words, capsys):
     assert words in capsys.readouterr().err and not os.listdir()
 
 
+def test_set_changes_values_and_nothing_else():
+    changes = {"lr": "1e-5", "betas": "[0.5, 0.75]", "amsgrad": "true", "weight_decay": "0"}
+    rules = [f"--set=optim.param_groups.*.{name}={text}" for name, text in changes.items()]
+    rules += ["--set", "optim.state.embed.weight.step = 0", "--rename", "optim.=adam."]
+    assert main(["export", SOURCE, "out", "--format", "dcp", *rules]) == 0
+    state = di.open("out").state_dict()["adam"]
+    found = [state["param_groups"][0][name] for name in changes]
+    assert repr(found) == "[1e-05, (0.5, 0.75), True, 0.0]"
+    assert repr(state["state"]["embed.weight"]["step"]) == "tensor(0.)"
+    keys = di.diff(SOURCE, "out", rename=lambda key: key.replace("optim.", "adam.")).keys
+    assert (keys.status != "equal").sum() == 5
+    columns = ["offsets", "sizes", "rank"]
+    ours, theirs = (di.open(path).shards.query("numel > 1")[columns] for path in ("out", SOURCE))
+    assert sorted(ours.to_numpy().tolist()) == sorted(theirs.to_numpy().tolist())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--set", "lr"], "KEY=VALUE"),
+        (["--set", "optim.param_groups.0.rl=1"], "No key matches"),
+        (["--set", "optim.param_groups.0.lr=1e-5x"], "no plain value of that kind"),
+        (["--set", "model.embed.weight=0"], "changes single ones"),
+        (["--set", "optim.param_groups.0.lr=1", "--keys", "model.*"], "would change nothing"),
+        (["--set", "optim.param_groups.0.lr=1", "--format", "safetensors"], "would change nothing"),
+    ],
+)
+def test_a_set_that_would_mislead_is_refused(options, words, capsys):
+    assert main(["export", SOURCE, "out", "--format", "dcp", *options]) == 2
+    assert words in capsys.readouterr().err and not os.listdir()
+
+
 def test_an_export_without_a_cast_imports_neither_torch_nor_pandas():
     script = """
 import sys

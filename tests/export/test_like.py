@@ -124,6 +124,13 @@ def test_a_tie_that_was_saved_only_as_the_head(bases, tmp_path):
     )
 
 
+def test_a_model_in_memory(bases, tmp_path):
+    model = build("tied", 1)
+    assert_loads_as(
+        di.open(model.state_dict()).export(tmp_path / "hf", like=bases / "tied").path, model
+    )
+
+
 def test_another_head_is_named(bases, tmp_path):
     weights = build("dense", 1).state_dict() | {"value_head.weight": torch.ones(1, 16)}
     report = saved(weights, tmp_path).export(tmp_path / "hf", like=bases / "dense")

@@ -142,6 +142,13 @@ def test_state_without_its_weight_is_pointed_out(options, code, words, tmp_path)
     assert list(findings.code) == [code] * bool(code) and words in "".join(findings.message)
 
 
+def test_an_edit_that_fuses_only_the_weights_is_pointed_out(tmp_path):
+    state = trained(tmp_path)[0].state_dict(lazy=True)
+    state["model"]["fused"] = torch.cat([state["model"].pop(f"layers.{n}.weight") for n in (1, 2)])
+    (finding,) = di.open(state).export(tmp_path / "new", "dcp").findings.itertuples()
+    assert finding.code == "optimizer-misfit" and "'layers.2.weight'" in finding.message
+
+
 @pytest.mark.parametrize("numbered", [False, True])
 def test_state_of_another_shape_is_pointed_out(numbered, tmp_path):
     job = Job(count=1)

@@ -1,0 +1,78 @@
+"""`export --set KEY=VALUE`."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.wording import printable, quoted
+
+if TYPE_CHECKING:
+    from dcp_inspect.checkpoint import Checkpoint
+
+_JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
+_PLAIN = (type(None), bool, int, float, str, tuple, list)
+
+
+def with_values(source: Checkpoint, args: argparse.Namespace) -> Checkpoint:
+    """Each KEY is a key or a glob of the source. One that would change nothing is an error."""
+    from dcp_inspect import checkpoint
+    from dcp_inspect.keys.selecting import nest
+
+    index = source._index
+    exported = {*source.keys(args.keys)} - {*(source.keys(args.exclude) if args.exclude else ())}
+    exported -= index.objects.keys() if args.format == "safetensors" else set()
+    state = source.state_dict(flat=True, rank=args.rank, lazy=True)
+    for rule in args.set:
+        pattern, equals, text = (part.strip() for part in rule.partition("="))
+        if not pattern or not equals:
+            raise UsageError(f"--set takes KEY=VALUE, and not {quoted(rule)}.")
+        if not (keys := [key for key in source.keys(pattern) if key in exported]):
+            raise UsageError(
+                f"--set would change nothing, since {quoted(pattern)} is not exported. Select it, "
+                "and for a value that is no tensor use --format dcp or torch."
+            )
+        for key in keys:
+            change = _scalar_like if key in index.tensors else _value_like
+            state[key] = change(key, state[key], text)
+    args.rank = None  # its copies have been chosen
+    return checkpoint.open(nest(state, index.paths))
+
+
+def _value_like(key: str, old: Any, text: str) -> Any:
+    """The old value's type says how to read the text, so that a typing error is no new string."""
+    new: Any = text
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        new = ast.literal_eval(_JSON_WORDS.get(text, text))
+    if type(old) is str:
+        return new if new is None or type(new) is str else text
+    if type(old) is float and type(new) is int:
+        return float(new)
+    if type(old) in (tuple, list) and type(new) in (tuple, list):
+        return type(old)(new)
+    # A setting such as weight_decay=0 is an int only by chance.
+    fits = type(new) is type(old) or old is None or new is None
+    if type(old) in _PLAIN and (fits or (type(old), type(new)) == (int, float)):
+        return new
+    raise UsageError(
+        f"{quoted(key)} is {printable(repr(old), 60)}, and {quoted(text)} is no plain value of "
+        "that kind. Edit state_dict(lazy=True) for anything else."
+    )
+
+
+def _scalar_like(key: str, old: Any, text: str) -> Any:
+    import torch
+
+    if old.numel() != 1:
+        raise UsageError(
+            f"{quoted(key)} is a tensor of {old.numel():,} values, and --set changes single ones. "
+            "Edit state_dict(lazy=True) instead."
+        )
+    value = _value_like(key, before := old.item(), text)
+    with suppress(RuntimeError, TypeError):  # too large for the dtype
+        if type(value) is type(before):
+            return torch.full(old.shape, value, dtype=old.dtype)
+    raise UsageError(f"{quoted(key)} is a {old.dtype} tensor, which cannot hold {quoted(text)}.")
