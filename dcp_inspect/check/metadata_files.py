@@ -83,7 +83,7 @@ def _report_conflicts(exam: Examination) -> None:
 
 
 def _check_rank_local(exam: Examination) -> None:
-    described = {names.writing_rank(name) for name in exam.index.metadata_files}
+    described = {names.writing_rank(n.removesuffix(".tmp")) for n in exam.index.metadata_files}
     traces = [name for name in exam.listing if name.endswith((".distcp", ".metadata.tmp"))]
     last = max(rank or 0 for rank in (*described, *map(names.writing_rank, traces)))
     if absent := sorted(set(range(last + 1)) - described):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,6 +19,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import dcp_inspect as di
+from dcp_inspect.check.recovery import evidence
+from dcp_inspect.check.recovery.closeness import placing
 from dcp_inspect.cli import main
 from tests import corpus, versions
 
@@ -190,6 +193,37 @@ def test_items_that_changed_places_are_withheld(order, moved, shape, tmp_path):
     )
     with pytest.raises(di.DamageError, match="another key's"):
         ckpt.read(moved.split()[0])
+
+
+def test_no_permutation_of_a_real_run_is_called_proven(trained):
+    rng = random.Random(0)
+    states = [di.open(trained / f"step_{step}").state_dict(flat=True) for step in STEPS]
+    for new, shape in itertools.product(states[1:], [(32,), (32, 32), (3,)]):
+        keys = [key for key, value in new.items() if getattr(value, "shape", None) == shape]
+        old, found = (torch.stack([s[k].ravel() for k in keys]).double() for s in (states[0], new))
+        for _ in range(30):
+            order, moved = np.arange(len(keys)), rng.sample(range(len(keys)), rng.choice([2, 3]))
+            order[moved] = moved[1:] + moved[:1]
+            proven = placing(found.numpy()[order], old.numpy(), order).proven
+            assert not proven[moved].any() and (proven.any() or len(keys) == 3)
+
+
+def test_crowds_are_compared_by_rank_and_by_key(run, trained, monkeypatch):
+    monkeypatch.setattr(evidence, "_CROWD", 3)
+    assert di.diff(di.recover(run / "step_11"), trained / "step_11").equal
+    swap = {key: drifted(2)[key] for key in [*"bacde", "tokens", "epoch", "name"]}
+    assert {*"cd"} == {*"abcd"} & {*di.recover(killed(run.parent, swap)).check().intact_keys}
+
+
+def test_a_rank_local_save_that_one_rank_did_not_finish(tmp_path):
+    for step in (1, 2):
+        di.testing.healthy(tmp_path / f"step_{step}", drifted(step), ranks=2, rank_local=True)
+    truth = shutil.copytree(tmp_path / "step_2", tmp_path / ".truth")
+    (own := tmp_path / "step_2" / "__1.metadata").rename(f"{own}.tmp")
+    for _ in ("complete", "cut"):
+        ckpt = di.recover(tmp_path / "step_2")
+        assert di.diff(ckpt, truth).equal and ckpt.check(deep=True).ok
+        os.truncate(f"{own}.tmp", 99)
 
 
 def test_a_cut_file_with_a_new_first_key_gives_no_shifted_values(tmp_path):

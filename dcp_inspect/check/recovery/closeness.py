@@ -1,8 +1,8 @@
 """Have items of one shape changed places? Compare each with every predecessor of that shape.
 
 Values are compared by their distance. Samples that are large enough are also compared by their
-pattern, which says of each element whether it is above the median. That survives a change of scale,
-as in Adam's moments, and one outlier cannot decide it.
+direction, which survives a change of scale as in Adam's moments; and by their pattern, which says
+of each element whether it is above the median, so that one outlier cannot decide it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from dcp_inspect.geometry.boxes import Ints
 Samples = NDArray[np.float64]
 
 PATTERN_ELEMENTS = 32
-_CLOSER, _CLOSER_WITH_FEW_ELEMENTS = 0.5, 0.25
+# The share of the next distance that an item's own may be, from this many different values on.
+_CLOSER = {0: 0.25, 8: 0.5, 24: 0.7}
+_ROUNDS = 3
 _SAME_PATTERN = 0.6
 _PAIRS_AT_ONCE = 2**21
 
@@ -47,12 +49,31 @@ def placing(found: Samples, before: Samples, contents: Ints) -> Placing:
 
     `contents` is equal for items with equal bytes, whose places it does not matter to tell apart.
     """
+    count = len(found)
+    result = Placing(np.zeros(count, bool), np.full(count, -1), np.zeros(count, bool))
+    # A place that is settled is no longer a rival for the others.
+    for _ in range(_ROUNDS):
+        left = np.flatnonzero(~result.proven)
+        places = np.append(left, np.arange(count, len(before)))
+        # Equal items in all the places that are left cannot be in the wrong ones.
+        if len(set(contents[left].tolist())) <= 1 and (len(left) != 1 or len(places) == 1):
+            return Placing(np.ones(count, bool), np.full(count, -1), np.zeros(count, bool))
+        proven, belongs_at, by_pattern = _round(found[left], before[places], contents[left])
+        result.proven[left], result.by_pattern[left] = proven, by_pattern
+        result.belongs_at[left] = np.where(belongs_at < 0, -1, places[belongs_at])
+        if not proven.any():
+            break
+    return result
+
+
+def _round(found: Samples, before: Samples, contents: Ints) -> Placing:
     count, width = found.shape
     places = np.arange(count)
     # Gram matrices lose what is small beside the largest, so what is common to all is taken out.
     centre = np.median(before, axis=0)
     values = _nearest(found - centre, before - centre, contents, _distances)
-    closer = _CLOSER if width >= PATTERN_ELEMENTS else _CLOSER_WITH_FEW_ELEMENTS
+    variety = 1 + np.count_nonzero(np.diff(np.sort(found)), axis=1)
+    closer = np.array([*_CLOSER.values()])[np.searchsorted([*_CLOSER], variety, "right") - 1]
     proven = values.own < closer * np.minimum(values.rival, values.claimant)
     # Where one item fits another's place better than its own, neither place is certain.
     proven &= ~np.isin(places, values.rival_place[values.rival < closer * values.own])
@@ -64,15 +85,14 @@ def placing(found: Samples, before: Samples, contents: Ints) -> Placing:
         chance = (2 + sqrt(4 * log(len(before)))) / sqrt(width)
         lead = np.minimum(np.minimum(shapes.rival, shapes.claimant), 1 - chance) - shapes.own
         proven |= lead > 2 / sqrt(width)
+        # Unrelated directions are about 1.4 apart.
+        angles = _nearest(_directions(found), _directions(before), contents, _distances)
+        proven |= angles.own < closer * np.minimum(np.minimum(angles.rival, angles.claimant), 1.3)
         taken = np.isin(shapes.rival_place, places[proven])
         by_pattern = 1 - shapes.rival > np.maximum(_SAME_PATTERN, abs(1 - shapes.own) + chance)
         by_pattern &= ~proven & ~taken
         belongs_at = np.where(by_pattern, shapes.rival_place, belongs_at)
     belongs_at[proven] = -1
-    # Equal items in all the places that are left cannot be in the wrong ones.
-    left = contents[~proven]
-    if len(set(left.tolist())) == 1 and (len(left) > 1 or len(before) == count):
-        return Placing(np.ones(count, bool), np.full(count, -1), np.zeros(count, bool))
     return Placing(proven, belongs_at, by_pattern)
 
 
@@ -103,10 +123,15 @@ def _distances(first: Samples, second: Samples) -> Samples:
 
 
 def _patterns(samples: Samples) -> Samples:
-    signs = np.sign(samples - np.median(samples, axis=1, keepdims=True))
-    signs -= signs.mean(axis=1, keepdims=True)
-    patterns: Samples = signs / np.maximum(np.linalg.norm(signs, axis=1, keepdims=True), 1e-9)
-    return patterns
+    return _directions(np.sign(samples - np.median(samples, axis=1, keepdims=True)))
+
+
+def _directions(samples: Samples) -> Samples:
+    """Centred and of length 1, or all zero for a constant."""
+    varying = samples - samples[:, :1]
+    varying -= varying.mean(axis=1, keepdims=True)
+    directions: Samples = varying / np.maximum(np.linalg.norm(varying, axis=1)[:, None], 1e-300)
+    return directions
 
 
 def _cycles(moves: Ints) -> Ints:
