@@ -52,3 +52,9 @@ def test_a_notebook_has_outputs_and_no_local_path(notebook):
     assert all(cell["execution_count"] for cell in cells)
     assert any(cell["outputs"] for cell in cells)
     assert not re.findall(r"(?<![\w.+/])/(?:tmp|home|root|work|usr)/\w+", text)
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+def test_no_notebook_deletes_the_files_under_a_widget(notebook):
+    code = "".join("".join(cell["source"]) for cell in json.loads(notebook.read_bytes())["cells"])
+    assert not re.search(r"\.explore\(.*(\.cleanup\(|rmtree\()", code, re.DOTALL)
