@@ -81,7 +81,7 @@ class LaunchMonitor:
                 self._pids[rank] = pid
             case Devices():
                 self._ready[rank] = event
-            case protocol.Output(stream, data):
+            case protocol.Printed(stream, data):
                 self.relay.feed(rank, stream, data)
             case protocol.Returned():
                 self._returned.add(rank)

@@ -62,7 +62,7 @@ class Started(NamedTuple):
     pid: int
 
 
-class Output(NamedTuple):
+class Printed(NamedTuple):
     stream: Stream
     data: bytes
 
@@ -84,4 +84,4 @@ class Exited(NamedTuple):
     code: int  # negative for a signal
 
 
-Event = Started | Devices | Output | Returned | Raised | Exited
+Event = Started | Devices | Printed | Returned | Raised | Exited

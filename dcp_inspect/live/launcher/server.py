@@ -19,7 +19,7 @@ from typing import Any
 
 import torch.multiprocessing as mp
 
-from dcp_inspect.live.launcher.protocol import Event, Exited, LaunchOrder, Output, Started, Stream
+from dcp_inspect.live.launcher.protocol import Event, Exited, LaunchOrder, Printed, Started, Stream
 from dcp_inspect.live.launcher.rank import run_rank
 from dcp_inspect.values.torch_private import import_dynamo
 
@@ -93,7 +93,7 @@ class _RankProcess:
         for reader, stream in list(self.streams.items()):
             with suppress(BlockingIOError):
                 if data := os.read(reader, 1 << 20):
-                    events.append(Output(stream, data))
+                    events.append(Printed(stream, data))
                 else:
                     del self.streams[reader]
         return events
