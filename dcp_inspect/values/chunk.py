@@ -70,6 +70,9 @@ class Chunk:
             selection = Selection.whole(self.spec.shape)
         if not output.size:
             return
+        if self.source.held is not None and output.shape == self.spec.shape and self.is_plain():
+            output[...] = np.ndarray(output.shape, output.dtype, self.source.held, self.start)
+            return
         strides = [a * b for a, b in zip(self.spec.strides, selection.steps, strict=True)]
         first = self.spec.storage_offset + _dot(selection.starts, self.spec.strides)
         if self.source.held is not None:
@@ -97,7 +100,7 @@ class Chunk:
 
     def _fill(self, output: Raw, first: int, strides: list[int], summed: PartialCrc | None) -> None:
         width, store = output.itemsize, self.source.store
-        if output.flags.c_contiguous and _is_row_major(output.shape, strides):
+        if output.flags.c_contiguous and _is_row_major(output.shape, tuple(strides)):
             buffer = output.reshape(-1).view(np.uint8).data
             step = min(BLOCK_BYTES, BLOCKS_PER_SLAB * store.block_bytes)
             for at in range(0, len(buffer), step):
@@ -128,7 +131,8 @@ def _dot(offsets: Sequence[int], strides: Sequence[int]) -> int:
     return sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
 
 
-def _is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
+@lru_cache(maxsize=512)
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     pairs = zip(shape, strides, row_major_strides(shape), strict=True)
     return all(size < 2 or stride == dense for size, stride, dense in pairs)
 

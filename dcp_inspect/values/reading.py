@@ -79,8 +79,9 @@ class Reading:
         value: T = self._kept[id(owner), name][1]
         return value
 
-    def forget(self, owner: object, name: str) -> None:
-        self._kept.pop((id(owner), name), None)
+    def forget(self, owner: object, name: str) -> Any:
+        """Returns what was kept, or None."""
+        return self._kept.pop((id(owner), name), (None, None))[1]
 
     def bytes_of(self, stored: StoredItem) -> ItemBytes:
         return self._folder(stored.snapshot).fetched.bytes_of(stored.item)

@@ -68,21 +68,23 @@ class _Batch:
 
     def run(self) -> list[tuple[Any, list[OpenChecksum]]]:
         # Slices of items are not worth the whole items, unless those have to be verified.
-        ahead = (stored for unit in self.units for stored in unit.stored_items())
-        small = sum(s.item.file_length for u in self.units for s in u.stored_items())
-        worthwhile = self.verify or small < 2 * self.nbytes + 2048 * len(self.units)
+        ahead = [stored for unit in self.units for stored in unit.stored_items()]
+        stored_bytes = sum(stored.item.file_length for stored in ahead)
+        worthwhile = self.verify or stored_bytes < 2 * self.nbytes + 2048 * len(self.units)
         with files_kept_open():
             reading = Reading(ahead if worthwhile else (), self.verify, self.scratch)
-            return [self._answer(unit, reading) for unit in self.units]
+            try:
+                return [self._answer(unit, reading) for unit in self.units]
+            finally:
+                reading.end_unit()
 
     def _answer(self, unit: Unit[Any, Any], reading: Reading) -> tuple[Any, list[OpenChecksum]]:
         try:
             return self.work(unit, reading), reading.end_unit()
         except UNREADABLE as error:
             error.__context__ = None  # as its traceback, this would keep buffers alive
-            return error.with_traceback(None), []
-        finally:
             reading.end_unit()
+            return error.with_traceback(None), []
 
 
 @contextmanager
@@ -208,7 +210,7 @@ def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
 def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
     """Read each source into its array."""
     units = [
-        Unit([part], output[slices(box)])
+        Unit([part], output if part is source else output[slices(box)])
         for source, output in targets
         if output.size
         for part, box in natural_parts(source)

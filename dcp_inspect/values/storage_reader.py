@@ -14,6 +14,7 @@ from torch.futures import Future
 
 from dcp_inspect.errors import NoOneValueError, UnsupportedError, UsageError
 from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, slices
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.in_memory.objects import likeness, serialized
@@ -47,6 +48,7 @@ class VerifyingReader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
+    @collector_paused()
     def read_metadata(self) -> md.Metadata:
         """Each tensor is one chunk, so a rank asks for each of its shards once, wherever it is."""
         index = self._reader.index
@@ -72,6 +74,7 @@ class VerifyingReader(StorageReader):
         done.set_result(None)
         return done
 
+    @collector_paused()
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [(i, self._source(i)) for i in plan.items if i.type != LoadItemType.BYTE_IO]

@@ -48,8 +48,10 @@ class Shard(Source):
 
     def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
         if box[1] == self.shape:
-            self._read(self._chunk(reading, self.is_whole), output, self.selection, reading)
-        elif reading.kept(self, "by rows", lambda: self._reads_by_rows(reading)):
+            chunk = reading.forget(self, "chunk") or reading.chunk(self.stored, self.is_whole)
+            self._read(chunk, output, self.selection, reading)
+            return
+        if reading.kept(self, "by rows", lambda: self._reads_by_rows(reading)):
             part = self.selection.narrowed(Selection.box(*box))
             self._read(self._chunk(reading), output, part, reading)
         else:
@@ -180,8 +182,9 @@ def stored_source(
         _require_known_shape(index, tensor)
         selection = Selection.whole(tensor.shape)
         is_one_chunk = len(tensor.chunks) == 1 and all(tensor.shape)
-        if is_one_chunk and tensor.chunks.box(0) == (selection.starts, tensor.shape):
-            return Shard.of(locate(index.chunk_item(tensor, 0)), selection)
+        only = index.chunk_item(tensor, 0) if is_one_chunk else None
+        if only and (only.offsets, only.sizes) == (selection.starts, tensor.shape):
+            return Shard(tensor.shape, tensor.dtype, locate(only), selection)
     projected = selection.project(tensor.chunks)
     rows = np.flatnonzero(projected.sizes.all(axis=1)).tolist()
     found = zip((index.chunk_item(tensor, row) for row in rows), projected[rows], strict=True)

@@ -114,6 +114,8 @@ def _ending_an_entry(handler: Handler) -> Handler:
             position += 1
         if machine.data[position] in _AFTER_ENTRY and machine.outer:
             position = machine.pass_over_entries(position)
+        elif machine.data[position] == 0x61:  # APPEND, as after a tensor's only chunk
+            machine.note_field_names()
         return position
 
     return hooked
@@ -181,10 +183,13 @@ class RunMachine(Machine, Deferred):
             raise InDoubt from None
         return self.memo[index]
 
+    def note_field_names(self) -> None:
+        if type(last := self.stack[-1]) is Placeholder and type(last.saved_state) is dict:
+            self._field_names.update(last.saved_state)
+
     def pass_over_entries(self, position: int) -> int:
         stack, around = self.stack, self.outer[-1]
-        if type(stack[-1]) is Placeholder and type(stack[-1].saved_state) is dict:
-            self._field_names.update(stack[-1].saved_state)
+        self.note_field_names()
         if len(around) < 2 or type(around[-2]) is not str or type(around[-1]) not in (list, dict):
             return position
         width = 1 if type(around[-1]) is list else 2
