@@ -1,8 +1,11 @@
 """The corpus of real checkpoints, each with its ground truth."""
 
 import json
+import os
 import shutil
 from pathlib import Path
+
+import pytest
 
 DATA = Path(__file__).parent / "data"
 CORPUS = DATA / "corpus"
@@ -78,3 +81,15 @@ def save(state, folder, **options):
         options["storage_writer"] = dcp.FileSystemWriter(folder, sync_files=False)
     dcp.save(state, **options)
     return Path(folder)
+
+
+def hub_model(name):
+    """The folder of a pretrained model. Outside CI, a test skips if it does not download."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"could not download {name}: {type(error).__name__}")

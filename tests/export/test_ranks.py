@@ -1,6 +1,5 @@
 """Exports against real ranks: stock `dcp.load` on other meshes, and a real transformers model."""
 
-import os
 import shutil
 
 import pytest
@@ -89,15 +88,9 @@ def save_with_fsdp2(pretrained, folder):
 
 
 def test_from_pretrained_gives_the_same_logits(tmp_path):
-    from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM
 
-    try:
-        pretrained = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])
-    except Exception as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"could not download {MODEL}: {type(error).__name__}")
+    pretrained = corpus.hub_model(MODEL)
     di.launch(save_with_fsdp2, 2, (pretrained, str(tmp_path / "ckpt")), timeout=600, device="cpu")
     ckpt = di.open(tmp_path / "ckpt")
     assert set(ckpt.tensors.shards) == {2}
