@@ -159,7 +159,7 @@ def render(plot: Plot, ax: Axes | None = None) -> Figure:
 
 
 def _header(plot: Plot, width: float) -> Drawing:
-    title = paragraph(plot.title, width, _TITLE_SIZE, INK, bold=True, most=2)
+    title = paragraph(plot.title, width, _TITLE_SIZE, INK, bold=True, most=12)
     facts = (paragraph(fact, width, BODY, INK, most=3) for fact in plot.facts)
     warnings = (paragraph(text, width, BODY, DAMAGE_COLOR, most=3) for text in plot.warnings)
     return stacked([title, *facts, *warnings], 1.5)

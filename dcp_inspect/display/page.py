@@ -15,6 +15,7 @@ from importlib.resources import files
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
 
+from dcp_inspect.display.abbreviating import Abbreviator
 from dcp_inspect.wording import printable, prose
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 Tone = Literal["plain", "good", "info", "warning", "error"]
 MAX_ROWS = 30
-_MAX_CELL = 120
+_MAX_COLUMN = 80
+_MAX_TEXT_CELL = 1000
 _MAX_PARAGRAPH = 4000
 _TEXT_WIDTH = 100
 
@@ -102,12 +104,18 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _cell(value: object, limit: int | None = _MAX_CELL) -> str:
+def _cell(value: object) -> str:
     if value is None:
         return "-"
     if _is_number(value):
         return f"{value:,}" if isinstance(value, Integral) else f"{value:.4g}"
-    return printable(value, limit)
+    return printable(value)
+
+
+def _shortened(rows: Sequence[Sequence[str]], limit: int) -> list[list[str]]:
+    """A long cell keeps what tells it from the others of its column."""
+    columns = [Abbreviator(column) for column in zip(*rows, strict=True)]
+    return [[fit(cell, limit) for fit, cell in zip(columns, row, strict=True)] for row in rows]
 
 
 def _numeric_columns(table: Table) -> list[bool]:
@@ -143,15 +151,20 @@ def _width(text: str) -> int:
 
 
 def _text_table(table: Table) -> str:
-    # Long enough to leave real keys whole, since people copy them from a terminal.
-    rows = [[_cell(value, 1000) for value in row] for row in [table.columns, *table.rows]]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    numeric = _numeric_columns(table)
+    """People copy keys from a terminal, so a long one stays whole, and its row goes on below."""
+    cells = [list(map(_cell, row)) for row in [table.columns, *table.rows]]
+    rows, numeric = _shortened(cells, _MAX_TEXT_CELL), _numeric_columns(table)
+    columns = zip(*(map(_width, row) for row in rows), strict=True)
+    widths = [max((n for n in column if n <= _MAX_COLUMN), default=0) for column in columns]
     lines = [prose(table.title)] if table.title else []
     for row in rows:
-        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [p + c if n else c + p for c, p, n in zip(row, padding, numeric, strict=True)]
-        lines.append(("  " + "  ".join(cells)).rstrip())
+        line, indent = "", 0
+        for cell, width, is_number in zip(row, widths, numeric, strict=True):
+            padding, indent = " " * (width - _width(cell)), indent + 2 + width
+            line += f"  {padding}{cell}" if is_number else f"  {cell}{padding}"
+            if _width(cell) > width:
+                line += "\n" + " " * indent
+        lines.append(line.rstrip())
     if table.omitted:
         lines.append(f"  … and {table.omitted:,} more")
     return "\n".join(lines)
@@ -179,13 +192,19 @@ def _html_note(note: Note) -> str:
 def _html_table(table: Table) -> str:
     classes = [' class="dcpi-number"' if numeric else "" for numeric in _numeric_columns(table)]
 
-    def row(tag: str, values: Sequence[object]) -> str:
-        pairs = zip(classes, values, strict=True)
-        return f"<tr>{''.join(f'<{tag}{c}>{escape(_cell(v))}</{tag}>' for c, v in pairs)}</tr>"
+    whole = [list(map(_cell, row)) for row in [table.columns, *table.rows]]
+    shown = _shortened(whole, _MAX_COLUMN)
 
-    body = "".join(row("td", values) for values in table.rows)
+    def row(tag: str, number: int) -> str:
+        cells = []
+        for style, text, short in zip(classes, whole[number], shown[number], strict=True):
+            title = "" if short == text else f' title="{escape(printable(text, _MAX_PARAGRAPH))}"'
+            cells.append(f"<{tag}{style}{title}>{escape(short)}</{tag}>")
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(row("td", number) for number in range(1, len(whole)))
     more = f'<div class="dcpi-detail">… and {table.omitted:,} more</div>' if table.omitted else ""
-    drawn = f"<table><thead>{row('th', table.columns)}</thead><tbody>{body}</tbody></table>{more}"
+    drawn = f"<table><thead>{row('th', 0)}</thead><tbody>{body}</tbody></table>{more}"
     if not table.title:
         return drawn
     state = "" if table.folded else " open"

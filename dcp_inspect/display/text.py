@@ -11,6 +11,7 @@ from matplotlib import get_data_path
 from matplotlib.font_manager import FontProperties, get_font
 from matplotlib.textpath import TextToPath
 
+from dcp_inspect.display.abbreviating import Abbreviator
 from dcp_inspect.wording import printable
 
 LINE_HEIGHT = 1.35  # in font sizes
@@ -36,13 +37,15 @@ def text_width(text: str, size: float, bold: bool = False) -> float:
     return size * _HINTING_SLACK * sum(_advance(character, bold) for character in text)
 
 
-def elided(text: str, width: float, size: float, bold: bool = False) -> str:
-    """Drawable, and without as much of its middle as it takes to fit."""
-    whole = shown = drawable(text)
-    limit = len(whole)
-    while limit > 1 and (needed := text_width(shown, size, bold)) > width:
-        limit = max(1, min(limit - 1, int(limit * width / needed) + 1))
-        shown = printable(whole, limit)
+def elided(
+    text: str, width: float, size: float, bold: bool = False, among: Abbreviator | None = None
+) -> str:
+    """Drawable, and shortened until it fits. It keeps what tells it from the names of `among`."""
+    among, limit = among or Abbreviator(), _LONGEST_TEXT
+    while (needed := text_width(shown := drawable(among(text, limit)), size, bold)) > width:
+        if (length := min(limit, len(printable(text)))) <= 1:
+            break
+        limit = max(1, min(length - 1, int(length * width / needed) + 1))
     return shown
 
 

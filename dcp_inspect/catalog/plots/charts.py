@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.plots.mesh import DAMAGED, RankTotals
 from dcp_inspect.compare.survey import FAULTS
+from dcp_inspect.display.abbreviating import Abbreviator
 from dcp_inspect.display.colors import CONTENT_COLORS, DAMAGE_COLOR
 from dcp_inspect.display.drawing import Floats, Room
 from dcp_inspect.display.figure import LITERAL, Chart, byte_ticks
@@ -131,7 +132,7 @@ def layers_figure(frame: pd.DataFrame, stat: str, ax: Axes | None) -> Figure:
     chart = Chart(ax, Room(760.0, 130 + _ROW * np.clip(len(series), 14, 30)))
     ax, most = chart.ax, max(int((chart.room.height - (60 if ax else 130)) // _ROW), 1)
     shown = sorted(series, key=lambda one: (not one.faulty, None in one.by_layer))[:most]
-    names, drawn = _fitted((one.name for one in shown), chart), [np.empty(0)]
+    names, drawn = _fitted([one.name for one in shown], chart), [np.empty(0)]
     # Seven markers, so that no two lines look alike when the colours come round again.
     for one, name, marker in zip(shown, names, cycle("os^vD<>")):
         layers = sorted(one.by_layer, key=lambda layer: layer or 0)
@@ -175,5 +176,6 @@ def _choose_scale(ax: Axes, values: Floats) -> None:
         ax.locator_params("y", numticks=6)
 
 
-def _fitted(names: Iterable[str], chart: Chart) -> list[str]:
-    return [elided(name, 0.38 * chart.room.width, 8.5) for name in names]
+def _fitted(names: list[str], chart: Chart) -> list[str]:
+    among = Abbreviator(names)
+    return [elided(name, 0.38 * chart.room.width, 8.5, among=among) for name in names]

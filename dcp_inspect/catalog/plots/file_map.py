@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.display.abbreviating import Abbreviator
 from dcp_inspect.display.colors import CONTENT_COLORS, INK, PAPER, text_color, tint
 from dcp_inspect.display.drawing import (
     CLASH,
@@ -24,7 +25,7 @@ from dcp_inspect.display.drawing import (
     widened,
 )
 from dcp_inspect.display.figure import Plot, render, room_in
-from dcp_inspect.display.text import SMALL, drawable, text_width
+from dcp_inspect.display.text import SMALL, elided, text_width
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import IN_SAFETENSORS
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage, intersect
@@ -139,23 +140,15 @@ def _name_items(
     """Each item is named once, in the widest of its parts."""
     wide = np.flatnonzero(rects[:, 2] >= _NARROWEST_LABEL)
     widest = {int(items[at]): at for at in wide[np.argsort(rects[wide, 2])]}
+    among = Abbreviator(file.keys)
     for item, at in widest.items():
         box, key = Rect(*rects[at]), file.keys[item]
         size = byte_size(int(file.spans.sizes[item, 0]))
-        wordings = [[_ending(key, box.width - 4), size]]
+        wordings = [[elided(key, box.width - 4, SMALL, among=among), size]]
         hatched = len(file.overlaps) or file.spans.ends[item, 0] > (file.size or 0)
         drawing.label_box(
             box, wordings, text_color(fills[at]), fills[at] if hatched else None, (SMALL,)
         )
-
-
-def _ending(key: str, width: float) -> str:
-    """Neighbours in a file share the start of their keys, so that is what is left out."""
-    text = shown = drawable(key)
-    while text and text_width(shown, SMALL) > width:
-        text = text.partition(".")[2] if "." in text[:20] else text[max(len(text) // 8, 1) :]
-        shown = f"…{text}"
-    return shown
 
 
 def _facts(file: FileMap, key: str | None) -> Iterator[str]:
