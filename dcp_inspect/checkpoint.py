@@ -53,7 +53,7 @@ class Checkpoint:
     def __init__(self, store: Store, index: Index, mesh: MeshSpec | None = None) -> None:
         self._store, self._index = store, index
         self._reader = Reader(store, index)
-        self._inventory = Inventory(index, mesh)
+        self._inventory = Inventory(index, mesh, self._reader)
         if mesh is not None:
             self._inventory.layouts  # noqa: B018 - a mesh that does not fit is refused at once
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, counted by tensor, item, file and rank. It needs only the index."""
+"""What a checkpoint holds, by tensor, item, file and rank. The frames need only the index."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.catalog.layouts import Layouts
+from dcp_inspect.catalog.megatron import COMMON_STATE, megatron_trace
 from dcp_inspect.display.frames import RANK, TEXT, make_frame, objects, rows_frame, shared_tuples
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dtypes import item_size
@@ -18,6 +19,8 @@ from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.keys.roles import ROLES, tensor_roles
+from dcp_inspect.values.peeking import entries
+from dcp_inspect.values.reader import Reader
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,10 +60,20 @@ class Inventory:
 
     index: Index
     declared_mesh: MeshSpec | None = None
+    reader: Reader | None = None  # for what is more than a frame
 
     @cached_property
     def layouts(self) -> Layouts:
-        return Layouts(self.index, self.declared_mesh)
+        """Unlike the frames, these also use the arguments that Megatron saves in a small file."""
+        if self.reader and self.declared_mesh is None and megatron_trace(self.index):
+            saved = dict(entry for name in COMMON_STATE for entry in entries(self.reader, name))
+            if arguments := {path[-1]: v for path, v in saved.items() if path[-2:-1] == ("args",)}:
+                return Layouts(self.index, None, self.roles, arguments)
+        return self._metadata_layouts
+
+    @cached_property
+    def _metadata_layouts(self) -> Layouts:
+        return Layouts(self.index, self.declared_mesh, self.roles)
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -82,13 +95,17 @@ class Inventory:
         of_objects = objects(key for key, rows in self.index.objects.items() for _ in rows)
         return np.concatenate([self._for_chunks(objects(self.index.tensors)), of_objects])
 
-    def tensor_rows(self, keys: Iterable[str]) -> list[tuple[Any, ...]]:
-        """Rows in the order of TENSORS."""
-        rows = []
+    def tensor_rows(self, keys: Iterable[str], shown: bool = False) -> list[tuple[Any, ...]]:
+        """Rows in the order of TENSORS, for the frame or as a summary shows them."""
+        rows, layouts = [], self.layouts if shown else self._metadata_layouts
         for key in keys:
-            tensor, layout = self.index.tensors[key], self.layouts[key]
+            tensor, layout = self.index.tensors[key], layouts[key]
             stored = (tensor.shape, tensor.dtype, tensor.numel, tensor.nbytes, len(tensor.chunks))
-            inferred = (layout.grid, *layout.pair, layout.evidence)
+            inferred = (
+                layout.grid,
+                *layout.pair,
+                layout.shown_evidence if shown else layout.evidence,
+            )
             rows.append((key, *stored, *inferred, self.roles[key]))
         return rows
 

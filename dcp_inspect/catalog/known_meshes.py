@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
+from math import prod
 
 import numpy as np
 
@@ -23,9 +24,10 @@ def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
     world = search.world_size
     if index.world_size is None:
         return JobMesh.of(mesh, named_stage_axes(mesh))
-    if search.stages > 1 and mesh.size * search.stages == world and mesh.is_row_major:
+    stages = search.stages.size if prod(search.stages) == world else 1  # if they are outermost
+    if stages > 1 and mesh.size * stages == world and mesh.is_row_major:
         names = ("stage", *mesh.names) if mesh.names else None
-        return JobMesh.of(Mesh.row_major((search.stages, *mesh.shape), names), (0,), stacked=True)
+        return JobMesh.of(Mesh.row_major((stages, *mesh.shape), names), (0,), stacked=True)
     if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
         raise UsageError(
             f"The mesh {mesh} has {counted(mesh.size, 'rank')}, but the files show that "
@@ -38,7 +40,7 @@ def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
             f"The mesh {mesh} lacks {rank_list(absent)} of the {world:,} that saved this "
             "checkpoint. Give global ranks, counted from 0."
         )
-    looks_staged = not mesh.names and mesh.shape[0] == search.stages > 1 and mesh.is_row_major
+    looks_staged = not mesh.names and mesh.shape[0] == stages > 1 and mesh.is_row_major
     return JobMesh.of(mesh, (0,) if looks_staged else named_stage_axes(mesh))
 
 

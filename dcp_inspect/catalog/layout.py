@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from math import prod
 from numbers import Integral
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from dcp_inspect.geometry.candidates import (
     writer_holdings,
 )
 from dcp_inspect.geometry.grid import Grid, Shape
+from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.wording import counted, number_runs, rank_list, region, shape_text
 
@@ -33,18 +35,8 @@ if TYPE_CHECKING:
 Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
 _HOLDERS = {"rank": RANK, "offsets": "object", "sizes": "object", "wrote": "bool"}
 _MAX_CANDIDATES = 12
+_MAX_COMPARED = 24
 _MAX_SPELLED_RANKS = 32
-_SUPPORT = {
-    "declared": "These placements on the declared mesh reproduce the chunks.",
-    "inferred": (
-        "Only this layout reproduces the chunks, among row-major meshes of up to three "
-        "dimensions. A mesh with permuted ranks could look the same."
-    ),
-    "ambiguous": (
-        "Several layouts reproduce the chunks; the first is the plainest that agrees with the "
-        "other tensors. Pass mesh= if you know the mesh."
-    ),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +48,29 @@ class TensorLayout:
     likeliest: Candidate | None
     search: Callable[[], Iterable[Candidate]]
     explain: Callable[[TensorLayout], str]
+    suggest: Callable[[], Mesh | None]
+
+    @cached_property
+    def ambiguity_matters(self) -> bool:
+        """Whether the candidates differ in who held what, and not only in how they group ranks."""
+        seen, likeliest = self.seen, self.likeliest
+        if self.evidence != "ambiguous" or likeliest is None or seen.every_holder_wrote:
+            return False
+        if len(seen.known_writers) < len(seen.writers):
+            return True
+        # Where rows ran out before ranks did, the others' empty shards were deduplicated.
+        is_spread = all(placement.dim is not None for placement in likeliest.job_placements)
+        if is_spread or seen.writer_count == likeliest.job.mesh.size:
+            return False
+        others = islice(distinct(self.search()), 1, _MAX_COMPARED)
+        held = likeliest.holder_signature()
+        return any(other.holder_signature() != held for other in others)
+
+    @property
+    def shown_evidence(self) -> Evidence:
+        """The word for summaries, plots and the viewer, which leave a harmless ambiguity out."""
+        is_harmless = self.evidence == "ambiguous" and not self.ambiguity_matters
+        return "inferred" if is_harmless else self.evidence
 
     @cached_property
     def _found(self) -> list[Candidate]:
@@ -114,6 +129,20 @@ class Layout(Paged):
         return self._record.candidates
 
     @property
+    def ambiguity_matters(self) -> bool:
+        """Whether the candidates disagree about who held what, or how many ranks there were.
+
+        False where they only group the same ranks differently, as 8 and 2×4 do.
+        """
+        return self._record.ambiguity_matters
+
+    @property
+    def suggested_mesh(self) -> list[Any] | None:
+        """Ranks for `open(mesh=...)`, where all tensors fit a mesh only with its ranks permuted."""
+        mesh = self._record.suggest()
+        return mesh.ranks.tolist() if mesh else None
+
+    @property
     def note(self) -> str:
         """What is known about this layout, and what is not."""
         return self._record.note
@@ -121,8 +150,10 @@ class Layout(Paged):
     def holders(self, candidate: int = 0) -> pd.DataFrame:
         """Which ranks hold which box under a candidate: rank, offsets, sizes, wrote.
 
-        Rows with `wrote` are facts. The others are replicas that the candidate implies. With no
-        candidates, there is a row for each stored chunk.
+        `candidate` is a position in `candidates`. Rows with `wrote` are facts. The others are
+        replicas that the candidate implies. A rank has a row for each stored chunk of its part.
+
+            ckpt.layout(key).holders().query("rank == 3")
         """
         held = self._record.holdings(candidate)
         columns = {
@@ -164,6 +195,8 @@ def _boxes(held: Holdings) -> Table:
 
 def whole_note(seen: Observation, world_size: int) -> str:
     writers = seen.known_writers.tolist()
+    if seen.has_several_each:
+        return f"Rank {writers[0]} wrote all of it, in {counted(len(writers), 'chunk')}."
     if not writers:
         return "It is stored whole. If it was merged from shards, no trace of them is left."
     if world_size == 1:
@@ -178,20 +211,27 @@ def whole_note(seen: Observation, world_size: int) -> str:
     )
 
 
-def candidate_note(likeliest: Candidate, evidence: Evidence) -> Iterator[str]:
-    if evidence == "recorded":
-        yield "RecordingPlanner stored this layout, and it reproduces the chunks."
-        return
-    yield _SUPPORT[evidence]
+def candidate_note(likeliest: Candidate, support: str) -> Iterator[str]:
+    yield support
     seen, job_size = likeliest.seen, likeliest.job.mesh.size
+    if seen.has_several_each:
+        yield "Chunks that one rank held are taken together."
     if len(seen.known_writers) < len(seen.writers):
         yield "Not every chunk's writer is known, so which rank held which box is a guess."
-    elif seen.every_holder_wrote or len(seen.writers) == job_size:
+    elif seen.every_holder_wrote or seen.writer_count == job_size:
         yield "Which rank held which box is certain, since each wrote its own."
     else:
         yield "Only the writers are certain: a rank whose box another wrote leaves no trace."
     if likeliest.copies.size < job_size:
         yield f"It seems to live on {rank_list(likeliest.copies.ravel().tolist())} alone."
+
+
+def mesh_offer(mesh: Mesh) -> str:
+    """The text continues a sentence."""
+    spelled = (
+        mesh.ranks.tolist() if mesh.size <= _MAX_SPELLED_RANKS else "layout(key).suggested_mesh"
+    )
+    return f"all tensors fit a mesh of {mesh} with permuted ranks: pass mesh={spelled}"
 
 
 def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
@@ -208,7 +248,7 @@ def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
         )
     return (
         f"Its chunks form {_described(grid)}, as a DTensor's would, but their writers follow no "
-        f"row-major mesh. If its ranks were permuted, pass them as mesh={_example(seen, grid)}."
+        "row-major mesh. If its ranks were permuted, pass them as mesh=."
     )
 
 
@@ -239,8 +279,8 @@ def _why_no_dtensor(seen: Observation) -> str:
         counts = np.bincount(seen.known_writers)
         return (
             f"Its chunks form {_described(seen.grid)}, but rank {counts.argmax()} wrote "
-            f"{counts.max()} of them, and placements give each rank one. LocalShardsWrapper, "
-            "ShardedTensor and Megatron's stacked layers are saved like this."
+            f"{counts.max()} of them, and no placements give the ranks those parts. "
+            "LocalShardsWrapper, ShardedTensor and Megatron's distributed optimizer save like this."
         )
     if not _tiles(seen):
         return "Its chunks leave gaps, overlap or pass its bounds; check() says where."
@@ -265,13 +305,3 @@ def _described(grid: Grid) -> str:
         if len(grid.shape) > 1
         else counted(prod(grid.shape), "piece")
     )
-
-
-def _example(seen: Observation, grid: Grid) -> str:
-    """The writers in the order of the grid, where they can be the whole of a small mesh."""
-    count = len(seen.writers)
-    complete = count == prod(grid.shape) and sorted(seen.writers.tolist()) == list(range(count))
-    if not complete or count > _MAX_SPELLED_RANKS:
-        return "[[...], [...]]"
-    order = np.lexsort(seen.chunks.offsets.T[::-1])
-    return f"{seen.writers[order].reshape([n for n in grid.shape if n > 1]).tolist()} or the like"

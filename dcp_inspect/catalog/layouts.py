@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +18,15 @@ from dcp_inspect.catalog.layout import (
     Evidence,
     TensorLayout,
     candidate_note,
+    mesh_offer,
     whole_note,
     why_irregular,
     why_not_on,
 )
+from dcp_inspect.catalog.megatron import megatron_layouts, megatron_trace
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import UNKNOWN, Index
+from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.candidates import (
     Candidate,
     JobMesh,
@@ -31,29 +36,59 @@ from dcp_inspect.geometry.candidates import (
 )
 from dcp_inspect.geometry.inference import MeshSearch, flattenings, observe
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh, MeshSpec
+from dcp_inspect.geometry.stages import find_stages
+from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.wording import counted, quoted
 
+_EXPERT_NUMBER = re.compile(r"experts?[._](\d{1,9})[._]")
 _GUESSED = ("inferred", "ambiguous", "irregular")
+_SUPPORT = {
+    "declared": "These placements on the declared mesh reproduce the chunks.",
+    "inferred": (
+        "Only this layout reproduces the chunks, among row-major meshes of up to three "
+        "dimensions. A mesh with permuted ranks could look the same."
+    ),
+    "ambiguous": (
+        "Several layouts reproduce the chunks; the first is the plainest that agrees with the "
+        "other tensors. Pass mesh= if you know the mesh."
+    ),
+}
+_REGROUPED = "Other meshes that reproduce the chunks only group the same ranks differently."
+_MAX_DOUBTED = 16
 
 
 class Layouts(Mapping[str, TensorLayout]):
     """The layout of every tensor, and the mesh of the job as a whole."""
 
-    def __init__(self, index: Index, declared: MeshSpec | None = None) -> None:
+    def __init__(
+        self,
+        index: Index,
+        declared: MeshSpec | None = None,
+        roles: Mapping[str, str] | None = None,
+        megatron_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
-        self._index = index
-        self._seen = _observations(index)
-        self._search = MeshSearch(self._seen, _world_size(index, self._seen.values()))
+        self._index, self._seen = index, _observations(index)
+        self._roles = roles = tensor_roles(index) if roles is None else roles
+        world, by_megatron = _world_size(index, self._seen.values()), bool(megatron_trace(index))
+        stages = find_stages(self._seen, roles, world, by_megatron)
+        self._search = search = MeshSearch(self._seen, world, stages)
         self._known: dict[Observation | Candidate, TensorLayout] = {}
         self._recorded, self._record_problem = confirmed_records(index, self._seen)
         self._declared: JobMesh | None = None
         if declared is not None:
-            self._declared = declared_job(Mesh.parse(declared), index, self._search)
+            self._declared = declared_job(Mesh.parse(declared), index, search)
             self._require_some_fit(self._declared)
+        self._megatron = None
+        if by_megatron and index.world_size and not self._recorded:
+            arguments = megatron_arguments or {}
+            self._megatron = megatron_layouts(search, roles, arguments, self._declared)
+        self._settled = self._megatron.candidates if self._megatron else self._recorded
 
     def __getitem__(self, key: str) -> TensorLayout:
-        self._index.tensor(key)
-        source = self._recorded.get(key) or self._seen[key]
+        if not (isinstance(key, str) and key in self._seen):
+            self._index.tensor(key)
+        source = self._settled.get(key) or self._seen[key]
         if source not in self._known:
             self._known[source] = self._conclude(source)
         return self._known[source]
@@ -71,15 +106,57 @@ class Layouts(Mapping[str, TensorLayout]):
     def evidence(self) -> Evidence:
         if self._recorded_job or self._declared:
             return "recorded" if self._recorded_job else "declared"
+        if self._megatron and self._megatron.is_recorded:
+            return "recorded"
         if not self._search.sharded:
             return "unsharded"
-        if 2 * self._tally["irregular"] > self._search.sharded.total():
+        if self._megatron:
+            return "inferred"
+        sharded = [key for key, seen in self._seen.items() if not seen.is_whole]
+        judged = [key for key in sharded if self._roles[key] == "model"] or sharded
+        if 2 * sum(self[key].evidence == "irregular" for key in judged) > len(judged):
             return "irregular"
         return "ambiguous" if len(list(islice(self._search.best_meshes(), 2))) > 1 else "inferred"
 
+    @cached_property
+    def ambiguity_matters(self) -> bool:
+        """Whether it is open who held most of the sharded tensors."""
+        if self.evidence not in ("inferred", "ambiguous"):
+            return False
+        sharded = [layout for layout in self.values() if layout.evidence != "unsharded"]
+        world = self._search.world_size
+        doubted = Counter(
+            layout
+            for layout in sharded
+            if layout.evidence == "ambiguous" and layout.seen.writer_count < world
+        )
+        commonest = (layout for layout, _ in doubted.most_common(_MAX_DOUBTED))
+        return 2 * doubted.total() > len(sharded) and any(
+            one.ambiguity_matters for one in commonest
+        )
+
     @property
     def mesh(self) -> Mesh | None:
-        return self._job.mesh if self._job else None
+        return self.job.mesh if self.job else None
+
+    def suggested_mesh(self) -> Mesh | None:
+        """One that explains all tensors with its ranks permuted, where nothing else does."""
+        is_open = self.evidence in _GUESSED and self._index.world_size and not self._settled
+        return self._search.permuted_mesh if is_open else None
+
+    @cached_property
+    def parts_experts(self) -> bool:
+        """Whether experts with keys of their own were written by different ranks."""
+        numbered: dict[int, list[Ints]] = {}
+        for key, seen in self._seen.items():
+            if "expert" in key and (found := _EXPERT_NUMBER.search(key)):
+                numbered.setdefault(int(found[1]), []).append(seen.known_writers)
+        if len(numbered) < 2:
+            return False
+        chunks = [np.concatenate(numbered[number]) for number in (min(numbered), max(numbered))]
+        first, last = (set(writers.tolist()) for writers in chunks)
+        # Deduplication would have spread a replicated expert's chunks over many ranks.
+        return 0 < 2 * len(first) <= len(chunks[0]) and first.isdisjoint(last)
 
     def describe(self) -> str:
         """One line for a summary."""
@@ -90,9 +167,11 @@ class Layouts(Mapping[str, TensorLayout]):
         return whole_recorded_job(self._recorded.values(), self._search.world_size)
 
     @cached_property
-    def _job(self) -> JobMesh | None:
+    def job(self) -> JobMesh | None:
         if self._recorded_job or self._declared:
             return self._recorded_job or self._declared
+        if self._megatron:
+            return self._megatron.job
         ranks_unknown = self.evidence == "unsharded" and self._index.world_size is None
         return None if ranks_unknown or self.evidence == "irregular" else self._search.ranking[0]
 
@@ -111,7 +190,7 @@ class Layouts(Mapping[str, TensorLayout]):
         job, fits = self._declared, seen.fits(self._declared)
         if not fits and len(job.shape) == 1 and self._search.omits_empty:
             fits = seen.fits(job, omits_empty=True)
-        yield from candidates_on(seen, job, fits)
+        yield from candidates_on(seen, job, self._search.usual_first(fits, job))
         if not fits or len(job.shape) > 3 or "cp" in (job.mesh.names or ()):
             for flattened in self._flattenings:
                 yield from candidates_on(seen, flattened, seen.fits(flattened))
@@ -119,22 +198,34 @@ class Layouts(Mapping[str, TensorLayout]):
     def _searched(self, seen: Observation) -> Iterator[Candidate]:
         job = self._recorded_job
         on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
-        return chain(on_recorded, self._search.candidates(seen))
+        searched = self._search.candidates(seen)
+        if seen in self._own_experts:
+            # Ranks that hold other experts look like replicas of this one.
+            first = sorted(islice(searched, 4), key=lambda candidate: candidate.copies.size)
+            searched = chain(first, searched)
+        return chain(on_recorded, searched)
 
-    def _conclude(self, seen: Observation | Candidate) -> TensorLayout:
-        if isinstance(seen, Candidate):
-            return TensorLayout(seen.seen, "recorded", seen, partial(list, [seen]), self._note)
-        if declared := next(self._on_declared(seen), None):
-            evidence: Evidence = "unsharded" if seen.is_whole else "declared"
-            return TensorLayout(
-                seen, evidence, declared, partial(self._on_declared, seen), self._note
-            )
-        found = list(islice(distinct(self._searched(seen)), 1 if seen.is_whole else 2))
-        evidence = ("irregular", "inferred", "ambiguous")[len(found)]
-        if seen.is_whole and seen.could_be_dtensor:
+    @cached_property
+    def _own_experts(self) -> set[Observation]:
+        keys = self._seen.items() if self.parts_experts else ()
+        return {seen for key, seen in keys if _EXPERT_NUMBER.search(key)}
+
+    def _conclude(self, source: Observation | Candidate) -> TensorLayout:
+        evidence: Evidence
+        search: Callable[[], Iterable[Candidate]]
+        if isinstance(source, Candidate):
+            seen, found, search = source.seen, [source], partial(list, [source])
+            evidence = self.evidence if self._megatron else "recorded"
+        elif found := list(islice(self._on_declared(seen := source), 1)):
+            evidence, search = "declared", partial(self._on_declared, seen)
+        else:
+            search = partial(self._searched, seen)
+            found = list(islice(distinct(search()), 1 if seen.is_whole else 2))
+            evidence = ("irregular", "inferred", "ambiguous")[len(found)]
+        if seen.is_whole and (self._megatron or isinstance(source, Observation)):
             evidence = "unsharded"
-        search = partial(self._searched, seen)
-        return TensorLayout(seen, evidence, next(iter(found), None), search, self._note)
+        likeliest = next(iter(found), None)
+        return TensorLayout(seen, evidence, likeliest, search, self._note, self.suggested_mesh)
 
     def _require_some_fit(self, job: JobMesh) -> None:
         testable = {k: s for k, s in self._seen.items() if s.could_be_dtensor and not s.is_whole}
@@ -158,21 +249,25 @@ class Layouts(Mapping[str, TensorLayout]):
     def _headline(self) -> str:
         if self.evidence == "unsharded":
             return "none can be told: every tensor is stored whole"
-        if self._job is None:
+        if self.job is None:
             return "none: no row-major mesh explains most of the sharded tensors"
         if self._is_stitched:
-            mesh = self._job.mesh
+            mesh = self.job.mesh
             part = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:])
             return f"{part} ({self.evidence}), on each of {mesh.shape[0]} groups of ranks"
-        if self.evidence != "ambiguous":
-            return f"{self._job.mesh} ({self.evidence})"
-        other = next(islice(self._search.best_meshes(), 1, None))
-        return f"{self._job.mesh} (likeliest; the files also fit others, such as {other.mesh})"
+        if self.ambiguity_matters:
+            return (
+                f"{self.job.mesh} (likeliest, but ambiguous: a rank that wrote no part of a tensor "
+                "may or may not have held one)"
+            )
+        return f"{self.job.mesh} ({'inferred' if self.evidence == 'ambiguous' else self.evidence})"
 
     def _caveats(self) -> Iterator[str]:
-        job = self._job
+        job = self.job
         if job and job.stage_axes and not job.mesh.names and not self._is_stitched:
-            yield f"key names suggest {job.shape[0]} pipeline stages"
+            yield f"key names suggest {job.shape[job.stage_axes[0]]} pipeline stages"
+        if self._megatron and self._megatron.contradicted:
+            yield "the sizes in Megatron's saved arguments do not fit the chunks"
         if self._index.world_size is None and self._search.sharded:
             yield "the writing ranks are unknown"
         if job and self._declared and job.mesh.size > (self._index.world_size or MAX_RANKS):
@@ -181,12 +276,16 @@ class Layouts(Mapping[str, TensorLayout]):
             yield f"{counted(others, 'tensor')} on other meshes"
         if self._tally["irregular"]:
             yield f"{counted(self._tally['irregular'], 'tensor')} irregular"
+        if mesh := self.suggested_mesh():
+            yield mesh_offer(mesh)
         if self._record_problem:
             yield self._record_problem
 
     def _is_elsewhere(self, layout: TensorLayout, job: JobMesh) -> bool:
         likeliest = layout.likeliest
-        return layout.evidence in _GUESSED and likeliest is not None and likeliest.job is not job
+        if layout.evidence not in _GUESSED or likeliest is None:
+            return False
+        return likeliest.job is not job and not self._megatron
 
     def _note(self, layout: TensorLayout) -> str:
         seen, evidence = layout.seen, layout.evidence
@@ -197,9 +296,25 @@ class Layouts(Mapping[str, TensorLayout]):
             sentences.append(whole_note(seen, self._search.world_size))
         elif layout.likeliest is None:
             sentences.append(why_irregular(seen, self._search.ranking))
+        elif evidence == "recorded" and not self._megatron:
+            sentences.append("RecordingPlanner stored this layout, and it reproduces the chunks.")
         else:
-            sentences += candidate_note(layout.likeliest, evidence)
+            sentences += candidate_note(layout.likeliest, self._support(layout))
+        if evidence != "unsharded" and (mesh := self.suggested_mesh()):
+            sentences.append(f"In this checkpoint, {mesh_offer(mesh)}.")
         return " ".join(sentences)
+
+    def _support(self, layout: TensorLayout) -> str:
+        dealt = layout.likeliest and layout.likeliest.job.dealt_axes is not None
+        if not (dealt and self._megatron and not self._declared):
+            is_regrouped = layout.evidence != layout.shown_evidence
+            return _REGROUPED if is_regrouped else _SUPPORT[layout.evidence]
+        fits = f"In Megatron's order of ranks, {self._megatron.job.mesh} reproduces the chunks."
+        if self._megatron.is_recorded:
+            return f"{fits} The job's arguments in common.pt record these sizes."
+        if given := [name for name in ("pp", "tp") if name in self._megatron.recorded]:
+            return f"{fits} common.pt records {given[0]}, and the rest is inferred."
+        return fits
 
 
 def _observations(index: Index) -> dict[str, Observation]:

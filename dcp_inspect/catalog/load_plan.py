@@ -257,6 +257,8 @@ class LoadPlan(pd.DataFrame):
     """What each rank would read: rank, key, bytes_needed, bytes_read, reads, chunk_bytes, files.
 
     Frames derived from it are plain DataFrames. Its own methods always describe the whole plan.
+
+        ckpt.plan_load({"dp": 8}, ["Shard(0)"]).groupby("rank").bytes_read.sum()
     """
 
     _plan: Plan
@@ -279,13 +281,16 @@ class LoadPlan(pd.DataFrame):
         return make_frame(_TRAFFIC, dict(zip(_TRAFFIC, columns, strict=True)))
 
     def plot_traffic(self, *, ax: Axes | None = None) -> Figure:
-        """Draw the bytes that go from each saving rank's files to each loading rank."""
+        """Draw the bytes that go from each saving rank's files to each loading rank.
+
+        `ax` is the matplotlib axes to draw in. By default there is a new figure.
+        """
         from dcp_inspect.catalog.plots.load_plan import traffic_figure
 
         return traffic_figure(self._plan.traffic(_MAX_PLOTTED_RANKS), ax)
 
     def plot_layout(self, key: str) -> Figure:
-        """Draw one tensor's saved chunks over the boxes that the loading ranks want."""
+        """Draw the saved chunks of the tensor `key` over the boxes that the loading ranks want."""
         from dcp_inspect.catalog.plots.load_plan import layout_figure
 
         plan = self._plan

@@ -152,7 +152,7 @@ def shard_map(
         key=key,
         shape=tensor.shape,
         dtype=tensor.dtype,
-        evidence=layout.evidence,
+        evidence=layout.shown_evidence,
         note=layout.note,
         candidate=int(candidate),
         mesh=mesh,

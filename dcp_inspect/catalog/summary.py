@@ -10,19 +10,35 @@ from itertools import islice
 from typing import Any
 
 from dcp_inspect.catalog.inventory import Inventory
+from dcp_inspect.catalog.megatron import megatron_trace
+from dcp_inspect.catalog.parallelism import describe_parallelism
+from dcp_inspect.catalog.training import (
+    SavedNumbers,
+    layer_counts,
+    per_rank_state,
+    tied_weights,
+    top_level_keys,
+)
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index
+from dcp_inspect.formats.pickle.unpickle import collector_paused
+from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import byte_size, counted, printable, shape_text, some
+from dcp_inspect.wording import byte_size, counted, printable, quoted, shape_text, some
 
 _TENSOR_COLUMNS = ("key", "shape", "dtype", "size", "shards", "mesh", "placements", "evidence")
 _STANDARD_MODULES = ("torch", "pathlib", "collections", "builtins", "copyreg", "uuid", "numpy")
 
 
 class Summary(Paged):
-    """Size, parameter count, dtypes, roles, ranks, mesh and producer, from the metadata alone."""
+    """What a checkpoint is: its parallelism, step, optimizer, parameters, size, mesh and producer.
+
+    Besides the metadata, a few small items are read. What is damaged is left out.
+
+        ckpt.summary().to_dict()["step"]
+    """
 
     def __init__(self, reader: Reader, inventory: Inventory) -> None:
         self._inventory, self._facts = inventory, _facts(reader, inventory)
@@ -37,7 +53,9 @@ class Summary(Paged):
         parts: list[Note | Table] = [Note("Caution", text, "warning") for text in facts["cautions"]]
         tone: Tone = "warning" if parts else "plain"
         if tensor_rows:
-            rows = self._inventory.tensor_rows(islice(self._inventory.index.tensors, tensor_rows))
+            rows = self._inventory.tensor_rows(
+                islice(self._inventory.index.tensors, tensor_rows), shown=True
+            )
             parts.append(tensor_table("Tensors", rows, facts["tensors"] - len(rows), folded=True))
         return Page(f"Checkpoint {facts['path']}", tone, lines, parts)
 
@@ -45,6 +63,7 @@ class Summary(Paged):
         return self._page(MAX_ROWS).html()
 
 
+@collector_paused()
 def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     index, layouts = inventory.index, inventory.layouts
     roles: dict[str, Counter[str]] = {role: Counter(tensors=0, numel=0, nbytes=0) for role in ROLES}
@@ -57,8 +76,20 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
             share["nbytes"] += nbytes
     largest_first = sorted(by_dtype, key=lambda dtype: -by_dtype[dtype]["nbytes"])
     framework = _framework(index, reader.store.parent()[1])
+    numbers, tied = SavedNumbers(reader, inventory.roles), tied_weights(reader, inventory.roles)
+    step, step_source = numbers.step() or (None, None)
+    suggested = layouts.suggested_mesh()
     return {
         "path": reader.store.label,
+        "parallelism": describe_parallelism(layouts, inventory.roles, index.world_size),
+        "step": step,
+        "step_source": step_source,
+        "learning_rates": numbers.learning_rates(),
+        "optimizers": numbers.optimizers(),
+        "layers": layer_counts(index, inventory.roles),
+        "top_level_keys": dict(top_level_keys(index)),
+        "per_rank_state": per_rank_state(index, inventory.roles, reader.side_files()),
+        "tied": tied,
         "format": _format(index),
         "producer": "; ".join(filter(None, [framework, _torch_release(index)])),
         "size": sum(info.size for info in index.listing.values()),
@@ -68,12 +99,14 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "shards": index.chunk_count,
         "objects": len(index.objects),
         "nbytes": sum(share["nbytes"] for share in roles.values()),
-        "parameters": roles["model"]["numel"],
+        "parameters": roles["model"]["numel"] - sum(index.tensors[key].numel for key in tied),
         "roles": {role: dict(share) for role, share in roles.items()},
         "dtypes": {dtype: dict(by_dtype[dtype]) for dtype in largest_first},
         "world_size": index.world_size,
         "mesh": layouts.mesh.shape if layouts.mesh else None,
         "mesh_evidence": layouts.evidence,
+        "ambiguity_matters": layouts.ambiguity_matters,
+        "suggested_mesh": suggested and suggested.ranks.tolist(),
         "mesh_description": layouts.describe(),
         "evidence": dict(Counter(layout.evidence for layout in layouts.values()).most_common()),
         "cautions": tuple(_cautions(index)),
@@ -86,29 +119,64 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
 
     counts = (counted(facts[f"{noun}s"], noun) for noun in ("tensor", "shard", "object"))
     roles, ranks = sizes(facts["roles"]), facts["world_size"]
+    per_rank, layers = _listed(facts["per_rank_state"], 4), facts["layers"].items()
+    evidence = Counter(facts["evidence"])
+    evidence["inferred"] += evidence.pop("ambiguous", 0)  # the mesh's line says where that matters
+    top_level = [fold.label for fold in fold_keys(facts["top_level_keys"])]
     return {
+        "saved as": facts["parallelism"],
+        "training": _training(facts),
+        "optimizer": _optimizer(facts),
+        "parameters": _parameters(facts),
+        "layers": _listed([f"{count:,} in {name or 'the top level'}" for name, count in layers], 3),
+        "top level": _listed(top_level, 10),
+        "per rank": per_rank and f"{per_rank}; such state ties it to the world size that saved it",
         "size": f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}",
         "contents": "{} in {}, {}; {} of values".format(*counts, byte_size(facts["nbytes"])),
-        "parameters": _parameters(facts["parameters"], facts["roles"]),
         "roles": roles and f"{roles} (told from key names)",
         "dtypes": sizes(facts["dtypes"]),
         "ranks": f"{ranks:,}" if ranks else "unknown: the file names hold none",
         "mesh": facts["mesh_description"],
-        "layouts": ", ".join(f"{count:,} {word}" for word, count in facts["evidence"].items()),
+        "layouts": ", ".join(f"{n:,} {word}" for word, n in evidence.most_common() if n),
         "format": facts["format"],
         "producer": facts["producer"],
         "side files": some(facts["side_files"], 8),
-        "health": "not checked: only the metadata was read",
+        "health": "not checked: that takes check()",
     }
 
 
-def _parameters(count: int, roles: dict[str, dict[str, int]]) -> str:
+def _training(facts: dict[str, Any]) -> str:
+    parts = []
+    if facts["step"] is not None:
+        parts.append(f"step {facts['step']:,} (from {printable(facts['step_source'], 60)})")
+    if rates := facts["learning_rates"]:
+        noun = "learning rate" if len(rates) == 1 else "learning rates include"
+        parts.append(f"{noun} {', '.join(f'{rate:.4g}' for rate in rates)}")
+    return ", ".join(parts)
+
+
+def _optimizer(facts: dict[str, Any]) -> str:
+    kinds, has_state = " and ".join(facts["optimizers"]), facts["roles"]["optimizer"]["tensors"]
+    if has_state:
+        return kinds or "of an unknown kind"
+    return f"{kinds}, with no state tensors" if kinds else "none found"
+
+
+def _listed(phrases: Sequence[str], most: int) -> str:
+    more = f" and {len(phrases) - most:,} more" if len(phrases) > most else ""
+    return ", ".join(printable(phrase, 60) for phrase in phrases[:most]) + more
+
+
+def _parameters(facts: dict[str, Any]) -> str:
+    count, roles = facts["parameters"], facts["roles"]
     if not roles["model"]["tensors"]:
         numel = sum(share["numel"] for share in roles.values())
         return f"no key is named like a model's; {counted(numel, 'element')} in all"
     scales = ((10**12, "T"), (10**9, "B"), (10**6, "M"))
     short = next((f" ({count / size:.3g}{unit})" for size, unit in scales if count >= size), "")
-    return f"{count:,}{short}, counting buffers and each copy of a tied weight"
+    tied = [f"{quoted(key)} repeats {quoted(other)}" for key, other in facts["tied"].items()]
+    once = f", with tied weights counted once: {', '.join(tied)}" if tied else ""
+    return f"{count:,}{short}, buffers included{once}"
 
 
 def tensor_table(
@@ -160,13 +228,8 @@ def _cautions(index: Index) -> list[str]:
 def _framework(index: Index, folder: str) -> str | None:
     """No checkpoint names its writer, so each phrase carries its evidence."""
     packages = {name.partition(".")[0] for name in index.classes}
-    fields = _fields(index)
-    if "megatron" in packages or "mcore_data" in fields:
-        return "Megatron Core (its records are in the metadata)"
-    if {"common.pt", "metadata.json"} <= index.listing.keys():
-        return "probably Megatron Core (common.pt and metadata.json)"
-    if "metadata.json" in index.listing and any("/shard_" in key for key in index.objects):
-        return "probably Megatron Core (metadata.json and sharded objects)"
+    if megatron := megatron_trace(index):
+        return megatron
     if "meta.pt" in index.listing:
         return "probably Lightning (meta.pt)"
     if re.fullmatch(r"(pytorch_model_fsdp|optimizer)_[0-9]+", folder):

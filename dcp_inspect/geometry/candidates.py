@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import combinations, product
+from functools import cache, cached_property
+from itertools import combinations, islice, product
 from math import prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints, intersect
 from dcp_inspect.geometry.grid import Arrangement, Grid, Shape
 from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.geometry.placements import REPLICATE, Placement, Placements, shard_boxes
+from dcp_inspect.geometry.placements import (
+    REPLICATE,
+    Placement,
+    Placements,
+    shard_boxes,
+    split_dimension,
+)
 
 _Position = TypeVar("_Position", int, Ints)
 _MAX_TRIVIAL_SHARDS = 3
@@ -29,6 +35,9 @@ class JobMesh:
     position_of_rank: Ints | None = None  # in row-major order; None if that is the rank itself
     stage_axes: Shape = ()  # dimensions along which ranks hold different keys
     stacked: bool = False  # dimension 0 only stacks the meshes that tensors live on
+    # For a saver that, like Megatron's, cuts a rank's part into chunks and deals those out among
+    # the replicas along these dimensions. None where each rank writes its own part or nothing.
+    dealt_axes: Shape | None = None
 
     @staticmethod
     def of(mesh: Mesh, stage_axes: Shape = (), stacked: bool = False) -> JobMesh:
@@ -82,16 +91,36 @@ class Observation:
         return self.writers[self.known]
 
     @cached_property
+    def writer_count(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.known_writers)))
+
+    @cached_property
     def could_be_dtensor(self) -> bool:
         """A DTensor's chunks form a grid, and no rank has two of them."""
-        return self.grid is not None and bool(np.bincount(self.known_writers).max(initial=0) <= 1)
+        return self.grid is not None and self.writer_count == len(self.known_writers)
 
-    @property
+    @cached_property
+    def has_several_each(self) -> bool:
+        """Whether the chunks form a grid, all writers are known, and some wrote several."""
+        return bool(self.grid and not self.could_be_dtensor and self.writers.min() >= 0)
+
+    @cached_property
     def is_whole(self) -> bool:
+        """Whether one rank wrote all of it, as one chunk or as many."""
+        if self.has_several_each:
+            return bool((self.writers == self.writers[0]).all())
         return self.grid is not None and self.grid.is_whole
+
+    def is_piecewise_on(self, job: JobMesh) -> bool:
+        """Whether a rank's part of the tensor may be made of several chunks."""
+        return self.has_several_each or (job.dealt_axes is not None and self.could_be_dtensor)
 
     def fits(self, job: JobMesh, omits_empty: bool = False) -> list[Placements]:
         """The placements on the whole of `job` under which each writer holds its chunk."""
+        if self.is_piecewise_on(job):
+            if (job, False) not in self._fits:
+                self._fits[job, False] = list(islice(self._piecewise_fits(job), 1))
+            return self._fits[job, False]
         if self.grid is None or not self.could_be_dtensor:
             return []
         grid = self.grid.with_empty_shards if omits_empty else self.grid
@@ -109,13 +138,14 @@ class Observation:
         positions = job.positions(self.known_writers)
         if job.position_of_rank is not None and positions.min(initial=0) < 0:
             return False
-        for cut, axes, table in arrangement.lookups:
+        for cut, axes, splits in arrangement.lookups:
             pieces = cut.piece_of_chunk[self.known]
             # Most wrong arrangements fail on one chunk, which is far cheaper to try than all.
             for probe in (1, len(pieces) // 2) if len(pieces) > 2 else ():
-                if table.item(job.coordinate(positions.item(probe), axes)) != pieces.item(probe):
+                coordinate = job.coordinate(positions.item(probe), axes)
+                if cut.piece_at(splits, coordinate) != pieces.item(probe):
                     return False
-            if (table[job.coordinate(positions, axes)] != pieces).any():
+            if (cut.piece_at(splits, job.coordinate(positions, axes)) != pieces).any():
                 return False
         return True
 
@@ -123,6 +153,51 @@ class Observation:
         """Whether the writers lie in several slices along a mesh dimension, or are unknown."""
         coordinates = job.coordinate(job.positions(self.known_writers), (axis,))
         return len(coordinates) == 0 or bool((coordinates != coordinates[0]).any())
+
+    def _piecewise_fits(self, job: JobMesh) -> Iterator[Placements]:
+        """Every mesh dimension along which the writers differ must cut the tensor, or be dealt."""
+        positions = job.positions(self.writers)
+        if self.grid is None or positions.min() < 0:
+            return
+        axes = range(len(job.shape))
+        moving = [a for a in axes if a not in (job.dealt_axes or ()) and self.spans(job, a)]
+        cut_dims = [dim for dim, pieces in enumerate(self.grid.shape) if pieces > 1]
+        solid = np.flatnonzero(self.chunks.numel)
+        # Most wrong choices fail on a few chunks, which are far cheaper to try than all.
+        tries = (solid[:: len(solid) // 32 + 1], solid)
+
+        @cache
+        def split_factor(dim: int, axes: Shape) -> int | None:
+            starts, sizes = self.chunks.offsets[:, dim], self.chunks.sizes[:, dim]
+            counts, length = tuple(job.shape[axis] for axis in axes), self.shape[dim]
+            lows, lengths = split_dimension(length, tuple((count, 1) for count in counts))
+            for rows in tries:
+                at = job.coordinate(positions[rows], axes)
+                inside = starts[rows] - lows[at]
+                if ((inside < 0) | (inside + sizes[rows] > lengths[at])).any():
+                    break
+            else:
+                return 1
+            if job.dealt_axes is None or len(axes) > 1:
+                return None
+            at = job.coordinate(positions[solid], axes)
+            return _round_robin(starts[solid], sizes[solid], at, counts[0], length)
+
+        for dims in product(cut_dims, repeat=len(moving)):
+            dim_of = dict(zip(moving, dims, strict=True))
+            factors = {d: split_factor(d, tuple(a for a in moving if dim_of[a] == d)) for d in dims}
+            found = {a: Placement(d, factor) for a, d in dim_of.items() if (factor := factors[d])}
+            if len(found) == len(moving) and not (job.stacked and 0 in found):
+                yield tuple(found.get(axis, REPLICATE) for axis in axes)
+
+
+def _round_robin(starts: Ints, sizes: Ints, owners: Ints, count: int, length: int) -> int | None:
+    """How many rounds of equal blocks went to `count` owners, as gated layers are cut."""
+    block = int(starts[owners > 0].min(initial=length))
+    if not block or length % (block * count):
+        return None
+    within = (starts % block + sizes <= block) & (starts // block % count == owners)
+    return length // (block * count) if within.all() else None
 
 
 class Holdings(NamedTuple):
@@ -172,6 +247,8 @@ class Candidate:
 
     def holdings(self) -> Holdings:
         seen, ranks = self.seen, self.copies.ravel()
+        if seen.is_piecewise_on(self.job):
+            return self._piecewise_holdings(np.sort(ranks))
         local = shard_boxes(seen.shape, *self.pair)
         order = np.argsort(ranks)
         ranks, places = ranks[order], order % len(local)
@@ -182,6 +259,30 @@ class Candidate:
         wrote = np.zeros(len(ranks), bool)
         wrote[rows] = True
         return Holdings(ranks, local[places], chunks, wrote)
+
+    def _piecewise_holdings(self, ranks: Ints) -> Holdings:
+        """A row for each chunk of a rank's part, which are those that it or a replica wrote."""
+        seen = self.seen
+        of_ranks, of_chunks = (
+            Boxes(self._parts(some)[:, None], np.ones((len(some), 1), np.int64))
+            for some in (ranks, seen.writers)
+        )
+        rows, chunks, _ = intersect(of_ranks, of_chunks)
+        wrote = seen.writers[chunks] == ranks[rows]
+        return Holdings(ranks[rows], seen.chunks[chunks], chunks, wrote)
+
+    def holder_signature(self) -> bytes:
+        """Equal where each rank holds the same elements. All writers must be known."""
+        seen, ranks = self.seen, np.sort(self.copies, axis=None)
+        chunk_of_part, solid = np.full(self.job.mesh.size, -1), np.flatnonzero(seen.chunks.numel)
+        chunk_of_part[self._parts(seen.writers[solid])] = solid
+        chunks = chunk_of_part[self._parts(ranks)]
+        return np.column_stack([ranks, chunks])[chunks >= 0].tobytes()
+
+    def _parts(self, ranks: Ints) -> Ints:
+        """A number for each rank's part of the tensor, which its replicas share."""
+        axes = tuple(a for a, placement in enumerate(self.job_placements) if placement != REPLICATE)
+        return self.job.coordinate(self.job.positions(ranks), axes)
 
 
 def _stored_chunks(seen: Observation, boxes: Boxes) -> Ints:
@@ -207,7 +308,7 @@ def candidates_on(seen: Observation, job: JobMesh, fits: list[Placements]) -> It
         for placements in _with_trivial_shards(fit, job.shape, len(seen.shape)):
             for axes in _sub_meshes(seen, job, placements):
                 candidate = Candidate(seen, job, axes, placements)
-                if not seen.every_holder_wrote or candidate.copies.size == len(seen.writers):
+                if not seen.every_holder_wrote or candidate.copies.size == seen.writer_count:
                     yield candidate
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import permutations, product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from dcp_inspect.geometry.placements import (
 )
 
 Shape = tuple[int, ...]
+_KEPT_PIECES = 2**16
+# Reached only by a tensor with many dimensions of length 0, each of which fits any placement.
+_MAX_ASSIGNMENTS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,7 @@ class Cut:
     edges: Ints  # from 0 to the dimension's length
     has_empty: bool
     piece_of_chunk: Ints
+    _valid: dict[Splits, bool] = field(default_factory=dict, init=False)
     _tables: dict[Splits, Ints | None] = field(default_factory=dict, init=False)
 
     @property
@@ -40,23 +44,39 @@ class Cut:
     def pieces(self) -> int:
         return self.solid_pieces + self.has_empty
 
-    def piece_table(self, splits: Splits) -> Ints | None:
-        """The piece at each coordinate of the cutting mesh dimensions, if they cut just so."""
-        if splits not in self._tables:
-            self._tables[splits] = self._piece_table(splits)
-        return self._tables[splits]
+    def is_made_by(self, splits: Splits) -> bool:
+        """Whether mesh dimensions with these sizes and split factors cut just so."""
+        if splits not in self._valid:
+            self._valid[splits] = bool(self._even_steps(splits)) or (
+                self._has_outer_edges(splits) and self._table(splits) is not None
+            )
+        return self._valid[splits]
 
-    def _piece_table(self, splits: Splits) -> Ints | None:
+    def piece_at(self, splits: Splits, coordinate: Any) -> Any:
+        """The piece at row-major coordinates of the cutting mesh dimensions, which must make it."""
+        if not (steps := self._even_steps(splits)):
+            return cast(Ints, self._table(splits))[coordinate]
+        piece = 0
+        for (count, _), step in zip(splits[::-1], steps[::-1], strict=True):
+            coordinate, within = divmod(coordinate, count)
+            piece += within * step
+        return piece
+
+    def _even_steps(self, splits: Splits) -> Shape | None:
         counts = tuple(count for count, _ in splits)
-        if self._is_even and prod(counts) == self.pieces and splits in _shard_orders(counts):
-            return _even_piece_table(splits)
-        if not self._has_outer_edges(splits):
-            return None
-        starts, lengths = split_dimension(int(self.edges[-1]), splits)
-        table = _pieces_at(self.edges, starts, lengths)
-        if table is None or np.count_nonzero(np.bincount(table)) != self.pieces:
-            return None
-        return table if bool(lengths.all()) != self.has_empty else None
+        is_even = self._is_even and prod(counts) == self.pieces
+        return _shard_orders(counts).get(splits) if is_even else None
+
+    def _table(self, splits: Splits) -> Ints | None:
+        """Few are kept: a table is as long as the job, and a large job has thousands of meshes."""
+        if splits not in self._tables:
+            starts, lengths = split_dimension(int(self.edges[-1]), splits)
+            if len(self._tables) > max(2, _KEPT_PIECES // len(starts)):
+                self._tables.clear()
+            table = _pieces_at(self.edges, starts, lengths)
+            complete = table is not None and np.count_nonzero(np.bincount(table)) == self.pieces
+            self._tables[splits] = table if complete and lengths.all() != self.has_empty else None
+        return self._tables[splits]
 
     @cached_property
     def _is_even(self) -> bool:
@@ -81,10 +101,10 @@ class Cut:
 
 
 class Arrangement(NamedTuple):
-    """Placements that produce a grid. Each lookup is a cut, its mesh dimensions and their table."""
+    """Placements that produce a grid. Each lookup is a cut, its mesh dimensions and splits."""
 
     placements: Placements
-    lookups: tuple[tuple[Cut, Shape, Ints], ...]
+    lookups: tuple[tuple[Cut, Shape, Splits], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,12 +149,10 @@ class Grid:
             axes = tuple(axis for axis, placement in enumerate(placements) if placement.dim == dim)
             if not axes and cut.pieces == 1:
                 continue
-            table = cut.piece_table(
-                tuple((mesh_shape[a], placements[a].split_factor) for a in axes)
-            )
-            if table is None:
+            splits = tuple((mesh_shape[a], placements[a].split_factor) for a in axes)
+            if not cut.is_made_by(splits):
                 return None
-            lookups.append((cut, axes, table))
+            lookups.append((cut, axes, splits))
         return Arrangement(placements, tuple(lookups))
 
     def _in_every_order(
@@ -143,12 +161,11 @@ class Grid:
         choices = []
         for dim, axes in axes_by_dim:
             orders = _shard_orders(tuple(mesh_shape[axis] for axis in axes))
-            tables = ((splits, self.cuts[dim].piece_table(splits)) for splits in orders)
-            choices.append([(splits, table) for splits, table in tables if table is not None])
+            choices.append(list(filter(self.cuts[dim].is_made_by, orders)))
         for choice in product(*choices):
             placements, lookups = [REPLICATE] * len(mesh_shape), []
-            for (dim, axes), (splits, table) in zip(axes_by_dim, choice, strict=True):
-                lookups.append((self.cuts[dim], axes, table))
+            for (dim, axes), splits in zip(axes_by_dim, choice, strict=True):
+                lookups.append((self.cuts[dim], axes, splits))
                 for axis, (_, factor) in zip(axes, splits, strict=True):
                     placements[axis] = Placement(dim, factor)
             yield Arrangement(tuple(placements), tuple(lookups))
@@ -199,30 +216,25 @@ def _pieces_at(edges: Ints, starts: Ints, lengths: Ints) -> Ints | None:
     return pieces if same.all() else None
 
 
-@lru_cache(256)
-def _even_piece_table(splits: Splits) -> Ints:
-    return split_dimension(prod(count for count, _ in splits), splits)[0]
-
-
 @lru_cache(4096)
-def _shard_orders(counts: Shape) -> tuple[Splits, ...]:
+def _shard_orders(counts: Shape) -> dict[Splits, Shape]:
     """The split factors for each order in which mesh dimensions can cut one tensor dimension.
 
-    A dimension that cuts after later ones, as FSDP2 does after TP, is strided by their sizes.
+    A dimension that cuts after later ones, as FSDP2 does after TP, is strided by their sizes. Each
+    order comes with the number of even pieces that a step along each dimension passes.
     """
     axes = range(len(counts))
     if len(counts) <= 4:
         orders: list[Sequence[int]] = list(permutations(axes))
     else:
         orders = [[*axes[start:], *axes[:start]] for start in axes]
-    found = (
-        tuple(
-            (counts[axis], prod(counts[a] for a in order[: order.index(axis)] if a > axis))
-            for axis in axes
-        )
-        for order in orders
-    )
-    return tuple(dict.fromkeys(found))
+    found = {}
+    for order in orders:
+        earlier = [order[: order.index(axis)] for axis in axes]
+        factors = (prod(counts[a] for a in earlier[axis] if a > axis) for axis in axes)
+        steps = (prod(counts[a] for a in order[order.index(axis) + 1 :]) for axis in axes)
+        found[tuple(zip(counts, factors, strict=True))] = tuple(steps)
+    return found
 
 
 @lru_cache(16384)
@@ -253,7 +265,3 @@ def _assignments(
             if not any(axis in taken for _, taken in way for axis in axes)
         ][:_MAX_ASSIGNMENTS]
     return ways
-
-
-# Reached only by a tensor with many dimensions of length 0, each of which fits any placement.
-_MAX_ASSIGNMENTS = 4096

@@ -7,21 +7,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise, product
-from math import isqrt, prod
+from itertools import islice, pairwise, product
+from math import prod
 
 import numpy as np
 
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.candidates import Candidate, JobMesh, Observation, candidates_on
-from dcp_inspect.geometry.grid import Grid, Shape, find_grid
+from dcp_inspect.geometry.grid import Arrangement, Grid, Shape, find_grid
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import Placements
+from dcp_inspect.geometry.stages import Stages, divisors
+from dcp_inspect.keys.folding import EXPERT
 
 MAX_INFERRED_DIMS = 3
 _MAX_WITNESSES = 32
-_LAYER = re.compile(r".*[./]\d+(?=[./])|.*(?=[./])|.*", re.DOTALL)
-_EXPERT = re.compile(r"(^|[._])experts?[._]")
+_MAX_PERMUTED_SHAPES = 32
 _STAGE_NAME = re.compile(r"pp($|_)|pipe|stage", re.IGNORECASE)
 
 
@@ -50,6 +51,8 @@ class MeshSearch:
 
     keys: Mapping[str, Observation]
     world_size: int
+    stages: Stages
+    _usual: dict[JobMesh, Counter[Placements]] = field(default_factory=dict, init=False)
     _misses: Counter[JobMesh] = field(default_factory=Counter, init=False)
 
     @cached_property
@@ -58,8 +61,11 @@ class MeshSearch:
         return Counter(seen for seen in self.keys.values() if not seen.is_whole)
 
     @cached_property
-    def stages(self) -> int:
-        return count_stages(self.keys, self.world_size)
+    def voters(self) -> list[Observation]:
+        """Experts have no say, since expert parallelism arranges the ranks in a mesh of its own."""
+        dense = {seen for key, seen in self.keys.items() if not EXPERT.search(key)}
+        able = list(filter(_is_searched, self.sharded))
+        return [seen for seen in able if seen in dense] or able
 
     @cached_property
     def omits_empty(self) -> bool:
@@ -76,11 +82,9 @@ class MeshSearch:
     def ranking(self) -> list[JobMesh]:
         """The meshes that explain the most keys come first, and the plainest among equals.
 
-        Only keys that the leader of the moment fails on are tried against every mesh. Experts have
-        no say, since expert parallelism arranges the same ranks in a mesh of its own.
+        Only keys that the leader of the moment fails on are tried against every mesh.
         """
-        dense = {seen for key, seen in self.keys.items() if not _EXPERT.search(key)}
-        voters = [seen for seen in self.sharded if seen in dense] or list(self.sharded)
+        voters = self.voters
         witnesses: set[Observation] = set()
         leader = self._jobs[0]
         while len(witnesses) < _MAX_WITNESSES:
@@ -103,6 +107,26 @@ class MeshSearch:
             if all(self.fits(seen, job) for seen in explained):
                 yield job
 
+    @cached_property
+    def permuted_mesh(self) -> Mesh | None:
+        """Where no row-major mesh explains all tensors, one with other ranks that does."""
+        sharded = list(self.voters)
+        if not all(seen.could_be_dtensor for seen in self.sharded):
+            return None
+        if all(self.fits(seen, self.ranking[0]) for seen in sharded):
+            return None
+        # The tensor that is cut along the most dimensions leaves the least open.
+        cuts = {s: tuple(n for n in s.grid.shape if n > 1) for s in sharded if s.grid}
+        sharded.sort(key=lambda seen: (-len(cuts[seen]), -len(seen.writers)))
+        shapes = sorted((job.shape for job in self._jobs), key=cuts[sharded[0]].__ne__)
+        possible = (shape for shape in shapes if _in_order(sharded[0], shape))
+        for shape in islice(possible, _MAX_PERMUTED_SHAPES):
+            if mesh := _permuted(shape, sharded):
+                job = JobMesh.of(mesh)
+                if all(self.fits(seen, job) for seen in sharded):
+                    return mesh
+        return None
+
     def fits(self, seen: Observation, job: JobMesh) -> list[Placements]:
         exact = seen.fits(job)
         if exact or len(job.shape) > 1 or not self.omits_empty:
@@ -110,70 +134,111 @@ class MeshSearch:
         return seen.fits(job, omits_empty=True)
 
     def candidates(self, seen: Observation) -> Iterator[Candidate]:
-        for job in self.ranking if seen.could_be_dtensor else ():
-            yield from candidates_on(seen, job, self.fits(seen, job))
+        for job in self.ranking[: None if _is_searched(seen) else 1]:
+            fits = self.fits(seen, job)
+            is_leader = job is self.ranking[0]
+            yield from candidates_on(seen, job, self.usual_first(fits, job) if is_leader else fits)
+
+    def usual_first(self, fits: list[Placements], job: JobMesh) -> list[Placements]:
+        """Writers on a mesh's diagonal fit either dimension. The other tensors tell which it is.
+
+        Failing that, a dimension that cuts columns is tensor parallel, and cuts fewer tensors.
+        """
+        if len(fits) < 2:
+            return fits
+        if job not in self._usual:
+            votes = self._usual[job] = Counter()
+            for seen in self.voters:
+                votes.update(dict.fromkeys(seen.fits(job), self.sharded[seen]))
+        votes = self._usual[job]
+        by_columns = {axis for fit in votes for axis, p in enumerate(fit) if p.dim}
+        return sorted(
+            fits, key=lambda f: (-votes[f], sum(f[a].dim is not None for a in by_columns))
+        )
 
     def _fits_any(self, seen: Observation) -> bool:
-        return seen.could_be_dtensor and any(self.fits(seen, job) for job in self._jobs)
+        return any(self.fits(seen, job) for job in self._jobs)
 
     @cached_property
     def _jobs(self) -> list[JobMesh]:
-        ranks, stages = np.arange(self.world_size), self.stages
-        within = _mesh_shapes(self.world_size // stages) if stages > 1 else []
-        staged = [(stages, *shape) if shape != (1,) else (stages,) for shape in within]
+        ranks, staged = np.arange(self.world_size), {}
+        if (count := self.stages.size) > 1:
+            sides = (self.world_size // (count * self.stages.stride), self.stages.stride)
+            for outer, inner in product(*(_mesh_shapes(n) if n > 1 else [()] for n in sides)):
+                if len(outer) + len(inner) <= MAX_INFERRED_DIMS:
+                    staged[*outer, count, *inner] = (len(outer),)
         return [
-            JobMesh(Mesh(ranks.reshape(shape)), None, (0,) if shape in staged else ())
-            for shape in dict.fromkeys([*staged, *_mesh_shapes(self.world_size)])
+            JobMesh(Mesh(ranks.reshape(shape)), None, staged.get(shape, ()))
+            for shape in dict.fromkeys([*sorted(staged, key=len), *_mesh_shapes(self.world_size)])
         ]
 
 
-def _divisors(number: int) -> list[int]:
-    """Those above 1, in rising order."""
-    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)} - {1})
+def _is_searched(seen: Observation) -> bool:
+    """Flat buffers of many chunks come in thousands, and say nothing of the mesh."""
+    return seen.could_be_dtensor or (seen.has_several_each and len(seen.shape) > 1)
+
+
+def _permuted(shape: Shape, observations: Iterable[Observation]) -> Mesh | None:
+    """Ranks put where their chunks need them. Those that nothing ties down fill the rest."""
+    size = prod(shape)
+    coordinates = np.full((size, len(shape)), -1)
+    for seen in observations:
+        options = (_with_writers(coordinates, shape, seen, one) for one in _in_order(seen, shape))
+        found = next((option for option in options if option is not None), None)
+        if found is None and _in_order(seen, shape):
+            return None
+        coordinates = coordinates if found is None else found
+    groups: dict[Shape, list[int]] = {}
+    for rank, place in enumerate(coordinates.tolist()):
+        groups.setdefault(tuple(place), []).append(rank)
+    ranks = np.full(shape, -1, np.int64)
+    for place in sorted(groups, key=lambda place: place.count(-1)):
+        room = ranks[tuple(slice(None) if at < 0 else slice(at, at + 1) for at in place)]
+        free = np.flatnonzero(room < 0)[: len(groups[place])]
+        if len(free) < len(groups[place]):
+            return None
+        room.flat[free] = groups[place]
+    return Mesh(ranks)
+
+
+def _in_order(seen: Observation, shape: Shape) -> list[Arrangement]:
+    """As meshes are usually written: earlier mesh dimensions cut earlier tensor dimensions."""
+    found = seen.grid.arrangements(shape) if seen.grid else []
+    return sorted(found, key=lambda one: [-1 if p.dim is None else p.dim for p in one.placements])
+
+
+def _with_writers(
+    coordinates: Ints, shape: Shape, seen: Observation, arrangement: Arrangement
+) -> Ints | None:
+    """The ranks' coordinates and those that an arrangement gives the writers, unless they clash."""
+    coordinates = coordinates.copy()
+    for cut, axes, splits in arrangement.lookups:
+        sizes = [shape[axis] for axis in axes]
+        places = np.zeros(cut.pieces, np.int64)
+        places[cut.piece_at(splits, np.arange(prod(sizes)))] = np.arange(prod(sizes))
+        rows = (cut.piece_of_chunk < cut.solid_pieces) & (seen.writers >= 0)
+        wanted = np.column_stack(np.unravel_index(places[cut.piece_of_chunk[rows]], sizes))
+        where = seen.writers[rows, None], np.array(axes)
+        if ((coordinates[where] >= 0) & (coordinates[where] != wanted)).any():
+            return None
+        coordinates[where] = wanted
+    return coordinates
 
 
 def _mesh_shapes(size: int) -> list[Shape]:
     """Fewest dimensions first."""
-    divisors = _divisors(size)
+    factors = divisors(size)
     level: list[Shape] = [(size,)]
     shapes = level.copy()
     for _ in range(MAX_INFERRED_DIMS - 1):
         level = [
             (*shape[:-1], outer, shape[-1] // outer)
             for shape in level
-            for outer in divisors
+            for outer in factors
             if outer < shape[-1] and shape[-1] % outer == 0
         ]
         shapes += level
     return shapes
-
-
-def count_stages(keys: Mapping[str, Observation], world_size: int) -> int:
-    """The number of pipeline stages, taken as equal runs of ranks, or 1 if none are apparent.
-
-    Under HSDP too, one run of ranks writes each tensor. But deduplication deals a layer's tensors
-    out among the replicas, whereas a stage writes all of them, and every stage has layers.
-    """
-    spans = {
-        seen: (seen.known_writers.min(), seen.known_writers.max())
-        for seen in set(keys.values())
-        if len(seen.known_writers)
-    }
-    latest: dict[str, Observation] = {}
-    neighbours = []
-    for key, seen in keys.items():
-        if seen in spans and (match := _LAYER.match(key)):
-            if match[0] in latest:
-                neighbours.append((*spans[latest[match[0]]], *spans[seen]))
-            latest[match[0]] = seen
-    table = np.array(neighbours, np.int64).reshape(-1, 4)
-    for stages in reversed(_divisors(world_size)):
-        runs = table // (world_size // stages)
-        confined = runs[(runs == runs[:, :1]).all(axis=1), 0]
-        if len(confined) >= max(3, 0.9 * len(table)) and len(set(confined.tolist())) == stages:
-            return stages
-    return 1
 
 
 def named_stage_axes(mesh: Mesh) -> Shape:

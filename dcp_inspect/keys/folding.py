@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from dcp_inspect.wording import number_runs
 
@@ -55,27 +57,69 @@ def _slot_label(values: set[int]) -> str:
 
 
 _MOST_WRAPPERS = 5
+_STACK = re.compile(r"(?:^|.*?\.)layers(?=\.\D)", re.DOTALL)
+EXPERT = re.compile(r"(?<!shared_)(?<![^._])experts?[._]")
+"""Marks the keys of routed experts, which may be spread in a way of their own."""
+
+Layer = tuple[str, int]
+"""The name of a sequence of layers, such as "model.layers", and a number in it."""
+
+
+def stack_name(key: str) -> str | None:
+    """With "layers" but no number, a tensor's first dimension may count them, as in Megatron."""
+    found = _STACK.match(key)
+    return found[0] if found else None
+
+
+def layers_of(roles: Mapping[str, str]) -> dict[str, Layer]:
+    """The layer of each model and optimizer key that is in one. State goes with its parameter.
+
+    A key's first number that varies among the keys counts, but not an expert's or a parameter's.
+    """
+    places = {
+        key: [(key[: max(at.start() - 1, 0)], int(at[0])) for at in _NUMBER.finditer(key)]
+        for key, role in roles.items()
+        if role != "other"
+    }
+    counts = Counter(name for name, _ in set(chain(*places.values())))
+    varying = {n for n in counts if counts[n] > 1 and not n.endswith(("experts", "state", "_idx"))}
+    varying |= {name for name in counts if name.endswith(("layers", "blocks"))}
+    layers = {
+        key: layer
+        for key, found in places.items()
+        if (layer := next((place for place in found if place[0] in varying), None))
+    }
+    of_model = {name for key, (name, _) in layers.items() if roles[key] == "model"}
+    endings = _by_ending(of_model)
+    own = {name: name if name in of_model else _ending_of(name, endings) for name in varying}
+    return {key: (own[name] or name, number) for key, (name, number) in layers.items()}
 
 
 def module_names(roles: Mapping[str, str]) -> dict[str, str]:
     """Each tensor's module. Optimizer state goes with the parameter whose name it contains."""
-    parameters: dict[tuple[str, ...], str | None] = {}
-    for key in (key for key, role in roles.items() if role == "model"):
-        parts = tuple(key.split("."))
-        for start in range(min(len(parts), _MOST_WRAPPERS)):
-            # An ending that two parameters share names neither.
-            parameters[parts[start:]] = None if parts[start:] in parameters else key
+    endings = _by_ending(key for key, role in roles.items() if role == "model")
     return {
-        key: _without_leaf((_parameter_of(key, parameters) if role == "optimizer" else None) or key)
+        key: _without_leaf((_ending_of(key, endings) if role == "optimizer" else None) or key)
         for key, role in roles.items()
     }
 
 
-def _parameter_of(key: str, parameters: Mapping[tuple[str, ...], str | None]) -> str | None:
+def _by_ending(names: Iterable[str]) -> dict[tuple[str, ...], str | None]:
+    endings: dict[tuple[str, ...], str | None] = {}
+    for name in names:
+        parts = tuple(name.split("."))
+        for start in range(min(len(parts), _MOST_WRAPPERS)):
+            # An ending that two names share stands for neither.
+            endings[parts[start:]] = None if parts[start:] in endings else name
+    return endings
+
+
+def _ending_of(key: str, endings: Mapping[tuple[str, ...], str | None]) -> str | None:
+    """The name that a key contains, after its wrappers and perhaps before one last part."""
     parts = tuple(key.split("."))
     for start in range(1, min(len(parts), _MOST_WRAPPERS)):
         for name in (parts[start:], parts[start:-1]):
-            if found := parameters.get(name):
+            if found := endings.get(name):
                 return found
     return None
 

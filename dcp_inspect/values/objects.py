@@ -102,8 +102,8 @@ class StoredObject:
         except DamageError:
             return self.copies[0].opened(reading)
 
-    def value(self, reading: Reading) -> Any:
-        return decode(self._the_one(reading).opened(reading))
+    def value(self, reading: Reading, with_torch: bool = True) -> Any:
+        return decode(self._the_one(reading).opened(reading), with_torch)
 
     def _the_one(self, reading: Reading) -> ObjectCopy:
         return judge(self.copies, reading).the_one() if self.copies[1:] else self.copies[0]
@@ -129,7 +129,7 @@ def verified_fingerprint(source: ItemBytes, reading: Reading) -> Hashable:
     return tuple(sums)
 
 
-def decode(source: ItemBytes) -> Any:
+def decode(source: ItemBytes, with_torch: bool = True) -> Any:
     """A `torch.save` archive or, as some planners write, a bare pickle."""
     form = object_form(source)
     if form == "legacy":
@@ -143,7 +143,7 @@ def decode(source: ItemBytes) -> Any:
         value = unpickled(
             source, archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
         )
-        return Reviver(_TensorMaker(archive) if archive else None, length).revive(value)
+        return Reviver(_TensorMaker(archive) if archive else None, length, with_torch).revive(value)
     except RecursionError:
         raise source.unsupported("it is nested too deeply") from None
     except UnsupportedError as error:

@@ -30,9 +30,15 @@ _WRONG_FORM = (ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 class Reviver:
-    """Walks a value once. Shared parts stay shared, and count each time towards the size limit."""
+    """Walks a value once. Shared parts stay shared, and count each time towards the size limit.
 
-    def __init__(self, make_tensor: Callable[[TensorSpec], Any] | None, pickle_bytes: int) -> None:
+    Without `with_torch`, torch's own values stay placeholders, and torch is not imported.
+    """
+
+    def __init__(
+        self, make_tensor: Callable[[TensorSpec], Any] | None, pickle_bytes: int, with_torch: bool
+    ) -> None:
+        self._with_torch = with_torch
         self._make_tensor = make_tensor
         self._limit = max(limits.EXPANDED_VALUES, 2 * pickle_bytes)
         self._count = 0
@@ -89,6 +95,8 @@ class Reviver:
 
     def _instance(self, value: Placeholder, depth: int) -> Any:
         name = _usual_name(value.class_name)
+        if name.startswith("torch.") and not self._with_torch:
+            return value
         if value.call_args is None:
             return _or_original(lambda: _constant(name), None) or value
         spec = _or_original(lambda: tensor_spec(value), None) if self._make_tensor else None

@@ -95,7 +95,7 @@ def _require_key(index: Index, key: Any) -> None:
 
 def _on_mesh(inventory: Inventory, spec: Any) -> Inventory:
     blank = spec is None or (isinstance(spec, str) and not spec.strip())
-    fresh = Inventory(inventory.index, None if blank else Mesh.parse(spec))
+    fresh = Inventory(inventory.index, None if blank else Mesh.parse(spec), inventory.reader)
     fresh.layouts  # noqa: B018 - a mesh that does not fit is refused here
     return fresh
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dcp_inspect.catalog.layout import Layout
 from dcp_inspect.catalog.layouts import Layouts
+from dcp_inspect.catalog.parallelism import describe_parallelism
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.recorded import RecordedLayout, encode
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
@@ -202,7 +203,7 @@ def test_a_larger_mesh_is_accepted_if_idle_ranks_left_no_files():
         ([((-2,), (4,), 0), ((2,), (2,), 1)], "bounds"),
         ([((0,), (4,), 0), ((0,), (4,), 1)], "overlap"),
         ([((0,), (1,), 0), ((1,), (3,), 1)], "DTensor does not cut"),
-        ([((0,), (2,), 0), ((2,), (2,), 0)], "rank 0 wrote 2 of them"),
+        ([((0,), (1,), 0), ((1,), (2,), 1), ((3,), (1,), 0)], "rank 0 wrote 2 of them"),
         ([((0,), (2,), 1), ((2,), (2,), 0)], r"mesh=\[1, 0\]"),
     ],
 )
@@ -306,3 +307,28 @@ def test_a_damaged_record_falls_back_to_inference(text):
     layouts = Layouts(saved({"w": ((4,), [0, 1], (S0,))}, 2, recorded=text))
     assert layouts["w"].evidence == "inferred"
     assert "could not be read" in layouts.describe()
+
+
+def test_memory_grows_no_faster_than_the_ranks():
+    def kept(ranks):
+        boxes = shard_boxes((2 * ranks - 1, 4), (ranks,), [S0])
+        chunks = [(*box, rank) for rank, box in enumerate(boxes)]
+        layout = Layouts(index_of({"w": ((2 * ranks - 1, 4), chunks)}, ranks))["w"]
+        assert layout.candidates[0] == ((ranks,), (S0,))
+        return sum(len(t) for t in layout.seen.grid.cuts[0]._tables.values() if t is not None)
+
+    assert kept(1024) < 80 * 1024  # a table for each way to cut would be far more
+
+
+def test_the_style_follows_the_names_of_recorded_sub_meshes():
+    ranks, names, strided = row_major(2, 2), ("a", "b"), ("StridedShard(0, 2)", S0)
+    tensors = {
+        "model.norm.weight": ((4,), ranks, (S0, R)),
+        "model.up.weight": ((4, 4), ranks, strided),
+        "model.down.weight": ((4, 4), ranks, (S0, S1)),
+    }
+    records = {key: ([ranks], names, placements) for key, (_, _, placements) in tensors.items()}
+    records["model.norm.weight"] = (ranks.T, names[:1], (S0,))
+    layouts = Layouts(saved(tensors, 4, recorded=record(**records)))
+    said = describe_parallelism(layouts, dict.fromkeys(tensors, "model"), 4)
+    assert said == "FSDP + TP over 4 ranks (2 FSDP shards × 2 TP shards)"

@@ -92,9 +92,9 @@ def test_a_replica_is_told_from_a_writer(show):
     expect(page.get_by_label("Shards").locator(".dv-ring-strong")).to_have_count(1)
 
 
-def test_ambiguity_is_said_and_candidates_switch(show):
+def test_candidates_that_only_regroup_ranks_switch_without_a_warning(show):
     page = show(di.sample(), key=KEY)
-    expect(page.locator(".dv-evidence")).to_contain_text("ambiguous")
+    expect(page.locator(".dv-evidence")).to_contain_text("only group the same ranks")
     page.get_by_label("Candidate layout").select_option(index=1)
     mesh, _ = di.sample().layout(KEY).candidates[1]
     expect(page.locator(".dv-guides").first.locator(".dv-size")).to_have_text(list(map(str, mesh)))

@@ -77,7 +77,7 @@ def test_a_mesh_can_be_declared_and_taken_back_without_changing_the_checkpoint()
     assert viewer.get_state()["_selection"]["color"] == 1
     assert checkpoint.layout(KEY).evidence == "ambiguous"
     viewer.mesh = None
-    assert (viewer.color, sent(viewer)["layout"]["evidence"]) == ("rank", "ambiguous")
+    assert (viewer.color, sent(viewer)["layout"]["evidence"]) == ("rank", "inferred")
 
 
 @pytest.mark.parametrize("name", [name for name in corpus.CASES if name != "failed_save"])
