@@ -16,6 +16,14 @@ CODES = Codes(
         "metadata-corrupt": Code(
             "error", "it does not parse, or gives an item a negative byte range"
         ),
+        "metadata-garbled": Code(
+            "error",
+            "it reads here, but is not as torch writes it: a name or a key is one character off, "
+            "or a record is malformed (deep)",
+        ),
+        "metadata-name-unknown": Code(
+            "warning", "it has a `torch.*` name that no known release writes there"
+        ),
         "metadata-stale": Code(
             "error", "an old `.metadata` hides a rank-local save, and torch prefers it"
         ),
@@ -74,8 +82,14 @@ CODES = Codes(
             "archive (deep). The whole file is distrusted if its size is wrong too, which any "
             "check finds, or if it holds sound archives of another layout",
         ),
+        "dtype-stale": Code(
+            "warning",
+            "all of a tensor's chunks are of another float or integer dtype than declared, as "
+            "after plan caching (deep). Reading converts them, with a `RuntimeWarning`",
+        ),
         "side-file-damaged": Code(
-            "error", "Megatron's `common.pt` or Lightning's `meta.pt` is damaged (deep)"
+            "error",
+            "a `torch.save`, safetensors or JSON file beside the shards is cut or damaged (deep)",
         ),
         "rank-local-save": Code(
             "warning",

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
 from dcp_inspect.check.examination import (
-    LFS_PULL,
     RESTORE,
     Examination,
     Fault,
@@ -32,16 +32,13 @@ from dcp_inspect.check.seal_file import sample_crc
 from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item
-from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
+from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
 from dcp_inspect.values.prefetch import PREFETCHED_BYTES
 from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import counted, quoted, rank_list, some
-
-FRAMEWORK_ARCHIVES = ("common.pt", "meta.pt")
-"""Where Megatron and Lightning keep the rest of a checkpoint."""
 
 _MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
 _SEPARATE_ITEMS = 8
@@ -61,6 +58,7 @@ class _Answers:
         self.reasons: dict[int, str] = {}
         self.unreadable: list[int] = []
         self.opaque: dict[int, Flawed] = {}
+        self.other_dtypes: dict[int, str] = {}
 
     def note(self, row: int, answer: Sound | Flawed) -> None:
         if isinstance(answer, Sound):
@@ -68,6 +66,8 @@ class _Answers:
             self.has_crcs[row] = answer.has_crcs
             if answer.step is not None:
                 self.steps[row] = answer.step
+            if answer.other_dtype:
+                self.other_dtypes[row] = answer.other_dtype
         elif answer.is_opaque:
             self.opaque[row] = answer
         else:
@@ -120,7 +120,9 @@ def check_items(exam: Examination, executor: Executor | None) -> int:
         for row, answer in answers:
             found.note(row, answer)
     _judge_opaque_objects(found, rows)
+    _judge_other_dtypes(found)
     _report_flaws(found)
+    _report_stale_dtypes(found)
     _report_unreadable(found)
     sound = np.setdiff1d(exam.sound(rows), np.array(found.unreadable, np.int64))
     _compare_copies(exam, sound, executor)
@@ -146,9 +148,43 @@ def _rows_to_read(exam: Examination) -> Ints:
 def _judge_opaque_objects(found: _Answers, rows: Ints) -> None:
     """A planner writes all objects its own way. Damage hits some, and their neighbours too."""
     objects = int((rows >= found.exam.index.chunk_count).sum())
-    on_purpose = len(found.opaque) == objects and not found.flaws
+    # One changed bit can garble all of a compressed item, so a lone one proves nothing.
+    is_telling = objects > 1 or not any(is_encoded(found.exam.item(row)) for row in found.opaque)
+    on_purpose = len(found.opaque) == objects and is_telling and not found.flaws
     for row, answer in found.opaque.items():
         found.note_flaw(row, answer._replace(code=None) if on_purpose else answer)
+
+
+def _judge_other_dtypes(found: _Answers) -> None:
+    """Stale metadata is wrong about all of a tensor's chunks. If only some differ, they are."""
+    exam, others = found.exam, found.other_dtypes
+    passed = ~exam.damaged & ~exam.is_empty
+    passed[[*chain(found.unreadable, *found.flaws.values())]] = False
+    for key in exam.keys_of(np.fromiter(others, np.int64)):
+        tensor = exam.index.tensors[key]
+        rows = (tensor.first_row + np.flatnonzero(passed[tensor.rows])).tolist()
+        for row in filter(others.get, rows) if len({*map(others.get, rows)}) > 1 else ():
+            reason = f"it holds {others.pop(row)}, but the metadata declares {tensor.dtype}"
+            found.note_flaw(row, Flawed("item-mismatch", reason))
+
+
+def _report_stale_dtypes(found: _Answers) -> None:
+    exam = found.exam
+    stored = {
+        exam.key(row): dtype for row, dtype in found.other_dtypes.items() if not exam.damaged[row]
+    }
+    for key, dtype in stored.items():
+        declared = exam.index.tensors[key].dtype
+        what = (
+            f"{quoted(key)} is stored as {dtype}, but the metadata declares {declared}, as happens "
+            "when a dtype changes between saves with enable_plan_caching=True. It is intact. "
+            f"Reading it here, or into a target made from the metadata, converts it to {declared}."
+        )
+        fix = (
+            f"For the exact values, dcp.load it into a {dtype} tensor. Turn plan caching off for "
+            "saves whose dtypes change."
+        )
+        exam.add(Fault("dtype-stale", what, fix, key=key))
 
 
 def _report_flaws(found: _Answers) -> None:
@@ -158,6 +194,8 @@ def _report_flaws(found: _Answers) -> None:
     for (file, code), rows in found.flaws.items():
         if code in ("item-mismatch", "corrupt-item"):
             misfits.setdefault(names[file], []).extend(rows)
+    for row in found.other_dtypes:
+        misfits.setdefault(names[exam.index.file[row]], []).append(row)
     foreign = _foreign_files(exam, misfits)
     for name in (name for name in misfits if name in foreign):
         what = (
@@ -273,20 +311,3 @@ def _copies_differ(count: int, odd: Sequence[Item]) -> Fault:
         "optimizer state, the replicas had diverged or the files are from different steps."
     )
     return Fault("copies-differ", what, fix, key=item.key, file=only({copy.file for copy in odd}))
-
-
-def check_side_files(exam: Examination, executor: Executor | None) -> None:
-    store, present = exam.store, [name for name in FRAMEWORK_ARCHIVES if name in exam.listing]
-    items = [Item(name, name, None, 0, exam.listing[name].size) for name in present]
-    for number, answer in list(inspected(exam, enumerate(items), 0, executor)):
-        name = present[number]
-        if isinstance(answer, Sound) or answer.code is None:
-            exam.checked[f"side-file {name}"] = f"the side file {quoted(name)}"
-        elif is_lfs_pointer(store.read(name, 0, POINTER_BYTES)):
-            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
-            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
-        else:
-            cut = answer.code == "item-mismatch"
-            reason = "it is no whole torch.save archive" if cut else answer.reason
-            what = f"The side file {quoted(name)} is damaged: {reason}."
-            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))

@@ -79,6 +79,7 @@ class Examination:
         self.faults: list[Fault] = []
         self.checked: dict[str, str] = {}
         self.not_checked: dict[str, str] = {}
+        self.explained: set[str] = set()  # stray files that a fault tells of
         self.damaged: Mask = np.zeros(len(index.file), bool)
         self.codes: NDArray[np.object_] = np.full(len(index.file), None)
         # Moves, for a tensor in a safetensors blob, once the blob's header has been read.

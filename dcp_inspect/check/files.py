@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.leftovers import leftovers
 from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
 from dcp_inspect.formats.torchzip.archive import END
 from dcp_inspect.geometry.boxes import Ints
@@ -31,6 +33,7 @@ from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 # With these, a sound file may hold items that the metadata does not know.
 _FORGETFUL = ("chunk-gap", "no-storage-entry")
+_WANTING = ("file-missing", "file-truncated", "metadata-truncated", "rank-metadata-missing")
 _EMPTY_BLOB_BYTES = 1024
 _GATHER = (
     "If each node wrote to its own disk, gather all nodes' files into one folder. Otherwise copy "
@@ -205,6 +208,9 @@ def _has_unindexed_items(exam: Examination, name: str) -> bool:
 
 def _report_missing(exam: Examination, missing: list[str]) -> None:
     present = {names.writing_rank(name) for name in exam.file_rows if name in exam.listing}
+    # A rank whose file is here in pieces is not on another node's disk.
+    stems = {name.lstrip(".").partition(".")[0] for name in exam.listing}
+    present |= {names.writing_rank(name) for name in missing if name.partition(".")[0] in stems}
     absent = {rank for rank in map(names.writing_rank, missing) if rank is not None} - present
     faults = list(_missing_files(exam, missing))
     if len(absent) > 1:
@@ -232,10 +238,26 @@ def _missing_files(exam: Examination, missing: list[str]) -> Iterator[Fault]:
         yield Fault("file-missing", what, _GATHER, file=name, rank=rank, rows=rows)
 
 
+def note_leftovers(exam: Examination) -> None:
+    """Add to the finding on a missing or cut file what lies beside it under a related name."""
+    used = {*exam.index.file_names, *exam.index.metadata_files}
+    strays = {name: info for name, info in exam.listing.items() if name not in used}
+    # Each comparison goes through all strays, and only a few findings are shown singly.
+    wanting = [at for at, fault in enumerate(exam.faults) if fault.code in _WANTING and fault.file]
+    for at in wanting[: SEPARATE_FINDINGS + 1]:
+        fault = exam.faults[at]
+        rows, size = exam.file_rows.get(str(fault.file)), None
+        if rows is not None and not exam.in_blob[rows].any():
+            size = int((exam.index.file_offset[rows] + exam.index.file_length[rows]).max())
+        if found := leftovers(str(fault.file), size, strays):
+            exam.faults[at] = replace(fault, what=f"{fault.what} {found.what}", fix=found.fix)
+            exam.explained.update(found.files)
+
+
 def note_unreferenced(exam: Examination) -> None:
     """Call this last, so that files which another finding explains are left out."""
     index = exam.index
-    used = {*index.file_names, *(fault.file for fault in exam.faults)}
+    used = {*index.file_names, *exam.explained, *(fault.file for fault in exam.faults)}
     unexplained = [
         name
         for name, info in exam.listing.items()

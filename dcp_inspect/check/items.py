@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -10,12 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
+from dcp_inspect.formats.dtypes import BY_STORAGE_CLASS, item_size
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
+from dcp_inspect.formats.pickle.placeholder import Placeholder
+from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
 from dcp_inspect.storage.checksums import PIECE_BYTES, crc32, joined_crc
-from dcp_inspect.storage.store import Store
+from dcp_inspect.storage.store import BLOCK_BYTES, Store
 from dcp_inspect.values.chunk import Chunk, open_chunk
 from dcp_inspect.values.objects import ObjectCopy, decode, object_form, verified_fingerprint
 from dcp_inspect.values.reading import Reading, StoredItem
@@ -27,6 +32,8 @@ from dcp_inspect.values.template import edges
 WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was written"
 
 _STEP_DTYPES = ("float32", "float64", "int32", "int64")
+_ARCHIVE_TRACE = re.compile(rb"\APK|PK\x05\x06|/data\.pkl|/\.data/serialization_id")
+_TRACE_BYTES = 512
 _ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
@@ -38,6 +45,7 @@ class Sound(NamedTuple):
     has_crcs: bool = True  # of its own
     promised: int = UNKNOWN  # what `crc` must be, if it is still to be summed
     step: float | None = None
+    other_dtype: str | None = None  # the stored one, if the metadata declares another
 
 
 class Flawed(NamedTuple):
@@ -83,6 +91,8 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
         head, tail = edges(chunk.source, chunk.start, chunk.length)
         promised = crc32(tail, joined_crc(crc32(head), chunk.crc, chunk.length))
         sound = _summed(data, chunk.source, promised)
+    if chunk.spec.dtype != item.dtype and all(item.sizes):
+        return sound._replace(other_dtype=chunk.spec.dtype)
     is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
     return sound._replace(step=_only_value(chunk)) if is_step else sound
 
@@ -116,8 +126,8 @@ def is_misplaced(store: Store, item: Item) -> bool:
             is_zstd = item.transforms[0].startswith("stream.zstd")
             return is_zstd and stored.read(0, len(_ZSTD_START)) != _ZSTD_START
         if item.dtype:
-            open_chunk(stored, whole=False)
-        elif object_form(stored) == "archive":
+            return open_chunk(stored, whole=False).spec.dtype != item.dtype
+        if object_form(stored) == "archive":
             Archive(stored)
     except DamageError as error:
         return error.code == "item-mismatch"
@@ -149,16 +159,36 @@ def _inspect_object(stored: ItemBytes, reading: Reading) -> Sound | Flawed:
     if form != "archive":
         verified_fingerprint(source, reading)
         return _unverifiable(stored)
-    edge = min(END.size, source.length)
+    edge = min(_TRACE_BYTES, source.length)
     head, tail = (source.read_near_edge(at, edge) for at in (0, source.length - edge))
-    if any(head) and b"PK" not in (head[:2], tail[:2]):
+    if any(head[: END.size]) and not _ARCHIVE_TRACE.search(head + tail):
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
     is_step = archive.record(b"data.pkl").length < 32 and _is_step(stored.item.key)
     sound = _inspect_archive(stored, archive)
+    _require_storages(archive)
     if is_step and type(value := decode(source)) in (int, float):
         return sound._replace(step=float(value))
     return sound
+
+
+def _require_storages(archive: Archive) -> None:
+    """Each tensor inside an object names the record that has its bytes."""
+    if archive.record(b"data.pkl").length > BLOCK_BYTES:
+        return
+    machine = Machine(pickled := archive.read(b"data.pkl"))
+    if b"storage" in pickled:
+        with suppress(BadPickle, UnsupportedError):  # its CRC has shown that it was saved so
+            machine.run()
+    for value in machine.memo:
+        match value:
+            case ("storage", Placeholder(class_name=kind), str(name), _, int(count), *_):
+                width = item_size(BY_STORAGE_CLASS.get(kind.rpartition(".")[2], "uint8"))
+                if (
+                    archive.record(b"data/" + name.encode("utf-8", "replace")).length
+                    < count * width
+                ):
+                    raise archive.source.damage("a tensor needs more bytes than its storage has")
 
 
 def _unverifiable(stored: ItemBytes) -> Sound:

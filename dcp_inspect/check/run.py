@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.check import deep, files, seals, suspicions
+from dcp_inspect.check import deep, files, pickles, seals, side_files, suspicions
 from dcp_inspect.check.chunks import check_chunks
 from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, findings
@@ -102,7 +102,7 @@ def examine_to_seal(
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
     exam = _begin(reader)
-    with _from_one_save(exam, *seals.side_files(exam)):
+    with _from_one_save(exam, *side_files.sealed_side_files(exam)):
         _run(exam, True, executor, use_seal=not overwrite)
         seal = None if exam.has_errors else seals.take_seal(exam, executor)
     if seal and "one-save" in exam.not_checked:
@@ -123,17 +123,19 @@ def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[No
 def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal: bool) -> None:
     report_recovery(exam)
     check_metadata_files(exam)
+    pickles.check_pickles(exam, thorough)
     check_chunks(exam)
     files.check_files(exam, thorough)
     unverified = 0
     if thorough:
         unverified = deep.check_items(exam, executor)
-        deep.check_side_files(exam, executor)
+        side_files.check_side_files(exam, executor)
     _check_conflicting_items(exam, thorough, executor)
     if use_seal:
         seals.check_seal(exam, thorough, executor)
     suspicions.suspect_killed_overwrite(exam)
     suspicions.suspect_shared_state(exam)
+    files.note_leftovers(exam)
     files.note_unreferenced(exam)
     left, sealed = exam.not_checked, "seal" in exam.checked
     if not thorough:

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from dcp_inspect import limits
-from dcp_inspect.check.deep import FRAMEWORK_ARCHIVES
 from dcp_inspect.check.examination import RESTORE, Casualty, Examination, Fault, Mask, file_name
 from dcp_inspect.check.metadata_files import keys_of_unknown_extent
 from dcp_inspect.check.seal_file import NAME, Seal, SealedFile, decode, sample_crc
+from dcp_inspect.check.side_files import sealed_side_files
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
@@ -20,24 +20,20 @@ from dcp_inspect.formats.index import UNKNOWN
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
-from dcp_inspect.storage.store import Store, stays_inside
+from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import run_tasks
 from dcp_inspect.wording import quoted, some
 
 _NO_ROWS = np.empty(0, np.int64)
+_FRAMEWORK_FILES = ("common.pt", "meta.pt", "metadata.json")
+"""Where Megatron and Lightning keep the rest of a checkpoint."""
 _RESEAL = "If you changed it on purpose, seal again with overwrite=True."
-
-
-def side_files(exam: Examination) -> list[str]:
-    """Those that a seal covers."""
-    shown = (name for name in exam.reader.side_files() if not name.startswith("."))
-    return [name for name in shown if name != NAME and stays_inside(name)]
 
 
 def take_seal(exam: Examination, executor: Executor | None) -> Seal:
     """After a deep check, which has summed most of the bytes already."""
     index, listing = exam.index, exam.listing
-    roles = dict.fromkeys(side_files(exam), "side")
+    roles = dict.fromkeys(sealed_side_files(exam), "side")
     roles |= {name: "data" for name in index.file_names if name in listing}
     roles |= dict.fromkeys(index.metadata_files, "metadata")
     cuts = {name: _cuts(exam, name) for name in roles}
@@ -153,7 +149,7 @@ def _mismatch(
             f"{file_name(name)} is not the file that was sealed: it was changed, or is from "
             "another save."
         )
-    needed = sealed.role != "side" or name in (*FRAMEWORK_ARCHIVES, "metadata.json")
+    needed = sealed.role != "side" or name in _FRAMEWORK_FILES
     cut_short = keys_of_unknown_extent(exam, name) if sample is None else []
     rank = names.writing_rank(name)
     regions = tuple(Casualty(key, None, None, "seal-mismatch", name, rank) for key in cut_short)

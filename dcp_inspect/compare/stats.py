@@ -143,6 +143,10 @@ def _told(status: str, row: Mapping[Any, Any]) -> str:
     shard = f"the shard {region(row['offsets'], row['sizes'])} in {writer}"
     if status == "zero-shard":
         return f"{quoted(row['key'])}: {shard} is all zeros, and others are not."
+    if status == "zero-tail":
+        return (
+            f"{quoted(row['key'])}: {shard} is dense, but zeros from {list(row['first_bad'])} on."
+        )
     if status == "denormal":
         return f"{quoted(row['key'])}: {shard} is mostly denormal, from {list(row['first_bad'])}."
     return (

@@ -9,13 +9,17 @@ from functools import reduce
 from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+import numpy as np
+
 from dcp_inspect.compare import numbers
 from dcp_inspect.compare.numbers import Position
 from dcp_inspect.compare.tally import Tally, tally_piece
 from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError, MissingKeyError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index, Item, TensorEntry
+from dcp_inspect.formats.padding import Padding
 from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.geometry.selection import moved
 from dcp_inspect.keys.selecting import Keys, select
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
@@ -24,10 +28,22 @@ from dcp_inspect.values.source import Source
 from dcp_inspect.wording import quoted, rank_list, region, some
 
 Health = Literal[
-    "damaged", "nan", "inf", "unsupported", "copies-differ", "zero-shard", "denormal", "zero", "ok"
+    "damaged",
+    "nan",
+    "inf",
+    "unsupported",
+    "copies-differ",
+    "zero-shard",
+    "zero-tail",
+    "denormal",
+    "zero",
+    "ok",
+    "padding",
 ]
 WORST_FIRST: tuple[Health, ...] = get_args(Health)
 FAULTS = WORST_FIRST[:3]
+_LEAST_TAIL, _LEAST_HEAD = 64, 16
+_PADDING = "Uninitialised padding between parameters, which is not counted."
 Kept = TypeVar("Kept")
 
 
@@ -70,11 +86,15 @@ def survey(
         + tensor.nbytes * _has_copies(tensor)
         for tensor in stored
     )
-    kept = []
+    kept, padding = [], Padding(reader.index)
     with scan(_read, units, "Statistics", total, executor) as answers:
         for key in keys:
             found = islice(answers, len(tensors[key].chunks) if key in tensors else 0)
-            shards = _with_zero_shards([shard_verdict(unit.detail, one) for unit, one in found])
+            shards = [shard_verdict(unit.detail, one) for unit, one in found]
+            for at in padding.chunks(tensors[key]) if shards else ():
+                if shards[at].tally:
+                    shards[at] = Verdict("padding", Tally(), shards[at].item, detail=_PADDING)
+            shards = [_with_zero_tail(shard, tensors[key]) for shard in _with_zero_shards(shards)]
             differing = next(answers)[1] if key in tensors and _has_copies(tensors[key]) else ()
             whole = _tensor_verdict(reader, key, shards, differing)
             kept.append(keep(Surveyed(key, whole, shards)))
@@ -131,6 +151,20 @@ def _with_zero_shards(shards: list[Verdict]) -> list[Verdict]:
     ]
 
 
+def _with_zero_tail(shard: Verdict, tensor: TensorEntry) -> Verdict:
+    """Dense values that stop: a copy at a wrong offset, or a buffer filled only in part."""
+    tally, item = shard.tally, shard.item
+    if shard.status != "ok" or not tally or not item or tally.last_zeros < _LEAST_TAIL:
+        return shard
+    tail, head = tally.last_zeros, tally.numel - tally.last_zeros
+    is_dense = head >= _LEAST_HEAD and 20 * (tally.zeros - tail) <= head
+    if not is_dense or (50 * tail < tensor.numel and 4 * tail < tally.numel):
+        return shard
+    first = moved(item.offsets, np.unravel_index(head, item.sizes))  # type: ignore[arg-type]
+    detail = f"The shard's last {tail:,} of {tally.numel:,} values are zeros, unlike the others."
+    return shard._replace(status="zero-tail", first_bad=first, detail=detail)
+
+
 def _tensor_verdict(reader: Reader, key: str, shards: list[Verdict], differing: Any) -> Verdict:
     """`differing` has the boxes whose copies differ, or is an error that a shard also has."""
     try:
@@ -139,7 +173,7 @@ def _tensor_verdict(reader: Reader, key: str, shards: list[Verdict], differing: 
         return shard_verdict(None, error)
     by_box: dict[Box, list[Verdict]] = {}
     for shard in shards:
-        if shard.item and all(shard.item.sizes):
+        if shard.item and all(shard.item.sizes) and shard.status != "padding":
             by_box.setdefault((shard.item.offsets, shard.item.sizes), []).append(shard)
     differing = () if isinstance(differing, CheckpointError) else differing
     parts = [_counted_once(copies, box in differing) for box, copies in by_box.items()]
@@ -152,7 +186,7 @@ def _tensor_verdict(reader: Reader, key: str, shards: list[Verdict], differing: 
         return Verdict(status, tally, detail=detail)
     blamed = ("nan", "inf") if status == "nan" else (status,)
     first = min((part for part in parts if part.status in blamed), key=lambda p: p.first_bad or ())
-    return Verdict(status, tally, first.item, first.first_bad, detail)
+    return Verdict(status, tally, first.item, first.first_bad, first.detail or detail)
 
 
 def _counted_once(copies: list[Verdict], differ: bool) -> Verdict:

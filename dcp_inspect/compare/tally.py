@@ -52,6 +52,7 @@ class Tally(NamedTuple):
     denormals: int = 0
     first_not_finite: Position | None = None
     first_denormal: Position | None = None
+    last_zeros: int = 0  # the run at the end, of floats whose parts are added in row-major order
 
     def plus(self, other: Tally) -> Tally:
         return Tally(
@@ -62,6 +63,7 @@ class Tally(NamedTuple):
             self.denormals + other.denormals,
             earliest(self.first_not_finite, other.first_not_finite),
             earliest(self.first_denormal, other.first_denormal),
+            other.last_zeros + self.last_zeros * (other.last_zeros == other.numel),
         )
 
     @property
@@ -89,7 +91,10 @@ def tally_piece(raw: Raw, dtype: str, box: Box) -> Tally:
     denormals = 0 if denormal is None else int(np.count_nonzero(denormal))
     first_denormal = first(denormal) if denormal is not None and denormals else None
     if (moments := _moments(values)) is not None:
-        return Tally(moments, 0, 0, zeros, denormals, None, first_denormal)
+        last_zeros = 0
+        if zeros and values[-1] == 0 and raw.flags.c_contiguous and numbers.is_floating(dtype):
+            last_zeros = zeros if zeros == len(values) else int((values != 0)[::-1].argmax())
+        return Tally(moments, 0, 0, zeros, denormals, None, first_denormal, last_zeros)
     finite, nan = np.isfinite(values), int(np.count_nonzero(np.isnan(values)))
     moments = _moments(values[finite]) or Moments()
     inf = len(values) - moments.finite - nan

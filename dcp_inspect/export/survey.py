@@ -18,7 +18,7 @@ from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, some
 
 _PASSED_ON = (
-    *("overwrite-suspected", "steps-disagree", "recovered", "key-unproven"),
+    *("overwrite-suspected", "steps-disagree", "dtype-stale", "recovered", "key-unproven"),
     *("seal-corrupt", "seal-too-new", "seal-stale"),
 )
 # A deep check, for a seal or a salvage, reads all of the checkpoint, whatever is selected.
@@ -65,7 +65,8 @@ def _require_trusted_metadata(index: Index, errors: Sequence[Finding]) -> None:
     """If it describes other files, even a salvage could put sound bytes under the wrong key."""
     for finding in errors:
         ours = finding.file in index.metadata_files and finding.file not in index.unreadable_files
-        if ours or finding.code == "index-stale":
+        # A garbled one still locates every item, and the keys that it costs are among the lost.
+        if (ours and finding.code != "metadata-garbled") or finding.code == "index-stale":
             raise _as_error(finding)
 
 

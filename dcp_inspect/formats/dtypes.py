@@ -37,8 +37,18 @@ _DTYPES: dict[str, tuple[int, str | None, str | None]] = {
 NAMES = frozenset(_DTYPES)
 BY_STORAGE_CLASS = {storage: name for name, (_, storage, _) in _DTYPES.items() if storage}
 BY_SAFETENSORS_TAG = {tag: name for name, (_, _, tag) in _DTYPES.items() if tag}
+_KINDS = (
+    {name for name in NAMES if "float" in name and not name.endswith("_x2")},
+    {name for name in NAMES if "complex" in name},
+    {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+)
 
 
 def item_size(dtype: str) -> int:
     """Bytes for each element, or 0 for a dtype that this release does not know."""
     return _DTYPES[dtype][0] if dtype in _DTYPES else 0
+
+
+def are_one_kind(first: str, second: str) -> bool:
+    """Whether both are floats, both complex or both integers, with one number in each element."""
+    return any(first in kind and second in kind for kind in _KINDS)

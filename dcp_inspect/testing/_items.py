@@ -153,8 +153,11 @@ def _with_values(
 
 def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any, Any]) -> None:
     chunk = None if _is_compressed(item) else open_chunk(ItemBytes(store, item))
-    if chunk is None or chunk.big_endian:
-        raise UsageError(f"{quoted(item.key)} is compressed or big-endian, so it cannot be edited.")
+    if chunk is None or chunk.big_endian or chunk.spec.dtype != item.dtype:
+        raise UsageError(
+            f"{quoted(item.key)} is compressed, big-endian or not of its declared dtype, so it "
+            "cannot be edited."
+        )
     storage, spec = bytearray(chunk.source.read(chunk.start, chunk.length)), chunk.spec
     resolve(values, spec, big_endian=False)  # conjugating and negating undo themselves
     width = values.itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,6 +23,7 @@ from dcp_inspect.formats.torchzip.archive import Archive, Record, wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import (
     Raw,
     TensorSpec,
+    raw_dtype,
     resolve,
     row_major_strides,
     tensor_spec,
@@ -29,6 +31,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
 from dcp_inspect.storage.checksums import PartialCrc
 from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB
+from dcp_inspect.values.torch_values import as_tensor, torch_dtype
 from dcp_inspect.wording import printable, quoted, shape_text
 
 Headers = dict[tuple[str, int], dict[str, Stored]]
@@ -73,6 +76,17 @@ class Chunk:
         if self.source.held is not None and output.shape == self.spec.shape and self.is_plain():
             output[...] = np.ndarray(output.shape, output.dtype, self.source.held, self.start)
             return
+        if self.spec.dtype == self.source.item.dtype:
+            self.read_as_stored(output, selection, summed)
+        else:
+            stored = np.empty(output.shape, raw_dtype(self.spec.dtype))
+            self.read_as_stored(stored, selection, summed)
+            output[...] = _as_declared(stored, self.spec.dtype, self.source)
+
+    def read_as_stored(
+        self, output: Raw, selection: Selection, summed: PartialCrc | None = None
+    ) -> None:
+        """In the dtype of `spec`, which is not always the one that the metadata declares."""
         strides = [a * b for a, b in zip(self.spec.strides, selection.steps, strict=True)]
         first = self.spec.storage_offset + _dot(selection.starts, self.spec.strides)
         if self.source.held is not None:
@@ -93,7 +107,8 @@ class Chunk:
         """Whether the storage is exactly the values, row-major and little-endian."""
         spec = self.spec
         return (
-            prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
+            spec.dtype == self.source.item.dtype
+            and prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
             and _is_row_major(spec.shape, spec.strides)
             and not (spec.conjugate or spec.negative or self.big_endian)
         )
@@ -125,6 +140,25 @@ class Chunk:
                 target[...] = _view(data, target, strides)
                 if summed:
                     summed.add(start - self.start, data)
+
+
+def _as_declared(stored: Raw, dtype: str, source: ItemBytes) -> Raw:
+    """Convert as `dcp.load` does, into a target that was made from the metadata."""
+    import torch
+
+    declared = str(source.item.dtype)
+    values = as_tensor(stored, dtype)
+    converted = values.to(torch_dtype(declared)).contiguous()
+    if "int" in dtype and not torch.equal(converted.to(values.dtype), values):
+        raise source.unsupported(f"its {dtype} values do not fit the declared {declared}")
+    warnings.warn(
+        f"{source.store.quoted()} stores some tensors as {dtype}, but its metadata declares the "
+        f"dtype {declared}, to which they are converted. check(deep=True) names them.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    raw: Raw = converted.reshape(-1).view(torch.uint8).numpy().view(raw_dtype(declared))
+    return raw.reshape(stored.shape)
 
 
 def _dot(offsets: Sequence[int], strides: Sequence[int]) -> int:
@@ -160,7 +194,9 @@ def open_chunk(stored: ItemBytes, headers: Headers | None = None, whole: bool = 
         source.hold()
     archive = Archive(source)
     spec = _describe(archive)
-    _require_declared(source, spec.dtype, spec.shape)
+    # With plan caching, a save keeps the first save's metadata, even if its dtypes have changed.
+    is_alike = dtypes.are_one_kind(spec.dtype, item.dtype) and spec.shape == item.sizes
+    _require_declared(source, item.dtype if is_alike else spec.dtype, spec.shape)
     if spec.shape != item.sizes:  # an empty shard may be saved with any empty shape
         spec = spec._replace(shape=item.sizes, strides=row_major_strides(item.sizes))
     return stored_tensor(archive, spec)

@@ -26,6 +26,7 @@ from dcp_inspect.formats.index_builder import (
     shape_of,
     whole_number,
 )
+from dcp_inspect.formats.leftovers import leftovers
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.formats.pickle.placeholder import Placeholder, contents, field_of
 from dcp_inspect.formats.pickle.runs import InDoubt, Run, RunMachine, narrowed, spans
@@ -85,6 +86,8 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
         "disk. If it is gone, recover(path) or `dcp-inspect recover` finds the items by the step "
         "before."
     )
+    if not renamed and (found := leftovers(METADATA, None, files)):
+        cause = f"{found.what} {found.fix}"
     return MissingFileError(
         f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",
         "metadata-missing",

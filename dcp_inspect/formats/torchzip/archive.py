@@ -25,6 +25,7 @@ _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08
 _DESCRIPTORS = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
 _EXTRA = struct.Struct("<2sH")
+_REFUSED_FLAGS = 0x2061
 _MINIZ_VERSIONS = 0x031E, 45
 
 
@@ -172,7 +173,22 @@ def promised_crc(archive: Archive) -> int:
         b"FB" in h[LOCAL_HEADER.size + len(r.name) :] for h, r in zip(headers, records, strict=True)
     ):
         _require_exact(archive, records, headers, descriptors, rest[len(descriptors[-1]) :])
+    _require_loadable(archive, headers)
     return crc32(rest, crc)
+
+
+def _require_loadable(archive: Archive, headers: list[bytes]) -> None:
+    """Twins can agree and both be wrong: compression stores them once, and zips get repacked."""
+    if b".data/version" not in archive.records:
+        archive.record(b"version")
+    if len({record.name.partition(b"/")[0] for record in archive.records.values()}) > 1:
+        raise archive.source.damage("its zip records are not all in one folder")
+    if any(
+        name.decode("utf-8", "ignore").encode() != name for name, *_ in archive.records.values()
+    ):
+        raise archive.source.damage("the name of a zip record is no text")
+    if any(LOCAL_HEADER.unpack_from(header)[2] & _REFUSED_FLAGS for header in headers):
+        raise archive.source.damage("its zip records are marked as encrypted or patched")
 
 
 def _between(archive: Archive, start: int, next_header: int, end: int) -> bytes:

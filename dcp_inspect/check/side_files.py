@@ -1,0 +1,138 @@
+"""Verify the files beside the shards. A trainer needs its `optimizer.pt` as much as them."""
+
+from __future__ import annotations
+
+import json
+import re
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Literal
+
+from dcp_inspect import limits
+from dcp_inspect.check.deep import inspected
+from dcp_inspect.check.examination import LFS_PULL, RESTORE, Examination, Fault
+from dcp_inspect.check.items import Flawed, Sound
+from dcp_inspect.check.seal_file import NAME as SEAL
+from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.formats import names, signatures
+from dcp_inspect.formats.dialects.safetensors_files import read_header
+from dcp_inspect.formats.index import Item
+from dcp_inspect.storage.snapshot import require_unchanged
+from dcp_inspect.storage.store import BLOCK_BYTES, Store, stays_inside
+from dcp_inspect.tasks import run_tasks
+from dcp_inspect.wording import counted, quoted, some
+
+_Verdict = Flawed | Literal["sound", "unknown", "torch"]
+
+_ALWAYS_TORCH = (".pt", ".pth", ".pth.tar")
+_OFTEN_TORCH = (".bin", ".ckpt", ".pkl")
+# TorchScript and torch.package also write zips named .pt, with other rules.
+_PROGRAM_RECORDS = (b"/constants.pkl", b"/extern_modules")
+_DIRECTORY_BYTES = 2**16
+_PIECE_OF_ANOTHER = re.compile(r"\.(distcp|safetensors|json|bin|ckpt|pkl|pth|pt)(?![a-z]|\.tar$).")
+_MODEL_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
+_NO_ARCHIVE = "it is no whole torch.save archive"
+
+
+def sealed_side_files(exam: Examination) -> list[str]:
+    shown = (name for name in exam.reader.side_files() if not name.startswith("."))
+    return [name for name in shown if name != SEAL and stays_inside(name)]
+
+
+def check_side_files(exam: Examination, executor: Executor | None) -> None:
+    used = {*exam.index.file_names}
+    unused = (name for name in filter(names.is_safetensors, exam.listing) if name not in used)
+    files = sorted([*sealed_side_files(exam), *filter(stays_inside, unused)])
+    tasks = [(exam.store, name, exam.listing[name].size) for name in files]
+    verdicts = dict(zip(files, run_tasks(_look_at, tasks, lambda _: 0), strict=True))
+    saved = [
+        Item(name, name, None, 0, size) for _, name, size in tasks if verdicts[name] == "torch"
+    ]
+    total = sum(item.file_length for item in saved)
+    for number, answer in list(inspected(exam, enumerate(saved), total, executor)):
+        verdicts[saved[number].key] = _of_torch_file(answer)
+    flawed = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Flawed)}
+    if flawed:  # a trainer may just be writing them
+        require_unchanged(exam.store, {name: exam.listing[name] for name in flawed})
+    for name, flaw in flawed.items():
+        if flaw.code == "lfs-pointer":
+            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
+            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
+        else:
+            what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
+            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))
+    if sound := [name for name in files if verdicts[name] == "sound"]:
+        exam.checked["side-files"] = _side_files(sound)
+    if unknown := [name for name in files if verdicts[name] == "unknown"]:
+        exam.not_checked["side-files"] = f"{_side_files(unknown)}, of no form that can be verified"
+
+
+def _side_files(files: list[str]) -> str:
+    return f"the side file{'s' * (len(files) > 1)} {some(files, 12)}"
+
+
+def _of_torch_file(answer: Sound | Flawed) -> _Verdict:
+    if isinstance(answer, Sound) or answer.code is None:
+        return "sound" if isinstance(answer, Sound) else "unknown"
+    return answer._replace(reason=_NO_ARCHIVE) if answer.code == "item-mismatch" else answer
+
+
+def _look_at(task: tuple[Store, str, int]) -> _Verdict:
+    """A file that `torch.save` should have written is "torch", and is still to be read."""
+    store, name, size = task
+    lower = name.lower()
+    named = lower.endswith((*_ALWAYS_TORCH, *_OFTEN_TORCH, ".json", ".safetensors"))
+    # A load does not touch pieces of files, or the shards of an earlier save or another model.
+    if _MODEL_SHARD.search(lower) or (not named and _PIECE_OF_ANOTHER.search(lower)):
+        return "unknown"
+    head = store.read(name, 0, signatures.POINTER_BYTES)
+    if named and signatures.is_lfs_pointer(head):
+        return Flawed("lfs-pointer", "")
+    if named and not size:
+        return _damaged("it is empty")
+    if lower.endswith(".json"):
+        return _json(store.read(name, 0, size)) if size <= limits.HEADER_BYTES else "unknown"
+    if lower.endswith(".safetensors") or (named and head[8:10] == b'{"' and not any(head[4:8])):
+        return _safetensors(store, name, size)
+    tail = store.read(name, max(0, size - _DIRECTORY_BYTES), _DIRECTORY_BYTES)
+    if signatures.is_legacy_torch_save(head) or any(record in tail for record in _PROGRAM_RECORDS):
+        return "unknown"
+    if signatures.is_torch_save(head) or (named and b"/data.pkl" in tail):
+        return "torch"
+    if not lower.endswith(_ALWAYS_TORCH):
+        cut_early = named and size < signatures.POINTER_BYTES and b"PK\x03\x04".startswith(head[:4])
+        return "torch" if cut_early and b"PK\x05\x06" not in tail else "unknown"
+    compressed = signatures.is_packed(head) and not head.startswith(b"PK")
+    long_pickle = head.startswith(b"\x80") and size > BLOCK_BYTES
+    return "unknown" if compressed or long_pickle else "torch"
+
+
+def _json(data: bytes) -> _Verdict:
+    try:
+        json.loads(data, object_pairs_hook=len)  # keeps nothing of a large vocabulary
+    except RecursionError:
+        return "unknown"
+    except ValueError as error:
+        with suppress(ValueError, RecursionError):  # logs have a value on each line
+            if [json.loads(line, object_pairs_hook=len) for line in data.splitlines() if line][1:]:
+                return "sound"
+        return _damaged(f"it is no valid JSON ({error})")
+    return "sound"
+
+
+def _safetensors(store: Store, name: str, size: int) -> _Verdict:
+    try:
+        header = read_header(store, name)
+    except UnsupportedError:
+        return "unknown"
+    except DamageError as error:
+        cut = error.code == "file-truncated"
+        return _damaged(f"its safetensors header is {'cut short' if cut else 'corrupt'}")
+    needed = max((stored.start + stored.length for stored in header.values()), default=size)
+    if needed != size:
+        return _damaged(f"it has {counted(size, 'byte')}, but its header describes {needed:,}")
+    return "sound"
+
+
+def _damaged(reason: str) -> Flawed:
+    return Flawed("side-file-damaged", reason)
