@@ -24,6 +24,7 @@ def _against_release(work: Path, scale: float) -> list[Result]:
     save_on_ranks(
         work / "small", {f"layers.{n}": (RANKS, 0, "bfloat16") for n in range(round(2000 * scale))}
     )
+    os.sync()  # so that the first case does not pay for these saves
     cases = [("large", format, 1.3 if format == "safetensors" else None) for format in FORMATS]
     results = []
     for source, format, faster in [*cases, ("small", "safetensors", 1), ("small", "dcp", 1)]:
@@ -35,6 +36,7 @@ def _against_release(work: Path, scale: float) -> list[Result]:
             faster=faster,
             limit=partial(file_copy, work / source, work / "copy"),
             tidy=partial(remove, dest),
+            runs=7 if source == "large" else 3,
         )
     shutil.rmtree(work / "large")
     shutil.rmtree(work / "small")
