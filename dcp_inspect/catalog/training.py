@@ -83,8 +83,9 @@ class SavedNumbers:
             value: Any = self._inside.get(name)
             if name not in self._inside:
                 value = dict(entries(self._reader, name)).get(())
-            if isinstance(value, int | float | np.floating | np.integer) and abs(value) < 2**63:
-                return Found(value if isinstance(value, int) else float(value), name)
+            value = value.item() if isinstance(value, np.generic) else value
+            if isinstance(value, int | float) and abs(value) < 2**63:
+                return Found(value, name)
         return None
 
     def step(self) -> Found | None:

@@ -17,6 +17,8 @@ from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_fil
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, fill, scan
+from dcp_inspect.values.source import Tiled
+from dcp_inspect.values.stored import Replicated, Shard
 from dcp_inspect.values.torch_values import empty_raw
 
 _MAX_BYTES = 2**20
@@ -47,9 +49,11 @@ def corner(reader: Reader, key: str) -> Raw | None:
 
 def _part(reader: Reader, key: str, selection: Selection | None, verify: bool) -> Raw | None:
     source = reader.source(key, selection)
-    items = [stored.item for stored in source.stored_items()]
-    # What is not stored would have to be computed, and what is compressed is read whole.
-    if not items or any(is_encoded(item) and item.file_length > _MAX_BYTES for item in items):
+    # A lazy result may have to be computed whole, and what is compressed is read whole.
+    parts = source.parts if isinstance(source, Tiled) else [source]
+    if not all(part.cuts_freely or isinstance(part, Shard | Replicated) for part in parts):
+        return None
+    if any(is_encoded(s.item) and s.item.file_length > _MAX_BYTES for s in source.stored_items()):
         return None
     values = empty_raw(source.shape, source.dtype, key)
     fill([(source, values)], verify)

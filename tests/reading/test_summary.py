@@ -102,3 +102,18 @@ def test_damage_only_leaves_facts_out(tmp_path, harm):
         found = checkpoint.summary().to_dict()
         assert (found["step"], found["learning_rates"]) == (None, [])
         assert "FSDP-style" in repr(checkpoint)
+
+
+def test_a_state_dict_in_memory_is_summed_up_alike():
+    weight = torch.randn(9, 4)
+    found = facts(
+        {"model": {"embed.weight": weight, "head.weight": weight}, "step": torch.tensor(3)}
+    )
+    assert (found["parameters"], found["step"]) == (36, 3)
+
+
+def test_a_bundle_that_holds_itself_ends(tmp_path):
+    folder, loop = corpus.copy("lightning_fabric", tmp_path), []
+    loop += [loop] * 50
+    torch.save({"step": 4, "loop": loop}, folder / "meta.pt")
+    assert facts(folder)["step"] == 4

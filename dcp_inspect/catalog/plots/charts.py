@@ -178,4 +178,4 @@ def _choose_scale(ax: Axes, values: Floats) -> None:
 
 def _fitted(names: list[str], chart: Chart) -> list[str]:
     among = Abbreviator(names)
-    return [elided(name, 0.38 * chart.room.width, 8.5, among=among) for name in names]
+    return [elided(name, max(0.38 * chart.room.width, 160), 8.5, among=among) for name in names]
