@@ -1,33 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
 CKPT ?=
 export CKPT
 
 .PHONY: demo lab test lint bench
 
 # Only this environment pins torch. The package takes a range, to leave a user's torch alone.
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+# Each goal installs just the extra that it needs.
+.venv/.has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".$(if $(filter package,$*),,[$*])"
 	touch $@
 
-demo: $(READY)
+demo: .venv/.has-package
 	@$(BIN)/dcp-inspect summary $(if $(CKPT),"$$CKPT",sample) --plot mesh.png
 
-lab: $(READY)
+lab: .venv/.has-lab
 	$(BIN)/dcp-inspect lab notebooks
 
-test: $(READY)
+test: .venv/.has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests
 	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks
 
-lint: $(READY)
+lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict dcp_inspect
 	$(BIN)/lint-imports
 
-bench: $(READY)
+bench: .venv/.has-dev
 	$(BIN)/python -m benchmarks
