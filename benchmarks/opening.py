@@ -37,7 +37,7 @@ def with_open(folder: Path) -> str:
     import dcp_inspect as di
 
     with_open.ckpt = ckpt = di.open(folder)
-    return f"{len(ckpt):,} keys"
+    return f"{len(ckpt.keys()):,} keys"
 
 
 def open_shape(name: str, work: Path, scale: float) -> Result:

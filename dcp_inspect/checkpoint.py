@@ -59,8 +59,9 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        """The checkpoint's folder: an absolute path, or a URL without credentials."""
-        return self._store.location
+        """The checkpoint's folder, or its file: an absolute path, or a URL without credentials."""
+        entry = self._index.entry
+        return (self._store.child(entry) if entry else self._store).location
 
     @property
     def world_size(self) -> int | None:
@@ -436,7 +437,8 @@ def open(
 
     Args:
         path: Its folder, a file in it, a folder with just one checkpoint below, or an fsspec URL.
-            Or a state dict, lazy or in memory, which is flattened as `dcp.save` would.
+            A `torch.save` file. Or a state dict, lazy or in memory, which is flattened as
+            `dcp.save` would.
         mesh: The mesh that saved it, if you know it: `{"dp": 2, "tp": 4}`, or explicit ranks such
             as `[[3, 1], [0, 2]]`.
         storage_options: For fsspec.

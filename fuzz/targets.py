@@ -158,6 +158,24 @@ def in_place_of(folder: str, name: str, *more_seeds: str) -> Target:
     )
 
 
+def pickle_in(folder: str, name: str) -> Target:
+    """The pickle of one `torch.save` file, with right checksums around it."""
+
+    def records() -> dict[str, bytes]:
+        with zipfile.ZipFile(io.BytesIO(files_of(folder)[name])) as archive:
+            return {record: archive.read(record) for record in archive.namelist()}
+
+    def use_in_archive(data: bytes) -> bool:
+        stream = io.BytesIO()
+        with zipfile.ZipFile(stream, "w") as archive:
+            for record, content in records().items():
+                archive.writestr(record, data if record.endswith("/data.pkl") else content)
+        return use(files_of(folder) | {name: stream.getvalue()})
+
+    return Target(use_in_archive, lambda: [next(iter(records().values()))])
+
+
+_ZERO_2, _ZERO_3 = (f"dialects/deepspeed_zero{n}/ckpt/global_step3" for n in ("2_aligned", "3"))
 _SMALL_CASES = ("zstd", "safetensors_format", "permuted_mesh", "uneven_and_empty", "torchrec")
 _CASES_WITH_RUNS = ("fsdp2_tp_2x2", "megatron_0_16")
 TARGETS = {
@@ -176,6 +194,18 @@ TARGETS = {
     ),
     "safetensors_index": in_place_of("corpus/hf_consolidated/ckpt", "model.safetensors.index.json"),
     "seal": in_place_of("formats/seal_v1", seal.NAME),
+    "torch_zip": in_place_of("dialects/single_file/ckpt", "checkpoint.pt"),
+    "torch_file": pickle_in("dialects/single_file/ckpt", "checkpoint.pt"),
+    "bin_index": in_place_of("dialects/hf_bin_sharded/ckpt", "pytorch_model.bin.index.json"),
+    "dtensor": pickle_in("dialects/verl_fsdp2_tp/ckpt", "model_world_size_4_rank_0.pt"),
+    "sharded_tensor": pickle_in(
+        "dialects/verl_fsdp1_sharded_tensor/ckpt", "model_world_size_3_rank_0.pt"
+    ),
+    "rank_optimizer": pickle_in(
+        "dialects/verl_fsdp1_sharded_tensor/ckpt", "optim_world_size_3_rank_0.pt"
+    ),
+    "zero_model": pickle_in(_ZERO_3, "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+    "zero_optimizer": pickle_in(_ZERO_2, "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"),
     "recorded": Target(use_recorded, recorded_seeds),
     "object": Target(use_object, object_seeds),
     "pickle": Target(use_pickle, pickle_seeds),

@@ -37,8 +37,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def nothing_held(monkeypatch):
     """Small items then take the paths of huge ones."""
-    monkeypatch.setattr(chunk, "_SMALL_ITEM_BYTES", 0)
-    monkeypatch.setattr(prefetch, "_SMALL_ITEM_BYTES", 0)
+    monkeypatch.setattr(chunk, "SMALL_ITEM_BYTES", 0)
+    monkeypatch.setattr(prefetch, "PREFETCHED_BYTES", 0)
     monkeypatch.setattr(LocalStore, "block_bytes", 96)
     monkeypatch.setattr(scanning, "BATCH_BYTES", 300)
     for module in (source, reading):

@@ -134,7 +134,7 @@ class Inventory:
         columns = {
             "file": files,
             "kind": ["data"] * len(index.file_names) + [self._kind(name) for name in others],
-            "rank": list(map(names.writing_rank, files)),
+            "rank": [*index.file_ranks.tolist(), *map(names.writing_rank, others)],
             "size": [index.listing[name].size if name in index.listing else None for name in files],
         }
         return make_frame(_FILES, columns | self._totals(index.file, len(files)))

@@ -80,7 +80,7 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     step, step_source = numbers.step() or (None, None)
     suggested = layouts.suggested_mesh()
     return {
-        "path": reader.store.label,
+        "path": reader.label,
         "parallelism": describe_parallelism(layouts, inventory.roles, index.world_size),
         "step": step,
         "step_source": step_source,
@@ -191,6 +191,8 @@ def tensor_table(
 
 
 def _format(index: Index) -> str:
+    if index.dialect.files_are_archives:
+        return index.dialect.title
     if index.dialect.self_describing_files:
         sharded = any(map(names.shard_group, index.file_names))
         return "safetensors shards (shapes are taken from the chunks)" if sharded else "safetensors"
@@ -209,6 +211,7 @@ def _cautions(index: Index) -> list[str]:
     )
     lists = {
         "Missing data files": [name for name in index.file_names if name not in index.listing],
+        "Damaged files": [name for name in index.damaged_files if name in index.listing],
         "Left out, because they cannot be read": index.unreadable_files,
         "Keys that files describe differently; the first description is shown": index.conflicts,
         "Unknown dtypes, counted as 0 bytes": {t.dtype for t in index.tensors.values()}
@@ -222,12 +225,12 @@ def _cautions(index: Index) -> list[str]:
             "There is rank-local metadata too, so two saves went to this folder. `.metadata` is "
             "shown, as torch would use it; open `__0.metadata` for the other save."
         )
-    return cautions
+    return [*cautions, *index.remarks]
 
 
 def _framework(index: Index, folder: str) -> str | None:
     """No checkpoint names its writer, so each phrase carries its evidence."""
-    packages = {name.partition(".")[0] for name in index.classes}
+    packages = {name.partition(".")[0] for name in index.classes} | _names(index, "packages")
     if megatron := megatron_trace(index):
         return megatron
     if "meta.pt" in index.listing:
@@ -245,6 +248,8 @@ def _framework(index: Index, folder: str) -> str | None:
 
 
 def _torch_release(index: Index) -> str:
+    if index.dialect.files_are_archives:
+        return "torch.save"
     if index.dialect.self_describing_files:
         by_dcp = index.attributes.get("sharding_info")
         return "torch's Hugging Face writer" if by_dcp else "unknown (plain safetensors files)"
@@ -253,10 +258,12 @@ def _torch_release(index: Index) -> str:
     if not any(name.startswith("torch.distributed.checkpoint.") for name in index.classes):
         return "torch release unknown"
     newest_first = (("version", "2.9 or newer"), ("modules", "2.8"), ("storage_meta", "2.4 to 2.7"))
-    release = next((name for field, name in newest_first if field in _fields(index)), "2.0 to 2.3")
+    release = next(
+        (name for field, name in newest_first if field in _names(index, "fields")), "2.0 to 2.3"
+    )
     return f"torch {release} (from the metadata's fields)"
 
 
-def _fields(index: Index) -> frozenset[str]:
-    fields = index.attributes.get("fields")
-    return fields if isinstance(fields, frozenset) else frozenset()
+def _names(index: Index, attribute: str) -> frozenset[str]:
+    found = index.attributes.get(attribute)
+    return found if isinstance(found, frozenset) else frozenset()

@@ -37,7 +37,8 @@ def check_chunks(exam: Examination) -> None:
         if len(tiling.outside) or len(tiling.gaps) or len(tiling.overlaps):
             _report_tiling(exam, tensor, tiling)
     _check_storage_entries(exam)
-    _check_byte_ranges(exam)
+    if not index.dialect.files_are_archives:  # whose tensors share storages as they did in memory
+        _check_byte_ranges(exam)
     exam.checked["chunks"] = "that chunks fill every tensor exactly once"
 
 
@@ -123,7 +124,7 @@ def _check_byte_ranges(exam: Examination) -> None:
             continue
         # Chunks of one key and offset have one storage entry, which `chunk-overlap` reports.
         rows = rows[~exam.is_empty[rows]]
-        places = {exam.item(row)[:-1]: row for row in rows.tolist()}
+        places = {exam.item(row)._replace(sizes=()): row for row in rows.tolist()}
         shared = _sharing_bytes(exam, np.array([*places.values()], np.int64))
         if len(shared) and not _stored_once_on_purpose(exam, name):
             what = f"The metadata gives {len(shared):,} items the same bytes of {file_name(name)}."

@@ -11,6 +11,7 @@ from itertools import chain
 
 import numpy as np
 
+from dcp_inspect.check.archives import check_archives, settle_storages
 from dcp_inspect.check.examination import (
     RESTORE,
     Examination,
@@ -112,10 +113,16 @@ def _weight(unit: Unit[Inspected, int]) -> int:
 
 def check_items(exam: Examination, executor: Executor | None) -> int:
     """Returns how many items seem sound, but have no CRC to show it."""
-    rows, found = _rows_to_read(exam), _Answers(exam)
-    items = ((row, exam.item(row)) for row in map(int, rows))
+    found = _Answers(exam)
+    if exam.index.dialect.files_are_archives:
+        check_archives(exam, executor)
+        rows = exam.sound(np.flatnonzero(~exam.is_empty))
+        left = settle_storages(exam, rows, found.has_crcs)
+    else:
+        rows = left = _rows_to_read(exam)
+    items = ((row, exam.item(row)) for row in map(int, left))
     with closing(
-        inspected(exam, items, int(exam.index.file_length[rows].sum()), executor)
+        inspected(exam, items, int(exam.index.file_length[left].sum()), executor)
     ) as answers:
         for row, answer in answers:
             found.note(row, answer)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,10 +64,10 @@ class Fault:
         return self.instead or CODES[self.code].severity
 
     @classmethod
-    def of(cls, error: DamageError, file: str | None, regions: tuple[Casualty, ...] = ()) -> Fault:
+    def of(cls, error: DamageError, file: str | None, **losses: Any) -> Fault:
         """The error's own message has the cause and the particular cure."""
         fix = _CURES.get(error.code, RESTORE)
-        return cls(error.code, str(error), fix, instead="error", file=file, regions=regions)
+        return cls(error.code, str(error), fix, instead="error", file=file, **losses)
 
 
 class Examination:

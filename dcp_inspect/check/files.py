@@ -72,6 +72,8 @@ def check_files(exam: Examination, deep: bool) -> None:
             exam.add(Fault("unsafe-path", what, fix, file=name, rows=rows))
         elif name not in exam.listing:
             missing.append(name)
+        elif exam.index.dialect.files_are_archives:
+            continue  # it has no other size than the one that it had when it was read
         elif suspect := _suspect(exam, name, exam.sound(rows), read_blobs):
             suspects.append(suspect)
     _report_missing(exam, missing)
@@ -264,7 +266,11 @@ def note_unreferenced(exam: Examination) -> None:
         if info.size and names.is_data(name) and name not in used
     ]
     # In a rank-local save these belong to a rank whose metadata is lost.
-    if unexplained and (not index.dialect.metadata_per_rank or not exam.has_errors):
+    if (
+        unexplained
+        and not index.dialect.files_are_archives
+        and (not index.dialect.metadata_per_rank or not exam.has_errors)
+    ):
         stale = sorted(unexplained, key=names.natural_order)
         size = sum(exam.listing[name].size for name in stale)
         what = (

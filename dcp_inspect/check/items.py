@@ -83,7 +83,9 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
     if not item.dtype:
         return _inspect_object(data, reading)
     chunk = reading.chunk(stored, True)
-    if chunk.archive:
+    if item.inside:  # its file has been summed as a whole
+        sound = Sound(item.file_offset, UNKNOWN, chunk.crc is not None)
+    elif chunk.archive:
         sound = _inspect_archive(data, chunk.archive)
     elif chunk.crc is None:
         sound = _unverifiable(chunk.source)
@@ -165,7 +167,8 @@ def _inspect_object(stored: ItemBytes, reading: Reading) -> Sound | Flawed:
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
     is_step = archive.record(b"data.pkl").length < 32 and _is_step(stored.item.key)
-    sound = _inspect_archive(stored, archive)
+    inside = stored.item.inside
+    sound = Sound(stored.item.file_offset, UNKNOWN) if inside else _inspect_archive(stored, archive)
     _require_storages(archive)
     if is_step and type(value := decode(source)) in (int, float):
         return sound._replace(step=float(value))

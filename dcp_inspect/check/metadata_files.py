@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dcp_inspect.check.archives import report_damaged_files
 from dcp_inspect.check.examination import Casualty, Examination, Fault, only
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
@@ -19,6 +20,7 @@ from dcp_inspect.wording import counted, quoted, rank_list, some
 def check_metadata_files(exam: Examination) -> None:
     index = exam.index
     _report_unreadable(exam)
+    report_damaged_files(exam)
     _report_conflicts(exam)
     if index.dialect.metadata_per_rank:
         _check_rank_local(exam)
@@ -44,7 +46,7 @@ def _report_unreadable(exam: Examination) -> None:
             keys += keys_of_unknown_extent(exam, name)
         rank = names.writing_rank(name)
         regions = tuple(Casualty(key, None, None, error.code, name, rank) for key in keys)
-        exam.add(Fault.of(error, name, regions))
+        exam.add(Fault.of(error, name, regions=regions))
 
 
 def keys_of_unknown_extent(exam: Examination, lost: str) -> list[str]:

@@ -17,7 +17,7 @@ from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask, fi
 from dcp_inspect.check.metadata_files import check_metadata_files
 from dcp_inspect.check.recovery.rebuild import report_recovery
 from dcp_inspect.check.seal_file import Seal
-from dcp_inspect.errors import DamageError, NotFoundError
+from dcp_inspect.errors import DamageError, NotFoundError, UsageError
 from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
@@ -101,6 +101,11 @@ def examine_to_seal(
     reader: Reader, overwrite: bool, executor: Executor | None = None
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
+    if reader.index.dialect.shares_folder:
+        raise UsageError(
+            f"A seal stands for a whole folder, and {quoted(reader.label)} shares its folder with "
+            "other files. check(deep=True) verifies its CRCs; to seal it, seal an export."
+        )
     exam = _begin(reader)
     with _from_one_save(exam, *side_files.sealed_side_files(exam)):
         _run(exam, True, executor, use_seal=not overwrite)
@@ -147,7 +152,8 @@ def _run(exam: Examination, thorough: bool, executor: Executor | None, use_seal:
             f"the values of {counted(unverified, 'item')}, unverifiable because they were saved "
             "without checksums (a seal makes later changes show)"
         )
-    if not sealed:
+    is_one_archive = exam.index.dialect.files_are_archives and len(exam.index.file_names) == 1
+    if not sealed and not is_one_archive:
         left["one-save"] = (
             "whether all files are from one save (only a seal made right after it shows that)"
         )
@@ -196,6 +202,9 @@ def _listing(store: Store, index: Index) -> Listing:
 def _begin(reader: Reader) -> Examination:
     store, index = reader.store, reader.index
     listing = _listing(store, index)
+    if index.dialect.shares_folder:
+        own = (*index.metadata_files, *index.file_names)
+        listing = Listing({name: listing.files[name] for name in own if name in listing.files}, [])
     exam = _current_exam(store, index, listing.files)
     if listing.folders:
         where = some(listing.folders, 3)
@@ -213,7 +222,8 @@ def _current_exam(store: Store, index: Index, listing: Files) -> Examination:
     ]
     if index.dialect.metadata_per_rank:
         sources += filter(names.is_rank_metadata, listing)
-    if all(index.listing.get(name) == listing.get(name) for name in sources):
+    is_gone = index.dialect.files_are_archives and listing.keys().isdisjoint(sources)
+    if is_gone or all(index.listing.get(name) == listing.get(name) for name in sources):
         return Examination(Reader(store, replace(index, listing=listing)))
     try:
         chosen = next((name for name in sources if name in listing), None)
@@ -260,7 +270,7 @@ def _diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
     if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.whole_keys())):
         facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
     outcome = Outcome(
-        f"{kind} of {exam.store.label}",
+        f"{kind} of {exam.reader.label}",
         findings(exam),
         _aspects(exam.checked),
         _aspects(exam.not_checked),

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError, UsageError
-from dcp_inspect.formats.dialects.safetensors_files import BAD_JSON
+from dcp_inspect.formats.index_builder import BAD_JSON
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import LocalStore, Store, stays_inside

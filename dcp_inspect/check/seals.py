@@ -207,6 +207,8 @@ def _cuts(exam: Examination, name: str) -> Ints:
 def _rows_in_parts(exam: Examination, name: str, ends: Ints, chosen: Mask) -> Ints:
     """The sound rows in the chosen parts. A change outside all items may affect any of them."""
     rows = _all_rows(exam, name)
+    if exam.index.dialect.files_are_archives:  # whose items overlap, and share one description
+        return rows
     parts = np.searchsorted(ends, exam.start[rows], "right").clip(max=len(ends) - 1)
     return rows[chosen[parts]] if np.isin(np.flatnonzero(chosen), parts).all() else rows
 

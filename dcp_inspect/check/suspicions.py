@@ -151,7 +151,7 @@ def _mixed_steps(owner: str, by_step: dict[float, list[str]]) -> Fault:
 
 def suspect_shared_state(exam: Examination) -> None:
     index = exam.index
-    if index.dialect.metadata_per_rank or (index.world_size or 1) < 2:
+    if not index.dialect.deduplicated or (index.world_size or 1) < 2:
         return
     families: dict[str, list[str]] = {}
     for key in filter(_RANK_STATE_WORD.search, index.keys):

@@ -85,7 +85,7 @@ def _ls(args: argparse.Namespace) -> int:
         for name, frame in frames.items()
         if len(frame) or len(frames) == 1
     ]
-    print(Page(f"Checkpoint {checkpoint._store.label}", parts=tables).text())
+    print(Page(f"Checkpoint {checkpoint._reader.label}", parts=tables).text())
     return FINE
 
 

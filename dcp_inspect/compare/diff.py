@@ -150,7 +150,7 @@ class Diff(Paged):
     def _page(self) -> Page:
         keys, shards, weights = self.keys, self.shards, self._weights()
         changed = [pair.key for pair in weights if pair.status != "equal"]
-        lines = [(name, r.store.label) for name, r in zip("ab", self._readers, strict=True)]
+        lines = [(name, r.label) for name, r in zip("ab", self._readers, strict=True)]
         if any(tolerance := self._comparison.tolerance):
             lines.append(("tolerance", "rtol {:g}, atol {:g}".format(*tolerance)))
         if weights and "different" in self._counts:

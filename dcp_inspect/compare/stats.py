@@ -105,7 +105,7 @@ def review(reader: Reader, keys: Keys, by: Literal["tensor", "shard"]) -> Review
     tensors = rows_frame(BY_TENSOR, survey(reader, tensor_keys(index, keys), None, judged))
     rows = rows_frame(BY_SHARD, shards) if by == "shard" else tensors
     ok = not faults and not damage
-    return Review(ok, faults, rows, _page(reader.store.label, tensors, rows, damage, ok))
+    return Review(ok, faults, rows, _page(reader.label, tensors, rows, damage, ok))
 
 
 def _page(

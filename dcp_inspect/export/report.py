@@ -81,7 +81,7 @@ class ExportReport(Report):
             findings,
             (*_CHECKED, *survey.checked),
             (*[Aspect("no-checksums", bare)] * bool(output.unverified), *survey.not_checked),
-            (("source", reader.store.label), ("format", contents.options.format), ("size", size)),
+            (("source", reader.label), ("format", contents.options.format), ("size", size)),
         )
         super().__init__(outcome)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -49,6 +49,51 @@ class Dialect:
     loads_by_slices: bool = False
     """torch maps the files and reads just what a rank needs, and not whole items."""
     needs_hugging_face_reader: bool = False
+    files_are_archives: bool = False
+    """Each file is one `torch.save` archive of many items, which torch's readers cannot load."""
+    shares_folder: bool = False
+    """The other files in its folder are no part of it, and may be other checkpoints."""
+
+    @staticmethod
+    def of_archives(title: str, shares_folder: bool = False) -> Dialect:
+        return Dialect(
+            title,
+            repeats_replicas=True,
+            deduplicated=False,
+            self_describing_files=True,
+            loads_by_slices=True,
+            files_are_archives=True,
+            shares_folder=shares_folder,
+        )
+
+
+class Storage(NamedTuple):
+    """The record of an archive that a tensor lies in, and how. Other tensors may share it."""
+
+    start: int
+    length: int
+    crc: int | None
+    big_endian: bool = False
+    strides: tuple[int, ...] | None = None  # None if it is row-major
+    conjugate: bool = False
+    negative: bool = False
+
+
+class Embedded(NamedTuple):
+    """What was taken out of a file's pickle: a tensor's bytes, or an object's own pickle."""
+
+    data: bytes
+    storages: tuple[Storage, ...] = ()  # that the object refers to, by their numbers
+
+
+class Unreadable(NamedTuple):
+    """With a finding code it is lost. With none it may be sound, but is in an unsupported form."""
+
+    reason: str
+    code: str | None = None
+
+
+Container = Storage | Embedded | Unreadable
 
 
 class Recovery(NamedTuple):
@@ -71,6 +116,12 @@ class Item(NamedTuple):
     dtype: str | None = None  # None for an object
     offsets: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
+    inside: Container | None = None  # where the item is only a part of an archive
+
+    @property
+    def fills_storage(self) -> bool:
+        """Whether its bytes are all of one storage, so that that one's CRC is theirs."""
+        return type(self.inside) is Storage and self.inside.length == self.file_length
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +184,13 @@ class Index:
     # Keys that a safetensors index names but no readable file holds, with the file it names.
     lost_keys: Mapping[str, str] = field(default_factory=dict)
     recovery: Recovery | None = None
+    # Where files are archives: each row's position in `containers`.
+    container: Ints | None = None
+    containers: Sequence[Container] = ()
+    # Archives that are absent, cut or corrupt, but whose rows are known.
+    damaged_files: Mapping[str, DamageError] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()  # what a reader must know of how the keys were made
+    entry: str | None = None  # the file that opens it, where its folder does not
 
     @cached_property
     def rank(self) -> Ints:
@@ -186,12 +244,11 @@ class Index:
 
     def chunk_item(self, tensor: TensorEntry, chunk: int) -> Item:
         offsets, sizes = tensor.chunks.box(chunk)
-        return Item(
-            tensor.key, *self._place(tensor.first_row + chunk), tensor.dtype, offsets, sizes
-        )
+        row = tensor.first_row + chunk
+        return Item(tensor.key, *self._place(row), tensor.dtype, offsets, sizes, self._inside(row))
 
     def object_item(self, key: str, row: int) -> Item:
-        return Item(key, *self._place(row))
+        return Item(key, *self._place(row), inside=self._inside(row))
 
     def items(self, key: str) -> list[Item]:
         """Every stored item of a tensor or an object."""
@@ -199,6 +256,9 @@ class Index:
             return [self.object_item(key, row) for row in self.objects[key]]
         tensor = self.tensor(key)
         return [self.chunk_item(tensor, chunk) for chunk in range(len(tensor.chunks))]
+
+    def _inside(self, row: int) -> Container | None:
+        return None if self.container is None else self.containers[self.container.item(row)]
 
     def _place(self, row: int) -> tuple[str | None, int | None, int, int, tuple[str, ...]]:
         file, rank = self.file.item(row), self.rank.item(row)

@@ -29,6 +29,10 @@ class Malformed(Exception):
     """The metadata parsed, but does not describe a checkpoint."""
 
 
+# What a lookup in JSON of the wrong form raises.
+BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError, Malformed)
+
+
 class Pool(dict[T, int], Generic[T]):
     """Gives each new value the next number."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import IO
 
@@ -12,7 +13,15 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, WITHHELD, Item
+from dcp_inspect.formats.index import (
+    IN_SAFETENSORS,
+    RAW,
+    WITHHELD,
+    Embedded,
+    Item,
+    Storage,
+    Unreadable,
+)
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.storage.checksums import SUMMED_BYTES, crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
@@ -37,6 +46,11 @@ class ItemBytes:
             raise self.damage("the metadata gives it a negative byte range", "metadata-corrupt")
         if item.transforms == (WITHHELD,):
             raise self.damage("the bytes recovered for it may be another key's", "key-withheld")
+        if type(item.inside) is Unreadable:
+            reason, code = item.inside
+            raise self.damage(reason, code) if code else self.unsupported(reason)
+        if type(item.inside) is Embedded:
+            self.held, self.length = item.inside.data, len(item.inside.data)
         self._file = item.file
 
     def hold(self) -> None:
@@ -132,13 +146,14 @@ class ItemBytes:
         return self.damage(f"the file is truncated: it ends before byte {end:,}", "file-truncated")
 
 
-class _Decompressed(ItemBytes):
-    """A zip is read from its end, so a large compressed item goes through a temporary file."""
+class _Decoded(ItemBytes):
+    """A zip is read from its end, so a large one that `decode` makes goes through a file."""
 
-    def __init__(self, stored: ItemBytes) -> None:
+    def __init__(self, stored: ItemBytes, decode: Callable[[ItemBytes, IO[bytes]], None]) -> None:
         super().__init__(stored.store, stored.item)
+        self.held = None
         self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(2 * BLOCK_BYTES)  # noqa: SIM115
-        _decompress(stored, self._spool)
+        decode(stored, self._spool)
         self.length = self._spool.tell()
 
     def __del__(self) -> None:
@@ -191,8 +206,34 @@ def _decompress(stored: ItemBytes, output: IO[bytes]) -> None:
         raise stored.damage(f"it does not decompress ({error})") from None
 
 
+def _archive(stored: ItemBytes, output: IO[bytes]) -> None:
+    """An object that was part of a larger archive, as `torch.save` would store it by itself."""
+    item, inside = stored.item, stored.item.inside
+    assert type(inside) is Embedded
+    order = b"big" if any(storage.big_endian for storage in inside.storages) else b"little"
+    with zipfile.ZipFile(output, "w") as archive:
+        for name, data in (("data.pkl", inside.data), ("byteorder", order), ("version", b"3\n")):
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        for number, storage in enumerate(inside.storages):
+            info = zipfile.ZipInfo(f"archive/data/{number}")
+            info.file_size = storage.length
+            with archive.open(info, "w") as record:
+                for block in storage_bytes(stored.store, item, storage).blocks():
+                    record.write(block)
+            if storage.crc not in (None, info.CRC):
+                raise stored.damage("a tensor in it has another CRC-32", "checksum-mismatch")
+
+
+def storage_bytes(store: Store, item: Item, storage: Storage) -> ItemBytes:
+    """All of the storage that an item has a part of."""
+    place = item._replace(file_offset=storage.start, file_length=storage.length, inside=storage)
+    return ItemBytes(store, place)
+
+
 def is_encoded(item: Item) -> bool:
     """Whether the item must be decoded as a whole, as a compressed one must."""
+    if type(item.inside) is Embedded:
+        return item.dtype is None
     return item.transforms not in ((), (RAW,), (IN_SAFETENSORS,))
 
 
@@ -201,8 +242,10 @@ def untransformed(stored: ItemBytes) -> ItemBytes:
     transforms = stored.item.transforms
     if not transforms:
         return stored
+    if type(stored.item.inside) is Embedded:
+        return _Decoded(stored, _archive)
     if [name.partition("/1")[0] for name in transforms] != ["stream.zstd"]:
         raise stored.unsupported(
             f"it was written through {some(transforms)}, and only stream.zstd/1 can be undone here"
         )
-    return _Decompressed(stored)
+    return _Decoded(stored, _decompress)

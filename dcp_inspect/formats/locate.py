@@ -15,7 +15,7 @@ from dcp_inspect.errors import (
     UsageError,
 )
 from dcp_inspect.formats import names, signatures
-from dcp_inspect.formats.dialects import is_checkpoint, read_index
+from dcp_inspect.formats.dialects import is_checkpoint, loose_entries, read_index, refuse_parts
 from dcp_inspect.formats.index import Index
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import Listing, LocalStore, Store
@@ -43,11 +43,11 @@ def find_folder(
 
 
 def checkpoints_below(
-    store: Store, listing: Listing, nested: bool = False
+    store: Store, listing: Listing, nested: bool = False, loose: bool = False
 ) -> Iterator[tuple[Store, Listing]]:
     """Every checkpoint under a folder, damaged ones included, level by level in natural order.
 
-    With `nested`, also those in the folder of another.
+    With `nested`, also those in the folder of another. With `loose`, the folders of loose ones.
     """
     level = [(store, listing, listing)]  # each with the listing of the checkpoint that it is in
     visited = 0
@@ -67,7 +67,7 @@ def checkpoints_below(
                     continue
                 if (found := _list_if_allowed(child)) is None:
                     continue
-                if not is_checkpoint(found.files):
+                if not (loose_entries(found.files) if loose else is_checkpoint(found.files)):
                     below.append((child, found, around))
                 elif not _belongs_to_parent(name, found, around):
                     yield child, found
@@ -108,6 +108,10 @@ def _list_if_allowed(folder: Store) -> Listing | None:
 
 def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listing]:
     found = list(checkpoints_below(store, listing))
+    if not found and loose_entries(listing.files):
+        return store, listing
+    if not found and (found := list(checkpoints_below(store, listing, loose=True))):
+        refuse_parts(found[0][0], found[0][1].files)
     if len(found) == 1:
         return found[0]
     if found:
@@ -122,12 +126,10 @@ def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listi
             f"{store.quoted()} is an empty folder. The save may have failed before it wrote "
             "anything, or have gone to another node's disk. Check the path and the job's log."
         )
-    saved = [name for name in entries if name.endswith((".pt", ".pth", ".bin", ".ckpt"))]
-    hint = f" {some(saved, 3)} may come from torch.save: use torch.load." if saved else ""
     raise NotFoundError(
         f"There is no checkpoint in {store.quoted()} or the {limits.SEARCH_DEPTH} levels below it: "
         f"it holds {some(entries)}. Give the folder with `.metadata` and the `.distcp` files, or "
-        f"with `.safetensors` files.{hint}"
+        "with `.safetensors` or torch.save files."
     )
 
 
@@ -145,21 +147,15 @@ def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
         )
         raise NotFoundError(f"{store.quoted()} does not exist, or is a broken link. {hint}")
     beside_metadata = any(map(names.is_metadata, listing.files))
-    is_side_file = beside_metadata and name in ("common.pt", "meta.pt", "metadata.json")
-    if is_side_file or is_checkpoint([name]):
+    if beside_metadata or is_checkpoint([name]) or loose_entries({name: listing.files[name]}):
         return folder, listing, name
     head = folder.read(name, 0, signatures.POINTER_BYTES)
     signatures.refuse_pointer(head, store.quoted())
     if signatures.is_torch_save(head):
-        raise UsageError(
-            f"{store.quoted()} is a single torch.save file, not a distributed checkpoint, which "
-            "is a folder. Read it with torch.load(path, weights_only=True)."
-        )
-    if beside_metadata:
         return folder, listing, name
     if signatures.is_packed(head):
         raise UsageError(f"{store.quoted()} is an archive. Unpack it, and open the folder inside.")
     raise UsageError(
-        f"{store.quoted()} is a file, and no part of a distributed checkpoint. Give the folder "
-        "with `.metadata` and the `.distcp` files."
+        f"{store.quoted()} is a file, and no part of a distributed checkpoint, nor written by "
+        "torch.save. Give the folder with `.metadata` and the `.distcp` files."
     )

@@ -11,6 +11,9 @@ _RANK_METADATA = re.compile(r"__[0-9]{1,9}\.metadata")
 _DCP_RANK = re.compile(r"__([0-9]{1,9})(?:_[^/]*|\.metadata)")
 # Megatron puts the name of a part first, when it saves that part into files of its own.
 _PREFIXED_RANK = re.compile(r"[^.].*__([0-9]{1,9})_[0-9]+\.distcp")
+_ARCHIVE_RANK = re.compile(
+    r"(?:.+_world_size_[0-9]+|(?:bf16_)?zero_pp)_rank_([0-9]{1,9})(?:_mp_rank_\w+)?\.pt"
+)
 _HF_SHARD = re.compile(r"shard-([0-9]{1,9})-(.*\.safetensors)")
 
 
@@ -36,7 +39,8 @@ def is_metadata(name: str) -> bool:
 
 def writing_rank(name: str) -> int | None:
     base = name.rpartition("/")[2]
-    if found := _DCP_RANK.fullmatch(base) or _PREFIXED_RANK.fullmatch(base):
+    rules = _DCP_RANK, _PREFIXED_RANK, _ARCHIVE_RANK
+    if found := next(filter(None, (rule.fullmatch(base) for rule in rules)), None):
         rank = int(found[1])
     elif found := _HF_SHARD.fullmatch(base):
         rank = int(found[1]) - 1

@@ -238,3 +238,21 @@ def boxes_of_range(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
 
 def _fits(step: int, start: int, end: int) -> bool:
     return start % step == 0 and start + step <= end
+
+
+def run_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """The row-major elements from `start` up to `stop`, as a few boxes in that order."""
+    if start >= stop or not shape:
+        yield from [((), ())] * (start < stop)
+        return
+    row = prod(shape[1:])
+    while start < stop:
+        at, within = divmod(start, row)
+        if not within and (rows := (stop - start) // row):
+            yield (at, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * row
+            continue
+        end = min(row, within + stop - start)
+        for offsets, sizes in run_boxes(shape[1:], within, end):
+            yield (at, *offsets), (1, *sizes)
+        start += end - within

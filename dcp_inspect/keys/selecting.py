@@ -12,6 +12,11 @@ from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, MissingKeyError, UsageError
 from dcp_inspect.wording import near_names, quoted, some
 
+
+class IntegerKey(str):
+    """A dict's integer key in a path, where an `int` is a position in a list."""
+
+
 KeyPath = tuple[str | int, ...]
 Keys = str | re.Pattern[str] | Iterable[str | re.Pattern[str]] | None
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -121,7 +126,10 @@ def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, A
                 if part < 0 or padding > limits.LIST_POSITION:
                     raise _clash(key)
                 container += [None] * (part + 1 - len(container))
-            present = container[part] if isinstance(part, int) else container.get(part)
+            elif type(part) is IntegerKey:
+                part = int(part)
+            is_list = type(container) is list
+            present = container[part] if is_list else container.get(part)
             if depth + 1 == len(path):
                 if present is not None:
                     raise _clash(key)

@@ -39,6 +39,13 @@ def review_dialect(load: Load) -> Iterator[Finding]:
     index, rank = load.index, load.target.rank
     if index.dialect.needs_hugging_face_reader:
         yield from _hugging_face(load)
+    elif index.dialect.files_are_archives:
+        yield CODES.finding(
+            "reader-needed",
+            f"This is no DCP checkpoint ({index.dialect.title}), so dcp.load(checkpoint_id=...) "
+            "cannot read it. The rest of this report assumes this package's reader.",
+            f"Pass storage_reader=ckpt.storage_reader(). Or: {EXPORT}",
+        )
     elif index.dialect.metadata_per_rank:
         yield _rank_local(index, rank)
     elif others := sorted(filter(names.is_rank_metadata, index.listing)):

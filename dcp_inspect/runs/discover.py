@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from dcp_inspect import limits
 from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import is_checkpoint
+from dcp_inspect.formats.dialects import is_checkpoint, loose_entries
 from dcp_inspect.formats.locate import checkpoints_below
 from dcp_inspect.storage.store import Listing, Store
 from dcp_inspect.wording import some
@@ -62,10 +62,15 @@ class Place:
     part: Folders
     step: int | None
     absence: str | None = None
+    file: str | None = None  # that opens it, where the folder does not
 
     @property
     def name(self) -> str:
         return "/".join((*self.save, *self.part)) or "."
+
+    @property
+    def location(self) -> str:
+        return (self.store.child(self.file) if self.file else self.store).location
 
     @property
     def run(self) -> Folders:
@@ -83,7 +88,7 @@ def discover(root: Store) -> list[Place]:
     if is_checkpoint(listing.files):
         beside_steps = any(place.save for place in places)  # as a final model is
         places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
-    if not places:
+    if not (places := places or _loose_places(root, listing)):
         entries = sorted([*listing.files, *listing.folders])
         raise NotFoundError(
             f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
@@ -93,6 +98,17 @@ def discover(root: Store) -> list[Place]:
     return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
 
 
+def _loose_places(root: Store, listing: Listing) -> list[Place]:
+    """torch.save files, each a step or a part of one."""
+    places = []
+    for store, found in ((root, listing), *checkpoints_below(root, listing, True, loose=True)):
+        for file in (files := loose_entries(found.files)):
+            is_named = len(files) > 1 or store is root or _told_step(file) is not None
+            place = _place(root, store.child(file) if is_named else store)
+            places.append(replace(place, store=store, file=file))
+    return _without_false_steps(places)
+
+
 def saves(places: Iterable[Place]) -> list[list[Place]]:
     """The parts of each save, oldest first. Saves without a step count only if none has one."""
     grouped: dict[Folders, list[Place]] = {}
@@ -100,13 +116,13 @@ def saves(places: Iterable[Place]) -> list[list[Place]]:
         grouped.setdefault(place.save, []).append(place)
     numbered = [parts for parts in grouped.values() if parts[0].step is not None]
     return numbered or sorted(
-        grouped.values(), key=lambda parts: max(last_written(p.store) for p in parts)
+        grouped.values(), key=lambda parts: max(last_written(p.store, p.file) for p in parts)
     )
 
 
-def last_written(store: Store) -> float:
-    listing = store.list()
-    return max((info.modified or 0 for info in listing.files.values()), default=0) if listing else 0
+def last_written(store: Store, file: str | None = None) -> float:
+    files = (store.list() or Listing({}, [])).files
+    return max((i.modified or 0 for name, i in files.items() if file in (None, name)), default=0)
 
 
 def below(root: Store, folders: Folders) -> Store:
@@ -144,7 +160,7 @@ def _without_false_steps(places: list[Place]) -> list[Place]:
     """A folder that holds steps is no step, so beside `4711/step-9`, `4711/final` has none."""
     runs = {place.save[:-1] for place in places if place.step is not None}
     return [
-        Place(place.store, (*place.save, *place.part), (), None)
+        replace(place, save=(*place.save, *place.part), part=(), step=None)
         if place.save and place.save in runs
         else place
         for place in places
@@ -200,7 +216,11 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
     named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
     for at, name in named:
         if (step := _told_step(name)) is not None:
-            return at, step
+            # Hugging Face's trainer has DeepSpeed save into checkpoint-9/global_step9.
+            is_repeated = (
+                at and name.startswith("global_step") and _told_step(folders[at - 1]) == step
+            )
+            return at - bool(is_repeated), step
     for at, name in named[:1]:
         if found := _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ ")):
             return at, int(found[1])

@@ -162,11 +162,11 @@ def _newest(places: list[Place], is_sound: Callable[[Place], bool]) -> Sequence[
 def _folder(root: Store, parts: Sequence[Place]) -> str | None:
     if not parts:
         return None
-    return (parts[0].store if len(parts) == 1 else below(root, parts[0].save)).location
+    return parts[0].location if len(parts) == 1 else below(root, parts[0].save).location
 
 
 def _where(visit: Visit) -> tuple[str, str, int | None]:
-    return visit.place.store.location, visit.place.name, visit.place.step
+    return visit.place.location, visit.place.name, visit.place.step
 
 
 def _row(visit: Visit) -> tuple[Any, ...]:

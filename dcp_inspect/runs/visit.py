@@ -105,11 +105,11 @@ class Visitor:
     def visit(self, place: Place) -> Visit:
         listing = place.store.list()
         visit = Visit(place, listing.files if listing else {})
-        if place.absence or listing is None:
+        if place.absence or listing is None or (place.file and place.file not in listing.files):
             visit.findings.append(_absent(place))
             return visit
         try:
-            index = read_index(place.store, listing.files)
+            index = read_index(place.store, listing.files, place.file)
             reader = Reader(place.store, index)
             diagnosis = examine(reader, self.deep, self.executor)
         except (ChangedError, NotFoundError):

@@ -14,22 +14,24 @@ import numpy as np
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.dialects.safetensors_files import Stored, read_header
-from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Item
+from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Embedded, Item, Storage
 from dcp_inspect.formats.index_builder import Malformed
-from dcp_inspect.formats.item_bytes import ItemBytes, untransformed
+from dcp_inspect.formats.item_bytes import ItemBytes, storage_bytes, untransformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import BadPickle, loads
 from dcp_inspect.formats.torchzip.archive import Archive, Record, wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import (
     Raw,
     TensorSpec,
+    is_row_major,
     raw_dtype,
+    refusal,
     resolve,
     row_major_strides,
     tensor_spec,
 )
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
-from dcp_inspect.storage.checksums import PartialCrc
+from dcp_inspect.storage.checksums import PartialCrc, crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB
 from dcp_inspect.values.torch_values import as_tensor, torch_dtype
 from dcp_inspect.wording import printable, quoted, shape_text
@@ -109,13 +111,13 @@ class Chunk:
         return (
             spec.dtype == self.source.item.dtype
             and prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
-            and _is_row_major(spec.shape, spec.strides)
+            and is_row_major(spec.shape, spec.strides)
             and not (spec.conjugate or spec.negative or self.big_endian)
         )
 
     def _fill(self, output: Raw, first: int, strides: list[int], summed: PartialCrc | None) -> None:
         width, store = output.itemsize, self.source.store
-        if output.flags.c_contiguous and _is_row_major(output.shape, tuple(strides)):
+        if output.flags.c_contiguous and is_row_major(output.shape, tuple(strides)):
             buffer = output.reshape(-1).view(np.uint8).data
             step = min(BLOCK_BYTES, BLOCKS_PER_SLAB * store.block_bytes)
             for at in range(0, len(buffer), step):
@@ -165,12 +167,6 @@ def _dot(offsets: Sequence[int], strides: Sequence[int]) -> int:
     return sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
 
 
-@lru_cache(maxsize=512)
-def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    pairs = zip(shape, strides, row_major_strides(shape), strict=True)
-    return all(size < 2 or stride == dense for size, stride, dense in pairs)
-
-
 def _view(data: bytes | memoryview, like: Raw, strides: Sequence[int]) -> Raw:
     steps = [s * like.itemsize if n > 1 else 0 for n, s in zip(like.shape, strides, strict=True)]
     return np.ndarray(like.shape, like.dtype, data, strides=steps)
@@ -188,7 +184,10 @@ def open_chunk(stored: ItemBytes, headers: Headers | None = None, whole: bool = 
         stored = _in_safetensors(stored, {} if headers is None else headers)
     if stored.item.transforms == (RAW,):
         spec = TensorSpec(item.dtype, item.sizes, row_major_strides(item.sizes))
-        return Chunk(stored, spec, 0, stored.length)
+        if type(item.inside) is Storage:
+            return _in_storage(stored, spec, item.inside)
+        crc = crc32(item.inside.data) if type(item.inside) is Embedded else None
+        return Chunk(stored, spec, 0, stored.length, crc)
     source = untransformed(stored)
     if whole and source.length <= SMALL_ITEM_BYTES:
         source.hold()
@@ -200,6 +199,18 @@ def open_chunk(stored: ItemBytes, headers: Headers | None = None, whole: bool = 
     if spec.shape != item.sizes:  # an empty shard may be saved with any empty shape
         spec = spec._replace(shape=item.sizes, strides=row_major_strides(item.sizes))
     return stored_tensor(archive, spec)
+
+
+def _in_storage(stored: ItemBytes, spec: TensorSpec, storage: Storage) -> Chunk:
+    item = stored.item
+    spec = spec._replace(
+        strides=storage.strides or spec.strides,
+        storage_offset=(item.file_offset - storage.start) // dtypes.item_size(spec.dtype),
+        conjugate=storage.conjugate,
+        negative=storage.negative,
+    )
+    source = stored if item.fills_storage else storage_bytes(stored.store, item, storage)
+    return Chunk(source, spec, 0, storage.length, storage.crc, big_endian=storage.big_endian)
 
 
 def stored_tensor(archive: Archive, spec: TensorSpec) -> Chunk:
@@ -223,11 +234,6 @@ def _describe(archive: Archive) -> TensorSpec:
         raise source.unsupported(error) from None
     if isinstance(found, TensorSpec):
         return found
-    if found.startswith("torch._") and "rebuild" in found:
-        raise source.unsupported(
-            f"it is no plain dense tensor, but one made by {printable(found, 200)}. "
-            "It needs the library that wrote it"
-        )
     raise source.damage(f"it holds {printable(found, 200)}, and no tensor", "item-mismatch")
 
 
@@ -236,7 +242,9 @@ def _parse_description(pickled: bytes) -> TensorSpec | str:
     """The tensor, or else the name of what is there. Chunks of one shape have the same bytes."""
     value = loads(pickled)
     name = value.class_name if type(value) is Placeholder else f"an object ({type(value).__name__})"
-    return tensor_spec(value) or name
+    if (spec := tensor_spec(value)) is None and name.startswith("torch._") and "rebuild" in name:
+        raise UnsupportedError(refusal(value))
+    return spec or name
 
 
 def _require_declared(source: ItemBytes, dtype: str, shape: tuple[int, ...]) -> None:

@@ -28,7 +28,8 @@ class Prefetch:
         room = _MOST_BYTES
         for item in items:
             small = 0 < item.file_length <= min(room, PREFETCHED_BYTES) and item.file_offset >= 0
-            if small and item.file is not None and IN_SAFETENSORS not in item.transforms:
+            is_all = item.inside is None or item.fills_storage
+            if small and is_all and item.file is not None and IN_SAFETENSORS not in item.transforms:
                 room -= item.file_length
                 by_file.setdefault(item.file, set()).add((item.file_offset, item.file_length))
         if store.is_remote and len(by_file) > 1:

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import SliceError, UsageError
-from dcp_inspect.formats.dialects import dcp_metadata, is_checkpoint
+from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.index import Index, Item
+from dcp_inspect.formats.names import is_data, is_metadata
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
 from dcp_inspect.storage.snapshot import Snapshot, require_unchanged
@@ -51,12 +52,18 @@ class Reader:
         return None
 
     def stores(self) -> set[Store]:
-        """The folders that its values come from."""
+        """The folders that its values come from, unless they are shared with other files."""
         readers = {o.reader for origins in (self.origins() or {}).values() for o in origins}
-        return {self.store, *(store for reader in readers for store in reader.stores())}
+        own = [] if self.index.dialect.shares_folder else [self.store]
+        return {*own, *(store for reader in readers for store in reader.stores())}
 
     def require_unchanged(self) -> None:
         require_unchanged(self.store, self._snapshot.metadata)
+
+    @property
+    def label(self) -> str:
+        """The checkpoint as the user wrote it."""
+        return self.store.join(self.index.entry) if self.index.entry else self.store.label
 
     def located(self, item: Item) -> StoredItem:
         return StoredItem(self._snapshot, item, self.index.listing.get(item.file or ""))
@@ -93,7 +100,7 @@ class Reader:
     def side_files(self) -> tuple[str, ...]:
         used = {*self.index.file_names, *self.index.metadata_files}
         others = (name for name in self.index.listing if name not in used)
-        return tuple(sorted(name for name in others if not is_checkpoint([name])))
+        return tuple(sorted(name for name in others if not (is_data(name) or is_metadata(name))))
 
     def side_file(self, name: str, raw: bool) -> Any:
         item = Item(name, name, None, 0, self.index.listing[name].size)

@@ -104,9 +104,9 @@ class Reviver:
             return self._make_tensor(spec)
         data = _or_original(lambda: _latin1(value), None) if name == "_codecs.encode" else None
         if data is not None:
-            value.call_args = ()  # its text is as large as the bytes, and no longer needed
+            value.call_args, value._origin = (), None  # its text is as large as the bytes
             return self.revive(data)
-        value.call_args = self.revive(value.call_args, depth)
+        value.call_args, value._origin = self.revive(value.call_args, depth), None
         value.saved_state = self.revive(value.saved_state, depth)
         value.contents = self.revive(value.contents, depth)
         if name == "copyreg._reconstructor" and value.call_args:

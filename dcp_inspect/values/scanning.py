@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import chain, product
+from functools import lru_cache
+from itertools import chain, pairwise, product
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
-from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.storage.checksums import PartialCrc, Span, span_crcs
 from dcp_inspect.storage.snapshot import Watched, require_unchanged, unchanged
 from dcp_inspect.storage.store import BLOCK_BYTES, Store, files_kept_open
 from dcp_inspect.tasks import batched_by_weight, run_tasks
@@ -27,6 +28,7 @@ from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem
 from dcp_inspect.values.source import Source
 
 BATCH_BYTES = BLOCK_BYTES
+_PIECE_BYTES = 4 * 2**20
 
 
 class Readable(Protocol):
@@ -162,17 +164,38 @@ def _wrong_checksums(
             first.summed.runs += one.summed.runs
     wrong: dict[tuple[Store, Span], int] = {}
     for store, found in by_store.items():
-        gaps = {
-            span: [Span(span.file, span.start + at, length) for at, length in one.summed.gaps()]
-            for span, one in found.items()
-        }
-        spans = [gap for of_one in gaps.values() for gap in of_one]
+        known = {span: _sound_pieces(span, one.recorded) for span, one in found.items()}
+        gaps = {span: list(_unread_pieces(span, one.summed)) for span, one in found.items()}
+        spans = [gap for span in found for gap in gaps[span] if gap not in known[span]]
         with progress("Verifying", sum(span.length for span in spans)) as advance:
-            crcs = iter(span_crcs(store, spans, executor, advance))
+            crcs = dict(zip(spans, span_crcs(store, spans, executor, advance), strict=True))
         for span, one in found.items():
-            if (crc := one.summed.completed([next(crcs) for _ in gaps[span]])) != one.recorded:
+            sums = {gap: crcs[gap] if gap in crcs else known[span][gap] for gap in gaps[span]}
+            one.summed.runs += [
+                (gap.start - span.start, gap.start - span.start + gap.length, crc)
+                for gap, crc in sums.items()
+            ]
+            if (crc := one.summed.completed([])) != one.recorded:
                 wrong[store, span] = crc
+            else:
+                known[span] |= {gap: crc for gap, crc in sums.items() if gap.length == _PIECE_BYTES}
     return wrong
+
+
+def _unread_pieces(storage: Span, summed: PartialCrc) -> Iterator[Span]:
+    for start, length in summed.gaps():
+        cuts = range(start + -start % _PIECE_BYTES, start + length, _PIECE_BYTES)
+        for first, last in pairwise(dict.fromkeys([start, *cuts, start + length])):
+            yield Span(storage.file, storage.start + first, last - first)
+
+
+@lru_cache(maxsize=4096)
+def _sound_pieces(storage: Span, recorded: int) -> dict[Span, int]:
+    """The CRCs of pieces that once added up to the recorded one, and so stand in for their bytes.
+
+    Without them, each tensor of a large shared storage would cost a read of all of it.
+    """
+    return {}
 
 
 def _fault(one: OpenChecksum, wrong: dict[tuple[Store, Span], int]) -> DamageError:

@@ -178,7 +178,7 @@ class ViewerContent:
         tone, sentence, badge = self.faults.headline()
         facts = [("contents", self._contents()), ("mesh", inventory.layouts.describe())]
         note = Note("Health", badge if tone == "good" else sentence, tone)
-        return Page(f"Checkpoint {self.reader.store.label}", "plain", facts, [note, table])
+        return Page(f"Checkpoint {self.reader.label}", "plain", facts, [note, table])
 
     def _contents(self) -> str:
         index = self.index
@@ -192,9 +192,9 @@ class ViewerContent:
         needs = {"nan": "values=True", "diff": "against="}
         known = min(self.index.world_size or 0, payload.MOST_DRAWN)
         return {
-            "title": printable(self.reader.store.label, 100),
+            "title": printable(self.reader.label, 100),
             "summary": self._contents(),
-            "against": against and printable(against.store.label, 100),
+            "against": against and printable(against.label, 100),
             "palette": payload.PALETTE,
             "needs": {name: prose(need) for name, need in needs.items() if name not in measures},
             "rankItems": ranks["items"][:known].tolist(),

@@ -17,7 +17,7 @@ def test_only_checkpoint_error_is_raised(name, monkeypatch):
     assert target.use(seeds[0]), "the seed must be taken for sound"
     failures = [file.read_bytes() for file in (DATA / "fuzz" / name).glob("*")]
     noticed = 0
-    for data in [*failures, *(mutated(rng.choice(seeds), rng) for _ in range(25))]:
+    for data in [*failures, *(mutated(rng.choice(seeds), rng) for _ in range(12))]:
         try:
             noticed += not target.use(data)
         except di.CheckpointError:

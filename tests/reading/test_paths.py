@@ -76,17 +76,15 @@ def test_several_checkpoints_are_listed_in_step_order(tmp_path):
 
 def test_what_is_not_a_checkpoint_is_named(tmp_path):
     (tmp_path / "empty").mkdir()
-    torch.save({"w": torch.ones(1)}, tmp_path / "model.pt")
     (tmp_path / "notes").write_text("hello")
     with tarfile.open(tmp_path / "run.tar.gz", "w:gz") as packed:
         packed.add(corpus.path(CASE), "run")
     messages = {
         "empty": "empty folder",
-        "model.pt": r"single torch\.save file.*torch\.load",
         "notes": "no part of a distributed checkpoint",
         "run.tar.gz": "Unpack it",
         "emty": "does not exist.*Did you mean.*empty",
-        "": r"no checkpoint.*'model\.pt' may come from torch\.save",
+        "": "no checkpoint.*it holds",
     }
     for name, words in messages.items():
         with pytest.raises(di.CheckpointError, match=words):

@@ -1,27 +1,63 @@
-"""The kinds of checkpoint. Each is a module here that fills the same index.
+"""The kinds of checkpoint. Each is a module here that fills the same index, and has:
 
-A module has `owns(name)`, whether a file of this name is part of such a checkpoint, and
-`read(store, files, chosen)`, where `chosen` is the file that the user pointed at, if any.
+- `owns(name)`: whether a file of this name is part of such a checkpoint.
+- `read(store, files, chosen)`: its index. `chosen` is the file that the user pointed at, if any.
+- `IS_FIRM`: whether such files make their folder a checkpoint. Other dialects are *loose*: their
+  files are as often side files, so they count only where no firm checkpoint is found.
 """
 
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 
-from dcp_inspect.formats.dialects import dcp_metadata, safetensors_files
+from dcp_inspect.formats import signatures
+from dcp_inspect.formats.dialects import (
+    dcp_metadata,
+    deepspeed,
+    megatron_legacy,
+    rank_files,
+    safetensors_files,
+    torch_files,
+)
 from dcp_inspect.formats.index import Index
 from dcp_inspect.storage.store import FileInfo, Store
 
 # Where a folder has files of several, the first is meant.
-_MODULES = (dcp_metadata, safetensors_files)
+_MODULES = (dcp_metadata, safetensors_files, rank_files, deepspeed, megatron_legacy, torch_files)
+
+
+def _owners(names: Iterable[str]) -> list[ModuleType]:
+    names = list(names)
+    return [module for module in _MODULES if any(map(module.owns, names))]
 
 
 def is_checkpoint(names: Iterable[str]) -> bool:
-    """Whether a folder with these files holds a checkpoint, or the remains of one."""
-    return any(module.owns(name) for name in names for module in _MODULES)
+    """Whether a folder with these files holds a firm checkpoint, or the remains of one."""
+    return any(module.owns(name) for name in names for module in _MODULES if module.IS_FIRM)
+
+
+def loose_entries(files: Mapping[str, FileInfo]) -> list[str]:
+    """A file that opens each loose checkpoint in a folder."""
+    return sorted(filter(megatron_legacy.owns, files))[-1:] or torch_files.entries(files)
+
+
+def refuse_parts(store: Store, files: Mapping[str, FileInfo]) -> None:
+    """Raises if the folder is one of several that make a checkpoint which cannot be read."""
+    if any(map(megatron_legacy.owns, files)):
+        megatron_legacy.read(store, files, None)
 
 
 def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
     """Read the dialect of the chosen file or, if it has none, that of the folder."""
-    owners = [module for module in _MODULES if chosen and chosen in files and module.owns(chosen)]
-    owners += [module for module in _MODULES if any(map(module.owns, files))]
-    index: Index = (owners or _MODULES)[0].read(store, files, chosen)
+    of_folder = _owners(files)
+    of_file = _owners([chosen]) if chosen and chosen in files else []
+    if dcp_metadata in of_folder and safetensors_files not in of_file:
+        of_file = [dcp_metadata]  # whatever else lies in a DCP folder is a side file
+    elif chosen in files and chosen and not (of_file and of_file[0].IS_FIRM):
+        is_saved = signatures.is_torch_save(store.read(chosen, 0, signatures.POINTER_BYTES))
+        if is_saved or (of_file and (chosen.endswith(".json") or not is_checkpoint(files))):
+            of_file = of_file or [torch_files]
+        else:
+            of_file = []
+    module = (of_file or of_folder or _MODULES)[0]
+    index: Index = module.read(store, files, chosen if module in of_file else None)
     return index

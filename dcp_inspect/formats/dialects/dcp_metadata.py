@@ -42,6 +42,7 @@ DCP = Dialect("DCP")
 RANK_LOCAL = Dialect(
     "rank-local DCP", repeats_replicas=True, deduplicated=False, metadata_per_rank=True
 )
+IS_FIRM = True
 _RESTORE = "Copy it again from where it was saved, or use another checkpoint."
 _OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
 _NO_OFFSET = -1

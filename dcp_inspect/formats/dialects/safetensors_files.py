@@ -6,7 +6,6 @@ There is no global metadata: a tensor is taken to be as large as its chunks reac
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -17,6 +16,7 @@ from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.formats.index import RAW, Dialect, Index
 from dcp_inspect.formats.index_builder import (
+    BAD_JSON,
     IndexBuilder,
     Malformed,
     dimensions,
@@ -24,9 +24,10 @@ from dcp_inspect.formats.index_builder import (
     whole_number,
 )
 from dcp_inspect.formats.signatures import refuse_pointer
+from dcp_inspect.formats.weight_maps import NUMBERED, numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
 from dcp_inspect.tasks import REQUESTS_AT_ONCE
-from dcp_inspect.wording import byte_size, quoted, some
+from dcp_inspect.wording import quoted, some
 
 SAFETENSORS = Dialect(
     "safetensors",
@@ -36,10 +37,8 @@ SAFETENSORS = Dialect(
     loads_by_slices=True,
     needs_hugging_face_reader=True,
 )
-_NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
+IS_FIRM = True
 _FIRST_READ = 4096
-# What a lookup in JSON of the wrong form raises.
-BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError, Malformed)
 
 
 class Stored(NamedTuple):
@@ -97,7 +96,7 @@ def _weight_map(
     found = [n for n in listing if n.endswith(names.SAFETENSORS_INDEX) and names.is_metadata(n)]
     if chosen in found:
         found = [chosen]
-    maps = {name: _read_weight_map(store, name, listing[name].size) for name in sorted(found)}
+    maps = {name: read_weight_map(store, name, listing[name].size) for name in sorted(found)}
     if chosen and chosen not in maps:
         maps = {name: weights for name, weights in maps.items() if chosen in weights.values()}
     if len(maps) > 1:
@@ -105,41 +104,18 @@ def _weight_map(
     return next(iter(maps.items()), (None, {}))
 
 
-def _read_weight_map(store: Store, name: str, size: int) -> dict[str, str]:
-    where = store.quoted(name)
-    if size > limits.HEADER_BYTES:
-        raise UnsupportedError(f"{where} is past the limit of {byte_size(limits.HEADER_BYTES)}.")
-    data = store.read(name, 0, size)
-    refuse_pointer(data, where)
-    try:
-        return {
-            key: file.removeprefix("./") for key, file in json.loads(data)["weight_map"].items()
-        }
-    except BAD_JSON as error:
-        reason = error if isinstance(error, ValueError) else "it maps no keys to files"
-        raise DamageError(
-            f"{where} is corrupt: {reason}. Copy it again, or open a copy of the folder "
-            "without it.",
-            "metadata-corrupt",
-        ) from None
-
-
 def _files_without_index(listing: Mapping[str, FileInfo], chosen: str | None) -> set[str]:
     files = set(filter(names.is_safetensors, listing))
     if chosen and names.is_safetensors(chosen):
         files = {name for name in files if _series(name) == _series(chosen)}
-    # "model-00002-of-00003" promises two more files, unless each rank wrote only those it had.
-    promised = {_series(name) for name in files if not names.shard_group(name)}
-    for stem, count in promised:
-        files |= {f"{stem}-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
-    if any(_NUMBERED.fullmatch(name) and "-00000-of-" in name for name in files):
-        files = {name for name in files if name in listing}  # numbered from 0: the end is unknown
-    return files
+    # Numbers promise more files, unless each rank wrote only those that it had.
+    one_of_each = {_series(name): name for name in files if not names.shard_group(name)}
+    return files.union(*(numbered_files(listing, name) for name in one_of_each.values()))
 
 
 def _series(name: str) -> tuple[str, int]:
     whole = names.shard_group(name) or name
-    found = _NUMBERED.fullmatch(whole)
+    found = NUMBERED.fullmatch(whole)
     return (found[1], int(found[3])) if found else (whole, 0)
 
 

@@ -17,7 +17,7 @@ class Placeholder:
     can also be read as attributes. `contents` holds the items of a list or dict subclass.
     """
 
-    __slots__ = ("call_args", "class_name", "contents", "saved_state")
+    __slots__ = ("_origin", "call_args", "class_name", "contents", "saved_state")
 
     def __init__(
         self,
@@ -25,7 +25,10 @@ class Placeholder:
         call_args: tuple[Any, ...] | None = None,
         saved_state: Any = None,
         contents: list[Any] | dict[Any, Any] | None = None,
+        _origin: Any = None,
     ) -> None:
+        # The instruction that made it and that one's operands, for writing it as a pickle again.
+        self._origin = _origin
         self.class_name = class_name
         self.call_args = call_args
         self.saved_state = saved_state

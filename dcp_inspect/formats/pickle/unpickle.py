@@ -16,6 +16,7 @@ from typing import Any
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 
 STORAGE = "persistent_id"
@@ -57,6 +58,7 @@ class Machine:
         self.memo = [] if memo is None else memo
         self.memoize = memoize or self.memo.append
         self.names: set[str] = set()
+        self.persistent_ids: list[Placeholder] = []
         self.end = 0
         self._early: dict[int, Any] = {}
 
@@ -124,7 +126,7 @@ class Machine:
         if type(module) is not str or type(name) is not str or len(module) + len(name) > 4096:
             raise ValueError("a class name is not a name")
         self.names.add(f"{module}.{name}")
-        return Placeholder(f"{module}.{name}")
+        return Placeholder(f"{module}.{name}", _origin=(pickle.GLOBAL, module))
 
 
 def loads(data: bytes) -> Any:
@@ -163,12 +165,29 @@ def hashable(keys: list[Any]) -> list[Any]:
     return keys
 
 
-def _call(function: Any, arguments: Any, keywords: Any = None) -> Placeholder:
+def _call(opcode: bytes, function: Any, arguments: Any, keywords: Any = None) -> Placeholder:
     if type(function) is not Placeholder or type(arguments) is not tuple:
         raise ValueError("it calls something that is not a class or a function")
+    origin = opcode, function, arguments, keywords
     if function.call_args is not None:
-        return Placeholder("call", (function, arguments))
-    return Placeholder(function.class_name, (*arguments, keywords) if keywords else arguments)
+        return Placeholder("call", (function, arguments), None, None, origin)
+    shown = (*arguments, keywords) if keywords else arguments
+    return Placeholder(function.class_name, shown, None, None, origin)
+
+
+def _persistent(machine: Machine) -> Placeholder:
+    value = Placeholder(STORAGE, (machine.stack.pop(),), _origin=(pickle.BINPERSID,))
+    machine.persistent_ids.append(value)
+    return value
+
+
+def storage_of(persistent_id: Placeholder) -> tuple[str, int] | None:
+    """The name and the bytes of a `torch.save` storage. None for another kind of persistent id."""
+    match persistent_id.call_args:
+        case (("storage", Placeholder(class_name=kind), str(name), _, int(numel), *_),):
+            dtype = dtypes.BY_STORAGE_CLASS.get(kind.rpartition(".")[2], "uint8")
+            return name, max(0, numel) * dtypes.item_size(dtype)
+    return None
 
 
 def _contents(target: Any, kind: type) -> Any:
@@ -217,7 +236,7 @@ def _push_new(make: Callable[[], Any]) -> Handler:
 
 def _reduce(machine: Machine, position: int) -> int:
     arguments = machine.stack.pop()
-    machine.stack[-1] = _call(machine.stack[-1], arguments)
+    machine.stack[-1] = _call(machine.data[position - 1 : position], machine.stack[-1], arguments)
     return position
 
 
@@ -350,8 +369,8 @@ _BY_OPCODE: dict[bytes, Handler] = {
     pickle.STACK_GLOBAL: _push(lambda m: m.name(*m.take(2))),
     pickle.REDUCE: _reduce,
     pickle.NEWOBJ: _reduce,
-    pickle.NEWOBJ_EX: _push(lambda m: _call(*m.take(3))),
+    pickle.NEWOBJ_EX: _push(lambda m: _call(pickle.NEWOBJ_EX, *m.take(3))),
     pickle.BUILD: _build,
-    pickle.BINPERSID: _push(lambda m: Placeholder(STORAGE, (m.stack.pop(),))),
+    pickle.BINPERSID: _push(_persistent),
 }
 HANDLERS = Machine.handlers = [_BY_OPCODE.get(bytes([code]), _unknown) for code in range(256)]

@@ -20,10 +20,11 @@ END64_LOCATOR = struct.Struct("<4sIQI")
 END64 = struct.Struct("<4sQ2H2I4Q")
 DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+_ALIGNMENT = 64
 _IN_ZIP64 = 0xFFFFFFFF
 _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08
-_DESCRIPTORS = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
+DESCRIPTORS = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
 _EXTRA = struct.Struct("<2sH")
 _REFUSED_FLAGS = 0x2061
 _MINIZ_VERSIONS = 0x031E, 45
@@ -63,6 +64,26 @@ class Archive:
         if signature != b"PK\x03\x04" or not named or start + record.length > self.directory_start:
             raise self.source.damage("a zip header does not match the zip directory")
         return start
+
+    def starts(self) -> dict[bytes, int]:
+        """By whole name. torch aligns records, so their headers seldom need to be read."""
+        records = sorted(self.records.values(), key=lambda record: record.header)
+        ends = [*(record.header for record in records[1:]), self.directory_start]
+        starts, is_aligned = {}, True
+        for number, (record, end) in enumerate(zip(records, ends, strict=True)):
+            least = record.header + LOCAL_HEADER.size + len(record.name)
+            fitting = [
+                start
+                for form in DESCRIPTORS
+                if (start := end - form.size - record.length) % _ALIGNMENT == 0
+                and least < start < least + 2 * _ALIGNMENT
+            ]
+            if number and is_aligned and fitting:
+                starts[record.name] = fitting[0]
+            else:
+                starts[record.name] = self.start(record)
+                is_aligned = is_aligned and (number > 0 or fitting == [starts[record.name]])
+        return starts
 
     def read(self, name: bytes) -> bytes:
         """A whole record, verified."""
@@ -193,7 +214,7 @@ def _require_loadable(archive: Archive, headers: list[bytes]) -> None:
 
 def _between(archive: Archive, start: int, next_header: int, end: int) -> bytes:
     """From the end of a record on. Only its data descriptor may precede the next header."""
-    if not 0 <= next_header - start <= _DESCRIPTORS[1].size:
+    if not 0 <= next_header - start <= DESCRIPTORS[1].size:
         raise archive.source.damage("its zip records do not follow one another")
     return archive.source.read_near_edge(start, end - start)
 
@@ -262,7 +283,7 @@ def _is_exact_descriptor(descriptor: bytes, flags: int, record: Record) -> bool:
     if not flags & _HAS_DESCRIPTOR:
         return not descriptor
     expected = (b"PK\x07\x08", record.crc, record.length, record.length)
-    form = _DESCRIPTORS[len(descriptor) == _DESCRIPTORS[1].size]
+    form = DESCRIPTORS[len(descriptor) == DESCRIPTORS[1].size]
     return len(descriptor) == form.size and form.unpack(descriptor) == expected
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dcp_inspect import limits
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.index_builder import Malformed, dimensions, shape_of, whole_number
-from dcp_inspect.formats.pickle.placeholder import Placeholder
+from dcp_inspect.formats.pickle.placeholder import Placeholder, contents
 from dcp_inspect.formats.pickle.unpickle import STORAGE
 from dcp_inspect.geometry.selection import span
+from dcp_inspect.wording import printable
 
 Raw = NDArray[Any]
 """A tensor's elements as unsigned integers of their width, so that every bit is kept."""
@@ -20,6 +24,9 @@ Raw = NDArray[Any]
 _REBUILDERS = {f"torch._utils._rebuild_tensor{suffix}" for suffix in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _SUBCLASS = "torch._tensor._rebuild_from_type_v2"
+_WRAPPER = "torch._utils._rebuild_wrapper_subclass"
+# torchao keeps a scale beside the weight, for its all-gather. The weight is not scaled by it.
+_CACHES = ("_precomputed_scale", "_amax_buffer", "_amax_history_buffer", "_scale_buffer")
 
 
 class TensorSpec(NamedTuple):
@@ -38,6 +45,19 @@ class TensorSpec(NamedTuple):
         return elements * dtypes.item_size(self.dtype)
 
 
+class Wrapper(NamedTuple):
+    """A tensor subclass with no storage of its own, whose attributes hold its values."""
+
+    class_name: str
+    dtype: str
+    shape: tuple[int, ...]
+    state: Any
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        return Placeholder("", (), self.state).fields
+
+
 def raw_dtype(dtype: str) -> np.dtype[Any]:
     size = dtypes.item_size(dtype)
     return np.dtype("V16" if size == 16 else f"u{size}")
@@ -47,11 +67,72 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@lru_cache(maxsize=512)
+def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    pairs = zip(shape, strides, row_major_strides(shape), strict=True)
+    return all(size < 2 or stride == dense for size, stride, dense in pairs)
+
+
 def tensor_spec(value: Any) -> TensorSpec | None:
-    """None if `value` is no plain dense tensor, Parameter, or subclass with plain storage."""
+    """None unless `value` is a dense tensor, or a subclass that only wraps one."""
+    for _ in range(limits.DIMENSIONS):
+        if (wrapped := wrapper(value)) is None:
+            return _plain_spec(value)
+        is_torchao = wrapped.class_name.startswith("torchao.float8.")
+        parts = {k: v for k, v in wrapped.fields.items() if not (is_torchao and k in _CACHES)}
+        tensors = [part for part in parts.values() if _holds_tensor(part)]
+        if len(tensors) != 1 or "_spec" in parts:  # a DTensor is one rank's part
+            return None
+        (value,) = tensors
+        inner = wrapper(value) or _plain_spec(value)
+        if inner is None or (inner.dtype, inner.shape) != (wrapped.dtype, wrapped.shape):
+            return None
+    return None
+
+
+def wrapper(value: Any) -> Wrapper | None:
+    name, arguments = _without_parameter(value)
+    match arguments if name == _SUBCLASS else ():
+        case (Placeholder(class_name=maker), cls, (_, dtype, shape, *_), state) if (
+            maker == _WRAPPER
+        ):
+            dtype = _as_call(dtype)[0].removeprefix("torch.")
+            return Wrapper(_as_call(cls)[0], dtype, shape_of(contents(shape)), state)
+    return None
+
+
+def refusal(value: Any) -> str:
+    """Why something that should be a tensor has no `tensor_spec`."""
+    name, arguments = _without_parameter(value)
+    if name == _SUBCLASS and len(arguments) > 1:
+        what = f"a {printable(_as_call(arguments[1])[0], 200)}, which does not just wrap one tensor"
+    else:
+        what = f"no plain dense tensor, but one made by {printable(name, 200)}"
+    return f"it is {what}. It needs the library that wrote it"
+
+
+def _holds_tensor(value: Any) -> bool:
+    """What is too large to search is taken to."""
+    pending = [value]
+    for _ in range(limits.KEY_VALUES):
+        if not pending:
+            return False
+        if type(part := pending.pop()) is Placeholder:
+            if part.class_name == STORAGE:
+                return True
+            pending += filter(None, (part.call_args, part.saved_state, part.contents))
+        elif type(part) in (dict, list, tuple):
+            pending += islice(part.values() if type(part) is dict else part, limits.KEY_VALUES)
+    return True
+
+
+def _without_parameter(value: Any) -> tuple[str, tuple[Any, ...]]:
     name, arguments = _as_call(value)
-    if name in _PARAMETERS and arguments:
-        name, arguments = _as_call(arguments[0])
+    return _as_call(arguments[0]) if name in _PARAMETERS and arguments else (name, arguments)
+
+
+def _plain_spec(value: Any) -> TensorSpec | None:
+    name, arguments = _without_parameter(value)
     if name == _SUBCLASS and len(arguments) > 2 and type(arguments[2]) is tuple:
         name, arguments = _as_call(arguments[0])[0], arguments[2]
     if name not in _REBUILDERS:

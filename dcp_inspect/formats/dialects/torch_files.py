@@ -1,0 +1,136 @@
+"""One `torch.save` file, and Hugging Face's `pytorch_model*.bin` shards with their index."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dcp_inspect import limits
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dialects import rank_files
+from dcp_inspect.formats.index import Dialect, Index
+from dcp_inspect.formats.names import natural_order
+from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaves
+from dcp_inspect.formats.weight_maps import numbered_files, read_weight_map
+from dcp_inspect.storage.store import FileInfo, Store
+from dcp_inspect.wording import some
+
+ONE_FILE = Dialect.of_archives("one torch.save file", shares_folder=True)
+SHARDS = Dialect.of_archives("torch.save shards", shares_folder=True)
+RANK_FILES = replace(rank_files.RANK_FILES, shares_folder=True)
+IS_FIRM = False
+
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar")
+_INDEX = re.compile(r".*\.bin\.index(\.\w+)?\.json")
+_WEIGHTS = re.compile(r"(\w*pytorch|adapter)_model(\.\w+)?(-[0-9]+-of-[0-9]+)?(\.\w+)?\.bin")
+_RANK = re.compile(r"(.*rank[-_=]?)([0-9]{1,6})([^0-9].*)", re.IGNORECASE)
+
+
+def owns(name: str) -> bool:
+    is_model = _INDEX.fullmatch(name) or _WEIGHTS.fullmatch(
+        name
+    )  # other `.bin` files are often data
+    return not name.startswith(".") and (name.endswith(_SUFFIXES) or bool(is_model))
+
+
+def entries(listing: Mapping[str, FileInfo]) -> list[str]:
+    """A file for each checkpoint in a folder. Beside a model's weights, the rest are side files."""
+    own = sorted(filter(owns, listing), key=natural_order)
+    indexes = [name for name in own if _INDEX.fullmatch(name)]
+    weights = [name for name in own if _WEIGHTS.fullmatch(name)]
+    shards = [name for name in weights if "-of-" in name]
+    models = indexes + [name for name in weights if name not in shards] or shards[:1]
+    usual = [name for name in models if re.fullmatch(r"\w+\.bin(\.index\.json)?", name)]
+    return usual or models or own
+
+
+def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> Index:
+    if chosen is None:
+        chosen, *others = entries(listing)
+        is_family = len({_RANK.sub(r"\1\3", name) for name in (chosen, *others)}) == 1
+        index = read(store, listing, chosen) if is_family else None
+        if index is None or not index.listing.keys() >= {*others}:
+            raise UsageError(
+                f"{store.quoted()} holds several torch.save files: {some([chosen, *others], 20)}. "
+                "Open one of them, or compare their health with scan()."
+            )
+        return index
+    is_shard = "-of-" in chosen
+    indexes = [chosen] if _INDEX.fullmatch(chosen) else [*filter(_INDEX.fullmatch, listing)]
+    for name in indexes if is_shard or chosen in indexes else ():
+        weight_map = read_weight_map(store, name, listing[name].size)
+        if chosen == name or chosen in weight_map.values():
+            return _read_shards(store, listing, {*weight_map.values()}, name, weight_map)
+    if is_shard and len(files := numbered_files(listing, chosen)) > 1:
+        return _read_shards(store, listing, files, None, {})
+    return read_one(store, listing, chosen)
+
+
+def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
+    """If it holds one rank's shards, then together with the files of the other ranks."""
+    found = _RANK.fullmatch(name)
+    collector = Collector(store, {name: listing[name]})
+    leaves = collector.read({name: int(found[2]) if found else None}, Flattener.of_root).get(
+        name, {}
+    )
+    holders = [leaf.sharding.ranks for leaf in leaves.values() if leaf.sharding]
+    if found and holders:
+        return _read_ranks(store, listing, found, max(max(ranks, default=0) for ranks in holders))
+    collector.ranks[name] = None
+    for path, leaf in leaves.items():
+        collector.add(path, leaf)
+    if holders:
+        collector.remarks.append(
+            "It holds one rank's part of sharded tensors. Files whose names differ only in "
+            "`rank_N` would be read together."
+        )
+    elif found and (twins := _rank_numbers(listing, found).keys() - {name}):
+        collector.remarks.append(
+            f"It may be one rank's part: {some(sorted(twins, key=natural_order), 3)} lie beside "
+            "it, but nothing in it records a sharding."
+        )
+    return collector.index(ONE_FILE, entry=name)
+
+
+def _rank_numbers(listing: Mapping[str, FileInfo], like: re.Match[str]) -> dict[str, int]:
+    others = filter(None, map(_RANK.fullmatch, listing))
+    return {m[0]: int(m[2]) for m in others if m.group(1, 3) == like.group(1, 3)}
+
+
+def _read_ranks(
+    store: Store, listing: Mapping[str, FileInfo], like: re.Match[str], last: int
+) -> Index:
+    present = {rank: name for name, rank in _rank_numbers(listing, like).items()}
+    digits = min(len(name) - len(like[1] + like[3]) for name in present.values())
+    collector = Collector(store, {name: listing[name] for name in present.values()})
+    count = min(max(last, *present) + 1, limits.RANKS)
+    ranks = {present.get(r, f"{like[1]}{r:0{digits}}{like[3]}"): r for r in range(count)}
+    files = collector.read(ranks, Flattener.of_root)
+    rank_files.merge(collector, files, [name for name in ranks if name not in files], True)
+    return collector.index(RANK_FILES, entry=like[0])
+
+
+def _read_shards(
+    store: Store,
+    listing: Mapping[str, FileInfo],
+    names: set[str],
+    index_name: str | None,
+    weight_map: Mapping[str, str],
+) -> Index:
+    if not names:
+        raise UsageError(f"{store.quoted(index_name)} names no tensors.")
+    collector = Collector(store, listing)
+    ordered = sorted(names, key=natural_order)
+    files: dict[str, Leaves] = collector.read(dict.fromkeys(ordered), Flattener.of_root)
+    for leaves in files.values():
+        for path, leaf in leaves.items():
+            collector.add(path, leaf)
+    held = {path[0] for leaves in files.values() for path in leaves}
+    return collector.index(
+        SHARDS,
+        list(collector.failed),
+        entry=index_name or next(iter(files), None),
+        metadata_files=(index_name,) if index_name else (),
+        lost_keys={key: name for key, name in weight_map.items() if key not in held},
+    )

@@ -1,0 +1,184 @@
+"""What a pickled DTensor or ShardedTensor says: this rank's parts, and those of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dcp_inspect import limits
+from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats.index_builder import Malformed, dimensions, shape_of, whole_number
+from dcp_inspect.formats.pickle.placeholder import Placeholder, contents, field_of
+from dcp_inspect.formats.recorded import RecordedLayout
+from dcp_inspect.formats.torchzip.tensor_spec import Wrapper, tensor_spec
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.mesh import MAX_MESH_DIMS
+from dcp_inspect.geometry.placements import Placement, Placements, is_scattered, shard_boxes
+from dcp_inspect.wording import printable
+
+
+class Sharding(NamedTuple):
+    """`boxes` has a row for each of `ranks`, which are empty where the file does not tell them."""
+
+    ranks: Sequence[int]
+    boxes: Boxes
+    layout: RecordedLayout | None = None
+
+
+class _PickledMesh(NamedTuple):
+    shape: tuple[int, ...]
+    coordinate: tuple[int, ...] | None  # None for a rank outside it
+    ranks: Ints | None
+    names: tuple[str, ...] | None
+
+
+class Shardings:
+    """Reads the sharded tensors of one file, which `rank` wrote. They share a few meshes."""
+
+    def __init__(self, rank: int | None) -> None:
+        self._rank = rank
+        self._meshes: dict[int, _PickledMesh] = {}
+        self._layouts: dict[tuple[int, Placements], RecordedLayout] = {}
+
+    def read(self, tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding] | None:
+        """Each local tensor with its box. None for a subclass that is not sharded."""
+        if "_spec" in tensor.fields and "_local_tensor" in tensor.fields:
+            return self._dtensor(tensor)
+        is_sharded = tensor.class_name.endswith(".ShardedTensor")
+        return _sharded_tensor(tensor) if is_sharded else None
+
+    def _dtensor(self, tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding]:
+        spec = tensor.fields["_spec"]
+        pickled = field_of(spec, "mesh")
+        if id(pickled) not in self._meshes:
+            self._meshes[id(pickled)] = _mesh(pickled, self._rank)
+        mesh = self._meshes[id(pickled)]
+        placements = tuple(_placement(p, tensor) for p in _sequence(field_of(spec, "placements")))
+        if len(placements) != len(mesh.shape):
+            raise Malformed("a DTensor does not have one placement for each mesh dimension")
+        for entry in _sequence(field_of(spec, "shard_order") or ()):
+            axes = dimensions(field_of(entry, "mesh_dims", 1))
+            if list(axes) != sorted(axes) and all(p.split_factor == 1 for p in placements):
+                raise UnsupportedError("it is a DTensor with a shard order of its own")
+        boxes = _boxes(tensor.shape, mesh.shape, placements)
+        local = []
+        if mesh.coordinate is not None:
+            box = boxes.box(int(np.ravel_multi_index(mesh.coordinate, mesh.shape)))
+            local.append((box, tensor.fields["_local_tensor"]))
+        if mesh.ranks is None:
+            return local, Sharding((), boxes)
+        layout = RecordedLayout(mesh.ranks, mesh.names, tuple(map(str, placements)))
+        layout = self._layouts.setdefault((id(pickled), placements), layout)
+        return local, Sharding(mesh.ranks.ravel().data, boxes, layout)
+
+
+def _sequence(value: Any) -> Sequence[Any]:
+    if type(value) not in (list, tuple):
+        raise Malformed("a sharded tensor's description lacks a part")
+    return value  # type: ignore[no-any-return]
+
+
+def _placement(value: Any, tensor: Wrapper) -> Placement:
+    name = value.class_name if type(value) is Placeholder else type(value).__name__
+    if name.endswith(".Replicate"):
+        return Placement()
+    if not name.endswith((".Shard", "._StridedShard")):
+        raise UnsupportedError(f"it is a DTensor with the placement {printable(name, 200)}")
+    state = value.saved_state
+    dim = whole_number(state if type(state) is int else field_of(value, "dim", 0))
+    factor = whole_number(field_of(value, "split_factor", 1) or 1)
+    if not -len(tensor.shape) <= dim < len(tensor.shape) or not 0 < factor <= limits.RANKS:
+        raise Malformed("a DTensor's placement does not fit its shape")
+    return Placement(dim % len(tensor.shape), factor)
+
+
+@lru_cache(maxsize=256)
+def _boxes(shape: tuple[int, ...], mesh: tuple[int, ...], placements: Placements) -> Boxes:
+    """FSDP cuts what tensor parallelism has left to a rank, so a strided shard is applied last."""
+    order, plain = list(range(len(mesh))), list(placements)
+    for axis, placement in reversed(list(enumerate(placements))):
+        later = [a for a in range(axis + 1, len(mesh)) if placements[a].dim == placement.dim]
+        if 1 < placement.split_factor == prod(mesh[a] for a in later):
+            order.append(order.pop(order.index(axis)))
+            plain[axis] = Placement(placement.dim)
+    arranged = shape, [mesh[axis] for axis in order], [plain[axis] for axis in order]
+    if is_scattered(*arranged):
+        raise UnsupportedError("it is a DTensor whose strided shards are no boxes")
+    rows = np.arange(prod(mesh)).reshape(arranged[1]).transpose(np.argsort(order))
+    return shard_boxes(*arranged)[rows.ravel()]
+
+
+def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
+    """Up to torch 2.9 it lists its ranks. Later it has strides into the ranks of its root."""
+    fields = mesh.fields if type(mesh) is Placeholder else {}
+    listed = fields.get("_flatten_mesh_list")
+    every_rank = [*map(whole_number, _sequence(listed or fields.get("_flatten_rank_map")))]
+    if not 0 <= min(every_rank, default=-1) <= max(every_rank, default=0) < limits.RANKS:
+        raise Malformed("a mesh has impossible ranks")
+    axes: list[tuple[tuple[int, ...], tuple[int, ...]]]
+    if listed and "mesh" in fields:
+        shape = spec.shape if (spec := tensor_spec(fields["mesh"])) else ()
+        axes = [((size,), (prod(shape[axis + 1 :]),)) for axis, size in enumerate(shape)]
+    else:
+        axes = _axes(fields.get("_layout"))
+        shape = shape_of([prod(sizes) for sizes, _ in axes])
+    if not 0 < len(shape) <= MAX_MESH_DIMS or not 0 < prod(shape) <= len(every_rank):
+        raise Malformed("a mesh's shape does not fit its ranks")
+    names: Any = fields.get("_mesh_dim_names") or fields.get("mesh_dim_names")
+    is_named = type(names) in (tuple, list) and [*map(type, names)] == [str] * len(shape)
+    coordinate = fields.get("_coordinate_on_dim")
+    if coordinate is not None:
+        coordinate = dimensions(coordinate)
+        inside = (0 <= at < size for at, size in zip(coordinate, shape, strict=False))
+        if len(coordinate) != len(shape) or not all(inside):
+            raise Malformed("a rank's coordinate is outside its mesh")
+    places = np.zeros(1, np.int64)
+    for sizes, strides in axes:
+        for size, stride in zip(sizes, strides, strict=True):
+            places = np.add.outer(places, np.arange(size) * stride).ravel()
+    places, ranks = places.reshape(shape), None
+    own = fields["_rank"] if type(fields.get("_rank")) is int else rank
+    if coordinate is not None and own in every_rank and prod(shape) < len(every_rank):
+        places += every_rank.index(own) - places[coordinate]
+    elif prod(shape) < len(every_rank):
+        places -= len(every_rank)  # which of the sub-meshes it is cannot be told
+    if places.min() >= 0 and places.max() < len(every_rank):
+        ranks = np.array(every_rank)[places]
+    return _PickledMesh(shape, coordinate, ranks, tuple(names) if names and is_named else None)
+
+
+def _axes(layout: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Each mesh dimension's sizes and strides: several, where dimensions were flattened."""
+    if (axes := field_of(layout, "axes")) is not None:
+        pairs = [(field_of(axis, "shape"), field_of(axis, "stride")) for axis in _sequence(axes)]
+    else:
+        sizes, strides = (_sequence(field_of(layout, name)) for name in ("shape", "stride"))
+        pairs = list(zip(sizes, strides, strict=False))
+    found = [
+        (shape_of([a] if type(a) is int else a), shape_of([b] if type(b) is int else b))
+        for a, b in pairs[: limits.DIMENSIONS]
+    ]
+    if any(len(sizes) != len(strides) for sizes, strides in found):
+        raise Malformed("a mesh's strides do not fit its shape")
+    return found
+
+
+def _sharded_tensor(tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding]:
+    def box(metadata: Any) -> Box:
+        offsets = dimensions(contents(field_of(metadata, "shard_offsets")))
+        sizes = shape_of(contents(field_of(metadata, "shard_sizes")))
+        if not len(offsets) == len(sizes) == len(tensor.shape):
+            raise Malformed("a shard has another number of dimensions than its tensor")
+        return offsets, sizes
+
+    shards, metadata, *_ = *_sequence(tensor.state), None, None
+    local = [(box(field_of(s, "metadata")), field_of(s, "tensor")) for s in _sequence(shards)]
+    every = _sequence(field_of(metadata, "shards_metadata"))
+    placed = ((field_of(field_of(shard, "placement"), "_rank"), shard) for shard in every)
+    known = [(rank, shard) for rank, shard in placed if type(rank) is int]
+    boxes = Boxes.of((box(shard) for _, shard in known), len(tensor.shape))
+    return local, Sharding([rank for rank, _ in known], boxes)
