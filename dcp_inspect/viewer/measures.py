@@ -90,7 +90,7 @@ def _counts(surveyed: Surveyed) -> Measure:
         count = counted(sum(filter(None, counts.values())), "value")
         where = f"{list(first.first_bad or ())}{'' if rank is None else f', from rank {rank}'}"
         message = f"{quoted(key)} has {kinds} in {count}, first at {where}."
-        fix = "Unless that is meant, as in a mask, resume from an earlier step."
+        fix = "Unless that is meant, as in a mask, resume from an earlier step that has none."
         findings.append(CODES.finding("not-finite", message, fix, key, rank=rank))
     if why := problem or (None if is_complete else surveyed.whole.detail):
         findings.append(_not_judged(key, why, is_error=surveyed.whole.status == "damaged"))

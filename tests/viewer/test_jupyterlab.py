@@ -38,7 +38,8 @@ def lab(server):
     # A reload would start every earlier test's widget again.
     server.python(after="import dcp_inspect as di, ipywidgets; ipywidgets.Widget.close_all()")
     yield server
-    assert server.page.errors == []
+    # Jupyter Notebook has errors of its own as it starts. A widget's code is loaded from a blob.
+    assert [e for e in server.page.errors if "blob:" in e or "/static/notebook/" not in e] == []
     fetched = (urlsplit(url) for url in server.page.requests if url.startswith("http"))
     assert {url.hostname for url in fetched} == {"127.0.0.1"}
 
@@ -255,8 +256,10 @@ def test_both_widgets_work_after_a_reload(lab):
 
 def test_after_a_restart_both_widgets_say_to_run_the_cell_again(lab):
     cell = lab.run_cell(BOTH)
-    expect(cell.get_by_label("Load mesh")).to_be_visible()
+    cell.get_by_label("Run this round trip").click()
+    expect(cell.get_by_role("status").last).to_contain_text("Launching ranks")
     lab.kernel("restart")
+    expect(cell.get_by_label("Run this round trip")).to_be_enabled()
     lab.wait_for_kernel()
     cell.get_by_label("Colour by").select_option(label="NaN and ∞")
     enter(cell.get_by_label("Load mesh"), "dp=2")
