@@ -32,7 +32,7 @@ class Placement(NamedTuple):
 
 REPLICATE = Placement()
 Placements = tuple[Placement, ...]
-PlacementsSpec: TypeAlias = "str | Sequence[Any] | Mapping[Any, Any]"
+PlacementsSpec: TypeAlias = str | Sequence[Any] | Mapping[Any, Any]
 """One placement for each mesh dimension, or a mapping from key patterns to such lists."""
 
 Splits = tuple[tuple[int, int], ...]

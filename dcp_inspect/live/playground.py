@@ -29,14 +29,13 @@ from dcp_inspect.geometry.placements import (
     shard_boxes,
 )
 from dcp_inspect.geometry.reads import transfers
+from dcp_inspect.live.trips.roundtrip import RoundTripReport
 from dcp_inspect.viewer import payload, script
 from dcp_inspect.viewer.widget import SettingsWidget, packed, setting
 from dcp_inspect.wording import byte_size, counted, printable, shape_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from dcp_inspect.live.trips.roundtrip import RoundTripReport
 
 _MOST_DRAWN_RANKS = 256
 _MOST_DIMENSIONS = 8

@@ -153,7 +153,9 @@ class Faults:
             [text.format(n=counted(count, noun), other=other) for text in texts]
             for count, noun, *texts in points
             if count
-        ] or list(self._reassurances(other))
+        ]
+        if not (errors or nan or differing or unjudged or uncompared):
+            said = [*self._reassurances(other), *said]
         severities = {finding.severity for finding in (*check.findings, *found)}
         is_faulty = errors or any(_mark_of(finding) in ("error", "nan") for finding in found)
         tone: Tone = "info" if uncompared else "good"
