@@ -69,12 +69,10 @@ def find_repair(load: Load) -> Repair:
     merges = list(_adapters(load, goes, matches))
     # A rename that loads the base weight alone would discard the fine-tune.
     matches = matches.without({key for edit in merges for key in edit.used})
-    edits = [*_scaled(load, goes), *merges, *joins]
+    edits = [*_scaled(load, goes), *_unscaled(load, goes), *merges, *joins]
     edits += shape_edits(load, matches.misfits)
-    edits += _tied_heads(load, goes, {key for edit in edits for key in edit.made})
-    matches = matches.without(
-        {key for edit in edits if edit.code == "weights-tied" for key in edit.made}
-    )
+    edits += (heads := list(_tied_heads(load, goes, {k for edit in edits for k in edit.made})))
+    matches = matches.without({key for edit in heads for key in edit.made})
     statements = [edit.statement for edit in edits if edit.statement]
     statements += _parameter_lists(load, matches) if _regroups(edits) else ()
     renames = bool(statements) and bool(
@@ -138,6 +136,21 @@ def _scaled(load: Load, goes: Mapping[str, str]) -> Iterator[Edit]:
         yield Edit(
             "scale-needed", [key], [names[scale]], reason, advice, Statement(code, [weight, scale])
         )
+
+
+def _unscaled(load: Load, goes: Mapping[str, str]) -> Iterator[Edit]:
+    """The other way round: only the target is quantized."""
+    tensors = {key: entry for key, entry in load.wanted.items() if entry.dtype and load.missing}
+    found = scales(tensors)
+    filled = set(goes.values()) if found else set()
+    for weight, scale in found.items():
+        if weight in filled and scale not in filled:
+            reason = (
+                f"The target's {quoted(weight)} is quantized, and the checkpoint has no "
+                f"{quoted(scale)} for it. torch would cast the saved values without scaling them."
+            )
+            advice = "Load into the model before it is quantized, and quantize it afterwards."
+            yield Edit("scale-needed", [scale], [], reason, advice)
 
 
 def _has_hugging_face_index(load: Load) -> bool:

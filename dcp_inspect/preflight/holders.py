@@ -149,8 +149,8 @@ def _places(module: Module, saved_only: bool = False) -> Iterator[object]:
         for name, tensor in chain(
             part.named_parameters(recurse=False), part.named_buffers(recurse=False)
         ):
-            if name not in left_out:
-                yield place(own_memory(tensor))
+            if name not in left_out and (where := place(own_memory(tensor))):
+                yield where
 
 
 def _on_meta(module: Module) -> list[tuple[str, torch.Tensor]]:

@@ -32,7 +32,10 @@ def own_memory(tensor: torch.Tensor) -> torch.Tensor | None:
     local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     is_wrapper = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_lazy = torch.nn.parameter.is_lazy(local)
-    return None if is_wrapper or is_lazy or local.layout != torch.strided else local
+    if is_wrapper or is_lazy or local.layout != torch.strided:
+        return None
+    # FSDP frees the storage under its views.
+    return local if local.is_meta or local.untyped_storage().nbytes() else None
 
 
 def place(tensor: torch.Tensor | None) -> tuple[object, int] | None:

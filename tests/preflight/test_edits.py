@@ -267,3 +267,13 @@ def test_a_partial_load_is_not_advised_beside_unread_weights(tmp_path):
     for layer, advised in ((0, False), (1, True)):
         target = {f"layers.{layer}.b.y.weight": torch.ones(3), "norm.weight": torch.ones(2)}
         assert ("allow_partial_load" in ckpt.preflight(target).findings.fix[0]) == advised
+
+
+def test_a_quantized_target_needs_a_saved_scale(tmp_path):
+    ckpt = saved({"fc.weight": torch.rand(2, 2)}, tmp_path)
+    target = {
+        "fc.weight": torch.zeros(2, 2).to(torch.float8_e4m3fn),
+        "fc.weight_scale": torch.ones(()),
+    }
+    assert codes(ckpt.preflight(target, planner=PARTIAL)) == {"scale-needed"}
+    assert not ckpt.preflight(target).findings.fix.str.contains("allow_partial_load").any()
