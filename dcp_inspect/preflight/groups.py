@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -169,6 +170,10 @@ def _rehearse(
         model[alias[name]] = torch.nn.Parameter(
             torch.empty(0, device="cpu"), str(name) in trainable
         )
+    for name, twin in _twins(optimizer):  # torch treats a tied parameter in its own way
+        if name in alias and twin not in alias:
+            model.add_module(alias[twin], torch.nn.ParameterList([model[alias[name]]]))
+            alias[twin] += ".0"
     groups = [{"params": [model[alias[name]] for name in group]} for group in own]
     stand_in = torch.optim.Optimizer(groups, {"mark": None})
     stand_in.state.update({parameter: {} for parameter in model.values()})  # or torch would step
@@ -186,6 +191,16 @@ def _rehearse(
     # Without named state, this goes straight to load_state_dict.
     set_optimizer_state_dict(model, stand_in, state)
     return [group.get("mark") for group in stand_in.param_groups]
+
+
+def _twins(optimizer: OptimizerLoad) -> Iterator[tuple[str, str]]:
+    """Each name that a tied key may have inside its model, with the other key's name there."""
+    for first, *others in optimizer.load.target.ties:
+        for other in others:
+            start = len(commonprefix([first.split("."), other.split(".")]))  # noqa: RUF071
+            for depth in range(start + 1):
+                one, two = (".".join(key.split(".")[depth:]) for key in (first, other))
+                yield from ((one, two), (two, one))
 
 
 def _refusal(
@@ -210,7 +225,9 @@ def _refusal(
                 f"{len(before):,}"
             )
             return f".{number}.params", f"{what}, so {raises}", _AS_SAVED, "error"
-    return "", f"several groups have no parameters, so {raises}", _NOT_EMPTY, "error"
+    if not all(own.values()):
+        return "", f"several groups have no parameters, so {raises}", _NOT_EMPTY, "error"
+    return "", f"the groups hold other parameters than were saved, so {raises}", _AS_SAVED, "error"
 
 
 def _changed_options(

@@ -64,7 +64,7 @@ def live_groups(
         owner = next((key for key in holders if prefix.startswith(key)), None)
         if owner is None:
             everywhere = all_instances(Optimizer) if everywhere is None else everywhere
-            near = _with_state(everywhere, target, prefix)
+            near = _with_state(everywhere, target, prefix) or _of_model(everywhere, target)
         else:
             near = [value for value in holders[owner] if isinstance(value, Optimizer)]
         choices = [[optimizer] for optimizer in near] + [near] * (len(near) > 1)
@@ -107,6 +107,19 @@ def _with_state(optimizers: Iterable[Optimizer], target: Target, prefix: str) ->
             for value in (slots.values() if isinstance(slots, dict) else ())
         )
     ]
+
+
+def _of_model(optimizers: Iterable[Optimizer], target: Target) -> list[Optimizer]:
+    """One that keeps no state is known by its parameters."""
+    firsts = [
+        (optimizer, group["params"][0])
+        for optimizer in optimizers
+        if vars(optimizer).get("state") == {}
+        for group in vars(optimizer).get("param_groups", ())
+        if group["params"]
+    ]
+    known = {place(entry.memory) for entry in target.entries.values()} - {None} if firsts else set()
+    return [*{id(o): o for o, first in firsts if place(own_memory(first)) in known}.values()]
 
 
 def review_meta(target: Target, holders: Iterable[Module | Optimizer]) -> Iterator[Finding]:

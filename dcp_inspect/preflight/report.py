@@ -15,6 +15,7 @@ from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.selecting import Rename, renamed
 from dcp_inspect.preflight import pickles, stored, torch_reader
@@ -111,6 +112,7 @@ class PreflightReport(Report):
         )
 
 
+@collector_paused()
 def preflight(
     reader: Reader, state_dict: Any, rename: Rename, planner: DefaultLoadPlanner | None
 ) -> PreflightReport:

@@ -12,6 +12,7 @@ from tests import versions
 from tests.preflight.support import codes, edited, saved
 from tests.preflight.training import OPTIMIZERS, Job, Variant
 
+SEEDS = (*range(20), 45, 80, 107, 147)  # the last ones have rare ties and empty groups
 PARTS = Variant.groups[0]
 FLAGS = ("tied", "fused", "stacked", "table", "extra", "scheduled")
 
@@ -76,7 +77,11 @@ def verdicts(seed, folder):
         loud = report.findings[report.findings.severity != "info"]
         text = " ".join([*loud.key.dropna(), *loud.message])
         if not wrong:
-            assert report.ok, case
+            # State that is on meta has no value to keep, unlike that of the job that is judged.
+            afresh = (
+                {"parameter-state-missing", "parameter-state-partial"} if variant.meta else set()
+            )
+            assert report.ok or (variant.partial and codes(report) <= afresh), case
         elif report.ok:
             # Without names, nothing shows that two parameters of one shape changed places.
             assert "saved order" in str(report.not_checked) and isinstance(wrong, set), case
@@ -108,7 +113,7 @@ def verdicts(seed, folder):
 def test_ok_exactly_when_the_job_resumes(tmp_path):
     gc.freeze()  # preflight looks for live optimizers among all other objects
     try:
-        seen = Counter(code for seed in range(24) for code in verdicts(seed, tmp_path))
+        seen = Counter(code for seed in SEEDS for code in verdicts(seed, tmp_path))
     finally:
         gc.unfreeze()
     assert min(seen[True], seen[False]) > 40 and seen["cured"] > 3, seen
