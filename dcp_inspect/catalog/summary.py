@@ -81,7 +81,8 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     suggested = layouts.suggested_mesh()
     return {
         "path": reader.label,
-        "parallelism": describe_parallelism(layouts, inventory.roles, index.world_size),
+        "parallelism": index.dialect.sharding
+        or describe_parallelism(layouts, inventory.roles, index.world_size),
         "step": step,
         "step_source": step_source,
         "learning_rates": numbers.learning_rates(),

@@ -203,7 +203,7 @@ def _begin(reader: Reader) -> Examination:
     store, index = reader.store, reader.index
     listing = _listing(store, index)
     if index.dialect.shares_folder:
-        own = (*index.metadata_files, *index.file_names)
+        own = (*index.listing, *index.file_names)
         listing = Listing({name: listing.files[name] for name in own if name in listing.files}, [])
     exam = _current_exam(store, index, listing.files)
     if listing.folders:

@@ -54,6 +54,9 @@ class Dialect:
     shares_folder: bool = False
     """The other files in its folder are no part of it, and may be other checkpoints."""
 
+    sharding: str | None = None
+    """How it was saved, for people, where the format tells that and the chunks do not."""
+
     @staticmethod
     def of_archives(title: str, shares_folder: bool = False) -> Dialect:
         return Dialect(

@@ -123,7 +123,7 @@ CODES = Codes(
             "extension, another framework's records, safetensors at a URL",
             "warning",
         ),
-        "reader-needed": Code("warning", "a Hugging Face folder needs `HuggingFaceStorageReader`"),
+        "reader-needed": Code("warning", "`dcp.load` needs another storage reader for this format"),
         "key-conflict": Code(
             "error", "safetensors files disagree about a key, in the index or outside it"
         ),

@@ -3,10 +3,12 @@
 import argparse
 import collections
 import io
+import os
 import pickle
 import shutil
 import zipfile
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,8 @@ def test_a_subclass_reads_only_if_it_just_wraps_one_tensor(save, tmp_path):
             ckpt.read(key)
     report = ckpt.check(deep=True)
     assert report.ok and any("'scaled'" in text for text in report.not_checked)
+    if save is torch.save:
+        assert ckpt.preflight({"plain": weight}).ok and not ckpt.preflight({"scaled": weight}).ok
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -156,6 +160,8 @@ def test_a_cut_file_loses_only_what_follows_the_cut(tmp_path):
     report = ckpt.check()
     assert report.findings["code"].tolist() == ["file-truncated"]
     assert (report.intact_keys, report.casualties["key"].tolist()) == (["w0", "w1"], ["w2", "w3"])
+    assert ckpt.preflight({"w1": state["w1"]}).ok
+    assert "file-truncated" in set(ckpt.preflight(state).findings["code"])
     salvaged = ckpt.export(tmp_path / "rest.pt", "torch", salvage=True).path
     assert {k: v[0] for k, v in torch.load(salvaged).items()} == {"w0": 0, "w1": 1}
 
@@ -164,6 +170,7 @@ def test_a_missing_shard_names_its_keys(tmp_path):
     folder = dialects.copy("hf_bin_sharded", tmp_path)
     lost = folder / "pytorch_model-00002-of-00003.bin"
     keys = set(torch.load(lost))
+    assert di.open(folder).side_files == ("config.json", "generation_config.json")
     lost.unlink()
     for typed in (folder, folder / "pytorch_model-00001-of-00003.bin"):
         assert set(di.open(typed).check().casualties["key"]) == keys
@@ -237,6 +244,26 @@ def test_bombs_are_refused(pickled, words, tmp_path):
     (tmp_path / "x.pt").write_bytes(archive(pickled))
     with pytest.raises(di.UnsupportedError, match=words):
         di.open(tmp_path / "x.pt")
+
+
+def test_a_file_past_4_gib_and_a_remote_one(tmp_path):
+    with torch.serialization.skip_data():  # which leaves holes in the place of the values
+        torch.save(
+            {"large": torch.empty(2**32 + 8, dtype=torch.uint8), "after": torch.empty(9)},
+            file := tmp_path / "x.pt",
+        )
+    with zipfile.ZipFile(file) as zipped:
+        header = zipped.getinfo("x/data/1").header_offset
+    start = di.open(file).shards["file_offset"][1]
+    assert header < start < header + 128 and start % 64 == 0
+    os.truncate(file, start + 4)
+    assert di.open(file).check().intact_keys == ["large"]
+
+    memory = fsspec.filesystem("memory")
+    memory.put(str(dialects.path("deepspeed_zero3")), f"/{tmp_path.name}", recursive=True)
+    remote = di.open(f"memory://{tmp_path.name}")
+    assert remote.check(deep=True).ok and di.diff(remote, dialects.path("deepspeed_zero3")).equal
+    memory.rm(f"/{tmp_path.name}", recursive=True)
 
 
 def test_too_many_absent_ranks_are_refused_at_once(tmp_path):

@@ -135,7 +135,9 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
             "folder without optimizer files."
         )
     zero.add_all()
-    return collector.index(ZERO)
+    stage = "3" if zero.is_stage_3 else "1 or 2"
+    sharding = f"ZeRO stage {stage}: flat partitions over {counted(world_size, 'rank')}"
+    return collector.index(replace(ZERO, sharding=sharding))
 
 
 def _refuse_other_parallelism(store: Store, listing: Mapping[str, FileInfo]) -> None:

@@ -10,7 +10,7 @@ from dcp_inspect import limits
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dialects import rank_files
 from dcp_inspect.formats.index import Dialect, Index
-from dcp_inspect.formats.names import natural_order
+from dcp_inspect.formats.names import is_data, is_metadata, natural_order
 from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaves
 from dcp_inspect.formats.weight_maps import numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store
@@ -70,7 +70,7 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
 def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
     """If it holds one rank's shards, then together with the files of the other ranks."""
     found = _RANK.fullmatch(name)
-    collector = Collector(store, {name: listing[name]})
+    collector = Collector(store, listing)
     leaves = collector.read({name: int(found[2]) if found else None}, Flattener.of_root).get(
         name, {}
     )
@@ -90,7 +90,14 @@ def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
             f"It may be one rank's part: {some(sorted(twins, key=natural_order), 3)} lie beside "
             "it, but nothing in it records a sharding."
         )
-    return collector.index(ONE_FILE, entry=name)
+    side = _side_files(listing) if _WEIGHTS.fullmatch(name) else []
+    return collector.index(ONE_FILE, (), side, entry=name)
+
+
+def _side_files(listing: Mapping[str, FileInfo]) -> list[str]:
+    """Of a Hugging Face model: all but other weights."""
+    others = (name for name in listing if not (is_data(name) or is_metadata(name)))
+    return [name for name in others if not (_WEIGHTS.fullmatch(name) or _INDEX.fullmatch(name))]
 
 
 def _rank_numbers(listing: Mapping[str, FileInfo], like: re.Match[str]) -> dict[str, int]:
@@ -130,6 +137,7 @@ def _read_shards(
     return collector.index(
         SHARDS,
         list(collector.failed),
+        _side_files(listing),
         entry=index_name or next(iter(files), None),
         metadata_files=(index_name,) if index_name else (),
         lost_keys={key: name for key, name in weight_map.items() if key not in held},

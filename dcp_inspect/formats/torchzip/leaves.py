@@ -325,8 +325,13 @@ class Collector:
             where = self.store.quoted()
             raise UnsupportedError(f"{where} is past the limit of {limits.CHUNKS:,} chunks.")
 
-    def index(self, dialect: Dialect, unknown: Iterable[str] = (), **facts: Any) -> Index:
-        """`unknown` are the failed files whose contents no other file tells."""
+    def index(
+        self, dialect: Dialect, unknown: Iterable[str] = (), side: Iterable[str] = (), **facts: Any
+    ) -> Index:
+        """`unknown` are the failed files whose contents no other file tells.
+
+        `side` are the side files of a checkpoint that shares its folder.
+        """
         if self.failed and len(self.failed) == len(self.ranks):
             raise self.failed[min(self.failed, key=lambda name: name not in self.listing)]
         builder = self._builder
@@ -338,7 +343,11 @@ class Collector:
         packages = {name.partition(".")[0] for name in self.classes} - sys.stdlib_module_names
         packages -= {"__builtin__", "copy_reg"}
         facts.setdefault("metadata_files", ())
-        own = [*self.ranks, *facts["metadata_files"]] if dialect.shares_folder else self.listing
+        own = (
+            [*self.ranks, *facts["metadata_files"], *side]
+            if dialect.shares_folder
+            else self.listing
+        )
         index = builder.build(
             {name: self.listing[name] for name in own if name in self.listing},
             dialect=dialect,
