@@ -111,6 +111,7 @@ function projected(box, spans, [down, across], panel) {
 
 /** Who else has a shard, spelled long and short. Only a stored copy is called a copy. */
 function otherHolders(shard, isImagined) {
+  if (shard.holders.length < 2 && !shard.damage) return [];
   const { sound, damaged, presumed } = copiesOf(shard);
   const stored = sound.filter((rank) => rank !== shard.writer);
   const others = [...stored, ...presumed];

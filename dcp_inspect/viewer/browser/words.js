@@ -1,7 +1,9 @@
 // Numbers, sizes and boxes, spelled as the rest of the package spells them.
 
+const THOUSANDS = new Intl.NumberFormat("en-US"); // toLocaleString makes one for each call
+
 export function grouped(number) {
-  return number.toLocaleString("en-US");
+  return THOUSANDS.format(number);
 }
 
 export function counted(count, noun) {
