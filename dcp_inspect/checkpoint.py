@@ -311,19 +311,28 @@ class Checkpoint:
         return stats(self._reader, keys, by, executor)
 
     def preflight(
-        self, state_dict: Any, *, rename: Rename = None, planner: DefaultLoadPlanner | None = None
+        self,
+        state_dict: Any,
+        *,
+        rename: Rename = None,
+        planner: DefaultLoadPlanner | None = None,
+        storage_reader: StorageReader | bool = False,
     ) -> PreflightReport:
-        """Predict `dcp.load(state_dict, planner=planner)`. Reads no tensor, and changes nothing.
-
-        `state_dict` is what you would load into, real or on the meta device. With `rename`, a
-        mapping or function from saved keys to the target's, the report is about a load with
-        `RenamingPlanner(rename)`. `planner` is the `DefaultLoadPlanner` that you will load with.
+        """Predict `dcp.load(state_dict, planner=planner)`, without loading or changing anything.
 
             report = ckpt.preflight({"model": model, "optim": optimizer})
+
+        Args:
+            state_dict: What you would load into, real or on the meta device.
+            rename: A mapping or function from saved keys to the target's. The report is then about
+                a load with `RenamingPlanner(rename)`.
+            planner: The `DefaultLoadPlanner` that you will load with.
+            storage_reader: What `storage_reader()` gave, or True for its defaults, if you will
+                load with that and not with torch's reader.
         """
         from dcp_inspect.preflight.report import preflight
 
-        return preflight(self._reader, state_dict, rename, planner)
+        return preflight(self._reader, state_dict, rename, planner, storage_reader)
 
     def plan_load(
         self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None

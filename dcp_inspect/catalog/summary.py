@@ -192,7 +192,9 @@ def tensor_table(
 
 
 def _format(index: Index) -> str:
-    if index.dialect.files_are_archives:
+    if index.dialect.files_are_archives or not (
+        index.metadata_files or index.dialect.self_describing_files
+    ):
         return index.dialect.title
     if index.dialect.self_describing_files:
         sharded = any(map(names.shard_group, index.file_names))

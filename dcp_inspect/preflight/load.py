@@ -16,6 +16,7 @@ from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.storage_reader import VerifyingReader
 
 Shape = tuple[int, ...]
 Status = Literal["ok", "missing", "unread", "shape", "dtype"]
@@ -115,6 +116,7 @@ class Load:
     source: Mapping[str, str]
     everything: Index  # unlike `index`, with the keys of all ranks of a rank-local save
     translates: bool = False  # RenamingPlanner also changes the names inside param_groups
+    own_reader: VerifyingReader | None = None  # if the load goes through this package's
     # By saved key: the values of the objects that are judged, and what all loaded ones need.
     objects: dict[str, Any] = field(default_factory=dict)
     contents: dict[str, Contents] = field(default_factory=dict)

@@ -107,12 +107,14 @@ def _contents(value: Any) -> Contents:
 
 
 def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
+    # Without trust, this package's reader hands torch values that it has decoded itself.
+    as_stored = load.own_reader is None or load.own_reader.trust
     for key in keys:
         saved, wanted = load.source[key], load.wanted[key]
         contents = load.contents.get(saved, Contents())
         if contents.damage:
             yield CODES.finding("object-unreadable", str(contents.damage), RESTORE, key)
-        elif contents.form != "archive" and load.target.stock_planner:
+        elif as_stored and contents.form != "archive" and load.target.stock_planner:
             message = (
                 f"A planner stored {quoted(key)} in its own form ({contents.form}), which "
                 "torch.load refuses."
@@ -122,13 +124,13 @@ def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
                 "raw=True)."
             )
             yield CODES.finding("format-unloadable", message, fix, key)
-        elif contents.absent:
+        elif as_stored and contents.absent:
             message = (
                 f"{quoted(key)} holds {some(contents.absent)}, which this Python cannot import."
             )
             fix = "Install or define that. Or leave the key out, and look at it with read(key)."
             yield CODES.finding("module-missing", message, fix, key)
-        elif devices := [device for device in contents.devices if not _is_present(device)]:
+        elif as_stored and (devices := [d for d in contents.devices if not _is_present(d)]):
             message = (
                 f"{quoted(key)} is an object with tensors on {some(devices)}. torch puts them back "
                 "there, and this machine has no such device, so the load raises."

@@ -22,12 +22,14 @@ from dcp_inspect.preflight import pickles, stored, torch_reader
 from dcp_inspect.preflight.edits import Repair, find_repair
 from dcp_inspect.preflight.load import Load, Shape, Status, Wanted
 from dcp_inspect.preflight.memory import review_ties
+from dcp_inspect.preflight.own_reader import review_own_reader
 from dcp_inspect.preflight.planner import RenamingPlanner
 from dcp_inspect.preflight.rename import KeyRename
 from dcp_inspect.preflight.target import describe_target
 from dcp_inspect.preflight.tensors import compare
 from dcp_inspect.preflight.unmatched import review_unmatched
 from dcp_inspect.values.reader import Reader
+from dcp_inspect.values.storage_reader import VerifyingReader
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 if TYPE_CHECKING:
@@ -114,7 +116,11 @@ class PreflightReport(Report):
 
 @collector_paused()
 def preflight(
-    reader: Reader, state_dict: Any, rename: Rename, planner: DefaultLoadPlanner | None
+    reader: Reader,
+    state_dict: Any,
+    rename: Rename,
+    planner: DefaultLoadPlanner | None,
+    storage_reader: object,
 ) -> PreflightReport:
     planner = DefaultLoadPlanner() if planner is None else planner
     if not isinstance(planner, DefaultLoadPlanner):
@@ -126,10 +132,18 @@ def preflight(
             raise UsageError("Pass either `rename` or a RenamingPlanner, not both.")
         rename = planner.rename
     target = describe_target(state_dict, planner)
-    own = torch_reader.reader_for_rank(reader, target.rank)
+    if not isinstance(storage_reader, bool | VerifyingReader):
+        raise UsageError(
+            "`storage_reader` takes True, or what this checkpoint's storage_reader() gave."
+        )
+    needs_ours = reader.index.dialect.files_are_archives or reader.origins() is not None
+    ours = storage_reader if isinstance(storage_reader, VerifyingReader) else None
+    if ours is None and (storage_reader or needs_ours):
+        ours = VerifyingReader(reader)
+    own = reader if ours else torch_reader.reader_for_rank(reader, target.rank)
     names = renamed(own.index.keys, rename, {*reader.index.keys, *own.index.keys})
     source = {new: old for old, new in names.items()}
-    load = Load(own, target, source, reader.index, translates=rename is not None)
+    load = Load(own, target, source, reader.index, translates=rename is not None, own_reader=ours)
     pickles.read_objects(load)
     repair = find_repair(load)
     whole = found = KeyRename(repair.matches.rename)
@@ -139,7 +153,7 @@ def preflight(
     statuses, faults, failed = _review_matched(load, repair)
     findings = (
         *target.findings,
-        *torch_reader.review_dialect(load),
+        *(() if storage_reader else torch_reader.review_dialect(load)),
         *repair.findings(),
         *review_unmatched(load, repair, found.rules),
         *faults,
@@ -160,9 +174,12 @@ def _review_matched(
         finding = None if key in repair.by_key else finding  # no cast alone is then the matter
         findings += [found for found in (load.wanted[key].defect, finding) if found]
     fitting = [key for key, status in statuses.items() if status != "shape"]
-    findings += stored.review_coverage(load, fitting)
+    findings += () if load.own_reader else stored.review_coverage(load, fitting)
     failed: set[str | None] = {*repair.by_key}
-    for review in (stored.review_files, pickles.review_tensors, review_ties):
+    reviews = (
+        [review_own_reader] if load.own_reader else [stored.review_files, pickles.review_tensors]
+    )
+    for review in (*reviews, review_ties):
         for finding, lost in review(load, [key for key in fitting if key not in failed]):
             findings.append(finding)
             failed.update(lost)

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from dcp_inspect.check import examine
 from dcp_inspect.check.files import replaced_files
 from dcp_inspect.findings import Finding, Severity
-from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry, Unreadable
+from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, clip, coverage
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, RESTORE, Explained, Load
@@ -74,9 +73,6 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
 def review_files(load: Load, keys: Iterable[str]) -> Iterator[Explained]:
     """One finding for each file or encoding that fails, with the keys that fail on this rank."""
     index = load.index
-    if index.dialect.files_are_archives:
-        yield from _review_archives(load, keys)
-        return
     readable = _STOCK_TRANSFORMS if load.target.reads_zstd else (RAW,)
     replaced = replaced_files(load.reader)
     lost = index.lost_rows()
@@ -94,30 +90,6 @@ def review_files(load: Load, keys: Iterable[str]) -> Iterator[Explained]:
     for number, affected in sorted(anywhere.items()):
         own = here[number]
         yield Explained(_failing(index, number, own or affected, bool(own), replaced), own)
-
-
-def _review_archives(load: Load, keys: Iterable[str]) -> Iterator[Explained]:
-    """This package's reader passes over a lost copy, and raises on all ranks for anything else."""
-    index, lost = load.index, examine(load.reader).lost_keys()
-    refuses = any(type(inside) is Unreadable and not inside.code for inside in index.containers)
-    failing: dict[tuple[str, str], list[str]] = defaultdict(list)
-    reasons: dict[tuple[str, str], str] = {}
-    for key in keys:
-        stored = load.source[key]
-        insides = (item.inside for item in index.items(stored)) if refuses else ()
-        if stored in lost:
-            code = lost[stored].code
-            cause, reason = (code if code in CODES else "item-mismatch", RESTORE), str(lost[stored])
-        elif refusal := next((i for i in insides if type(i) is Unreadable and not i.code), None):
-            cause = "format-unloadable", "Load it with the code that saved it."
-            reason = f"Cannot read {quoted(stored)}: {refusal.reason}."
-        else:
-            continue
-        failing[cause].append(key)
-        reasons.setdefault(cause, reason)
-    for (code, fix), affected in failing.items():
-        message = f"The load raises for {some(affected, 3)}. {reasons[code, fix]}"
-        yield Explained(CODES.finding(code, message, fix, affected[0], severity="error"), affected)
 
 
 def _rows(load: Load, key: str) -> tuple[Ints, Ints]:

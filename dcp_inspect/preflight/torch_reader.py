@@ -39,7 +39,7 @@ def review_dialect(load: Load) -> Iterator[Finding]:
     index, rank = load.index, load.target.rank
     if index.dialect.needs_hugging_face_reader:
         yield from _hugging_face(load)
-    elif index.dialect.files_are_archives:
+    elif load.own_reader:
         yield CODES.finding(
             "reader-needed",
             f"This is no DCP checkpoint ({index.dialect.title}), so dcp.load(checkpoint_id=...) "

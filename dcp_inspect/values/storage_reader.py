@@ -33,9 +33,11 @@ _TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_
 class VerifyingReader(StorageReader):
     """Get one from `Checkpoint.storage_reader`, and pass it to `dcp.load`."""
 
-    def __init__(self, reader: Reader, verify: bool, trust: bool, own_copies: bool) -> None:
-        self._reader, self._verify, self._trust = reader, verify, trust
-        self._own_copies = own_copies
+    def __init__(
+        self, reader: Reader, verify: bool = True, trust: bool = False, own_copies: bool = False
+    ) -> None:
+        self._reader, self._verify, self.trust = reader, verify, trust
+        self.own_copies = own_copies
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None and os.fspath(checkpoint_id) != self._reader.store.location:
@@ -81,7 +83,7 @@ class VerifyingReader(StorageReader):
         # Objects go first, so that a refusal leaves the target as it was.
         keys = [item.storage_index.fqn for item in objects]
         stored = {key: self._reader.object(key, self._rank()) for key in keys}
-        streams = read_objects(stored, self._stream)
+        streams = read_objects(stored, self.object_bytes)
         for item, key in zip(objects, keys, strict=True):
             planner.load_bytes(item, io.BytesIO(streams[key]))
         is_stock = all(
@@ -92,13 +94,13 @@ class VerifyingReader(StorageReader):
 
     def _rank(self) -> int | None:
         """Whose copy counts, where ranks stored copies of their own."""
-        if not self._own_copies:
+        if not self.own_copies:
             return None
         return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
     def _entry(self, key: str) -> md.STORAGE_TYPES:
         index: Index = self._reader.index
-        if key in index.conflicts and self._own_copies:
+        if key in index.conflicts and self.own_copies:
             index = self._reader.index_for(key, self._rank())
         if key in index.objects:
             return md.BytesStorageMetadata()
@@ -115,9 +117,9 @@ class VerifyingReader(StorageReader):
         part = Selection.box(item.storage_offsets, item.lengths)
         return self._reader.source(key, None if part.counts == shape else part, rank)
 
-    def _stream(self, stored: StoredObject, reading: Reading) -> bytes:
+    def object_bytes(self, stored: StoredObject, reading: Reading) -> bytes:
         """The planner unpickles what it is given. So it gets the decoded value, pickled anew."""
-        if self._trust:
+        if self.trust:
             return whole_bytes(stored.verified_bytes(reading))
         value = stored.value(reading)
         if names := likeness(value).placeholders:

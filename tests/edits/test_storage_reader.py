@@ -123,6 +123,31 @@ def test_ranks_can_take_their_own_copies(tmp_path):
             next(iter(metadata.storage_data.values())).relative_path = f"__{rank}_0.distcp"
         (part / ".metadata").rename(tmp_path / f"__{rank}.metadata")
         (part / "__0_0.distcp").rename(tmp_path / f"__{rank}_0.distcp")
-    ckpt, target = di.open(tmp_path), {"rng": torch.zeros(3)}
+    ckpt, target = di.open(tmp_path), {"rng": torch.zeros(3, dtype=torch.int64)}
     assert "own_copies=True" in str(failure(ckpt, target))
+    assert ckpt.preflight(target, storage_reader=True).findings.code.tolist() == ["key-conflict"]
+    assert ckpt.preflight(target, storage_reader=ckpt.storage_reader(own_copies=True)).ok
     assert loaded(ckpt, target, own_copies=True)["rng"].tolist() == [1, 1, 1]
+
+
+def test_preflight_agrees_with_a_load_through_the_reader(tmp_path):
+    state = {"w": torch.ones(3), "args": argparse.Namespace(lr=3)}
+    foreign = di.open(corpus.save(state, tmp_path / "foreign"))
+    gone = testing.copy(di.sample(), tmp_path / "gone")
+    (gone / di.sample().shards.query("key == @KEY").file.iloc[-1]).unlink()
+    lazy = di.open(gone).state_dict(KEY, lazy=True, flat=True)[KEY]
+    old, embedding = di.open(corpus.path("torch_1_13")), di.sample().read(KEY)
+    cases = [
+        (foreign, state, {}, False),
+        (foreign, state, {"trust": True}, True),
+        (old, corpus.expected("torch_1_13"), {}, True),
+        (di.open(corpus.path("rank_local")), corpus.expected("rank_local"), {}, True),
+        (di.open(gone), {KEY: embedding}, {}, False),
+        (di.open({"x": lazy * 2}), {"x": embedding}, {}, False),
+        (di.open({"x": lazy[:1] * 2}), {"x": embedding[:1].clone()}, {}, True),
+    ]
+    for ckpt, target, options, loads in cases:
+        assert ckpt.preflight(target, storage_reader=ckpt.storage_reader(**options)).ok == loads
+        assert loaded(ckpt, target, **options) if loads else failure(ckpt, target, **options)
+    assert not old.preflight(corpus.expected("torch_1_13")).ok
+    assert not di.open({"x": lazy * 2}).preflight({"x": embedding}).ok
