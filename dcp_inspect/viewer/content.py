@@ -95,7 +95,8 @@ class ViewerContent:
         pending = faults.pending()
         share = 1 - sum(sizes[key] for key in pending) / (sum(sizes.values()) or 1)
         marks = {self.numbers[key]: sorted(of) for key, of in faults.marks.items() if key in sizes}
-        scanned = {"keys": len(sizes) - len(pending), "total": len(sizes), "share": share}
+        total = len(self.keys if faults.against else self.index.tensors)
+        scanned = {"keys": total - len(pending), "total": total, "share": share}
         return {"verdict": payload.verdict(faults), "marks": marks, "scanned": scanned}
 
     def next_to_scan(self) -> list[str]:

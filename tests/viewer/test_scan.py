@@ -61,6 +61,11 @@ def test_a_chosen_key_is_all_that_is_read_until_the_scan():
     assert verdict(same) == ("good", "OK: 'same' has no NaN or Inf; equals 'good'")
 
 
+def test_objects_do_not_count_as_scanned_before_a_scan():
+    scanned = sent(di.sample().explore(), "_faults")["scanned"]
+    assert (scanned["keys"], scanned["total"]) == (0, 60)
+
+
 def test_the_worst_is_the_weight_that_moved_most_and_not_a_counter():
     def saved(name, a, b, step):
         weights = {"model.a": torch.full((4,), a), "model.b": torch.full((4,), b)}
