@@ -336,3 +336,50 @@ def test_a_zero_run_resumes_as_fsdp2(tmp_path):
     trained(model, optimizer, 3)
     assert ok
     torch.testing.assert_close(resumed, {n: p.detach() for n, p in model.named_parameters()})
+
+
+def save_on_odd_meshes(folder):
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    whole, rank = torch.arange(17.0 * 3).view(17, 3), dist.get_rank()
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    layouts = {
+        "permuted": (DeviceMesh("cpu", [[3, 1], [0, 2]]), [Shard(0), Shard(1)]),
+        "twice": (grid, [Shard(0), Shard(0)]),
+        "columns": (grid, [Replicate(), Shard(1)]),
+        "sub_mesh": (grid["tp"], [Shard(0)]),
+        "flattened": (grid._flatten("all"), [Shard(1)]),
+        "without_rank_0": (DeviceMesh("cpu", [1, 3]), [Shard(0)]),
+    }
+    # Each rank cuts its own part: torch's scatter ignores the order of a permuted mesh.
+    state = {
+        key: distribute_tensor(whole, *layout, src_data_rank=None)
+        for key, layout in layouts.items()
+    }
+    state["wrapped"] = DTensor.from_local(whole.clone(), grid, [Replicate(), Replicate()])
+    state["wrapped"]._local_tensor = Wrapped(whole)
+    state["partial"] = DTensor.from_local(whole, grid["dp"], [Partial()])
+    state["own"] = torch.full((2,), rank)
+    torch.save(state, folder / f"model_world_size_4_rank_{rank}.pt")
+    return whole
+
+
+def test_dtensors_on_odd_meshes(tmp_path):
+    skip_on_torch_2_6("cannot distribute a tensor without a scatter")
+    whole = di.launch(save_on_odd_meshes, 4, (tmp_path,), device="cpu")[0]
+    ckpt = di.open(tmp_path)
+    for key in (
+        "permuted",
+        "twice",
+        "columns",
+        "sub_mesh",
+        "flattened",
+        "without_rank_0",
+        "wrapped",
+    ):
+        assert same_bits(ckpt.read(f"model.{key}"), whole), key
+        assert ckpt.layout(f"model.{key}").evidence == "recorded", key
+    with pytest.raises(di.UnsupportedError, match="Partial"):
+        ckpt.read("model.partial")
+    assert ckpt.read("model.own.rank_2").tolist() == [2, 2] and ckpt.check(deep=True).ok
