@@ -61,6 +61,8 @@ def examine_edit(
             f"what it does not use of its sources, which have {counted(len(harmless), 'fault')} "
             f"there ({some(dict.fromkeys(harmless))})"
         )
+    if unlisted := [one.store.join(name) for one in users for name in one.index.unreadable_files]:
+        exam.not_checked["unlisted-keys"] = f"any keys that only {some(unlisted, 3)} would list"
     if not all(made_from.values()) or not made_from:
         exam.not_checked["in-memory"] = "the values that are in memory, which have no checksums"
     return exam

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import SliceError, UsageError
 from dcp_inspect.formats.dialects import dcp_metadata
-from dcp_inspect.formats.index import Index, Item
+from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.names import is_data, is_metadata
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
@@ -137,6 +137,10 @@ class Origin:
     reader: Reader
     key: str
     rank: int | None
+
+    @property
+    def entry(self) -> TensorEntry:
+        return self.reader.index_for(self.key, self.rank).tensors[self.key]
 
     @cached_property
     def source(self) -> Source:

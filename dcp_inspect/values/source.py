@@ -9,7 +9,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -20,6 +19,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.geometry.boxes import Box, Boxes, clip, intersect, slabs
 from dcp_inspect.geometry.selection import Selection, moved, relative, slices_from
 from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB, LocalStore
+from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.reading import Reading, StoredItem
 
 _REMOTE_COLUMNS = 4
@@ -69,6 +69,28 @@ class Source(ABC):
     def cuts_freely(self) -> bool:
         """Whether any box is as cheap as any other, as in memory."""
         return False
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        """The sources that it joins, moves or computes from."""
+        return ()
+
+    def within(self) -> Iterator[Source]:
+        """Itself and all that it is made of, each once."""
+        found, seen = [self], {self}
+        for source in found:
+            yield source
+            found += [one for one in source.inputs if one not in seen]
+            seen.update(source.inputs)
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((one.depth for one in self.inputs), default=0)
+
+    @cached_property
+    def reads(self) -> int:
+        """How many elements of stored tensors, at most, are fetched to give one of its own."""
+        return max((one.reads for one in self.inputs), default=1)
 
     def split(self, boxes: Boxes) -> Iterator[Source]:
         return (self if box == self.whole else self.sliced(Selection.box(*box)) for box in boxes)
@@ -129,6 +151,10 @@ class Tiled(Source):
     @staticmethod
     def of(shape: tuple[int, ...], dtype: str, parts: Sequence[Source], places: Boxes) -> Source:
         return parts[0] if len(parts) == 1 else Tiled(shape, dtype, parts, places)
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return self.parts
 
     def sliced(self, selection: Selection) -> Source:
         places = selection.project(self.places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
@@ -18,6 +18,7 @@ from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, slices
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.in_memory.objects import likeness, serialized
+from dcp_inspect.values.in_memory.tensors import InMemory
 from dcp_inspect.values.objects import StoredObject, whole_bytes
 from dcp_inspect.values.reader import Reader, read_objects, read_tensors
 from dcp_inspect.values.reading import Reading
@@ -90,6 +91,8 @@ class VerifyingReader(StorageReader):
             getattr(type(planner), hook, None) is getattr(DefaultLoadPlanner, hook)
             for hook in _TENSOR_HOOKS
         )
+        if is_stock and self._reader.origins() is not None:
+            tensors = _apart_from_targets(tensors, planner)
         self._through_buffers(self._in_place(tensors, planner) if is_stock else tensors, planner)
 
     def _rank(self) -> int | None:
@@ -165,6 +168,23 @@ class VerifyingReader(StorageReader):
             for (item, _), values in zip(batch, found, strict=True):
                 target = planner.resolve_tensor(item).detach()
                 planner.commit_tensor(item, target.copy_(values))
+
+
+def _apart_from_targets(
+    tensors: Sequence[tuple[ReadItem, Source]], planner: LoadPlanner
+) -> list[tuple[ReadItem, Source]]:
+    """A state in memory may be loaded into its own tensors. Those are read before any changes."""
+
+    def memories(found: Iterable[torch.Tensor]) -> set[int]:
+        return {one.untyped_storage().data_ptr() for one in found if type(one) is torch.Tensor}
+
+    targets = memories(planner.resolve_tensor(item).detach() for item, _ in tensors)
+
+    def apart(key: str, source: Source) -> Source:
+        held = memories(part.tensor for part in source.within() if isinstance(part, InMemory))
+        return InMemory.of(read_tensors({key: source})[key]) if held & targets else source
+
+    return [(item, apart(item.storage_index.fqn, source)) for item, source in tensors]
 
 
 def _copy(unit: Unit[Source, torch.Tensor], reading: Reading) -> None:

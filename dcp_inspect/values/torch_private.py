@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import IO, Any
 
@@ -169,12 +169,37 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 def wrapper_tensor(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
     """An instance that has this shape, these strides and this dtype, but no memory."""
     make: Any = torch.Tensor._make_wrapper_subclass
-    return make(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+    with torch.inference_mode(False):  # or it could not be made a view of an ordinary one
+        return make(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
+
+DATA_ASSIGNMENT = torch.ops.aten._has_compatible_shallow_copy_type.default
+"""What torch asks before `old.data = new`. Outside inference mode, no subclass hears of it."""
+
+
+@cache
+def watch_data_assignments(note: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """From now on, call `note(old, new)` first. Torch's answer stays as it was."""
+
+    def kernel(old: torch.Tensor, new: torch.Tensor) -> Any:
+        note(old, new)
+        return DATA_ASSIGNMENT.decompose(old, new)
+
+    library = torch.library.Library("aten", "IMPL")
+    for dispatch_key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(DATA_ASSIGNMENT, kernel, dispatch_key)
+    return library
+
+
+def take_form(wrapper: torch.Tensor, other: torch.Tensor) -> None:
+    """Give a wrapper the shape, strides, dtype and memory of another tensor."""
+    torch._C.TensorBase.data.__set__(wrapper, other)  # type: ignore[attr-defined]
 
 
 def changed_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that a dispatched operator writes into."""
-    changed: list[Any] = []
+    is_training_norm = operator is torch.ops.aten.native_batch_norm.default and args[5]
+    changed: list[Any] = [*args[3:5]] if is_training_norm else []  # its schema does not say so
     for position, declared in enumerate(operator._schema.arguments):
         if declared.alias_info and declared.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(declared.name)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import threading
 import tracemalloc
 from math import prod
 
@@ -13,6 +14,7 @@ import torch
 import dcp_inspect as di
 from dcp_inspect.values import reading, source
 from dcp_inspect.values.lazy import calls, moves
+from dcp_inspect.values.lazy.tensor import source_of
 from tests import corpus
 from tests.reading.crafting import random_storage, random_tiling, save_tiled
 
@@ -48,6 +50,7 @@ def random_step(rng, values):
         window = result[(*before, slice(start, None))]
         result[(*before, start)] = v[alike][(*before, 0)]
         window *= 2
+        result[(*before, slice(start, None, step))] -= 3
         result.transpose(0, -1)[0] += 1
         return result
 
@@ -146,7 +149,38 @@ def with_a_mask(s):
     return s["a"]
 
 
+def through_data(s):
+    s["a"].data *= 2
+    s["a"].data = s["a"].data.half().T
+    s["b"].data = torch.ones(3)
+    return s["a"][:3, 0] + s["b"]
+
+
+def into_a_module(s):
+    assigned, swapped = torch.nn.Linear(4, 6, bias=False), torch.nn.Linear(6, 4, bias=False)
+    assigned.load_state_dict({"weight": s["a"]}, assign=True)
+    swapped.weight.data = s["b"].T
+    return copy.deepcopy(assigned).double().weight + swapped.weight.T
+
+
+def under_another_default_dtype(s):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return s["ids"] / 3
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 OPERATIONS = [
+    through_data,
+    into_a_module,
+    under_another_default_dtype,
+    lambda s: copy.copy(s["a"]).mul_(2) + s["a"],
+    lambda s: s["a"].t_().unsqueeze_(0) + s["a"],
+    lambda s: s["a"].expand_as(s["b"]).neg_() + s["a"],
+    lambda s: torch.tensor([s["a"].norm(), s["ids"][0]]),
+    lambda s: torch.quantile(torch.Tensor(s["a"]), 0.5),
+    lambda s: torch.quantize_per_tensor(s["a"], 0.1, 0, torch.qint8).int_repr(),
     grown,
     averaged,
     through_an_alias,
@@ -181,6 +215,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
 @pytest.mark.parametrize("number", range(len(OPERATIONS)))
 def test_any_operation_equals_eager(number, pair):
     results = []
@@ -188,6 +223,23 @@ def test_any_operation_equals_eager(number, pair):
         torch.manual_seed(0)
         results.append(OPERATIONS[number](state))
     torch.testing.assert_close(di.open({"x": results[1]}).read("x"), results[0])
+
+
+def test_inference_mode_changes_nothing(pair, bytes_read):
+    with torch.inference_mode():
+        for state in pair:
+            state["a"].reshape(-1).narrow(0, 2, 9).mul_(2)
+            state["b"] = state["b"].T.reshape(2, -1).to(torch.half).add_(1).chunk(2)[1]
+    assert not bytes_read
+    assert di.diff(*pair).equal
+
+
+def test_the_autocast_of_the_reader_does_not_count(pair):
+    saved, lazy = pair
+    edit = di.open({"x": lazy["a"] @ lazy["b"].T})
+    with torch.autocast("cpu"):
+        found = edit.read("x")
+    torch.testing.assert_close(found, saved["a"] @ saved["b"].T)
 
 
 def test_nothing_is_read_until_a_value_is_asked_for(pair, bytes_read):
@@ -205,19 +257,23 @@ def test_nothing_is_read_until_a_value_is_asked_for(pair, bytes_read):
     assert torch.equal(torch.load(io.BytesIO(stream.getvalue()))["b"], saved["b"])
 
 
-def test_a_wrong_shape_raises_at_once(pair):
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda s: s["a"] @ s["b"], lambda s: s["ids"].mul_(0.5), lambda s: s["a"] & s["b"]],
+)
+def test_a_wrong_shape_or_dtype_raises_at_once(wrong, pair):
     with pytest.raises(RuntimeError):
-        pair[1]["a"] @ pair[1]["b"]
+        wrong(pair[1])
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda s: s["a"].t_(),
-        lambda s: s["a"][::2].zero_(),
+        lambda s: s["a"].resize_(2, 4),
+        lambda s: s["a"].apply_(abs),
+        lambda s: torch.nn.functional.batch_norm(s["a"], s["b"][0], s["b"][1], training=True),
         lambda s: s["a"].diagonal().fill_(1),
         lambda s: torch.add(s["a"], 1, out=s["b"]),
-        lambda s: setattr(s["a"], "data", torch.ones(6, 4)),
         lambda s: torch._foreach_mul_([s["a"], s["b"]], 2),
     ],
 )
@@ -231,10 +287,21 @@ def test_repeated_squaring_and_long_loops_stay_cheap(pair):
     for state in pair:
         for _ in range(60):
             state["a"] = (state["a"] * state["a"]).clamp(0.9, 1)
+        for turn in range(300):
+            state["ids"][[turn % 3]] = turn
+        state["square"] = state["b"][:4]
+        for _ in range(30):
+            state["square"] = (state["square"] + state["square"].T) / 2
         state["rows"] = state["b"].new_empty(600, 4)
         for row in range(0, 600, 2):
             state["rows"][row : row + 2] = state["b"][row % 5 : row % 5 + 2]
     assert di.diff(lazy, saved).equal
+
+
+def interleaved(w):
+    new = w.new_empty(w.shape)
+    new[0::2], new[1::2] = w.chunk(2)
+    return new
 
 
 @pytest.mark.parametrize(
@@ -245,6 +312,7 @@ def test_repeated_squaring_and_long_loops_stay_cheap(pair):
         lambda w: w.T.half() * 2,
         lambda w: w.view(8, 2, 512, -1).transpose(1, 2).reshape(w.shape),
         lambda w: torch.zeros_like(w),
+        interleaved,
     ],
 )
 def test_moves_and_arithmetic_stream(edit, tmp_path, bytes_read, monkeypatch):
@@ -260,3 +328,25 @@ def test_moves_and_arithmetic_stream(edit, tmp_path, bytes_read, monkeypatch):
     assert peak < tensor.nbytes / 3
     assert bytes_read["__0_0.distcp"] < 2.2 * tensor.nbytes
     assert torch.equal(di.open(tmp_path / "out.safetensors").read("w"), edit(tensor))
+
+
+def test_sources_that_nest_in_opposite_orders_do_not_wait_for_each_other(pair, monkeypatch):
+    a = pair[1]["a"]
+    nested = [torch.cat([a, a]) * 2, torch.cat([a * 2, a * 2])]
+    sources = [source_of(one) for one in nested]
+    # Each thread is inside its outer source when it comes to the inner one.
+    both_inside = threading.Barrier(2, timeout=20)
+    for kind in (calls.Elementwise, source.Tiled):
+
+        def abreast(self, compute=kind.abreast.func):
+            if self in sources:
+                both_inside.wait()
+            return compute(self)
+
+        monkeypatch.setattr(kind.abreast, "func", abreast)
+    threads = [threading.Thread(target=getattr, args=(s, "abreast"), daemon=True) for s in sources]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(20)
+    assert all("abreast" in vars(one) for one in sources)

@@ -1,6 +1,8 @@
 """`di.open(state_dict)` gives a checkpoint like any other."""
 
 import argparse
+import copy
+import gc
 import json
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -13,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 import dcp_inspect as di
 from dcp_inspect import testing
 from tests import corpus
+from tests.reading.crafting import edited_metadata
 
 Q, K = "model.layers.0.attn.wq.weight", "model.layers.0.attn.wk.weight"
 
@@ -114,6 +117,20 @@ def test_objects_keep_their_bytes_unless_they_were_changed(tmp_path):
         di.open(state)
 
 
+def test_placeholders_survive_a_copy_and_their_checkpoint(tmp_path):
+    path = corpus.save({"args": argparse.Namespace(layers={8, 0, 16, 24})}, tmp_path / "ckpt")
+    state = copy.deepcopy(di.open(path).state_dict(lazy=True))
+    gc.collect()
+    assert di.open(state).read("args", raw=True) == di.open(path).read("args", raw=True)
+
+
+def test_an_export_tells_of_the_side_files_of_its_source(tmp_path):
+    ckpt = di.open(corpus.roots("megatron_0_16")[0])
+    edit = di.open(ckpt.state_dict(lazy=True))
+    assert "common.pt" in edit.export(tmp_path / "out", "dcp").left_out.key.tolist()
+    assert edit.read("metadata.json") == ckpt.read("metadata.json")
+
+
 def test_damage_raises_through_an_edit(tmp_path):
     edit = fused(di.open(testing.flip_bit(di.sample(), tmp_path / "bad", key=K)))
     for attempt in (lambda: edit.read("qk"), lambda: edit.export(tmp_path / "out", "dcp")):
@@ -121,6 +138,8 @@ def test_damage_raises_through_an_edit(tmp_path):
             attempt()
     assert edit.stats("qk").status.tolist() == ["damaged"]
     assert set(edit.check(deep=True).casualties.key) == {"qk"}
+    again = di.open({"twice": edit.state_dict(lazy=True)["qk"] * 2})
+    assert set(again.check(deep=True).casualties.key) == {"twice"}
     assert edit.export(tmp_path / "rest", "dcp", salvage=True).left_out.key.tolist() == ["qk"]
 
 
@@ -133,6 +152,21 @@ def test_a_lost_part_can_be_taken_from_elsewhere(copied, tmp_path):
     repaired = di.open({key: torch.cat([lazy[: last.offsets[0]], whole[last.offsets[0] :]])})
     assert repaired.check(deep=True).ok
     assert torch.equal(di.open(repaired.export(tmp_path / "new").path).read(key), whole)
+
+
+def test_a_hole_counts_only_where_it_is_read(tmp_path):
+    folder, whole = corpus.copy("thread_count_2", tmp_path), corpus.expected("thread_count_2")
+    with edited_metadata(folder) as metadata:
+        start = metadata.state_dict_metadata["rows"].chunks.pop().offsets[0]
+    lazy = di.open(folder).state_dict(lazy=True)["rows"]
+    state = {"through": lazy.T * 2, "zeros": torch.zeros_like(lazy), "filled": lazy}
+    lazy[start:] = whole["rows"][start:]
+    edit = di.open(state)
+    assert set(edit.check().casualties.key) == {"through"}
+    with pytest.raises(di.DamageError, match="no chunk covers"):
+        edit.read("through")
+    rest = di.open(edit.export(tmp_path / "rest", "dcp", salvage=True).path)
+    assert di.diff(rest, {"filled": whole["rows"], "zeros": 0 * whole["rows"]}).equal
 
 
 def test_the_seal_of_a_source_counts(copied, tmp_path):

@@ -6,6 +6,8 @@ import io
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
@@ -71,6 +73,18 @@ def test_odd_targets_get_what_torch_gives_them(planner, device, tmp_path):
     assert (ours["n"], ours["extra"].getvalue()) == (saved["n"], b"xy")
 
 
+def test_a_state_can_be_loaded_into_its_own_tensors():
+    target = {"a": torch.ones(4), "b": torch.zeros(4)}
+    loaded(di.open({"a": target["b"], "b": target["a"]}), target)
+    assert (target["a"].sum(), target["b"].sum()) == (0, 4)
+
+
+def test_a_renaming_planner_works_with_it():
+    ckpt = di.sample()
+    target = loaded(ckpt, {"x": torch.zeros(ckpt[KEY].shape)}, di.RenamingPlanner({KEY: "x"}))
+    assert torch.equal(target["x"], ckpt.read(KEY).float())
+
+
 def test_a_foreign_class_needs_trust(tmp_path):
     ckpt = di.open(corpus.save({"args": argparse.Namespace(lr=3), "w": torch.ones(1)}, tmp_path))
     target = {"args": None, "w": torch.zeros(1)}
@@ -94,6 +108,11 @@ def on_ranks(edit, damaged, large):
 
     mesh = init_device_mesh("cpu", (3, 1))
     target = loaded(edit, {"fused": sharded(edit["fused"], mesh, Shard(1), Replicate())})
+    spec = ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in range(3)])
+    old_style = loaded(edit, {"fused": sharded_tensor.zeros(spec, edit["fused"].shape)})["fused"]
+    for shard in old_style.local_shards():
+        first = shard.metadata.shard_offsets[0]
+        assert torch.equal(shard.tensor, edit["fused"][first : first + len(shard.tensor)].float())
     with pytest.raises(CheckpointException) as caught:
         loaded(damaged, {KEY: sharded(damaged[KEY], mesh, Shard(0), Replicate())})
     rows, counters = sharded(large["w"], mesh, Shard(0), Replicate()), psutil.Process().io_counters

@@ -28,6 +28,10 @@ def likeness(value: Any) -> Likeness:
         def persistent_id(self, part: Any) -> Any:
             if type(part) is Placeholder:
                 names[part.class_name] = None
+            elif type(part) in (set, frozenset):  # a copy may have another order
+                members = sorted(map(likeness, part))
+                names.update({name: None for member in members for name in member.placeholders})
+                return type(part).__name__, b"".join(member.digest for member in members)
             elif isinstance(part, torch.Tensor):
                 digest.update(raw_bytes(on_cpu(part)).data if part.numel() else b"")
                 return f"{part.dtype} {part.shape}"

@@ -31,7 +31,7 @@ class InMemory(Source):
     def cuts_freely(self) -> bool:
         return True
 
-    def sliced(self, selection: Selection) -> Source:
+    def sliced(self, selection: Selection) -> InMemory:
         columns = zip(selection.starts, selection.counts, selection.steps, strict=True)
         index = tuple(slice(start, start + count * step, step) for start, count, step in columns)
         return InMemory.of(self.tensor[index])

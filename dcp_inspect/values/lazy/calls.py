@@ -6,19 +6,20 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes, slabs
-from dcp_inspect.geometry.selection import Selection, slices_from
+from dcp_inspect.geometry.selection import Selection, slices, slices_from
+from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.in_memory.tensors import InMemory
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.scanning import cells
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import as_raw, as_tensor, empty_raw
+from dcp_inspect.values.torch_values import as_raw, as_tensor, empty_raw, torch_dtype
 
 _MOST_ELEMENTS_AT_ONCE = 2**21
 _CHEAP_BYTES = 2**20
@@ -55,10 +56,11 @@ class TorchCall:
         tensors = [tensors[0].clone(), *tensors[1:]] if self.in_place else tensors
         args, kwargs = replaced((self.args, self.kwargs), Operand, lambda one: tensors[one.number])
         function: Any = reduce(getattr, self.operator.split("."), torch.ops)
-        return function(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False):  # the reader's, which is not the edit's
+            return function(*args, **kwargs)
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     call: TorchCall
     operands: tuple[int, ...]  # places in the program
 
@@ -70,29 +72,33 @@ class Elementwise(Source):
     A source keeps its own shape, because torch promotes dtypes by the number of dimensions.
     """
 
-    program: Sequence[Source | _Step]
+    program: Sequence[Source | _Instruction]
 
     @staticmethod
     def of(
         call: TorchCall, operands: Sequence[Source], shape: tuple[int, ...], dtype: str
     ) -> Source:
-        program: list[Source | _Step] = []
-        known: dict[Source | _Step, int] = {}
+        program: list[Source | _Instruction] = []
+        known: dict[Source | _Instruction, int] = {}
         results = []
         for operand in operands:
             places: list[int] = []
             for entry in operand.program if isinstance(operand, Elementwise) else [operand]:
-                if isinstance(entry, _Step):
-                    entry = _Step(entry.call, tuple(places[place] for place in entry.operands))
+                if isinstance(entry, _Instruction):
+                    entry = _Instruction(
+                        entry.call, tuple(places[place] for place in entry.operands)
+                    )
                 if known.setdefault(entry, len(program)) == len(program):
                     program.append(entry)
                 places.append(known[entry])
             results.append(places[-1])
-        return Elementwise(shape, dtype, [*program, _Step(call, tuple(results))])
+        return Elementwise(shape, dtype, [*program, _Instruction(call, tuple(results))])
 
     def sliced(self, selection: Selection) -> Source:
         program = [
-            entry if isinstance(entry, _Step) else entry.sliced(_of_operand(selection, entry))
+            entry
+            if isinstance(entry, _Instruction)
+            else entry.sliced(_of_operand(selection, entry))
             for entry in self.program
         ]
         return Elementwise(selection.counts, self.dtype, program)
@@ -114,38 +120,44 @@ class Elementwise(Source):
             return values[place]
 
         for place, entry in enumerate(self.program):
-            if isinstance(entry, _Step):
+            if isinstance(entry, _Instruction):
                 values[place] = entry.call([operand(used) for used in entry.operands])
                 for used in {used for used in entry.operands if self._last_use[used] == place}:
                     del values[used]
         return as_raw(values[place].contiguous())
 
     def stored_items(self) -> Iterator[StoredItem]:
-        return (stored for source in self._sources for stored in source.stored_items())
+        return (stored for source in self.inputs for stored in source.stored_items())
 
     @cached_property
     def boxes(self) -> Boxes:
         """A broadcast source is read again for each box, so only a cheap one allows a cut."""
-        full = [source for source in self._sources if source.shape == self.shape]
-        items = (s.item for one in self._sources if one not in full for s in one.stored_items())
+        full = [source for source in self.inputs if source.shape == self.shape]
+        items = (s.item for one in self.inputs if one not in full for s in one.stored_items())
         is_cheap = sum(item.file_length for item in items) <= _CHEAP_BYTES
         return cells(full) if full and is_cheap else Boxes.whole(self.shape)
 
     @cached_property
     def abreast(self) -> int:
-        return max(source.abreast for source in self._sources)
+        return max(source.abreast for source in self.inputs)
 
     @cached_property
     def cuts_freely(self) -> bool:
-        return all(source.cuts_freely for source in self._sources)
+        return all(source.cuts_freely for source in self.inputs)
 
     @cached_property
-    def _sources(self) -> list[Source]:
+    def inputs(self) -> list[Source]:
         return [entry for entry in self.program if isinstance(entry, Source)]
 
     @cached_property
+    def reads(self) -> int:
+        return sum(source.reads for source in self.inputs)
+
+    @cached_property
     def _last_use(self) -> dict[int, int]:
-        steps = ((at, step) for at, step in enumerate(self.program) if isinstance(step, _Step))
+        steps = (
+            (at, step) for at, step in enumerate(self.program) if isinstance(step, _Instruction)
+        )
         return {used: at for at, step in steps for used in step.operands}
 
 
@@ -175,13 +187,11 @@ class Computation:
         last, results = getattr(_worker, "last", (None, ()))
         if last == self.id:
             return results
-        _worker.last = results = None, ()
+        _worker.last = results = None, ()  # freed before the next are made
         found = self.call([_whole(source, reading) for source in self.operands])
         results = [found] if isinstance(found, torch.Tensor) else found
-        if (
-            threading.current_thread() is not threading.main_thread()
-            and not reading.has_open_checksums
-        ):
+        is_worker = threading.current_thread() is not threading.main_thread()
+        if is_worker and reading.verify and not reading.has_open_checksums:
             _worker.last = self.id, results
         return results
 
@@ -200,7 +210,17 @@ class Computed(Source):
 
     def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
         results = reading.kept(self.computation, "", lambda: self.computation.results(reading))
-        InMemory.of(results[self.number]).sliced(self.selection).read_into(output, box, reading)
+        # The dtype is that of the time of the call, though torch's default may have changed since.
+        part = InMemory.of(results[self.number]).sliced(self.selection).tensor[slices(box)]
+        output[...] = as_raw(part.to(torch_dtype(self.dtype)))
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return self.computation.operands
+
+    @cached_property
+    def reads(self) -> int:
+        return 1  # its results are kept
 
     def stored_items(self) -> Iterator[StoredItem]:
         return iter(self.computation.items)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import TypeVar
@@ -15,6 +14,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import Raw, row_major_strides
 from dcp_inspect.geometry.boxes import Box, Boxes, boxes_of_range
 from dcp_inspect.geometry.selection import Selection, compact_parts, moved, slices, span
 from dcp_inspect.storage.store import BLOCK_BYTES
+from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.scanning import cells
 from dcp_inspect.values.source import Source, Tiled, staged_read
@@ -25,6 +25,10 @@ T = TypeVar("T")
 @dataclass(eq=False)
 class _OfOne(Source):
     inner: Source
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return (self.inner,)
 
     @property
     def abreast(self) -> int:

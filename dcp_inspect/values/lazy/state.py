@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,8 +19,7 @@ from dcp_inspect.formats import recorded
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import RAW, Dialect, Index
 from dcp_inspect.formats.index_builder import IndexBuilder
-from dcp_inspect.formats.torchzip.tensor_spec import Raw
-from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.storage.memory import MemoryStore
@@ -29,9 +29,9 @@ from dcp_inspect.values.in_memory.pieces import local_part
 from dcp_inspect.values.in_memory.tensors import source_of_values
 from dcp_inspect.values.in_memory.untouched import optimizers_untouched
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
+from dcp_inspect.values.lazy.unreadable import Unreadable, readable, stored_part
 from dcp_inspect.values.objects import whole_bytes
 from dcp_inspect.values.reader import Origin, Reader, read_objects
-from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.source import Source
 from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import printable, quoted, some
@@ -41,13 +41,18 @@ STATE_DICT = Dialect("state dict")
 _WORTH_SHARDING_BYTES = 2**20
 # For each checkpoint that gave a lazy state dict: by digest, the keys and ranks of its objects.
 _decoded: WeakKeyDictionary[Reader, dict[bytes, dict[str, int | None]]] = WeakKeyDictionary()
+# Lazy tensors keep their checkpoint alive. Placeholders cannot, and need its bytes as well.
+_with_placeholders: deque[Reader] = deque(maxlen=8)
 
 
 def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[str, Any]:
     objects = reader.read([k for k in keys if k in reader.index_for(k, rank).objects], rank)
     known = _decoded.setdefault(reader, {})
     for key, value in objects.items():
-        known.setdefault(likeness(value).digest, {})[key] = rank
+        digest, placeholders = likeness(value)
+        known.setdefault(digest, {})[key] = rank
+        if placeholders and reader not in _with_placeholders:
+            _with_placeholders.append(reader)
     return {
         key: objects[key] if key in objects else LazyTensor.stored(Origin(reader, key, rank))
         for key in keys
@@ -71,36 +76,32 @@ class StateReader(Reader):
         tensor = self.tensors[self.index.tensor(key).key]
         if isinstance(tensor, Origin):
             return tensor.reader.source(tensor.key, selection, tensor.rank)
-        return tensor if selection is None else tensor.sliced(selection)
+        return readable(tensor if selection is None else tensor.sliced(selection))
 
     def shards(self, key: str) -> Sequence[Source]:
         tensor = self.index.tensor(key)
         try:
             return list(self.source(key).split(tensor.chunks))
         except UNREADABLE as error:
-            return [_Unreadable(sizes, tensor.dtype, error) for _, sizes in tensor.chunks]
+            return [Unreadable(sizes, tensor.dtype, error) for _, sizes in tensor.chunks]
 
     def origins(self) -> Mapping[str, Sequence[Origin]]:
         return self.made_from
 
+    def side_files(self) -> tuple[str, ...]:
+        return tuple(sorted(self._side_file_holders))
 
-@dataclass(eq=False)
-class _Unreadable(Source):
-    """It has a shape, which is enough for the frames and for preflight."""
+    def side_file(self, name: str, raw: bool) -> Any:
+        return self._side_file_holders[name].side_file(name, raw)
 
-    error: CheckpointError
-
-    def sliced(self, selection: Selection) -> Source:
-        return _Unreadable(selection.counts, self.dtype, self.error)
-
-    def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
-        raise self.error
-
-    def stored_items(self) -> Iterator[StoredItem]:
-        return iter(())
+    @cached_property
+    def _side_file_holders(self) -> dict[str, Reader]:
+        """Those of its sources, so that an export tells that it leaves them behind."""
+        readers = {o.reader: None for origins in self.made_from.values() for o in origins}
+        return {name: reader for reader in reversed(readers) for name in reader.side_files()}
 
 
-class _Sharding(NamedTuple):
+class _PlacedBoxes(NamedTuple):
     boxes: Boxes
     ranks: Ints
 
@@ -125,9 +126,18 @@ def read_state(state: Mapping[Any, Any]) -> StateReader:
     world_size = max((reader.index.world_size or 1 for reader in readers), default=1)
     label = f"<edit of {some([r.store.label for r in readers], 2)}>" if readers else "<state dict>"
     store, index = _as_exported(found, stored, untouched, world_size, label.replace("'", ""))
-    made_from = {key: origins_of(tensor) for key, tensor in tensors.items()}
-    made_from |= {key: (origin,) for key, origin in untouched.items()}
+    made_from = {key: _stored(origins_of(tensor)) for key, tensor in tensors.items()}
+    made_from |= {key: _stored([origin]) for key, origin in untouched.items()}
     return StateReader(store, index, {k: _tensor(k, t) for k, t in tensors.items()}, made_from)
+
+
+def _stored(origins: Sequence[Origin]) -> Sequence[Origin]:
+    """In an edit of an edit, what is checked is what that one was made from."""
+    found: list[Origin] = []
+    for origin in origins:
+        inner = origin.reader.origins()
+        found += [origin] if inner is None else inner.get(origin.key, ())
+    return found
 
 
 def _with_statefuls_called(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -151,7 +161,7 @@ def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
         plain = tensor if all(shape) else torch.empty(shape, dtype=tensor.dtype)
         return source_of_values(whole[0] if whole else plain, quoted(key))
     except UnsupportedError as error:
-        return _Unreadable(shape, dtype_name(tensor.dtype), error)
+        return Unreadable(shape, dtype_name(tensor.dtype), error)
 
 
 def _object_bytes(
@@ -235,31 +245,29 @@ def _writer(origin: Origin) -> int:
 
 
 def _same_shaped_origin(tensor: torch.Tensor) -> Origin | None:
-    for origin in origins_of(tensor):
-        if (
-            origin.reader.index_for(origin.key, origin.rank).tensors[origin.key].shape
-            == tensor.shape
-        ):
-            return origin
-    return None
+    """The first whose boxes can be this tensor's. A hole is kept only if nothing was changed."""
+    alike = (origin for origin in origins_of(tensor) if origin.entry.shape == tensor.shape)
+    if is_untouched(tensor):
+        return next(alike)
+    return next((one for one in alike if not isinstance(stored_part(one), Unreadable)), None)
 
 
-def _as_stored(origin: Origin) -> _Sharding:
+def _as_stored(origin: Origin) -> _PlacedBoxes:
     index = origin.reader.index_for(origin.key, origin.rank)
     entry = index.tensors[origin.key]
     once = entry.chunks.distinct()
-    return _Sharding(entry.chunks[once], np.maximum(index.rank[entry.rows][once], 0))
+    return _PlacedBoxes(entry.chunks[once], np.maximum(index.rank[entry.rows][once], 0))
 
 
-def _new_sharding(tensor: torch.Tensor, load: Ints) -> _Sharding:
+def _new_sharding(tensor: torch.Tensor, load: Ints) -> _PlacedBoxes:
     """By rows over all ranks, as FSDP would; or whole, on the rank that has the least."""
     shape, world_size = tuple(tensor.size()), len(load)
     is_large = np.prod(shape) * tensor.dtype.itemsize >= _WORTH_SHARDING_BYTES
     was_sharded = any(len(_as_stored(origin).boxes) > 1 for origin in origins_of(tensor)[:8])
     if not shape or shape[0] < world_size or not (is_large or was_sharded):
-        return _Sharding(Boxes.whole(shape), np.array([load.argmin()]))
+        return _PlacedBoxes(Boxes.whole(shape), np.array([load.argmin()]))
     boxes = shard_boxes(shape, (world_size,), ("Shard(0)",))
-    return _Sharding(boxes[boxes.distinct()], boxes.distinct())
+    return _PlacedBoxes(boxes[boxes.distinct()], boxes.distinct())
 
 
 class _RecordedLayouts:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,29 +22,24 @@ from dcp_inspect.values.lazy.calls import (
     TorchCall,
     replaced,
 )
+from dcp_inspect.values.lazy.unreadable import stored_part
+from dcp_inspect.values.lazy.views import RESHAPES, SPLITS, View, moving_views
 from dcp_inspect.values.reader import Origin, read_tensors
 from dcp_inspect.values.source import Source
 from dcp_inspect.values.torch_values import dtype_name, plain_dtype
 from dcp_inspect.wording import counted, printable, quoted, shape_text
 
-_ALIASES = {"alias", "detach", "lift_fresh"}
-_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
-_SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
 _CONSTANTS = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "zero_": 0}
 _CONSTANTS |= {"new_empty_strided": 0, "ones_like": 1, "new_ones": 1}
 _FILLS = {"full_like", "new_full", "fill_"}
 # Element-wise, though torch does not tag them so.
 _ELEMENTWISE = {"_to_copy", "floor_divide", "floor_divide_", "masked_fill_", "rsub", "_conj"}
-_SLICE_DEFAULTS: list[Any] = [0, None, None, 1]
+_RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_"}
 _RANDOM_LIKES = {"rand_like", "randn_like", "randint_like"}
+_RANDOM_FILLS = {"normal_", "uniform_", "random_"}
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-class _View(NamedTuple):
-    """`undo` takes the base and the view's new values, and gives the base's new values."""
-
-    apply: Callable[[Source], Source]
-    undo: Callable[[Source, Source], Source] | None = None
+# Past these, a loop's expression would overflow the stack, or double its cost with each turn.
+_MOST_DEPTH, _MOST_READS = 48, 256
 
 
 @dataclass(eq=False)
@@ -55,45 +50,64 @@ class _Memory:
     origins: tuple[Origin, ...]
 
 
+def _of_values(name: str) -> Callable[..., Any]:
+    """Torch calls such a method also where it dispatches nothing, as in `torch.tensor([x, y])`."""
+    return lambda tensor, *args: getattr(_values(tensor), name)(*args)
+
+
 class LazyTensor(torch.Tensor):
     """A tensor of `Checkpoint.state_dict(lazy=True)`, or one computed from such tensors."""
 
     _memory: _Memory
-    _views: tuple[_View, ...]
+    _views: tuple[View, ...]
     _seen: tuple[Source | None, Source] | None
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
-    def __new__(cls, like: torch.Tensor, memory: _Memory, views: Sequence[_View] = ()) -> Any:
-        tensor = torch_private.wrapper_tensor(cls, like)
-        tensor._memory, tensor._views, tensor._seen = memory, tuple(views), None
-        return tensor
-
-    def __init__(self, like: torch.Tensor, memory: _Memory, views: Sequence[_View] = ()) -> None:
-        pass
-
-    @staticmethod
     def stored(origin: Origin) -> LazyTensor:
-        entry = origin.reader.index_for(origin.key, origin.rank).tensors[origin.key]
+        torch_private.watch_data_assignments(_before_data_assignment)
+        entry = origin.entry
         like = torch.empty(entry.shape, dtype=plain_dtype(entry.dtype), device="meta")
-        return LazyTensor(like, _Memory(None, (origin,)))
+        return _lazy(like, _Memory(None, (origin,)))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        return _Dispatch(operator, args, kwargs or {}).result()
+        kwargs = kwargs or {}
+        if operator is torch_private.DATA_ASSIGNMENT:
+            _before_data_assignment(*args)
+        # Elsewhere autograd has already taken `reshape`, `to` and their like apart.
+        is_whole = torch.is_inference_mode_enabled()
+        found = operator.decompose(*args, **kwargs) if is_whole else NotImplemented
+        return _Dispatch(operator, args, kwargs).result() if found is NotImplemented else found
 
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
-    def data(self, _: torch.Tensor) -> None:
-        _refuse("Assigning to `.data`", "state[key] = new_tensor")
+    def data(self, new: torch.Tensor) -> None:
+        if not new.is_cpu:
+            _refuse("Assigning another device's tensor to `.data`", "state[key] = new_tensor")
+        lazy = new if isinstance(new, LazyTensor) else _lazy(new, _Memory(source_of(new), ()))
+        torch_private.take_form(self, lazy)
+        self._memory, self._views, self._seen = lazy._memory, lazy._views, None
 
-    def tolist(self) -> Any:
-        return _values(self).tolist()
+    tolist, __reduce_ex__ = _of_values("tolist"), _of_values("__reduce_ex__")
+    __float__, __int__ = _of_values("__float__"), _of_values("__int__")
+    __bool__, __complex__ = _of_values("__bool__"), _of_values("__complex__")
+
+    def __index__(self) -> int:
+        # Torch tries this on any tensor that is used as an index.
+        if self.numel() != 1 or self.is_floating_point():
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self)
+
+    def apply_(self, *_: Any) -> NoReturn:
+        _refuse("A Python function for each element", "x = torch.tensor(x.numpy()).apply_(...)")
+
+    map_ = map2_ = apply_  # type: ignore[assignment]
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
         # Writing into the array could not reach the tensor, so it must not seem to.
@@ -101,19 +115,23 @@ class LazyTensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
-    def data_ptr(self) -> NoReturn:
+    def data_ptr(self, **_: Any) -> NoReturn:
         raise UsageError(
             "A lazy tensor has no memory yet. To write a state dict of them, use "
             "di.open(state).export(dest); to read one, di.open(state).read(key)."
         )
 
-    untyped_storage = storage = share_memory_ = data_ptr
+    untyped_storage = storage = share_memory_ = __dlpack__ = data_ptr
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _values(self).__reduce_ex__(protocol)
+    def __copy__(self) -> torch.Tensor:
+        return self._marked_alike(self.detach())
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.clone()
+        return self._marked_alike(self.detach().clone())
+
+    def _marked_alike(self, copy: torch.Tensor) -> torch.Tensor:
+        copy = torch.nn.Parameter(copy, False) if isinstance(self, torch.nn.Parameter) else copy
+        return copy.requires_grad_(self.requires_grad)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else repr(self)
@@ -123,6 +141,20 @@ class LazyTensor(torch.Tensor):
         made = f"from {counted(len(origins), 'stored tensor')}"
         what = quoted(origins[0].key) if is_untouched(self) else made
         return f"<lazy {dtype_name(self.dtype)} tensor {shape_text(self.shape)}, {what}>"
+
+
+def _lazy(like: torch.Tensor, memory: _Memory, views: tuple[View, ...] = ()) -> LazyTensor:
+    tensor: LazyTensor = torch_private.wrapper_tensor(LazyTensor, like)
+    tensor._memory, tensor._views, tensor._seen = memory, views, None
+    return tensor
+
+
+def _before_data_assignment(old: torch.Tensor, new: torch.Tensor) -> None:
+    """In `parameter.data = lazy`, torch hands over the memory. Without any, the process crashes."""
+    if isinstance(new, LazyTensor) and not isinstance(old, LazyTensor):
+        with torch.inference_mode(False):
+            values = torch.empty_like(_on_meta(new), device="cpu").copy_(_values(new))
+            torch_private.take_form(new, values)
 
 
 def origins_of(tensor: torch.Tensor) -> tuple[Origin, ...]:
@@ -145,15 +177,19 @@ def source_of(tensor: torch.Tensor) -> Source:
 def _bases(tensor: LazyTensor) -> list[Source]:
     """Its memory's values, and what each of its views makes of them in turn."""
     memory = tensor._memory
-    sources = [memory.source or memory.origins[0].source]
+    sources = [memory.source or stored_part(memory.origins[0])]
     for view in tensor._views:
         sources.append(view.apply(sources[-1]))
     return sources
 
 
 def _values(tensor: LazyTensor) -> torch.Tensor:
-    what = ", ".join(origin.key for origin in origins_of(tensor)[:3])
-    return read_tensors({what: source_of(tensor)})[what]
+    return _read(source_of(tensor), origins_of(tensor))
+
+
+def _read(source: Source, origins: Sequence[Origin]) -> torch.Tensor:
+    what = ", ".join(origin.key for origin in origins[:3])
+    return read_tensors({what: source})[what]
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,7 +197,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _constant(value: Any, like: torch.Tensor) -> Source:
-    return InMemory.of(torch.full((), value, dtype=like.dtype).expand(like.shape))
+    return InMemory.of(torch.full((), value, dtype=like.dtype, device="cpu").expand(like.shape))
 
 
 def _refuse(what: str, line: str) -> NoReturn:
@@ -191,7 +227,8 @@ class _Dispatch:
         kinds = {device.type for device in devices if device} - {"cpu"}
         if kinds == {"meta"}:
             return self._on_meta()
-        if self.changed or kinds or (self._is_random and self.name not in _RANDOM_LIKES):
+        is_drawn = self._is_random and self.name not in _RANDOM_LIKES
+        if self.changed or kinds or is_drawn or self.name.startswith("quantize_per_"):
             return self._now()
         try:
             like = self._on_meta()
@@ -220,8 +257,8 @@ class _Dispatch:
 
     def _now(self) -> Any:
         def real(tensor: LazyTensor) -> torch.Tensor:
-            if self.name in _RANDOM_LIKES:
-                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            if self.name in _RANDOM_LIKES | _RANDOM_FILLS:
+                return torch.empty_like(_on_meta(tensor), device="cpu")
             return _values(tensor)
 
         args, kwargs = replaced((self.args, self.kwargs), LazyTensor, real)
@@ -231,17 +268,21 @@ class _Dispatch:
         first = self.tensors[0]
         is_copy = self.name in ("clone", "_to_copy") and likes[0].dtype == first.dtype
         if is_copy and is_untouched(first):
-            return [LazyTensor(likes[0], _Memory(None, self.origins))]
+            return [_lazy(likes[0], _Memory(None, self.origins))]
         if self.operator.is_view and isinstance(first, LazyTensor):
             pairs = zip(likes, self._views(likes), strict=True)
-            return [LazyTensor(like, first._memory, first._views + views) for like, views in pairs]
+            return [_lazy(like, first._memory, first._views + views) for like, views in pairs]
         sources = [source_of(first)] if is_copy else self._sources(likes)
         made = zip(likes, sources, strict=True)
-        return [LazyTensor(like, _Memory(source, self.origins)) for like, source in made]
+        return [_lazy(like, _Memory(self._bounded(one), self.origins)) for like, one in made]
+
+    def _bounded(self, source: Source) -> Source:
+        is_tangled = source.depth > _MOST_DEPTH or source.reads > _MOST_READS
+        return InMemory.of(_read(source, self.origins)) if is_tangled else source
 
     def _sources(self, likes: Sequence[torch.Tensor]) -> list[Source]:
         name, like = self.name, likes[0] if likes else self.tensors[0]
-        shape, dtype = tuple(like.shape), dtype_name(like.dtype)
+        shape = tuple(like.shape)
         if name in _CONSTANTS or (name in _FILLS and len(self.tensors) == 1):
             return [_constant(_CONSTANTS.get(name, self.args[-1]), like)]
         operands = [source_of(tensor) for tensor in self.tensors]
@@ -255,94 +296,74 @@ class _Dispatch:
             layer = (*shape[:dim], 1, *shape[dim + 1 :])
             layers = [moves.reshaped(_cast(operand, like), layer) for operand in operands]
             return [moves.joined(layers, dim, shape)]
-        if name in _RESHAPES | _SPLITS:  # those that torch does not call views
+        if name in RESHAPES | SPLITS:  # those that torch does not call views
             return [_applied(views, operands[0]) for views in self._views(likes)]
-        return self._computed(operands, likes) or [
-            Elementwise.of(self.call, operands, shape, dtype)
-        ]
+        return self._called(operands, likes)
 
-    def _computed(self, operands: list[Source], likes: Sequence[torch.Tensor]) -> list[Source]:
-        """Nothing for a call that is element-wise."""
-        is_tagged = torch.Tag.pointwise in self.operator.tags or self.name in _ELEMENTWISE
-        if len(likes) == 1 and (is_tagged or self._is_bit_cast(likes[0])):
-            return []
-        computation = Computation(self.call, operands)
-        return [
-            Computed(
-                (*like.shape,), dtype_name(like.dtype), computation, n, Selection.whole(like.shape)
-            )
-            for n, like in enumerate(likes)
-        ]
+    def _called(self, operands: list[Source], likes: Sequence[torch.Tensor]) -> list[Source]:
+        kinds = [(tuple(like.shape), dtype_name(like.dtype)) for like in likes]
+        is_pointwise = torch.Tag.pointwise in self.operator.tags
+        is_tagged = is_pointwise or self.name in _ELEMENTWISE
+        if len(likes) != 1 or not (is_tagged or self._is_bit_cast(likes[0])):
+            computation = Computation(self.call, operands)
+            return [
+                Computed(shape, dtype, computation, number, Selection.whole(shape))
+                for number, (shape, dtype) in enumerate(kinds)
+            ]
+        # The meta device lets much pass, such as adding float8, so one element is tried.
+        self.call([_one_element(tensor) for tensor in self.tensors])
+        is_whole_numbers = not any(t.is_floating_point() or t.is_complex() for t in self.tensors)
+        if is_pointwise and is_whole_numbers and likes[0].is_floating_point():
+            # Or the result would follow the default dtype of whoever reads it.
+            operands = [_cast(operand, likes[0]) for operand in operands]
+        return [Elementwise.of(self.call, operands, *kinds[0])]
 
     def _is_bit_cast(self, like: torch.Tensor) -> bool:
         is_cast = self.operator is torch.ops.aten.view.dtype
         return is_cast and like.shape == self.tensors[0].shape
 
-    def _views(self, likes: Sequence[torch.Tensor]) -> list[tuple[_View, ...]]:
+    def _views(self, likes: Sequence[torch.Tensor]) -> list[tuple[View, ...]]:
         """For each result, the steps from the first argument to it."""
-        name, (base, *rest) = self.name, self.args
-        shapes = [tuple(like.shape) for like in likes]
-        if name in _ALIASES:
-            return [()]
-        if not all(like.numel() for like in likes) and len(likes) == 1:
-            return [(_View(lambda _: _constant(0, likes[0]), lambda base, _: base),)]
-        if name in _RESHAPES and self.operator is not torch.ops.aten.view.dtype:
-            return [(_reshape(shapes[0]),)]
-        if name == "expand":
-            return [(_View(lambda source: moves.broadcast(source, shapes[0])),)]
-        if name in ("permute", "transpose", "t"):
-            return [(_permutation(name, base.ndim, rest),)]
-        if name == "slice":
-            dim, start, end, step = [*rest, *_SLICE_DEFAULTS[len(rest) :]]
-            return [(_rows(dim % base.ndim, range(base.shape[dim])[start:end:step]),)]
-        if name == "select":
-            at = range(base.shape[rest[0]])[rest[1]]
-            return [(_rows(rest[0] % base.ndim, range(at, at + 1)), _reshape(shapes[0]))]
-        if name == "unbind":
-            dim = (*rest, 0)[0] % base.ndim
-            return [(_rows(dim, range(n, n + 1)), _reshape(s)) for n, s in enumerate(shapes)]
-        if name in _SPLITS:
-            dim = (*rest, 0)[1] % base.ndim
-            ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
-            return [(_rows(dim, range(a, b)),) for a, b in zip([0, *ends], ends, strict=False)]
-        if name == "as_strided" and (base._views or not base.is_contiguous()):
+        base, *rest = self.args
+        if len(likes) == 1 and not likes[0].numel():
+            return [(View(lambda _: _constant(0, likes[0])),)]
+        if self.operator is not torch.ops.aten.view.dtype:
+            shapes = [tuple(like.shape) for like in likes]
+            if (views := moving_views(self.name, tuple(base.shape), rest, shapes)) is not None:
+                return views
+        if self.name == "as_strided" and (base._views or not base.is_contiguous()):
             _refuse("`as_strided` of a view", "x.clone(memory_format=torch.contiguous_format)")
         return [(self._other_view(likes, number),) for number in range(len(likes))]
 
-    def _other_view(self, likes: Sequence[torch.Tensor], number: int) -> _View:
-        def apply(source: Source) -> Source:
-            found, like = self._computed([source], likes), likes[number]
-            if found:
-                return found[number]
-            return Elementwise.of(self.call, [source], source.shape, dtype_name(like.dtype))
-
-        return _View(apply)
+    def _other_view(self, likes: Sequence[torch.Tensor], number: int) -> View:
+        return View(lambda source: self._called([source], likes)[number])
 
     def _change_in_place(self) -> Any:
         target, name = self.tensors[0], self.name
         plain = name.removeprefix("_foreach_").removesuffix("_")
         if len(self.changed) > 1 or self.changed[0] is not self.args[0]:
             _refuse(f"`{name}` with `out=` or with a list", f"x = torch.{printable(plain)}(...)")
+        if name in _RESHAPES_IN_PLACE:
+            target.data = getattr(torch.ops.aten, plain)(*self.args, **self.kwargs)
+            return target
         if torch.Tag.inplace_view in self.operator.tags:
-            _refuse(f"`{name}`", f"x = x.{'reshape' if plain == 'resize' else plain}(...)")
-        undos = [view.undo for view in target._views]
-        if None in undos:
-            line = (
-                "x = torch.where(mask, new_values, x), or torch.slice_scatter(x, new_values, ...)"
-            )
-            _refuse("Writing into a view with steps, repeats or another dtype", line)
+            _refuse(f"`{name}`", "x = x.reshape(...), or x = new_tensor")
         self._on_meta()
         if not target.numel():
             return target
+        undos = [view.undo for view in target._views]
+        if None in undos:
+            line = "x = torch.where(mask, new_values, x)"
+            _refuse("Writing into a diagonal, or a view with repeats or another dtype,", line)
         now = self._is_random or any(not tensor.is_cpu for tensor in self.tensors)
         source: Source = InMemory.of(self._now()) if now else self._sources([target])[0]
         for undo, base in zip(undos[::-1], _bases(target)[-2::-1], strict=True):
             source = undo(base, source)
-        target._memory.source, target._memory.origins = source, self.origins
+        target._memory.source, target._memory.origins = self._bounded(source), self.origins
         return target
 
 
-def _applied(views: Sequence[_View], source: Source) -> Source:
+def _applied(views: Sequence[View], source: Source) -> Source:
     for view in views:
         source = view.apply(source)
     return source
@@ -355,29 +376,6 @@ def _cast(source: Source, like: torch.Tensor) -> Source:
     return Elementwise.of(call, [source], source.shape, dtype_name(like.dtype))
 
 
-def _reshape(shape: tuple[int, ...]) -> _View:
-    return _View(
-        lambda source: moves.reshaped(source, shape),
-        lambda base, values: moves.reshaped(values, base.shape),
-    )
-
-
-def _permutation(name: str, ndim: int, rest: Sequence[Any]) -> _View:
-    order = [dim % ndim for dim in rest[0]] if name == "permute" else list(range(ndim))
-    if name != "permute" and ndim > 1:
-        a, b = rest or (0, 1)
-        order[a], order[b] = order[b], order[a]
-    return _View(
-        lambda source: moves.permuted(source, order),
-        lambda _, values: moves.permuted(values, np.argsort(order).tolist()),
-    )
-
-
-def _rows(dim: int, rows: range) -> _View:
-    def undo(base: Source, values: Source) -> Source:
-        sides = range(rows.start), range(rows.start + len(rows), base.shape[dim])
-        before, after = ([moves.narrowed(base, dim, side)] if side else [] for side in sides)
-        return moves.joined([*before, values, *after], dim, base.shape)
-
-    is_dense = rows.step == 1 or len(rows) < 2
-    return _View(lambda source: moves.narrowed(source, dim, rows), undo if is_dense else None)
+def _one_element(like: torch.Tensor) -> torch.Tensor:
+    ones = torch.ones(like.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    return ones.view(like.dtype).reshape([1] * like.ndim)
