@@ -21,7 +21,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.catalog.summary import Summary
     from dcp_inspect.check.report import CheckReport
-    from dcp_inspect.checkpoint import Checkpoint, diff, open, recover, sample, scan
+    from dcp_inspect.checkpoint import Checkpoint, diff, history, open, recover, sample, scan
     from dcp_inspect.compare.diff import Diff
     from dcp_inspect.display.report import Report
     from dcp_inspect.export.report import ExportReport
@@ -35,6 +35,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.live.trips.roundtrip import RoundTripReport, roundtrip
     from dcp_inspect.preflight.planner import RenamingPlanner
     from dcp_inspect.preflight.report import PreflightReport
+    from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.values.reader import StoredTensor
     from dcp_inspect.viewer.explorer import Viewer
@@ -49,6 +50,7 @@ __all__ = [
     "DamageError",
     "Diff",
     "ExportReport",
+    "History",
     "LaunchError",
     "Layout",
     "LoadPlan",
@@ -71,6 +73,7 @@ __all__ = [
     "check_resume",
     "check_state",
     "diff",
+    "history",
     "launch",
     "open",
     "playground",
@@ -87,7 +90,7 @@ _HOMES = {
     "catalog.load_plan": ("LoadPlan",),
     "catalog.summary": ("Summary",),
     "check.report": ("CheckReport",),
-    "checkpoint": ("Checkpoint", "diff", "open", "recover", "sample", "scan"),
+    "checkpoint": ("Checkpoint", "diff", "history", "open", "recover", "sample", "scan"),
     "compare.diff": ("Diff",),
     "display.report": ("Report",),
     "export.report": ("ExportReport",),
@@ -101,6 +104,7 @@ _HOMES = {
     "live.trips.roundtrip": ("RoundTripReport", "roundtrip"),
     "preflight.planner": ("RenamingPlanner",),
     "preflight.report": ("PreflightReport",),
+    "runs.history": ("History",),
     "runs.scan": ("Scan",),
     "values.reader": ("StoredTensor",),
     "viewer.explorer": ("Viewer",),

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from dcp_inspect.export.report import ExportReport
     from dcp_inspect.geometry.placements import PlacementsSpec
     from dcp_inspect.preflight.report import PreflightReport
+    from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.viewer.content import ViewerContent
     from dcp_inspect.viewer.explorer import Viewer
@@ -553,16 +554,43 @@ def scan(
     run_dir: PathLike,
     *,
     deep: bool = False,
+    strict: bool = False,
     keys: Keys = None,
     stats: str | Iterable[str] | None = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Scan:
-    """A DataFrame of the checkpoints below a folder in step order, with `.newest_sound`.
+    """A DataFrame of the checkpoints below a folder or URL in step order, with `.newest_sound`.
 
-    Each is judged by `check(deep)`. `keys` and `stats` (such as `["norm", "max"]`) follow the
-    values of tensors across the steps, and a NaN or Inf among them makes a step unsound.
+    Each is judged by `check(deep)`. `strict` asks whether it is safe to resume from: it reads
+    everything, and a step is also unsound with a NaN, or without a part that earlier ones had.
+    `keys` and `stats` (such as `["norm", "max"]`) follow the values of tensors across the steps,
+    and a NaN or Inf among them makes a step unsound. `executor` runs the reads, in place of a few
+    threads. `storage_options` go to fsspec.
+
+    >>> di.scan("checkpoints", strict=True).newest_sound
     """
     from dcp_inspect.runs.scan import scan
 
-    return scan(store_at(run_dir, storage_options), deep, keys, stats, executor)
+    return scan(store_at(run_dir, storage_options), deep, strict, keys, stats, executor)
+
+
+def history(
+    run_dir: PathLike,
+    keys: Keys = None,
+    *,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> History:
+    """How every floating tensor and plain number moved over a run, and what moved first.
+
+    `run_dir` is the folder or URL that a run saves into. `keys` chooses the tensors, by globs or
+    compiled regexes; plain numbers are always followed. Each step is streamed at most twice, on a
+    few threads or on `executor`. `storage_options` go to fsspec.
+
+    >>> history = di.history("checkpoints")
+    >>> history.anomalies.head()
+    """
+    from dcp_inspect.runs.history import History
+
+    return History(store_at(run_dir, storage_options), keys, executor)

@@ -13,7 +13,7 @@ PAGES = {
     "export": "export.md",
     "live": "round-trips.md",
     "preflight": "preflight.md",
-    "runs": "values.md",
+    "runs": "runs.md",
     "viewer": "viewer.md",
 }
 DAMAGE_MAKERS = re.compile(r"\b(DamageError|MissingFileError|damage)$")

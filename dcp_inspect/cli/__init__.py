@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 
 from dcp_inspect import __version__
-from dcp_inspect.cli import browse, compare, diagnose, export, lab, report
+from dcp_inspect.cli import browse, compare, diagnose, export, lab, report, runs
 from dcp_inspect.cli.common import COULD_NOT_RUN, print_json
 from dcp_inspect.cli.flags import in_flags
 from dcp_inspect.errors import CheckpointError
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (browse, diagnose, compare, export, report, lab):
+    for module in (browse, diagnose, compare, runs, export, report, lab):
         module.register(commands)
     args, others = parser.parse_known_args(argv)
     if others and not hasattr(args, "passed_on"):

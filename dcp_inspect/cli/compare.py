@@ -1,9 +1,8 @@
-"""stats, diff and scan."""
+"""stats and diff."""
 
 from __future__ import annotations
 
 import argparse
-import sys
 
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
@@ -34,23 +33,6 @@ def register(commands: Commands) -> None:
     add_renaming(diff)
     diff.add_argument("--metadata-only", action="store_true", help="compare no values")
     diff.add_argument("--ignore-dtype", action="store_true", help="compare only the values")
-
-    scan = add_command(commands, "scan", _scan, "list a run's checkpoints, with their health")
-    scan.add_argument("path", help="the folder or URL that a run saves into")
-    scan.add_argument("--deep", action="store_true", help="also verify every item's CRC")
-    scan.add_argument(
-        "--keys", action="extend", nargs="+", metavar="GLOB", help="follow these tensors' values"
-    )
-    scan.add_argument(
-        "--stats",
-        action="extend",
-        nargs="+",
-        metavar="NAME",
-        help="which to follow: norm, nan, ...",
-    )
-    scan.add_argument(
-        "--newest", action="store_true", help="print only the path of the newest sound step"
-    )
 
 
 def _stats(args: argparse.Namespace) -> int:
@@ -85,42 +67,3 @@ def _diff(args: argparse.Namespace) -> int:
     if result.equal is None:
         return FINE if args.metadata_only else COULD_NOT_RUN
     return FINE if result.equal else FAULTS_FOUND
-
-
-def _scan(args: argparse.Namespace) -> int:
-    from dcp_inspect.checkpoint import scan
-
-    if args.newest:
-        return _newest(args)
-    found = scan(
-        args.path,
-        deep=args.deep,
-        keys=args.keys,
-        stats=args.stats,
-        storage_options=args.storage_options,
-    )
-    ok = bool(found["ok"].all())
-    if args.json:
-        times = found["modified"].map(lambda time: time.isoformat(), na_action="ignore")
-        verdict = {"ok": ok, "newest_sound": found.newest_sound}
-        tables = {"checkpoints": found.assign(modified=times), "findings": found.findings}
-        bounds = {"checked": found.checked, "not_checked": found.not_checked}
-        print_json({**verdict, **tables, "stats": found.stats, **bounds})
-    else:
-        print(found._page(len(found)).text())
-    return FINE if ok else FAULTS_FOUND
-
-
-def _newest(args: argparse.Namespace) -> int:
-    from dcp_inspect.runs.scan import newest_sound
-    from dcp_inspect.storage.paths import store_at
-
-    root = store_at(args.path, args.storage_options)
-    path = newest_sound(root, args.deep, args.keys, args.stats)
-    if args.json:
-        print_json({"newest_sound": path})
-    elif path is None:
-        print(f"dcp-inspect: No step in {root.quoted()} is sound.", file=sys.stderr)
-    else:
-        print(path)
-    return FAULTS_FOUND if path is None else FINE

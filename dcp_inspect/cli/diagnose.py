@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.cli.common import (
+    COULD_NOT_RUN,
     FAULTS_FOUND,
     FINE,
     Commands,
@@ -15,7 +17,8 @@ from dcp_inspect.cli.common import (
     opened,
     print_json,
 )
-from dcp_inspect.errors import DamageError
+from dcp_inspect.errors import CheckpointError, DamageError
+from dcp_inspect.wording import printable, prose
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
@@ -24,7 +27,9 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     check = add_command(commands, "check", _check, "find damage, and say what is lost")
-    add_path(check)
+    check.add_argument(
+        "paths", nargs="+", metavar="path", help="checkpoints' folders or URLs, or 'sample'"
+    )
     check.add_argument("--deep", action="store_true", help="read every item, and verify its CRC")
     check.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
 
@@ -37,29 +42,56 @@ def register(commands: Commands) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    return _report(args, lambda checkpoint: checkpoint.check(args.deep))
+    def job(checkpoint: Checkpoint) -> Report:
+        return checkpoint.check(args.deep)
+
+    if len(args.paths) == 1:
+        return _report(args, args.paths[0], job)
+    statuses, found = [], list[dict[str, Any]]()
+    for path in args.paths:
+        try:
+            report = _judged(args, path, job)
+        except CheckpointError as error:  # the other paths are still worth checking
+            print(f"dcp-inspect: {prose(error)}", file=sys.stderr)
+            statuses.append(COULD_NOT_RUN)
+            found.append({"path": path, "ok": False, "error": str(error)})
+            continue
+        statuses.append(_status(args, report))
+        if args.json:
+            found.append({"path": path, **report.to_dict()})
+        else:
+            print(f"==> {printable(path)}\n{report}\n", flush=True)
+    if args.json:
+        print_json(found)
+    return max(statuses)
 
 
 def _seal(args: argparse.Namespace) -> int:
     from dcp_inspect.check.report import seal_if_sound
 
-    return _report(args, lambda c: seal_if_sound(c._reader, args.overwrite, None))
+    return _report(args, args.path, lambda c: seal_if_sound(c._reader, args.overwrite, None))
 
 
-def _report(args: argparse.Namespace, job: Callable[[Checkpoint], Report]) -> int:
-    from dcp_inspect.check.report import unopened
-    from dcp_inspect.storage.paths import store_at
-
-    report: Report
-    try:
-        checkpoint = opened(args)
-    except DamageError as error:
-        report = unopened(error, store_at(args.path, args.storage_options).label)
-    else:
-        report = job(checkpoint)
+def _report(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Report]) -> int:
+    report = _judged(args, path, job)
     if args.json:
         print_json(report.to_dict())
     else:
         print(report)
+    return _status(args, report)
+
+
+def _judged(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Report]) -> Report:
+    from dcp_inspect.check.report import unopened
+    from dcp_inspect.storage.paths import store_at
+
+    try:
+        checkpoint = opened(args, path)
+    except DamageError as error:
+        return unopened(error, store_at(path, args.storage_options).label)
+    return job(checkpoint)
+
+
+def _status(args: argparse.Namespace, report: Report) -> int:
     warned = args.strict and report._outcome.count("warning")
     return FINE if report.ok and not warned else FAULTS_FOUND

@@ -14,7 +14,21 @@ CODES = Codes(
         ),
         "unreadable-values": Code("error", "a followed tensor is damaged"),
         "nan-values": Code("error", "a followed tensor holds NaN"),
-        "inf-values": Code("error", "a followed tensor holds Inf"),
+        "inf-values": Code(
+            "error",
+            "a followed tensor holds Inf. With `strict`, a warning for a buffer that has held as "
+            "many since the first step, as a mask does",
+            "warning",
+        ),
+        "part-missing": Code(
+            "error",
+            "with `strict`: a step has less of the model or optimizer than an earlier one, none "
+            "where another has some, or lacks other state or a side file that earlier ones had",
+        ),
+        "tracker-wrong": Code(
+            "error", "a tracker file or a `latest` link names an absent or unsound step"
+        ),
+        "no-optimizer": Code("warning", "with `strict`: no step seems to hold optimizer state"),
         "keys-dropped": Code(
             "warning", "tensors of the step before are absent, as in a salvage or a model-only save"
         ),

@@ -215,10 +215,10 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
     """The position of the folder that names a step, and that step. The innermost one wins."""
     named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
     for at, name in named:
-        if (step := _told_step(name)) is not None:
+        if (step := told_step(name)) is not None:
             # Hugging Face's trainer has DeepSpeed save into checkpoint-9/global_step9.
             is_repeated = (
-                at and name.startswith("global_step") and _told_step(folders[at - 1]) == step
+                at and name.startswith("global_step") and told_step(folders[at - 1]) == step
             )
             return at - bool(is_repeated), step
     for at, name in named[:1]:
@@ -230,10 +230,10 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
 def _own_step(root: Store) -> int | None:
     """Of a folder that was given by itself, whose other ancestors may be called anything."""
     folders = os.path.normpath(root.location).split(os.sep)
-    return _told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
+    return told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
 
 
-def _told_step(name: str) -> int | None:
+def told_step(name: str) -> int | None:
     name = _NO_STEP.sub("", name) if re.search(_DATE + "$", name, re.IGNORECASE) else name
     return next((_number(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
 

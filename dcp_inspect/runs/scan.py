@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 
@@ -13,11 +13,12 @@ from dcp_inspect.compare.stats import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Table, Tone
 from dcp_inspect.display.report import FINDINGS
-from dcp_inspect.errors import UsageError
-from dcp_inspect.findings import Aspect
+from dcp_inspect.errors import NotFoundError, UsageError
+from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.progress import progress
 from dcp_inspect.runs.discover import Place, below, discover, saves
+from dcp_inspect.runs.resuming import Tracker, is_unused, trackers
 from dcp_inspect.runs.visit import Followed, Visit, Visitor
 from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, counted, some
@@ -45,11 +46,23 @@ class _Facts:
     newest: Sequence[Place]  # the parts of the newest sound save
     count: int
     faulty: int
-    deep: bool
+    depth: str
     checked: tuple[Aspect, ...]
     not_checked: tuple[Aspect, ...]
     findings: pd.DataFrame
     stats: pd.DataFrame
+
+
+class _ScanPlot(pd.plotting.PlotAccessor):
+    """pandas' own, except when it is not told what to draw."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        rows: Scan = self._parent  # type: ignore[attr-defined]
+        if args or options.keys() - {"ax"}:
+            return super().__call__(*args, **options)
+        from dcp_inspect.runs.plots import scan_axes
+
+        return scan_axes(rows, [place.name for place in rows._facts.newest], options.get("ax"))
 
 
 class Scan(pd.DataFrame):
@@ -64,16 +77,26 @@ class Scan(pd.DataFrame):
         return _folder(self._facts.root, self._facts.newest)
 
     @property
+    def plot(self) -> _ScanPlot:
+        """`plot()` draws the first followed statistic, or else the size, and marks unsound steps.
+
+        It takes `ax=` and gives the axes. With any other argument it is pandas' `plot`.
+        """
+        return _ScanPlot(self)
+
+    @property
     def checked(self) -> tuple[str, ...]:
+        """What was looked at, in words."""
         return tuple(map(str, self._facts.checked))
 
     @property
     def not_checked(self) -> tuple[str, ...]:
+        """What a sound step may still have wrong, in words."""
         return tuple(map(str, self._facts.not_checked))
 
     @property
     def findings(self) -> pd.DataFrame:
-        """The findings of every checkpoint, with its `path`, `name` and `step`."""
+        """The findings of every checkpoint, and tracker, with its `path`, `name` and `step`."""
         return self._facts.findings.copy()
 
     @property
@@ -113,13 +136,14 @@ class Scan(pd.DataFrame):
 def scan(
     root: Store,
     deep: bool,
+    strict: bool,
     keys: Keys,
     stats: str | Iterable[str] | None,
     executor: Executor | None,
 ) -> Scan:
     columns = _stats_columns(keys, stats)
-    visitor = Visitor(deep, Followed(keys) if columns else None, True, executor)
     places, visits = discover(root), {}
+    visitor = Visitor(places, deep, strict, Followed(keys) if columns else None, True, executor)
     with progress("Scanning", len(places), " checkpoints") as advance:
         for place in places:
             visits[place.name] = visitor.visit(place)
@@ -129,17 +153,51 @@ def scan(
     rows = rows_frame(_WHERE | _HEALTH | NUMBERS | _REST, map(_row, visits.values()))
     result = Scan(rows[[*_WHERE, *_HEALTH, *columns, *_REST]])
     newest = _newest(places, lambda place: visits[place.name].ok)
-    result._facts = _facts(root, list(visits.values()), newest, deep, bool(columns))
+    result._facts = _facts(root, visitor, list(visits.values()), newest)
     return result
 
 
-def newest_sound(root: Store, deep: bool, keys: Keys, stats: Iterable[str] | None) -> str | None:
-    """What `scan` would name, but looking at no older step."""
-    visitor = Visitor(deep, Followed(keys) if _stats_columns(keys, stats) else None, False, None)
-    newest = _newest(discover(root), lambda place: visitor.visit(place).ok)
-    if visitor.followed:
-        visitor.followed.require_matches()
-    return _folder(root, newest)
+class Newest(NamedTuple):
+    """`skipped` and `warnings` have the name of a checkpoint or tracker, and what is wrong."""
+
+    path: str | None
+    skipped: list[tuple[str, str]]
+    warnings: list[tuple[str, str]]
+    is_empty: bool = False
+
+
+def newest_sound(
+    root: Store, deep: bool, strict: bool, keys: Keys, stats: Iterable[str] | None, empty_ok: bool
+) -> Newest:
+    """What `scan` would name, but reading the data of no older step."""
+    followed = Followed(keys) if _stats_columns(keys, stats) else None
+    try:
+        places = discover(root)
+    except NotFoundError:
+        if empty_ok and is_unused(root):
+            return Newest(None, [], [], is_empty=True)
+        raise
+    visitor, visits = Visitor(places, deep, strict, followed, False, None), list[Visit]()
+
+    def is_sound(place: Place) -> bool:
+        visits.append(visitor.visit(place))
+        return visits[-1].ok
+
+    newest = _newest(places, is_sound)
+    if followed:
+        followed.require_matches()
+    skipped = [(v.place.name, v.of("error")[0].message) for v in visits if not v.ok]
+    chosen = [visit for visit in visits if visit.place in newest]
+    warnings = [(v.place.name, found.message) for v in chosen for found in v.of("warning")]
+    warnings += [(one.name, found.message) for one, found in _wrong_trackers(root, places, visits)]
+    return Newest(_folder(root, newest), skipped, warnings)
+
+
+def _wrong_trackers(
+    root: Store, places: list[Place], visits: list[Visit]
+) -> list[tuple[Tracker, Finding]]:
+    unsound = [visit.place for visit in visits if not visit.ok]
+    return [(one, found) for one in trackers(root, places) if (found := one.finding(unsound))]
 
 
 def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
@@ -183,38 +241,45 @@ def _row(visit: Visit) -> tuple[Any, ...]:
     )
 
 
-def _facts(
-    root: Store, visits: list[Visit], newest: Sequence[Place], deep: bool, followed: bool
-) -> _Facts:
-    findings = [
-        (*_where(visit), *(getattr(finding, name) for name in FINDINGS))
-        for visit in visits
-        for finding in visit.findings
+def _facts(root: Store, visitor: Visitor, visits: list[Visit], newest: Sequence[Place]) -> _Facts:
+    found = [(_where(visit), finding) for visit in visits for finding in visit.findings]
+    found += [
+        ((one.location, one.name, one.places[0].step if one.places else None), finding)
+        for one, finding in _wrong_trackers(root, visitor.places, visits)
     ]
+    findings = [(*where, *(getattr(one, name) for name in FINDINGS)) for where, one in found]
     stats = [(*_where(visit), *row) for visit in visits for row in visit.stats_rows]
+    strict, followed = visitor.strict, visitor.followed is not None
     checked = [Aspect("files", "the metadata and the file listing of each checkpoint")]
-    checked += [Aspect("crcs", "the structure and CRC of every item")] * deep
-    checked += [Aspect("values", "the followed tensors for NaN and Inf")] * followed
+    checked += [Aspect("crcs", "the structure and CRC of every item")] * (visitor.deep or strict)
+    depth = "a deep check" if visitor.deep else "its metadata and file listing"
+    if strict:
+        checked.append(Aspect("values", "every tensor for NaN and Inf"))
+        checked.append(Aspect("parts", "that no step lacks a part of the others"))
+        depth = "a deep check, its values and what the other steps hold"
+    elif followed:
+        checked.append(Aspect("values", "the followed tensors for NaN and Inf"))
+        depth += ", and by the followed values" if stats else ""
     return _Facts(
         root=root,
         newest=newest,
         count=len(visits),
         faulty=sum(not visit.ok for visit in visits),
-        deep=deep,
+        depth=depth,
         checked=tuple(checked),
-        not_checked=tuple(dict.fromkeys(_not_checked(visits, followed))),
+        not_checked=tuple(dict.fromkeys(_not_checked(visits, followed, strict))),
         findings=rows_frame(_WHERE | FINDINGS, findings),
         stats=rows_frame(_WHERE | BY_TENSOR, stats),
     )
 
 
-def _not_checked(visits: list[Visit], followed: bool) -> Iterator[Aspect]:
+def _not_checked(visits: list[Visit], followed: bool, strict: bool) -> Iterator[Aspect]:
     # What `check` says of values is told below, and the folders that it left out have been seen.
     aspects = (aspect for visit in visits if visit.ok for aspect in visit.not_checked)
     yield from (aspect for aspect in aspects if aspect.id not in ("values", "subfolders"))
-    if not followed:
-        yield Aspect("values", "whether the values hold NaN or Inf (keys= or stats= follows them)")
-    elif any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
+    if not followed and not strict:
+        yield Aspect("values", "whether the values hold NaN or Inf (strict=True looks)")
+    elif not strict and any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
         yield Aspect("values", "the values of the tensors that were not followed")
     places = [visit.place for visit in visits]
     unnumbered = [place.name for place in places if place.step is None]
@@ -234,11 +299,9 @@ def _verdict(facts: _Facts) -> tuple[str, Tone]:
     findings, names = facts.findings, [place.name for place in facts.newest]
     own = findings["name"].isin(names) & (findings["severity"] == "warning")
     step = "" if facts.newest[0].step is None else f" (step {facts.newest[0].step})"
-    depth = "a deep check" if facts.deep else "its metadata and file listing"
-    text = f"Newest sound: {some(names)}{step}, going by {depth}"
-    text += ", and by the followed values" if len(facts.stats) else ""
+    text = f"Newest sound: {some(names)}{step}, going by {facts.depth}"
     text += f", with {counted(int(own.sum()), 'warning')}" if own.any() else ""
-    return text, "warning" if facts.faulty or own.any() else "good"
+    return text, "warning" if own.any() or (findings["severity"] == "error").any() else "good"
 
 
 def _notes(findings: pd.DataFrame) -> Iterator[Note]:

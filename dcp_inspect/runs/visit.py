@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any
 
 from dcp_inspect.check import examine
 from dcp_inspect.check.codes import CODES as DAMAGE_CODES
+from dcp_inspect.compare.numbers import is_floating
 from dcp_inspect.compare.stats import tensor_row
 from dcp_inspect.compare.survey import Surveyed, survey, tensor_keys
 from dcp_inspect.compare.tally import Tally
@@ -24,9 +27,11 @@ from dcp_inspect.errors import (
 from dcp_inspect.findings import Aspect, Finding, Severity
 from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Index
+from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.codes import CODES
-from dcp_inspect.runs.discover import Folders, Place
+from dcp_inspect.runs.discover import Folders, Place, saves
+from dcp_inspect.runs.resuming import Holdings, missing_parts
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
@@ -39,7 +44,9 @@ _STATUSES = {
     "unsupported": "unsupported",
     "nan-values": "nan",
     "inf-values": "inf",
+    "part-missing": "incomplete",
 }
+_FAULTS = (ChangedError, NotFoundError, DamageError, UnsupportedError, UsageError)
 
 
 @dataclass
@@ -64,7 +71,30 @@ class Visit:
 
     @property
     def status(self) -> str:
-        return "ok" if self.ok else _STATUSES.get(self.of("error")[0].code, "damaged")
+        return "ok" if self.ok else status_of(self.of("error")[0])
+
+
+def status_of(error: Finding) -> str:
+    return _STATUSES.get(error.code, "damaged")
+
+
+def open_place(place: Place) -> Reader | Finding:
+    """A StorageError passes through, so that a failing mount never makes a step look damaged."""
+    listing = place.store.list()
+    if place.absence or listing is None or (place.file and place.file not in listing.files):
+        return absent(place)
+    try:
+        return Reader(place.store, read_index(place.store, listing.files, place.file))
+    except _FAULTS as error:
+        return _finding(place, error)
+
+
+def _finding(place: Place, error: Exception) -> Finding:
+    if isinstance(error, ChangedError | NotFoundError):
+        return absent(place)
+    if isinstance(error, DamageError):
+        return DAMAGE_CODES.finding(error.code, str(error), "", severity="error")
+    return CODES.finding("unsupported", str(error), "")
 
 
 class Followed:
@@ -94,58 +124,85 @@ class Followed:
 
 @dataclass
 class Visitor:
-    """A StorageError passes through, so that a failing mount never makes a step look damaged."""
+    """`strict` judges all values, and holds each step against the others among `places`."""
 
+    places: list[Place]
     deep: bool
+    strict: bool
     followed: Followed | None
     compare_weights: bool
     executor: Executor | None
     _last: dict[tuple[Folders, Folders], tuple[Place, Reader]] = field(default_factory=dict)
 
     def visit(self, place: Place) -> Visit:
-        listing = place.store.list()
-        visit = Visit(place, listing.files if listing else {})
-        if place.absence or listing is None or (place.file and place.file not in listing.files):
-            visit.findings.append(_absent(place))
-            return visit
+        reader = open_place(place)
+        if isinstance(reader, Finding):
+            listing = place.store.list()
+            return Visit(place, listing.files if listing else {}, [reader])
+        index = reader.index
+        visit = Visit(place, dict(index.listing))
+        keys = self.followed.select(index) if self.followed else []
         try:
-            index = read_index(place.store, listing.files, place.file)
-            reader = Reader(place.store, index)
-            diagnosis = examine(reader, self.deep, self.executor)
-        except (ChangedError, NotFoundError):
-            visit.findings.append(_absent(place))
-            return visit
-        except DamageError as error:
-            visit.findings.append(
-                DAMAGE_CODES.finding(error.code, str(error), "", severity="error")
-            )
-            return visit
-        except (UnsupportedError, UsageError) as error:
-            visit.findings.append(CODES.finding("unsupported", str(error), ""))
-            return visit
-        visit.files = dict(index.listing)
-        visit.findings = diagnosis.outcome.worst_first()
-        visit.not_checked = diagnosis.not_checked
+            diagnosis = examine(reader, self.deep or self.strict, self.executor)
+            visit.findings = diagnosis.outcome.worst_first()
+            visit.not_checked = diagnosis.not_checked
+            if self.followed or self.strict:
+                self._follow(visit, reader, keys)
+        except _FAULTS as error:
+            return Visit(place, visit.files, [_finding(place, error)])
         visit.tensors, visit.world_size = len(index.tensors), index.world_size
-        if self.followed:
-            self._follow(visit, reader, self.followed.select(index))
+        visit.findings += self._gaps.get(place.name, []) if self.strict else []
         if self.compare_weights:
             self._compare_with_last(visit, reader)
         return visit
 
+    @cached_property
+    def _gaps(self) -> dict[str, list[Finding]]:
+        """By the name of each step's first checkpoint. This opens every step, but reads no data."""
+        runs: dict[Folders, list[Holdings]] = {}
+        for parts in saves(self.places):
+            readers = [reader for reader in map(open_place, parts) if isinstance(reader, Reader)]
+            if len(readers) == len(parts):
+                runs.setdefault(parts[0].save[:-1], []).append(Holdings.of(parts[0].name, readers))
+        return {
+            step.name: missing_parts(step, steps[:at], steps[at + 1 :])
+            for steps in runs.values()
+            for at, step in enumerate(steps)
+        }
+
+    def _infinite_by_design(self, place: Place, reader: Reader, found: list[Surveyed]) -> bool:
+        """A mask or a bound has as many Inf as it had in the first step that can be opened."""
+        roles = tensor_roles(reader.index)
+        if any(roles[one.key] == "optimizer" or one.key.endswith("weight") for one in found):
+            return False
+        alike = (open_place(other) for other in self.places if other.part == place.part)
+        first = next((other for other in alike if isinstance(other, Reader)), reader)
+        counts = {one.key: one.whole.tally and one.whole.tally.inf for one in found}
+        keys = [key for key in counts if key in first.index.tensors]
+        tallies = survey(first, keys, self.executor, lambda one: (one.key, one.whole.tally))
+        return counts == {key: tally and tally.inf for key, tally in tallies}
+
     def _follow(self, visit: Visit, reader: Reader, keys: list[str]) -> None:
-        pooled: Tally | None = Tally()
+        index, followed, tallies = reader.index, set(keys), []
         faulty: dict[str, list[Surveyed]] = {}
-        for tensor in survey(reader, keys, self.executor, lambda one: one._replace(shards=[])):
-            visit.stats_rows.append(tensor_row(reader.index, tensor))
+        judged = tensor_keys(index, None) if self.strict else keys
+        for tensor in survey(reader, judged, self.executor, lambda one: one._replace(shards=[])):
             faulty.setdefault(tensor.whole.status, []).append(tensor)
-            tally = tensor.whole.tally
-            pooled = pooled.plus(tally) if pooled and tally else None
-        visit.pooled = pooled if keys else None
+            if tensor.key in followed:
+                visit.stats_rows.append(tensor_row(index, tensor))
+                # The bytes of random state would drown the weights.
+                if tensor.key not in index.tensors or is_floating(index.tensors[tensor.key].dtype):
+                    tallies.append(tensor.whole.tally)
+        if tallies and None not in tallies:
+            visit.pooled = reduce(Tally.plus, filter(None, tallies))
         if visit.ok and "damaged" in faulty:
             key, whole, _ = faulty["damaged"][0]
             visit.findings.append(CODES.finding("unreadable-values", str(whole.detail), "", key))
-        visit.findings += [_not_finite(faulty[s], s) for s in ("nan", "inf") if s in faulty]
+        if "nan" in faulty:
+            visit.findings.append(_not_finite(faulty["nan"], "nan"))
+        if infinite := faulty.get("inf"):
+            meant = self.strict and self._infinite_by_design(visit.place, reader, infinite)
+            visit.findings.append(_not_finite(infinite, "inf", "warning" if meant else "error"))
         if unread := faulty.get("unsupported"):
             text = f"the values of {counted(len(unread), 'followed tensor')}"
             visit.not_checked += (Aspect("unreadable-tensors", text),)
@@ -168,7 +225,8 @@ class Visitor:
             )
             fix = "If it is an export or a salvage, it may not be enough to resume from."
             visit.findings.append(CODES.finding("keys-dropped", message, fix))
-        visit.unchanged = len(unchanged_tensors(last[1], reader, keys, self.executor))
+        with suppress(ChangedError):  # a running job deletes its old steps
+            visit.unchanged = len(unchanged_tensors(last[1], reader, keys, self.executor))
         if visit.unchanged == len(keys):
             message = (
                 f"The weights did not change since step {last[0].step}: the model "
@@ -178,13 +236,13 @@ class Visitor:
             visit.findings.append(CODES.finding("weights-unchanged", message, fix))
 
 
-def _absent(place: Place) -> Finding:
+def absent(place: Place) -> Finding:
     absence = place.absence or f"{place.store.quoted()} changed or went away during the scan"
     message = f"{absence}: the save failed, is still running, or is being deleted."
     return CODES.finding("no-checkpoint", message, "Use another step.")
 
 
-def _not_finite(tensors: list[Surveyed], status: str) -> Finding:
+def _not_finite(tensors: list[Surveyed], status: str, severity: Severity = "error") -> Finding:
     key, whole, _ = tensors[0]
     item = whole.item
     assert item is not None
@@ -194,4 +252,8 @@ def _not_finite(tensors: list[Surveyed], status: str) -> Finding:
         f"{quoted(key)} at {list(whole.first_bad or ())}{writer}."
     )
     fix = "Resume from an earlier step. stats(by='shard') shows how far it has spread."
-    return CODES.finding(f"{status}-values", message, fix, key, item.file, item.rank)
+    if severity == "warning":
+        fix = "It has been there since the first step, so it was taken for a mask or a bound."
+    return CODES.finding(
+        f"{status}-values", message, fix, key, item.file, item.rank, severity=severity
+    )

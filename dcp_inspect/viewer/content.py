@@ -34,10 +34,17 @@ _PREVIEW_LENGTH = 20_000
 class ViewerContent:
     """The browser knows a key by its position in `keys`."""
 
-    def __init__(self, reader: Reader, inventory: Inventory, against: Reader | None, deep: bool):
+    def __init__(
+        self,
+        reader: Reader,
+        inventory: Inventory,
+        against: Reader | None,
+        deep: bool,
+        only: Sequence[str] | None = None,
+    ):
         self.reader, self.index, self.inventory = reader, reader.index, inventory
         self.faults = Faults(reader, against, deep)
-        self.keys = self.faults.keys
+        self.keys = self.faults.keys if only is None else list(only)
         self.numbers: dict[str | None, int] = {key: at for at, key in enumerate(self.keys)}
 
     def opening(

@@ -6,7 +6,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -27,7 +27,9 @@ from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer import asset, payload, script
 from dcp_inspect.viewer.content import ViewerContent
 from dcp_inspect.viewer.faults import Faults
+from dcp_inspect.viewer.measures import MeasureName
 from dcp_inspect.viewer.payload import Data
+from dcp_inspect.viewer.settings import Shown
 from dcp_inspect.wording import counted, printable, prose, quoted
 
 # Characters of JSON.
@@ -42,9 +44,14 @@ _OPENING = '<!doctype html>\n<html lang="en" data-generator="dcp-inspect">\n'
 
 
 def write_page(content: ViewerContent, path: PathLike, key: str | None, values: bool) -> Path:
-    target, label = _destination(path, content.reader)
+    return write_document(path, content.reader, lambda: _document(content, key, values))
+
+
+def write_document(path: PathLike, reader: Reader | None, document: Callable[[], str]) -> Path:
+    """A wrong path is refused before the work of making the text."""
+    target, label = _destination(path, reader)
     with work_folder(target, label) as work:
-        text = _document(content, key, values)
+        text = document()
         with (work / "page").open("wb") as file:
             file.write(text.encode())
             file.flush()
@@ -53,7 +60,7 @@ def write_page(content: ViewerContent, path: PathLike, key: str | None, values: 
     return target
 
 
-def _destination(path: PathLike, reader: Reader) -> tuple[Path, str]:
+def _destination(path: PathLike, reader: Reader | None) -> tuple[Path, str]:
     """Only an earlier page is replaced, so that a slip of the hand costs no data."""
     typed = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
     if not typed.strip() or "\0" in typed or "://" in typed.strip().removeprefix("file://"):
@@ -62,9 +69,10 @@ def _destination(path: PathLike, reader: Reader) -> tuple[Path, str]:
     target = Path(os.path.realpath(place.location))
     if target.is_dir() or typed.endswith(("/", os.sep)):
         raise UsageError(f"{place.quoted()} is a folder. Give a file, as in 'report.html'.")
-    root = os.path.realpath(reader.store.location)
-    inside = isinstance(reader.store, LocalStore) and target.is_relative_to(root)
-    own = inside and target.relative_to(root).as_posix() in reader.index.file_names
+    inside = own = False
+    if reader and isinstance(reader.store, LocalStore):
+        inside = target.is_relative_to(root := os.path.realpath(reader.store.location))
+        own = inside and target.relative_to(root).as_posix() in reader.index.file_names
     if own or is_checkpoint([target.name]):
         raise UsageError(f"{place.quoted()} is the name of a checkpoint's file. Choose another.")
     if target.exists() and not _is_replaceable(target, inside):
@@ -84,15 +92,15 @@ def _is_replaceable(file: Path, in_checkpoint: bool) -> bool:
     return start == _OPENING.encode() or (is_html and not in_checkpoint)
 
 
-def _document(content: ViewerContent, key: str | None, values: bool) -> str:
-    faults = content.faults
-    wanted = [name for name in faults.measures if values or name != "nan"]
-    shown = content.opening(key, first=wanted)
-    catalog = content.catalog(wanted, lambda data: len(_as_json(data)) <= CATALOG_BUDGET)
+def page_data(
+    content: ViewerContent, shown: Shown, wanted: Sequence[MeasureName], values: bool
+) -> tuple[Data, list[Note]]:
+    """What page_viewer.js draws, and notes on what it lacks."""
+    catalog = content.catalog(wanted, lambda data: len(as_json(data)) <= CATALOG_BUDGET)
     listed = content.keys[: len(catalog["kind"])]
     packer = _Packer(content, values)
     first = [] if shown.settings.key is None else [shown.settings.key]
-    packer.add_all([*first, *sorted(listed, key=lambda key: key not in faults.marks)])
+    packer.add_all([*first, *sorted(listed, key=lambda key: key not in content.faults.marks)])
     left_out = "This key was left out, to keep the page small. Write the page with key= to have it."
     data = {
         "catalog": catalog,
@@ -102,14 +110,22 @@ def _document(content: ViewerContent, key: str | None, values: bool) -> str:
         "parts": packer.parts,
         "leftOut": prose(left_out),
     }
+    return data, packer.omissions()
+
+
+def _document(content: ViewerContent, key: str | None, values: bool) -> str:
+    faults = content.faults
+    wanted = [name for name in faults.measures if values or name != "nan"]
+    shown = content.opening(key, first=wanted)
+    data, omissions = page_data(content, shown, wanted, values)
     sizes = "The size on disk counts every file, with the metadata and each shard's wrapping."
-    notes = [*packer.omissions(), Note("Sizes:", f"{sizes} Those of tensors count values only.")]
+    notes = [*omissions, Note("Sizes:", f"{sizes} Those of tensors count values only.")]
     if not values:
         text = "Neither objects' values nor counts of NaN are here; values=True adds them."
         notes.append(Note("No values:", text))
     verdict, details = _verdict(faults)
     below = [details, _summary(content), Page("About this page", parts=notes)]
-    return _html(verdict.headline, [verdict], data, below)
+    return html_document("explore_page.js", verdict.headline, [verdict], data, below)
 
 
 def _verdict(faults: Faults) -> tuple[Page, Page]:
@@ -165,7 +181,7 @@ class _Packer:
             data = self._tensor(key) if is_tensor else content.undrawn(key, self._previews)
             if self.keys:  # the tree names every key but, possibly, the first
                 del data["name"]
-            self._spent += len(_as_json(data | {"places": None}))
+            self._spent += len(as_json(data | {"places": None}))
             self.keys[content.numbers[key]] = data
 
     def omissions(self) -> list[Note]:
@@ -228,11 +244,11 @@ class _Packer:
         places = payload.byte_ranges(index, rows) | {
             "files": self._part(payload.files(index, rows))
         }
-        self._spent_on_places += len(_as_json(places))
+        self._spent_on_places += len(as_json(places))
         return places
 
     def _part(self, data: Data) -> int:
-        text = _as_json(data)
+        text = as_json(data)
         if text not in self._part_numbers:
             self._part_numbers[text] = len(self.parts)
             self.parts.append(data)
@@ -240,13 +256,15 @@ class _Packer:
         return self._part_numbers[text]
 
 
-def _as_json(data: Any) -> str:
+def as_json(data: Any) -> str:
     """ASCII without a `<`, so nothing in it can end or unsettle a script element."""
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
 
 
-def _html(title: str, above: Sequence[Page], data: Any, below: Sequence[Page]) -> str:
-    code = script("explore_page.js")
+def html_document(
+    entry: str, title: str, above: Sequence[Page], data: Any, below: Sequence[Page]
+) -> str:
+    code = script(entry)
     digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
     # The one script with this hash may run, and nothing may be fetched or sent.
     policy = (
@@ -264,7 +282,7 @@ def _html(title: str, above: Sequence[Page], data: Any, below: Sequence[Page]) -
 {_sections(above)}
 <section id="viewer"><p>The viewer needs JavaScript. The rest of this page does not.</p></section>
 {_sections(below)}
-<script id="data" type="application/json">{_as_json(data)}</script>
+<script id="data" type="application/json">{as_json(data)}</script>
 <script type="module">{code}</script>
 </body>
 </html>

@@ -1,0 +1,108 @@
+"""scan and history."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from dcp_inspect.cli.common import FAULTS_FOUND, FINE, Commands, add_command, add_keys, print_json
+from dcp_inspect.errors import UsageError
+from dcp_inspect.wording import prose, quoted
+
+_RUN = "the folder or URL that a run saves into"
+
+
+def register(commands: Commands) -> None:
+    scan = add_command(commands, "scan", _scan, "list a run's checkpoints, with their health")
+    scan.add_argument("path", help=_RUN)
+    scan.add_argument("--deep", action="store_true", help="also verify every item's CRC")
+    scan.add_argument(
+        "--strict", action="store_true", help="read everything; NaN or a missing part is unsound"
+    )
+    scan.add_argument(
+        "--keys", action="extend", nargs="+", metavar="GLOB", help="follow these tensors' values"
+    )
+    scan.add_argument(
+        "--stats",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="which to follow: norm, nan, ...",
+    )
+    scan.add_argument(
+        "--newest", action="store_true", help="print only the path of the newest sound step"
+    )
+    scan.add_argument(
+        "--allow-empty",
+        action="store_true",
+        help="with --newest: print nothing and exit with 0 if the run has not saved yet",
+    )
+
+    history = add_command(commands, "history", _history, "what moved over a run, and what first")
+    history.add_argument("path", help=_RUN)
+    add_keys(history)
+    history.add_argument("--html", metavar="FILE", help="also write the clickable heat map here")
+
+
+def _scan(args: argparse.Namespace) -> int:
+    from dcp_inspect.checkpoint import scan
+
+    if args.newest:
+        return _newest(args)
+    if args.allow_empty:
+        raise UsageError("--allow-empty goes with --newest.")
+    found = scan(
+        args.path,
+        deep=args.deep,
+        strict=args.strict,
+        keys=args.keys,
+        stats=args.stats,
+        storage_options=args.storage_options,
+    )
+    ok = not (found.findings["severity"] == "error").any()
+    if args.json:
+        times = found["modified"].map(lambda time: time.isoformat(), na_action="ignore")
+        verdict = {"ok": ok, "newest_sound": found.newest_sound}
+        tables = {"checkpoints": found.assign(modified=times), "findings": found.findings}
+        bounds = {"checked": found.checked, "not_checked": found.not_checked}
+        print_json({**verdict, **tables, "stats": found.stats, **bounds})
+    else:
+        print(found._page(len(found)).text())
+    return FINE if ok else FAULTS_FOUND
+
+
+def _newest(args: argparse.Namespace) -> int:
+    from dcp_inspect.runs.scan import newest_sound
+    from dcp_inspect.storage.paths import store_at
+
+    root = store_at(args.path, args.storage_options)
+    found = newest_sound(root, args.deep, args.strict, args.keys, args.stats, args.allow_empty)
+    remarks = [f"Skipped {quoted(name)}: {why}" for name, why in found.skipped]
+    remarks += [f"Warning for {quoted(name)}: {why}" for name, why in found.warnings]
+    if found.is_empty:
+        remarks.append(f"Nothing has been saved in {root.quoted()} yet.")
+    elif found.path is None:
+        remarks.append(f"No step in {root.quoted()} is sound.")
+    for remark in remarks:
+        print(f"dcp-inspect: {prose(remark)}", file=sys.stderr)
+    if args.json:
+        print_json({"newest_sound": found.path})
+    elif found.path is not None:
+        print(found.path)
+    return FINE if found.path or found.is_empty else FAULTS_FOUND
+
+
+def _history(args: argparse.Namespace) -> int:
+    from dcp_inspect.checkpoint import history
+
+    found = history(args.path, args.keys, storage_options=args.storage_options)
+    if args.json:
+        tables = ("anomalies", "steps", "tensors", "scalars")
+        bounds = {"not_checked": found.not_checked}
+        print_json({**{name: getattr(found, name) for name in tables}, **bounds})
+    else:
+        print(found)
+    if args.html:
+        found.to_html(args.html)
+    is_damaged = found.steps["status"].isin(["damaged", "unfinished"]).any()
+    return FAULTS_FOUND if is_damaged or len(found.anomalies) else FINE

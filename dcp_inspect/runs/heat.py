@@ -1,0 +1,128 @@
+"""A run as a grid of layers against steps for each role. The plot, widget and page draw it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.keys.folding import fold_keys, module_names
+from dcp_inspect.keys.roles import ROLES
+from dcp_inspect.runs.anomalies import Anomaly, Floats
+from dcp_inspect.runs.discover import Place
+from dcp_inspect.runs.scalars import is_learning_rate
+from dcp_inspect.wording import quoted, some
+
+HeatMeasure = Literal["change", "norm", "max_abs"]
+_MOST_LAYERS, _MOST_COLUMNS, _MOST_RATES = 64, 120, 4
+
+
+class HeatPanel(NamedTuple):
+    """Each cell stands for one row of the tensors' frame, or -1: its anomaly, or its largest."""
+
+    role: str
+    layers: list[str]
+    rows: NDArray[np.int64]
+    values: Floats
+    faulty: NDArray[np.bool_]  # NaN, Inf or damage
+    odd: NDArray[np.bool_]
+
+
+def step_text(place: Place) -> str:
+    return quoted("/".join(place.save) or ".") if place.step is None else f"step {place.step}"
+
+
+@dataclass(frozen=True, eq=False)
+class HeatMap:
+    """Where there are too many layers or steps, neighbours share a cell."""
+
+    label: str
+    saves: Sequence[Place]
+    tensors: pd.DataFrame
+    scalars: pd.DataFrame
+    anomalies: Sequence[Anomaly]
+    measure: HeatMeasure
+
+    def __post_init__(self) -> None:
+        if self.measure not in get_args(HeatMeasure):
+            choices = some(get_args(HeatMeasure))
+            raise UsageError(f"`measure` is one of {choices}, not {quoted(self.measure)}.")
+
+    @property
+    def meaning(self) -> str:
+        if self.measure == "change":
+            return "relative change from the step before"
+        return f"{self.measure}, as a multiple of the tensor's median"
+
+    @property
+    def steps_in_column(self) -> int:
+        return -(-len(self.saves) // _MOST_COLUMNS)
+
+    @property
+    def columns(self) -> list[str]:
+        firsts = self.saves[:: self.steps_in_column]
+        return ["/".join(one.save) if one.step is None else str(one.step) for one in firsts]
+
+    @cached_property
+    def rates(self) -> dict[str, Floats]:
+        """The learning rates that differ from each other, with a value for each step."""
+        rows = self.scalars[self.scalars["key"].map(is_learning_rate).astype(bool)]
+        distinct: dict[bytes, tuple[str, Floats]] = {}
+        for key, own in rows.groupby("key", sort=False):
+            values = np.full(len(self.saves), np.nan)
+            values[own["at"]] = own["value"]
+            distinct.setdefault(values.tobytes(), (str(key), values))
+        return dict(list(distinct.values())[:_MOST_RATES])
+
+    @cached_property
+    def panels(self) -> list[HeatPanel]:
+        rows = self.tensors[self.tensors["numel"] > 1]
+        values = rows[self.measure]
+        if self.measure != "change":
+            values = values / values.where(values > 0).groupby(rows["series"]).transform("median")
+        ratios = pd.Series({one.row: one.ratio for one in self.anomalies}, dtype=float)
+        cells = rows[["series", "role"]].assign(
+            column=rows["at"] // self.steps_in_column,
+            faulty=rows["status"].isin(["nan", "inf", "damaged"]),
+            ratio=[ratios.get(row, 0.0) for row in rows.index] if len(ratios) else 0.0,
+            value=values,
+        )
+        cells = cells.sort_values(["ratio", "faulty", "value"], ascending=False, kind="stable")
+        layers = _layers(dict(zip(rows["series"], rows["role"], strict=True)))
+        by_role = ((role, cells[cells["role"] == role]) for role in ROLES)
+        return [self._panel(role, own, layers) for role, own in by_role if len(own)]
+
+    def _panel(self, role: str, cells: pd.DataFrame, layers: dict[str, str]) -> HeatPanel:
+        used = set(own := cells["series"].map(layers))
+        names = [name for name in dict.fromkeys(layers.values()) if name in used]
+        together = -(-len(names) // _MOST_LAYERS)
+        cells = cells.assign(line=own.map({name: at // together for at, name in enumerate(names)}))
+        cells = cells.drop_duplicates(["line", "column"])
+        labels = [name + " …" * (together > 1) for name in names[::together]]
+
+        def grid(values: object, empty: object) -> NDArray[np.generic]:
+            table = np.full((len(labels), len(self.columns)), empty)
+            table[cells["line"], cells["column"]] = values
+            return table
+
+        tables = (cells.index, -1), (cells["value"], np.nan), (cells["faulty"], False)
+        grids: list[Any] = [grid(*one) for one in (*tables, (cells["ratio"] > 0, False))]
+        return HeatPanel(role, labels, *grids)
+
+
+def _layers(roles: dict[str, str]) -> dict[str, str]:
+    """Each tensor's module, cut after its first number. Layers come in numeric order."""
+    modules = module_names(roles)
+    keys, found, stacks = list(modules), [], dict[str, int]()
+    for fold in fold_keys(modules.values()):
+        stack = stacks.setdefault(fold.pieces[0], len(stacks))
+        for member, layer in zip(fold.members, fold.layers, strict=True):
+            name = fold.pieces[0] + ("" if layer is None else str(layer))
+            found.append((stack, layer or 0, keys[member], name))
+    return {key: name for *_, key, name in sorted(found)}

@@ -1,0 +1,194 @@
+"""What happened over a run: its tensors and numbers step by step, and what moved first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from dcp_inspect.display.frames import RANK, TEXT, rows_frame
+from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
+from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs.anomalies import Anomaly, find_anomalies
+from dcp_inspect.runs.following import follow
+from dcp_inspect.runs.heat import HeatMap, HeatMeasure, step_text
+from dcp_inspect.runs.scalars import MOST_BYTES
+from dcp_inspect.storage.paths import PathLike
+from dcp_inspect.storage.store import Store
+from dcp_inspect.wording import byte_size, counted, quoted, some
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from dcp_inspect.runs.explorer import HistoryViewer
+
+_ROWS = {
+    **dict.fromkeys(("at", "place"), "int64"),
+    **dict.fromkeys(("series", "key", "stored_key", "role"), TEXT),
+    "numel": "int64",
+    "before_place": "Int64",
+    "before_key": TEXT,
+    "status": TEXT,
+    **dict.fromkeys(("norm", "max_abs"), "float64"),
+    **dict.fromkeys(("nan", "inf"), "Int64"),
+    "change": "float64",
+    "differing": "Int64",
+    "mean": "float64",
+    **dict.fromkeys(("rank", "idle_rank", "emptied_rank"), RANK),
+    "detail": TEXT,
+}
+_TENSORS = ["step", "key", "role", "norm", "max_abs", "nan", "inf", "change"]
+_ANOMALIES = {
+    "step": "Int64",
+    "key": TEXT,
+    "rank": RANK,
+    "measure": TEXT,
+    **dict.fromkeys(("ratio", "value", "expected"), "float64"),
+    "name": TEXT,
+}
+_STEPS = {"step": "Int64", **dict.fromkeys(("name", "status", "detail", "path"), TEXT)}
+_SHOWN_STEPS, _SHOWN_ROWS = 6, 8
+_ENOUGH_STEPS = 4
+
+
+class History(Paged):
+    """The tensors and plain numbers of a run, step by step. Get one from `history`."""
+
+    def __init__(self, root: Store, keys: Keys, executor: Executor | None) -> None:
+        trail = follow(root, keys, executor)
+        self._label, self._places, self._saves = root.label, trail.places, trail.saves
+        self._health, self._skipped, self._is_chosen = trail.health, trail.skipped, keys is not None
+        rows = self._dated(rows_frame(_ROWS, trail.tensors))
+        step_of = dict(enumerate(trail.step_of_place))
+        self._rows = rows.assign(before_at=rows["before_place"].map(step_of).astype("Int64"))
+        schema = {"at": "int64", "key": TEXT, "value": "float64"}
+        self._scalars = self._dated(rows_frame(schema, trail.scalars))
+        steps = [place.step for place in self._saves]
+        self._anomalies = find_anomalies(self._rows, self._scalars, steps)
+
+    @property
+    def tensors(self) -> pd.DataFrame:
+        """A row for each step and floating tensor. `change` is relative to the step before."""
+        return self._rows[[*_TENSORS, "status", "detail", "name"]].copy()
+
+    @property
+    def scalars(self) -> pd.DataFrame:
+        """A row for each step and plain number, such as a learning rate or a counter."""
+        return self._scalars[["step", "key", "value", "name"]].copy()
+
+    @property
+    def anomalies(self) -> pd.DataFrame:
+        """What moved out of line, earliest and worst first. `ratio` is the factor, up or down."""
+        return rows_frame(_ANOMALIES, map(self._anomaly_row, self._anomalies))
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row for each checkpoint, with whether all that was followed in it could be read."""
+        pairs = zip(self._places, self._health, strict=True)
+        return rows_frame(_STEPS, ((p.step, p.name, *told, p.store.location) for p, told in pairs))
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        """What was left out, in words."""
+        phrases = ["what came and went between two saves"]
+        phrases += ["the tensors that `keys` left out"] * self._is_chosen
+        phrases.append(f"integer tensors, and objects above {byte_size(MOST_BYTES)}")
+        if len(self._saves) < _ENOUGH_STEPS:
+            phrases.append(f"all but gross jumps, since {counted(len(self._saves), 'step')} is few")
+        if self._skipped:
+            phrases.append(f"{some(self._skipped, 3)}, for want of a step of its own")
+        return tuple(phrases)
+
+    def plot(self, measure: HeatMeasure = "change") -> Figure:
+        """A heat map of layers against steps for each role, above the learning rate.
+
+        `measure` is "change", or else "norm" or "max_abs", as a multiple of the tensor's median
+        over the run. A cell shows its layer's largest, and a ring marks an anomaly.
+
+        >>> history.plot("norm").savefig("norms.png")
+        """
+        from dcp_inspect.runs.plots import history_figure
+
+        return history_figure(self._heat(measure))
+
+    def explore(self, measure: HeatMeasure = "change") -> HistoryViewer:
+        """`plot(measure)` as a widget. A cell opens its tensor in the mesh viewer below.
+
+        >>> history.explore().select(step=400, key="model.layers.3.mlp.up_proj.weight")
+        """
+        from dcp_inspect.runs.explorer import HistoryViewer
+
+        return HistoryViewer(self._heat(measure), self._places, self._page())
+
+    def to_html(self, path: PathLike, measure: HeatMeasure = "change") -> Path:
+        """Write `explore(measure)` to the local file `path`, as a page that needs no kernel.
+
+        The tensor of each cell is read again, with that of the step before.
+
+        >>> history.to_html("history.html")
+        """
+        from dcp_inspect.runs.explorer import write_history
+
+        return write_history(self._heat(measure), self._places, self._page(), path)
+
+    def _heat(self, measure: HeatMeasure) -> HeatMap:
+        return HeatMap(
+            self._label, self._saves, self._rows, self._scalars, self._anomalies, measure
+        )
+
+    def _dated(self, rows: pd.DataFrame) -> pd.DataFrame:
+        saves = [(place.step, "/".join(place.save) or ".") for place in self._saves]
+        dates = rows_frame({"step": "Int64", "name": TEXT}, saves).iloc[rows["at"].to_numpy()]
+        return pd.concat([rows, dates.reset_index(drop=True)], axis=1)
+
+    def _anomaly_row(self, one: Anomaly) -> tuple[Any, ...]:
+        place, numbers = self._saves[one.at], (one.ratio, one.value, one.expected)
+        return place.step, one.key, one.rank, one.measure, *numbers, "/".join(place.save) or "."
+
+    def _page(self) -> Page:
+        saves, found = self._saves, self.anomalies
+        span = " to ".join(dict.fromkeys(step_text(place) for place in (saves[0], saves[-1])))
+        tensors, numbers = self._rows["series"].nunique(), self._scalars["key"].nunique()
+        facts = [
+            ("run", self._label),
+            ("steps", f"{len(saves):,}, {span}"),
+            ("followed", f"{counted(tensors, 'tensor')} and {counted(numbers, 'plain number')}"),
+        ]
+        parts: list[Table | Note] = []
+        by_step = list(found.groupby("name", sort=False))
+        for name, rows in by_step[:_SHOWN_STEPS]:
+            title = f"{name}: {counted(len(rows), 'key')}"
+            shown = rows[["key", "rank", "measure", "ratio", "value", "expected"]]
+            is_first = not parts
+            parts.append(Table.of(title, shown, _SHOWN_ROWS if is_first else 3, not is_first))
+        if by_step[_SHOWN_STEPS:]:
+            later = counted(len(by_step) - _SHOWN_STEPS, "later step")
+            parts.append(Note("More", f"`.anomalies` also has {later}."))
+        parts += [*self._unread(), Note("Not checked", "; ".join(self.not_checked) + ".")]
+        return Page(*self._verdict(), facts, parts)
+
+    def _unread(self) -> Iterator[Note]:
+        unread = self.steps.query("status != 'ok'")
+        for row in unread.head(_SHOWN_STEPS).to_dict("records"):
+            yield Note(f"{row['status']} {row['name']}", row["detail"], "error")
+        if len(unread) > _SHOWN_STEPS:
+            yield Note("More", "`.steps` has the other steps that could not be read in full.")
+
+    def _verdict(self) -> tuple[str, Tone]:
+        unread = sum(status != "ok" for status, _ in self._health)
+        caveat = f" {counted(unread, 'checkpoint')} could not be read in full." if unread else ""
+        if not self._anomalies:
+            told = f"NO ANOMALY FOUND in {counted(len(self._saves), 'step')}."
+            return told + caveat, "warning" if unread else "good"
+        first = self._anomalies[0]
+        others = sum(one.at == first.at for one in self._anomalies) - 1
+        rank = "" if first.rank is None else f" on rank {first.rank}"
+        more = f", and {counted(others, 'more key')} moved" if others else ""
+        when = step_text(self._saves[first.at])
+        return (
+            f"FIRST ANOMALY at {when}: {quoted(first.key)} {first.text}{rank}{more}.{caveat}",
+            "error",
+        )

@@ -1,0 +1,26 @@
+// The heat map of a run in an exported page, with a viewer for each checkpoint.
+
+import { fill, html, notice } from "./dom.js";
+import { historyMap } from "./history_map.js";
+import { pageViewer } from "./page_viewer.js";
+
+function startHistory(container, { map: data, viewers, targets, first }) {
+  const below = html("section");
+  let shown = null;
+
+  function open({ row }) {
+    const [number, key, color] = targets[row] ?? [];
+    map.mark(row);
+    shown?.view.close();
+    shown = number === undefined ? null : pageViewer(below, viewers[number]);
+    if (shown) shown.select({ key, color });
+    else fill(below, notice("info", "This step is not in the page: it was too much, or could no longer be opened."));
+  }
+
+  container.replaceChildren();
+  const map = historyMap(container, data, open);
+  container.append(below);
+  if (first !== null) open({ row: first });
+}
+
+startHistory(document.getElementById("viewer"), JSON.parse(document.getElementById("data").textContent));

@@ -1,0 +1,122 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+import dcp_inspect as di
+from dcp_inspect import testing
+from dcp_inspect.cli import main
+from tests.values.tiling import noise
+
+
+def state(step):
+    model = {"a.weight": noise(4, 4, seed=step), "b.weight": noise(4, seed=step)}
+    model["mask"] = torch.tensor([0, -math.inf])
+    optim = {"state": {"a.weight": {"exp_avg": noise(4, 4)}}, "param_groups": [{"lr": 0.1}]}
+    rng = {f"rank{rank}": torch.full((4,), 255, dtype=torch.uint8) for rank in range(2)}
+    return {"model": model, "optim": optim, "scheduler": {"last_epoch": step}, "rng": rng}
+
+
+def run_of(folder, edit, edited=(3, 4)):
+    for step in (1, 2, 3, 4):
+        saved = state(step)
+        if step in edited:
+            edit(saved)
+        testing.healthy(folder / f"step-{step}", saved, ranks=2)
+    return folder
+
+
+def newest(capsys, folder, *flags):
+    status = main(["scan", str(folder), "--strict", "--newest", *flags])
+    return status, *capsys.readouterr()
+
+
+UNSAFE = {
+    "NaN": lambda saved: saved["model"]["a.weight"].fill_(math.nan),
+    "Inf in": lambda saved: saved["optim"]["state"]["a.weight"]["exp_avg"].fill_(math.inf),
+    "optimizer state": lambda saved: saved.pop("optim"),
+    "model values": lambda saved: saved["model"].pop("b.weight"),
+    "'scheduler'": lambda saved: saved.pop("scheduler"),
+}
+
+
+@pytest.mark.parametrize("told", UNSAFE)
+def test_unsafe_steps_are_passed_over_aloud(tmp_path, capsys, told):
+    run = run_of(tmp_path, UNSAFE[told])
+    assert di.scan(run).newest_sound == str(run / "step-4")
+    assert di.scan(run, strict=True).newest_sound == str(run / "step-2")
+    status, out, err = newest(capsys, run)
+    assert (status, out) == (0, f"{run / 'step-2'}\n")
+    assert all(f"Skipped 'step-{step}'" in err for step in (3, 4)) and told in err
+
+
+def test_a_rename_a_cast_and_fewer_ranks_lose_nothing(tmp_path):
+    def edit(saved):
+        saved["model"] = {f"_orig_mod.{key}": one.half() for key, one in saved["model"].items()}
+        saved["model"]["mask"] = saved["model"].pop("_orig_mod.mask")
+        saved["optimizer"] = saved.pop("optim")
+        del saved["rng"]["rank1"]
+
+    assert di.scan(run_of(tmp_path, edit), strict=True)["ok"].all()
+
+
+def test_an_old_step_without_its_optimizer_is_no_way_out(tmp_path):
+    run = run_of(tmp_path, UNSAFE["optimizer state"], edited=(1,))
+    assert di.scan(run, strict=True)["status"].tolist() == ["incomplete", "ok", "ok", "ok"]
+
+
+def test_a_side_file_is_a_part(tmp_path):
+    run = run_of(tmp_path, None, edited=())
+    for step in (1, 2, 3):
+        torch.save({"position": step}, run / f"step-{step}" / "loader.pt")
+    assert di.scan(run, strict=True).newest_sound == str(run / "step-3")
+
+
+def test_only_a_run_that_never_saved_is_empty(tmp_path, capsys):
+    assert newest(capsys, tmp_path / "absent")[0] == 2
+    for folder in (tmp_path, tmp_path / "absent"):
+        assert newest(capsys, folder, "--allow-empty")[:2] == (0, "")
+    (tmp_path / "step-5").mkdir()
+    (tmp_path / "step-5" / "model.pt").write_bytes(b"weights")
+    assert newest(capsys, tmp_path, "--allow-empty")[:2] == (2, "")
+    testing.delete_file(testing.healthy(tmp_path / "x"), tmp_path / "run/step-1", ".metadata")
+    assert newest(capsys, tmp_path / "run", "--allow-empty")[:2] == (1, "")
+
+
+def test_trackers_and_links(tmp_path, capsys):
+    run = run_of(tmp_path, None, edited=())
+    (run / "step-4" / "__0_0.distcp").unlink()
+
+    def wrong():
+        return di.scan(run).findings.query("code == 'tracker-wrong'")["message"].tolist()
+
+    tracker = run / "latest_checkpointed_iteration.txt"
+    for text, told in (("3\n", None), ("/old/step-3", None), ("4", "not sound"), ("23", "is no")):
+        tracker.write_text(text)
+        assert [told in message for message in wrong()] == [True] * bool(told)
+    assert tracker.name in newest(capsys, run)[2]
+    tracker.unlink()
+    for target, count in (("step-3", 0), ("step-4", 1), ("step-9", 1)):
+        (run / "latest").symlink_to(target)
+        assert len(wrong()) == count
+        (run / "latest").unlink()
+
+
+def test_scan_pools_only_floating_tensors_and_plots(tmp_path):
+    run = di.scan(run_of(tmp_path, None, edited=()), stats=["max", "norm"])
+    assert run["max"].between(0, 5).all()
+    assert run.plot().lines[0].get_ydata().tolist() == run["max"].tolist()
+    assert di.scan(tmp_path).plot().figure._repr_png_()
+    assert run.plot(x="step", y="norm").lines[0].get_ydata().tolist() == run["norm"].tolist()
+
+
+def test_check_takes_several_paths(tmp_path, capsys):
+    good, bad = testing.healthy(tmp_path / "good"), tmp_path / "bad"
+    shutil.copytree(good, bad)
+    (bad / "__1_0.distcp").unlink()
+    assert main(["check", str(bad), str(good), "--json"]) == 1
+    assert [one["ok"] for one in json.loads(capsys.readouterr().out)] == [False, True]
+    assert main(["check", str(tmp_path / "absent"), str(good)]) == 2
+    assert "good" in capsys.readouterr().out
