@@ -1,8 +1,9 @@
-"""stats and diff, against the release and a plain read, and their memory on one huge shard."""
+"""stats and diff against the release and a plain read, history against both, and their memory."""
 
 import os
 import shutil
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.harness import MAX_SCAN_MB, Result, against_release, measure, plain_read
@@ -13,7 +14,7 @@ IMPORTS = ("pandas", "dcp_inspect.checkpoint")
 
 
 def run(work: Path, scale: float) -> list[Result]:
-    return [*_speed(work, scale), *_memory(work, scale)]
+    return [*_speed(work, scale), *_ten_steps(work, scale), *_memory(work, scale)]
 
 
 def _speed(work: Path, scale: float) -> list[Result]:
@@ -39,6 +40,42 @@ def _speed(work: Path, scale: float) -> list[Result]:
     for folder in (first, same, later, columns):
         shutil.rmtree(folder)
     return results
+
+
+def _ten_steps(work: Path, scale: float) -> list[Result]:
+    rows = max(RANKS, round(ROW * scale) // RANKS * RANKS)
+    layers = {f"layers.{n}": (rows, "float32" if n else "bfloat16") for n in range(3)}
+    steps = [work / "run" / f"step-{step}" for step in range(10)]
+    size = _save(steps[0], layers, 0)
+    _save(steps[1], layers, 0, drift=0.01)
+    for step in range(2, 10):  # neighbours differ, which is all that the time depends on
+        shutil.copytree(steps[step % 2], steps[step])
+    ours, theirs = [], []
+    for _ in range(2):
+        ours.append(measure(_history, work / "run", imports=(*IMPORTS, "dcp_inspect.runs.history")))
+        theirs.append(measure(_stats_and_diffs, steps, imports=IMPORTS))
+    shutil.rmtree(work / "run")
+    fast, slow = (min(costs, key=lambda cost: cost.seconds) for costs in (ours, theirs))
+    name = "history of 10 steps"
+    detail = f"{size} each: {fast.seconds:.2f} s against {slow.seconds:.2f} s"
+    ratio, memory = fast.seconds / slow.seconds, fast.mb_above_imports
+    return [
+        Result(f"{name}, against stats and diff of each", ratio, "x the time", detail, at_most=1),
+        Result(f"{name}, memory above the imports", memory, "MB", "", at_most=MAX_SCAN_MB),
+    ]
+
+
+def _history(folder: Path) -> None:
+    import dcp_inspect as di
+
+    di.history(folder)
+
+
+def _stats_and_diffs(steps: list[Path]) -> None:
+    for step in steps:
+        _stats(step)
+    for pair in pairwise(steps):
+        _diff(*pair)
 
 
 def _memory(work: Path, scale: float) -> list[Result]:

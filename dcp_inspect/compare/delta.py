@@ -13,6 +13,8 @@ from dcp_inspect.compare.numbers import Numbers, Position
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 
+_GLANCE = 64
+
 
 class Tolerance(NamedTuple):
     """As in torch.isclose: values match if |a - b| <= atol + rtol * |b|."""
@@ -37,6 +39,7 @@ class Delta(NamedTuple):
     first: Position | None = None
     max_abs: float = 0.0
     sums: Sums = Sums()
+    is_cast: tuple[bool, bool] = (True, True)  # a of b, and b of a. Only across dtypes
 
     def plus(self, other: Delta) -> Delta:
         if self is NO_DELTA:
@@ -46,6 +49,7 @@ class Delta(NamedTuple):
             numbers.earliest(self.first, other.first),
             math.nan if math.isnan(other.max_abs) else max(self.max_abs, other.max_abs),
             Sums(*(mine + theirs for mine, theirs in zip(self.sums, other.sums, strict=True))),
+            (self.is_cast[0] and other.is_cast[0], self.is_cast[1] and other.is_cast[1]),
         )
 
     @property
@@ -86,7 +90,30 @@ def compare_piece(
         return of_equals(a)
     b = numbers.decode(raws[1], dtypes[1])
     quick = None if any(tolerance) else _compare_quickly(a, b, box)
-    return quick or compare_numbers(a, b, box, tolerance)
+    delta = quick or compare_numbers(a, b, box, tolerance)
+    if dtypes[0] == dtypes[1] or delta.max_abs == 0:
+        return delta
+    return delta._replace(
+        is_cast=(_is_rounded(raws[0], dtypes[0], b), _is_rounded(raws[1], dtypes[1], a))
+    )
+
+
+def _is_rounded(raw: Raw, dtype: str, exact: Numbers) -> bool:
+    """Whether no other value of this floating dtype would be nearer to the exact ones."""
+    if not dtype.startswith(("float", "bfloat")) or exact.dtype.kind == "c":
+        return False
+    if len(raw) > _GLANCE and not _is_rounded(raw[:_GLANCE], dtype, exact[:_GLANCE]):
+        return False
+    codes, one = raw.view(f"u{raw.itemsize}"), np.array(1, f"u{raw.itemsize}")
+    own, above, below = (numbers.decode(c, dtype) for c in (codes, codes + one, codes - one))
+    size, reach = np.abs(exact), np.abs(own)
+    gap = np.abs(size - reach)
+    beaten = (np.abs(size - np.abs(above)) < gap) | (np.abs(size - np.abs(below)) < gap)
+    overflows = np.isinf(own) & (size > np.abs(below))
+    fits = (~beaten | overflows) & ((own == 0) | (np.signbit(own) == np.signbit(exact)))
+    return bool(
+        np.where(np.isnan(own) | np.isnan(exact), np.isnan(own) & np.isnan(exact), fits).all()
+    )
 
 
 def of_equals(values: Numbers) -> Delta:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from dcp_inspect.compare.pairing import LEAST_ALIKE_FIRST, Comparison, Pair
 from dcp_inspect.compare.tensors import weight_keys
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
+from dcp_inspect.keys.renaming import KeySet, rules, search
+from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.wording import counted, quoted, some
 
 if TYPE_CHECKING:
@@ -32,6 +36,7 @@ _KEYS = {
     "block_dim": "Int64",
     **dict.fromkeys(("block_sizes", "block_order"), "object"),
     "key_a": TEXT,
+    "cast": "bool",
 }
 _SHARDS = {
     "key": TEXT,
@@ -44,8 +49,8 @@ _SHARDS = {
     **dict.fromkeys(("file_a", "file_b"), TEXT),
 }
 _MAX_NOTES = 5
+_ROWS_BY_ROLE = {"model": 8, "optimizer": 6, "other": 3}
 _TABLES = (
-    ("Values", ("different", "reordered"), "max_abs rel_l2 cosine differing first_index"),
     ("Shapes and dtypes", ("shape", "dtype"), "detail"),
     ("Only in a", ("removed",), "shape_a dtype_a"),
     ("Only in b", ("added",), "shape_b dtype_b"),
@@ -88,6 +93,14 @@ class Diff(Paged):
         return [pair.key for pair in self._weights() if pair.delta and pair.delta.max_abs == 0]
 
     @property
+    def suggested_rename(self) -> dict[str, str] | None:
+        """A `rename` that pairs keys only in a with keys only in b, by their names and shapes."""
+        if not self._matches:
+            return None
+        new = {pair.key_a: self._matches.get(pair.key, pair.key) for pair in self._pairs}
+        return {old: key for old, key in new.items() if old is not None and old != key}
+
+    @property
     def not_checked(self) -> tuple[str, ...]:
         """What was not compared, in words."""
         phrases = []
@@ -110,8 +123,17 @@ class Diff(Paged):
             "keys": [dict(zip(_KEYS, self._key_row(pair), strict=True)) for pair in self._pairs],
             "shards": [dict(zip(_SHARDS, row, strict=True)) for row in self._shard_rows()],
             "unchanged_weights": self.unchanged_weights,
+            "suggested_rename": self.suggested_rename,
             "not_checked": list(self.not_checked),
         }
+
+    @cached_property
+    def _matches(self) -> dict[str, str]:
+        if not self._counts.keys() >= {"removed", "added"}:
+            return {}
+        a = {pair.key: pair.a and pair.a.shape for pair in self._pairs if pair.status != "added"}
+        b = {pair.key: pair.b and pair.b.shape for pair in self._pairs if pair.status != "removed"}
+        return search(KeySet(a, {}), KeySet(b, {})).rename
 
     def _weights(self) -> list[Pair]:
         weights = set(weight_keys(self._comparison.b.index))
@@ -130,6 +152,7 @@ class Diff(Paged):
             self._layout_changed(pair),
             *(pair.reordering or (None,) * 3),
             pair.key_a,
+            pair.is_cast,
         )
 
     def _layout_changed(self, pair: Pair) -> bool:
@@ -159,10 +182,14 @@ class Diff(Paged):
             )
         if relaid := int(keys["layout_changed"].sum()):
             lines.append(("layout", f"differs for {counted(relaid, 'tensor')}"))
-        parts: list[Table | Note] = [*_notes(keys), *self._stale_notes(), *_tables(keys, changed)]
+        parts: list[Table | Note] = [*_notes(keys), *self._rename_notes(), *self._stale_notes()]
+        parts += [*self._largest_changes(keys), *_tables(keys)]
         if len(shards):
             columns = ["key", "rank_a", "rank_b", "offsets", "sizes", "differing", "max_abs"]
-            worst_first = _weights_first(shards, changed, "max_abs")
+            ranked = shards.assign(is_weight=shards["key"].isin(changed))
+            worst_first = ranked.sort_values(
+                ["is_weight", "max_abs"], ascending=False, kind="stable"
+            )
             parts.append(Table.of("Shards that differ", worst_first[columns], 10, folded=True))
         if not_checked := self.not_checked:
             parts.append(Note("Not checked", "; ".join(not_checked) + "."))
@@ -177,8 +204,38 @@ class Diff(Paged):
             return f"NO DIFFERENCE FOUND, but not all was compared: {total} ({counts})", "info"
         if self._counts.keys() <= {"unreadable", "unchecked", "equal"}:
             return f"DAMAGED, so not all could be compared: {total} ({counts})", "error"
+        unequal = [pair for pair in self._pairs if pair.status != "equal"]
+        if all(pair.is_cast for pair in unequal):
+            casts = {f"{p.a.dtype} → {p.b.dtype}": None for p in unequal if p.a and p.b}
+            return f"DIFFERENT only by a cast ({', '.join(casts)}): {total} ({counts})", "info"
+        if len(unequal) == 2 * len(self._matches):
+            return f"DIFFERENT in names, which a rename pairs: {total} ({counts})", "warning"
         tone: Tone = "error" if "unreadable" in self._counts else "warning"
         return f"DIFFERENT: {total} ({counts})", tone
+
+    def _rename_notes(self) -> Iterator[Note]:
+        if self._matches:
+            told = [
+                f"{one.change}, as in {one.saved} → {one.target}" for one in rules(self._matches)
+            ]
+            text = (
+                f"{len(self._matches):,} of the {counted(self._counts['removed'], 'key')} only in "
+                "a seem to be in b under other names. Their values were not compared: to do so, "
+                "pass this result's `suggested_rename` as `rename`."
+            )
+            yield Note("rename", text, "info", told[:_MAX_NOTES])
+
+    def _largest_changes(self, keys: pd.DataFrame) -> Iterator[Table]:
+        """Of each role, or else moments, which change the most, would fill the table."""
+        rows = keys[keys["status"].isin(["different", "reordered"]) & keys["differing"].notna()]
+        if len(rows):
+            roles = rows["key"].map(tensor_roles(self._comparison.b.index))
+            rows = rows.assign(role=roles, is_many=rows["shape_b"].map(math.prod) > 1)
+            rows = rows.sort_values(["is_many", "rel_l2"], ascending=False, kind="stable")
+            tops = (rows.index[rows["role"] == role][:n] for role, n in _ROWS_BY_ROLE.items())
+            columns = ["key", "role", "max_abs", "rel_l2", "cosine", "differing", "first_index"]
+            table = Table.of("Values", rows.loc[[row for top in tops for row in top], columns])
+            yield replace(table, omitted=len(rows) - len(table.rows))
 
     def _stale_notes(self) -> Iterator[Note]:
         unchanged, weights = self.unchanged_weights, len(self._weights())
@@ -207,24 +264,17 @@ def _notes(keys: pd.DataFrame) -> Iterator[Note]:
             yield Note(status, f"{len(rows) - _MAX_NOTES:,} more are in `.keys`.", tone)
 
 
-def _weights_first(rows: pd.DataFrame, weights: list[str], size: str) -> pd.DataFrame:
-    """Otherwise moments and step counters, which change the most, would fill every table."""
-    ranked = rows.assign(is_weight=rows["key"].isin(weights))
-    return ranked.sort_values(["is_weight", size], ascending=False, kind="stable")
-
-
-def _tables(keys: pd.DataFrame, weights: list[str]) -> Iterator[Table]:
+def _tables(keys: pd.DataFrame) -> Iterator[Table]:
     measured = keys["differing"].notna()
     for title, statuses, columns in _TABLES:
-        rows = keys[keys["status"].isin(statuses) & (measured | (title != "Values"))]
-        if title == "Values":
-            rows = _weights_first(rows, weights, "rel_l2")
+        rows = keys[keys["status"].isin(statuses)]
         if len(rows):
             yield Table.of(title, rows[["key", *columns.split()]], 15)
     different = keys["status"] == "different"
     recast = measured & (keys["dtype_a"] != keys["dtype_b"])
     for title, rows in (
-        ("Other dtypes", keys[different & recast]),
+        ("Other dtypes", keys[different & recast & ~keys["cast"]]),
+        ("Only cast", keys[different & keys["cast"]]),
         ("Objects", keys[different & ~measured]),
     ):
         if len(rows):

@@ -62,6 +62,13 @@ class Pair:
             self.detail, self.delta = str(error), None
 
     @property
+    def is_cast(self) -> bool:
+        """Whether the dtypes differ, and one side's values are the other's, rounded."""
+        if not (self.a and self.b and self.delta) or self.a.dtype == self.b.dtype:
+            return False
+        return any(self.delta.is_cast)
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.a, self.b) if tensor)
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding
+from dcp_inspect.keys.matching import Matches, Shape
 from dcp_inspect.keys.scales import scales
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.joins import find_joins
-from dcp_inspect.preflight.load import Load, Shape
-from dcp_inspect.preflight.matching import Matches
+from dcp_inspect.preflight.load import Load
 from dcp_inspect.preflight.rename import ADAPTER, find_rename
 from dcp_inspect.preflight.script import Edit, Statement, script
 from dcp_inspect.preflight.tensors import EMBEDDING, HEAD, shape_edits

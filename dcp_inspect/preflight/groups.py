@@ -18,11 +18,11 @@ import torch
 from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 from dcp_inspect.findings import Finding, Severity
+from dcp_inspect.keys.matching import endings
 from dcp_inspect.keys.optimizer_keys import Groups, recorded_names
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Load, Parameter
-from dcp_inspect.preflight.matching import endings
 from dcp_inspect.preflight.planner import parameter_names, translated
 from dcp_inspect.wording import counted, describe_error, printable, quoted, some
 

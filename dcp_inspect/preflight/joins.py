@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from dcp_inspect.keys.matching import Parts, Shape, roots
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight.load import Load, Shape
-from dcp_inspect.preflight.matching import Parts, roots
+from dcp_inspect.preflight.load import Load
 from dcp_inspect.preflight.script import EACH, Edit, Statement, numbers_text
 from dcp_inspect.wording import counted, quoted, shape_text, some
 

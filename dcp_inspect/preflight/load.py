@@ -13,12 +13,12 @@ from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.storage_reader import VerifyingReader
 
-Shape = tuple[int, ...]
 Status = Literal["ok", "missing", "unread", "shape", "dtype"]
 
 EXPORT = 'Make an ordinary checkpoint of it with export(dest, format="dcp"), and load that.'

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.matching import endings
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.groups import OptimizerLoad, review_groups
 from dcp_inspect.preflight.load import Explained, Load, explained
-from dcp_inspect.preflight.matching import endings
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _CREATE_BY_NAME = (

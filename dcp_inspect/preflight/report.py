@@ -17,10 +17,11 @@ from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.selecting import Rename, renamed
 from dcp_inspect.preflight import pickles, stored, torch_reader
 from dcp_inspect.preflight.edits import Repair, find_repair
-from dcp_inspect.preflight.load import Load, Shape, Status, Wanted
+from dcp_inspect.preflight.load import Load, Status, Wanted
 from dcp_inspect.preflight.memory import review_ties
 from dcp_inspect.preflight.own_reader import review_own_reader
 from dcp_inspect.preflight.planner import RenamingPlanner

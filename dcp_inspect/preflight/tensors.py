@@ -10,8 +10,9 @@ from operator import mul
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.index import TensorEntry
+from dcp_inspect.keys.matching import Shape
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.load import Load, Shape, Status
+from dcp_inspect.preflight.load import Load, Status
 from dcp_inspect.preflight.script import Edit, Statement
 from dcp_inspect.wording import printable, quoted, shape_text, some
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
+from dcp_inspect.keys.matching import edits, roots
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.edits import Repair
 from dcp_inspect.preflight.load import EXPORT, Explained, Load
-from dcp_inspect.preflight.matching import edits, roots
 from dcp_inspect.preflight.optimizers import review_optimizers
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 

@@ -99,7 +99,7 @@ class ViewerContent:
     def fault_data(self) -> Data:
         """What a scan changes: the verdict, the marks, and how far it has come."""
         faults, sizes = self.faults, self._sizes
-        pending = faults.pending()
+        pending = [key for key in faults.pending() if key in sizes]
         share = 1 - sum(sizes[key] for key in pending) / (sum(sizes.values()) or 1)
         marks = {self.numbers[key]: sorted(of) for key, of in faults.marks.items() if key in sizes}
         total = len(self.keys if faults.against else self.index.tensors)

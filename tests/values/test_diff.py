@@ -232,6 +232,39 @@ def test_another_dtype_still_compares_values(tmp_path):
     assert row["detail"] == "float32 → bfloat16."
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_cast_is_told_from_a_change(tmp_path, dtype):
+    values = torch.cat(
+        [noise(300), torch.tensor([0, -1e-30, math.nan, 1e9 * (dtype.itemsize > 1)])]
+    )
+    nudged, negated = values.clone(), values.clone()
+    nudged[200] *= 1 + 2 * torch.finfo(dtype).eps
+    negated[200] *= -1
+    a = {"w": values, "step": 1}
+    for pair in ((a, a | {"w": values.to(dtype)}), (a | {"w": values.to(dtype)}, a)):
+        assert repr(di.diff(*pair)).startswith("DIFFERENT only by a cast")
+    for other in (nudged, negated):
+        assert not di.diff(a, a | {"w": other.to(dtype)}).keys["cast"].any()
+    assert "only by" not in repr(di.diff(a, {"w": values.to(dtype), "step": 2}))
+
+
+def test_a_suggested_rename_makes_them_equal():
+    a = {f"net._orig_mod.layers.{n}.w": noise(4, seed=n) for n in range(3)} | {"x": noise(2)}
+    b = {f"model.layers.{n}.w": noise(4, seed=n) for n in range(3)} | {"y": noise(2)}
+    result = di.diff(a, b, rename={"x": "y"})
+    assert repr(result).startswith("DIFFERENT in names") and "_orig_mod." in repr(result)
+    assert di.diff(a, b, rename=result.suggested_rename).equal
+    assert di.diff({"a.w": noise(2)}, {"b.w": noise(3)}).suggested_rename is None
+
+
+def test_the_largest_change_of_each_role_is_printed():
+    def state(weight, moment):
+        model = {f"layers.{n}.weight": torch.full((4,), weight) for n in range(20)}
+        return {"model": model, "optim": {"state": {"w": {"exp_avg_sq": torch.full((4,), moment)}}}}
+
+    assert "exp_avg_sq" in repr(di.diff(state(1.0, 1e-6), state(1.01, 1.0)))
+
+
 def test_keys_shapes_renames_and_metadata_only(tmp_path):
     one = {"module.w": noise(4), "old": 1, "wide": noise(4), "kind": 2}
     other = {"w": noise(4) + 1, "new": noise(2), "wide": noise(5), "kind": noise(1)}

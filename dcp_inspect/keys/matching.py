@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from dcp_inspect.keys.folding import masked_parts
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight.load import Shape
 
+Shape = tuple[int, ...]
 Parts = tuple[str, ...]
 Edits = tuple[tuple[Parts, Parts], ...]
 
