@@ -103,7 +103,7 @@ def _loose_places(root: Store, listing: Listing) -> list[Place]:
     places = []
     for store, found in ((root, listing), *checkpoints_below(root, listing, True, loose=True)):
         for file in (files := loose_entries(found.files)):
-            is_named = len(files) > 1 or store is root or _told_step(file) is not None
+            is_named = len(files) > 1 or store is root or told_step(file) is not None
             place = _place(root, store.child(file) if is_named else store)
             places.append(replace(place, store=store, file=file))
     return _without_false_steps(places)

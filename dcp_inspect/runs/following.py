@@ -132,7 +132,8 @@ class _Follower:
                 earlier[key] = old
         before = {k: earlier[k][1:] if k in earlier else None for k in (*floating, *lone)}
         found = measure_step(reader, before, self.executor)
-        numbers, errors = plain_numbers(reader, self.executor)
+        beside = () if place.file else reader.side_files()  # a lone file lies beside other steps
+        numbers, errors = plain_numbers(reader, beside, self.executor)
         at, number = len(trail.saves) - 1, len(trail.places) - 1
         for key in floating:
             (series, name), old = self._names[place.part, key], earlier.get(key)

@@ -88,7 +88,7 @@ class History(Paged):
     def steps(self) -> pd.DataFrame:
         """A row for each checkpoint, with whether all that was followed in it could be read."""
         pairs = zip(self._places, self._health, strict=True)
-        return rows_frame(_STEPS, ((p.step, p.name, *told, p.store.location) for p, told in pairs))
+        return rows_frame(_STEPS, ((p.step, p.name, *told, p.location) for p, told in pairs))
 
     @property
     def not_checked(self) -> tuple[str, ...]:

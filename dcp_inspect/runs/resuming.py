@@ -111,7 +111,7 @@ def trackers(root: Store, places: Sequence[Place]) -> Iterator[Tracker]:
                 named = [place for place in inside if _is_named(place, target)]
             else:
                 target, real = os.readlink(links[name]), Path(os.path.realpath(links[name]))
-                named = [p for p in places if Path(p.store.location).resolve().is_relative_to(real)]
+                named = [p for p in places if Path(p.location).resolve().is_relative_to(real)]
             yield Tracker(f"{store.location}/{name}", "/".join((*parent, name)), target, named)
 
 

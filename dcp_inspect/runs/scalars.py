@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from numbers import Real
@@ -27,7 +27,7 @@ def is_learning_rate(key: str) -> bool:
 
 
 def plain_numbers(
-    reader: Reader, executor: Executor | None
+    reader: Reader, side_files: Sequence[str], executor: Executor | None
 ) -> tuple[dict[str, float], list[CheckpointError]]:
     """Those in small objects and in small side files such as common.pt, and what was unreadable."""
     index, found, errors = reader.index, dict[str, float](), []
@@ -41,7 +41,7 @@ def plain_numbers(
                 errors.append(answer)
             else:
                 found |= answer
-    for name in reader.side_files():
+    for name in side_files:
         is_state = name.endswith(".pt") or name == "scheduler.bin"
         if is_state and index.listing[name].size <= MOST_BYTES and not _UNTELLING.search(name):
             with suppress(*UNREADABLE):

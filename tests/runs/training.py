@@ -1,6 +1,7 @@
 """A small language model that really trains, saves as four ranks would, and can be made to fail."""
 
 import math
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -56,6 +57,18 @@ SCHEDULES = {
 }
 
 
+@contextmanager
+def one_thread():
+    """On a busy machine, threads make such small operations a hundred times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
 def train(
     folder,
     fault=None,
