@@ -131,8 +131,8 @@ class Diff(Paged):
     def _matches(self) -> dict[str, str]:
         if not self._counts.keys() >= {"removed", "added"}:
             return {}
-        a = {pair.key: pair.a and pair.a.shape for pair in self._pairs if pair.status != "added"}
-        b = {pair.key: pair.b and pair.b.shape for pair in self._pairs if pair.status != "removed"}
+        a = {p.key: p.a.shape if p.a else None for p in self._pairs if p.status != "added"}
+        b = {p.key: p.b.shape if p.b else None for p in self._pairs if p.status != "removed"}
         return search(KeySet(a, {}), KeySet(b, {})).rename
 
     def _weights(self) -> list[Pair]:
