@@ -75,8 +75,8 @@ export function historyMap(container, data, open, status = null) {
   const stacked = ({ nodes, bottom }) => ((top = bottom), nodes);
   const parts = data.panels.map((panel) => stacked(mapPanel(data, panel, top, step, { watch })));
   parts.push(stacked(mapRates(data, top, step)));
-  const swatch = ([name, color]) => span("faint", html("span", { style: `color: ${color}` }, "■ "), name);
-  const masthead = div("masthead", html("b", {}, data.title), span("faint", "○ anomaly"), data.swatches.map(swatch));
+  const swatch = ([name, color]) => span("faint", html("span", { style: `color: ${color}; margin-left: 1em` }, "■ "), name);
+  const masthead = div("masthead", html("b", {}, data.title), span("faint", "○ anomaly", data.swatches.map(swatch)));
   const drawing = svg("svg", { viewBox: `0 0 ${MAP.width} ${top}` }, parts, outline);
   container.append(widgetRoot("history", masthead, status, div("side", drawing, caption)));
   return { mark };
