@@ -8,8 +8,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
 import dcp_inspect as di
+from dcp_inspect.keys import matching
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight import matching
 from tests import corpus
 from tests.preflight.support import codes, load, message, network, saved, statuses
 
