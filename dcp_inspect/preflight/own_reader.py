@@ -49,8 +49,8 @@ def review_own_reader(load: Load, keys: Sequence[str]) -> Iterator[Explained]:
     with scan(attempt, units, "Looking into items", total, verify=False) as answers:
         errors |= {u.detail: error for u, error in answers if isinstance(error, CheckpointError)}
     alike: dict[tuple[str, str], list[str]] = {}
-    for key, error in errors.items():
-        alike.setdefault(_code_and_fix(error), []).append(key)
+    for key, cause in errors.items():
+        alike.setdefault(_code_and_fix(cause), []).append(key)
     for (code, fix), affected in alike.items():
         message = f"The load raises for {some(affected, 3)}. {errors[affected[0]]}"
         yield explained(code, message, fix, affected, "error")
