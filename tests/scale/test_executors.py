@@ -10,6 +10,7 @@ import torch
 from distributed import Client, LocalCluster
 
 import dcp_inspect as di
+from dcp_inspect import testing
 from dcp_inspect.tasks import run_tasks
 from tests import corpus
 
@@ -76,6 +77,22 @@ def test_results_are_identical_on_dask(client, tmp_path, worker_dies):
     assert files == dask_files and len(files) > 1
     assert len(executor.sizes) >= 6 and max(executor.sizes) < 200_000
     assert (tmp_path / "died").exists() == worker_dies
+
+
+def test_an_edit_runs_on_dask(client, tmp_path):
+    def edited(state):
+        q, k = (state[f"model.layers.0.attn.{name}.weight"] for name in ("wq", "wk"))
+        return {"fused": torch.cat([q, k]).T.half(), "centred": q - k.amax(0) * torch.ones(1)}
+
+    ckpt, executor = di.sample(), client.get_executor()
+    edit, eager = di.open(edited(ckpt.state_dict(flat=True, lazy=True))), ckpt.state_dict(flat=True)
+    exported = edit.export(tmp_path / "out", "dcp", executor=executor).path
+    assert di.diff(exported, edited(eager), executor=executor).equal
+    assert edit.stats(executor=executor).equals(edit.stats())
+    damaged = testing.flip_bit(ckpt, tmp_path / "bad", key="model.layers.0.attn.wk.weight")
+    with pytest.raises(di.DamageError, match="CRC"):
+        bad = di.open(edited(di.open(damaged).state_dict(flat=True, lazy=True)))
+        bad.export(tmp_path / "no", keys="centred", executor=executor)
 
 
 def test_a_pool_that_cannot_redo_a_task_is_not_damage(tmp_path):
