@@ -97,7 +97,9 @@ def _of_learning_rate(key: str, values: Floats, clock: Floats) -> Iterator[Anoma
         following = rates[n + 1] if n + 1 < len(ats) else math.nan
         warming = n - 1 == start or last > earlier
         most = last * (steps[n] / steps[n - 1] if steps[n - 1] else math.inf) if warming else last
-        if last > earlier > 0:
+        if start and n - 1 == start and last < rates[n - 2]:
+            most = math.inf  # a warm-up that began anew has been told
+        elif last > earlier > 0:
             most = max(most, last * last / earlier)
         trend = last
         if last < earlier and steps[n - 1] > steps[n - 2]:
@@ -255,7 +257,7 @@ class _Series:
             slowing = np.nan_to_num(self._rate[at] / self._rate[at - 1], nan=1, posinf=1)
             slowing *= self._rate[at] != 0
             all_moved = (last[1] >= 0.9 * self._numel) & (self._numel > 1) & (slowing > 0.3)
-            due = all_moved | (last[1] * min(1, slowing) ** 2 >= 100)
+            due = all_moved | (last[1] * min(1, slowing) ** 2 >= 30)
             still = differing[:, at] == 0
             yield from self._found(at, still & always & due, "change", 0, last[0])
             hit = idle[:, at] & everywhere & all_moved & (self._numel >= _FEW_VALUES)

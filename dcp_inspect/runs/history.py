@@ -15,7 +15,7 @@ from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.anomalies import Anomaly, find_anomalies
 from dcp_inspect.runs.following import follow
 from dcp_inspect.runs.heat import HeatMap, HeatMeasure, step_text
-from dcp_inspect.runs.scalars import MOST_BYTES
+from dcp_inspect.runs.scalars import MOST_BYTES, is_learning_rate
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, counted, quoted, some
@@ -188,6 +188,9 @@ class History(Paged):
         rank = "" if first.rank is None else f" on rank {first.rank}"
         more = f", and {counted(others, 'more key')} moved" if others else ""
         when = step_text(self._saves[first.at])
+        rates = (one for one in self._anomalies if one.at == first.at and is_learning_rate(one.key))
+        if (rate := next(rates, first)) is not first:
+            caveat = f" The learning rate {rate.text}, which may be the cause.{caveat}"
         return (
             f"FIRST ANOMALY at {when}: {quoted(first.key)} {first.text}{rank}{more}.{caveat}",
             "error",
