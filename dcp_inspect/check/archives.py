@@ -18,13 +18,11 @@ from dcp_inspect.storage.store import Store, files_kept_open
 from dcp_inspect.tasks import run_tasks
 from dcp_inspect.wording import counted
 
-_NO_ROWS = np.empty(0, np.int64)
-
 
 def report_damaged_files(exam: Examination) -> None:
     """What opening them showed. Those that are absent with their rows are told of as any others."""
     for name, error in exam.index.damaged_files.items():
-        rows = exam.file_rows.get(name, _NO_ROWS)
+        rows = exam.rows_in(name)
         if name in exam.listing or not len(rows):
             exam.add(Fault.of(error, name, rows=rows[exam.index.lost_rows(rows)]))
 

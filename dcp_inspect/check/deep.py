@@ -38,6 +38,7 @@ from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import Span, span_crcs
 from dcp_inspect.values.prefetch import PREFETCHED_BYTES
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
@@ -83,10 +84,10 @@ class _Answers:
 
 
 def inspected(
-    exam: Examination, items: Iterable[tuple[int, Item]], total: int, executor: Executor | None
+    reader: Reader, items: Iterable[tuple[int, Item]], total: int, executor: Executor | None
 ) -> Generator[tuple[int, Sound | Flawed], None, None]:
     """The verdict on each numbered item. Those of the largest come last."""
-    units = (Unit([Inspected(exam.reader.located(item))], number) for number, item in items)
+    units = (Unit([Inspected(reader.located(item))], number) for number, item in items)
     large: list[tuple[int, Sound, Span]] = []
     with scan(inspect_item, units, "Checking", total, executor, weight=_weight) as answers:
         for unit, answer in answers:
@@ -100,7 +101,7 @@ def inspected(
                 )
     spans = [span for *_, span in large]
     with progress("Summing", sum(span.length for span in spans)) as advance:
-        crcs = span_crcs(exam.store, spans, executor, advance)
+        crcs = span_crcs(reader.store, spans, executor, advance)
     for (number, sound, _), crc in zip(large, crcs, strict=True):
         wrong = Flawed("checksum-mismatch", WRONG_CRC)
         yield number, sound._replace(crc=crc) if crc == sound.promised else wrong
@@ -122,7 +123,7 @@ def check_items(exam: Examination, executor: Executor | None) -> int:
         rows = left = _rows_to_read(exam)
     items = ((row, exam.item(row)) for row in map(int, left))
     with closing(
-        inspected(exam, items, int(exam.index.file_length[left].sum()), executor)
+        inspected(exam.reader, items, int(exam.index.file_length[left].sum()), executor)
     ) as answers:
         for row, answer in answers:
             found.note(row, answer)

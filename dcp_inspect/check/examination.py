@@ -104,6 +104,9 @@ class Examination:
         """Those of `rows` that no fault has claimed yet."""
         return rows[~self.damaged[rows]]
 
+    def rows_in(self, file: str) -> Ints:
+        return self.file_rows.get(file, np.empty(0, np.int64))
+
     def key(self, row: int) -> str:
         key: str = self.row_keys[self.key_of_row.item(row)]
         return key

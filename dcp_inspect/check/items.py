@@ -17,6 +17,7 @@ from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
+from dcp_inspect.formats.signatures import ZSTD_START
 from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
 from dcp_inspect.storage.checksums import PIECE_BYTES, crc32, joined_crc
@@ -34,7 +35,6 @@ WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was writ
 _STEP_DTYPES = ("float32", "float64", "int32", "int64")
 _ARCHIVE_TRACE = re.compile(rb"\APK|PK\x05\x06|/data\.pkl|/\.data/serialization_id")
 _TRACE_BYTES = 512
-_ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
 class Sound(NamedTuple):
@@ -126,7 +126,7 @@ def is_misplaced(store: Store, item: Item) -> bool:
     try:
         if item.transforms:
             is_zstd = item.transforms[0].startswith("stream.zstd")
-            return is_zstd and stored.read(0, len(_ZSTD_START)) != _ZSTD_START
+            return is_zstd and stored.read(0, len(ZSTD_START)) != ZSTD_START
         if item.dtype:
             return open_chunk(stored, whole=False).spec.dtype != item.dtype
         if object_form(stored) == "archive":

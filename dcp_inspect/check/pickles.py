@@ -7,10 +7,10 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, only
 from dcp_inspect.formats import dtypes, names
+from dcp_inspect.formats.signatures import ZSTD
 from dcp_inspect.formats.torch_records import KNOWN_NAMES, first_flaw, near_miss
 from dcp_inspect.wording import byte_size, quoted, some
 
-_ZSTD = "stream.zstd/1"
 _REWRITE = (
     "Restore it from a copy. Or, if check(deep=True) finds no other error, "
     'ckpt.export(dest, format="dcp") writes the checkpoint anew.'
@@ -60,8 +60,8 @@ def _check_names(exam: Examination, file: str | None) -> None:
             hit[tensor.rows] = f"torch.{tensor.dtype}" == name
         exam.add(Fault("metadata-garbled", what, RESTORE, file=file, rows=np.flatnonzero(hit)))
     for number, transforms in enumerate(index.transform_sets):
-        for name in (name for name in transforms if near_miss(name, [_ZSTD])):
-            what = f"The metadata is damaged: it has {quoted(name)} for '{_ZSTD}'."
+        for name in (name for name in transforms if near_miss(name, [ZSTD])):
+            what = f"The metadata is damaged: it has {quoted(name)} for '{ZSTD}'."
             rows = np.flatnonzero(index.transform == number)
             exam.add(Fault("metadata-garbled", what, RESTORE, file=file, rows=rows))
     if unknown:

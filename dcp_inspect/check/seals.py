@@ -24,7 +24,6 @@ from dcp_inspect.storage.store import Store
 from dcp_inspect.tasks import run_tasks
 from dcp_inspect.wording import quoted, some
 
-_NO_ROWS = np.empty(0, np.int64)
 _FRAMEWORK_FILES = ("common.pt", "meta.pt", "metadata.json")
 """Where Megatron and Lightning keep the rest of a checkpoint."""
 _RESEAL = "If you changed it on purpose, seal again with overwrite=True."
@@ -191,7 +190,7 @@ def _save_id(exam: Examination) -> str | None:
 
 
 def _all_rows(exam: Examination, name: str) -> Ints:
-    return exam.sound(exam.file_rows.get(name, _NO_ROWS))
+    return exam.sound(exam.rows_in(name))
 
 
 def _extents(exam: Examination, rows: Ints) -> tuple[Ints, Ints]:
@@ -221,7 +220,7 @@ def _part_crcs(
     for name, ends in cuts.items():
         starts = np.append(0, ends)[:-1]
         crcs[name], settled = np.full(len(ends), UNKNOWN), np.zeros(len(ends), bool)
-        rows = exam.file_rows.get(name, _NO_ROWS)
+        rows = exam.rows_in(name)
         if len(rows) and len(ends):
             first, last = _extents(exam, rows)
             parts = np.searchsorted(ends, last).clip(max=len(ends) - 1)

@@ -6,6 +6,7 @@ import json
 import re
 from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from dcp_inspect import limits
@@ -13,21 +14,24 @@ from dcp_inspect.check.deep import inspected
 from dcp_inspect.check.examination import LFS_PULL, RESTORE, Examination, Fault
 from dcp_inspect.check.items import Flawed, Sound
 from dcp_inspect.check.seal_file import NAME as SEAL
-from dcp_inspect.errors import DamageError, UnsupportedError
+from dcp_inspect.errors import DamageError, StorageError, UnsupportedError
 from dcp_inspect.formats import names, signatures
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.step_names import is_part, is_part_of
 from dcp_inspect.storage.snapshot import require_unchanged
 from dcp_inspect.storage.store import BLOCK_BYTES, Store, stays_inside
 from dcp_inspect.tasks import run_tasks
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
 
 _Verdict = Flawed | Literal["sound", "unknown", "torch"]
 
 _ALWAYS_TORCH = (".pt", ".pth", ".pth.tar")
 _OFTEN_TORCH = (".bin", ".ckpt", ".pkl")
-# TorchScript and torch.package also write zips named .pt, with other rules.
-_PROGRAM_RECORDS = (b"/constants.pkl", b"/extern_modules")
+# TorchScript, torch.package and torch.export also write zips named .pt, with other rules.
+_PROGRAM_RECORDS = (b"/constants.pkl", b"/extern_modules", b"/archive_format", b"serialized_export")
+_NUMPY_START, _DEFLATED = b"\x93NUMPY", b"\x08\x00"
 _DIRECTORY_BYTES = 2**16
 _PIECE_OF_ANOTHER = re.compile(r"\.(distcp|safetensors|json|bin|ckpt|pkl|pth|pt)(?![a-z]|\.tar$).")
 _MODEL_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
@@ -35,36 +39,70 @@ _NO_ARCHIVE = "it is no whole torch.save archive"
 
 
 def sealed_side_files(exam: Examination) -> list[str]:
-    shown = (name for name in exam.reader.side_files() if not name.startswith("."))
-    return [name for name in shown if name != SEAL and stays_inside(name)]
+    return list(filter(_is_shown, exam.reader.side_files()))
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name != SEAL and stays_inside(name)
 
 
 def check_side_files(exam: Examination, executor: Executor | None) -> None:
     used = {*exam.index.file_names}
     unused = (name for name in filter(names.is_safetensors, exam.listing) if name not in used)
-    files = sorted([*sealed_side_files(exam), *filter(stays_inside, unused)])
-    tasks = [(exam.store, name, exam.listing[name].size) for name in files]
-    verdicts = dict(zip(files, run_tasks(_look_at, tasks, lambda _: 0), strict=True))
+    files = [*sealed_side_files(exam), *filter(stays_inside, unused)]
+    verdicts = _verdicts(exam.reader, files, executor)
+    verdicts |= {f"../{name}": verdict for name, verdict in _of_the_step(exam, executor).items()}
+    for name, flaw in verdicts.items():
+        if isinstance(flaw, Flawed) and flaw.code == "lfs-pointer":
+            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
+            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
+        elif isinstance(flaw, Flawed):
+            what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
+            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))
+    if sound := [name for name in verdicts if verdicts[name] == "sound"]:
+        exam.checked["side-files"] = _side_files(sound)
+    if unknown := [name for name in verdicts if verdicts[name] == "unknown"]:
+        exam.not_checked["side-files"] = f"{_side_files(unknown)}, of no form that can be verified"
+
+
+def _of_the_step(exam: Examination, executor: Executor | None) -> dict[str, _Verdict]:
+    """A step of several checkpoints has its scheduler and RNG states in the folder above."""
+    parent, own = exam.store.parent()
+    if not is_part(own) or exam.index.dialect.shares_folder:
+        return {}
+    try:
+        listing = parent.list()
+    except StorageError:
+        exam.not_checked["step-files"] = "the files in the folder above, which cannot be listed"
+        return {}
+    found = listing.files if listing else {}
+    others = (
+        name for name in found if not name.endswith(".distcp") and not names.is_metadata(name)
+    )
+    files = sorted(filter(_is_shown, others))
+    if is_part_of(parent.parent()[1], own):
+        return _verdicts(
+            Reader(parent, replace(exam.index, listing=found, metadata_files=())), files, executor
+        )
+    if files:
+        exam.not_checked["step-files"] = f"{some(files, 12)} in the folder above"
+    return {}
+
+
+def _verdicts(reader: Reader, files: list[str], executor: Executor | None) -> dict[str, _Verdict]:
+    store, listing = reader.store, reader.index.listing
+    tasks = [(store, name, listing[name].size) for name in sorted(files)]
+    verdicts = dict(zip(sorted(files), run_tasks(_look_at, tasks, lambda _: 0), strict=True))
     saved = [
         Item(name, name, None, 0, size) for _, name, size in tasks if verdicts[name] == "torch"
     ]
     total = sum(item.file_length for item in saved)
-    for number, answer in list(inspected(exam, enumerate(saved), total, executor)):
+    for number, answer in list(inspected(reader, enumerate(saved), total, executor)):
         verdicts[saved[number].key] = _of_torch_file(answer)
-    flawed = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Flawed)}
-    if flawed:  # a trainer may just be writing them
-        require_unchanged(exam.store, {name: exam.listing[name] for name in flawed})
-    for name, flaw in flawed.items():
-        if flaw.code == "lfs-pointer":
-            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
-            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
-        else:
-            what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
-            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))
-    if sound := [name for name in files if verdicts[name] == "sound"]:
-        exam.checked["side-files"] = _side_files(sound)
-    if unknown := [name for name in files if verdicts[name] == "unknown"]:
-        exam.not_checked["side-files"] = f"{_side_files(unknown)}, of no form that can be verified"
+    # A trainer may just be writing them.
+    if flawed := {name: listing[name] for name in files if isinstance(verdicts[name], Flawed)}:
+        require_unchanged(store, flawed)
+    return verdicts
 
 
 def _side_files(files: list[str]) -> str:
@@ -96,6 +134,10 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
         return _safetensors(store, name, size)
     tail = store.read(name, max(0, size - _DIRECTORY_BYTES), _DIRECTORY_BYTES)
     if signatures.is_legacy_torch_save(head) or any(record in tail for record in _PROGRAM_RECORDS):
+        return "unknown"
+    # torch.load also takes an archive that was unpacked and zipped again.
+    is_zipped_again = head[:2] == b"PK" and head[8:10] == _DEFLATED and b"PK\x05\x06" in tail
+    if is_zipped_again or head.startswith(_NUMPY_START):
         return "unknown"
     if signatures.is_torch_save(head) or (named and b"/data.pkl" in tail):
         return "torch"

@@ -17,7 +17,7 @@ from dcp_inspect.cli.common import (
     print_json,
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
-from dcp_inspect.cli.setting import with_values
+from dcp_inspect.cli.setting import replacements
 
 if TYPE_CHECKING:
     from dcp_inspect.export.report import ExportReport
@@ -72,27 +72,29 @@ def register(commands: Commands) -> None:
 
 
 def _export(args: argparse.Namespace) -> int:
+    from dcp_inspect.export.options import ExportOptions, target_dtype
+    from dcp_inspect.export.run import export
+
     checkpoint = opened(args)
-    if args.set:
-        checkpoint = with_values(checkpoint, args)
+    options = ExportOptions(
+        args.format,
+        keys=args.keys,
+        exclude=args.exclude,
+        rename=renaming(args, checkpoint.keys()),
+        dtype=target_dtype(args.dtype),
+        salvage=args.salvage,
+        rank=args.rank,
+        max_shard_size=args.max_shard_size,
+        mesh=args.target_mesh,
+        placements=dict(map(_placement_rule, args.placements)) if args.placements else None,
+        weights_only=args.weights_only,
+        sync=args.sync,
+        like=args.like,
+        replaced=replacements(checkpoint, args) if args.set else {},
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The cast to")  # the report says it
-        report = checkpoint.export(
-            args.dest,
-            args.format,
-            args.keys,
-            renaming(args, checkpoint.keys()),
-            args.dtype,
-            like=args.like,
-            exclude=args.exclude,
-            salvage=args.salvage,
-            rank=args.rank,
-            max_shard_size=args.max_shard_size,
-            mesh=args.target_mesh,
-            placements=dict(map(_placement_rule, args.placements)) if args.placements else None,
-            weights_only=args.weights_only,
-            sync=args.sync,
-        )
+        report = export(checkpoint._reader, args.dest, options, None)
     return _shown(report, args)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 from contextlib import suppress
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import UsageError
@@ -12,20 +13,18 @@ from dcp_inspect.wording import printable, quoted
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
+    from dcp_inspect.values.source import Source
 
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 _PLAIN = (type(None), bool, int, float, str, tuple, list)
 
 
-def with_values(source: Checkpoint, args: argparse.Namespace) -> Checkpoint:
+def replacements(source: Checkpoint, args: argparse.Namespace) -> dict[str, Source | bytes]:
     """Each KEY is a key or a glob of the source. One that would change nothing is an error."""
-    from dcp_inspect import checkpoint
-    from dcp_inspect.keys.selecting import nest
-
     index = source._index
     exported = {*source.keys(args.keys)} - {*(source.keys(args.exclude) if args.exclude else ())}
     exported -= index.objects.keys() if args.format == "safetensors" else set()
-    state = source.state_dict(flat=True, rank=args.rank, lazy=True)
+    replaced: dict[str, Source | bytes] = {}
     for rule in args.set:
         pattern, equals, text = (part.strip() for part in rule.partition("="))
         if not pattern or not equals:
@@ -36,10 +35,24 @@ def with_values(source: Checkpoint, args: argparse.Namespace) -> Checkpoint:
                 "and for a value that is no tensor use --format dcp or torch."
             )
         for key in keys:
-            change = _scalar_like if key in index.tensors else _value_like
-            state[key] = change(key, state[key], text)
-    args.rank = None  # its copies have been chosen
-    return checkpoint.open(nest(state, index.paths))
+            if key in index.tensors and (count := prod(index.tensors[key].shape)) != 1:
+                raise UsageError(
+                    f"{quoted(key)} is a tensor of {count:,} values, and --set changes single "
+                    "ones. Edit state_dict(lazy=True) instead."
+                )
+            change = _scalar_like if key in index.tensors else _object_like
+            replaced[key] = change(key, source.read(key, rank=args.rank), text)
+    return replaced
+
+
+def _object_like(key: str, old: Any, text: str) -> bytes:
+    from dcp_inspect.export.archives import saved_object
+
+    value = _value_like(key, old, text)
+    try:
+        return saved_object(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"{quoted(text)} is no plain value, so --set cannot store it.") from None
 
 
 def _value_like(key: str, old: Any, text: str) -> Any:
@@ -49,8 +62,10 @@ def _value_like(key: str, old: Any, text: str) -> Any:
         new = ast.literal_eval(_JSON_WORDS.get(text, text))
     if type(old) is str:
         return new if new is None or type(new) is str else text
-    if type(old) is float and type(new) is int:
+    if type(old) is float and (type(new) is int or text in ("inf", "-inf")):
         return float(new)
+    if type(old) is int and type(new) is float and new.is_integer():  # as in max_steps=1e5
+        return int(new)
     if type(old) in (tuple, list) and type(new) in (tuple, list):
         return type(old)(new)
     # A setting such as weight_decay=0 is an int only by chance.
@@ -63,16 +78,13 @@ def _value_like(key: str, old: Any, text: str) -> Any:
     )
 
 
-def _scalar_like(key: str, old: Any, text: str) -> Any:
+def _scalar_like(key: str, old: Any, text: str) -> Source:
     import torch
 
-    if old.numel() != 1:
-        raise UsageError(
-            f"{quoted(key)} is a tensor of {old.numel():,} values, and --set changes single ones. "
-            "Edit state_dict(lazy=True) instead."
-        )
+    from dcp_inspect.values.in_memory.tensors import InMemory
+
     value = _value_like(key, before := old.item(), text)
     with suppress(RuntimeError, TypeError):  # too large for the dtype
         if type(value) is type(before):
-            return torch.full(old.shape, value, dtype=old.dtype)
+            return InMemory.of(torch.full(old.shape, value, dtype=old.dtype))
     raise UsageError(f"{quoted(key)} is a {old.dtype} tensor, which cannot hold {quoted(text)}.")

@@ -48,7 +48,8 @@ def dump(value: Any) -> bytes:
             return pickle.BININT1 + bytes([value])
         if 0 <= value < 2**31:
             return pickle.BININT + struct.pack("<i", value)
-        return pickle.LONG1 + struct.pack("<Bq", 8, value)
+        length = max(8, value.bit_length() // 8 + 1)
+        return pickle.LONG1 + bytes([length]) + value.to_bytes(length, "little", signed=True)
     if isinstance(value, float):
         return pickle.BINFLOAT + struct.pack(">d", value)
     if isinstance(value, str):

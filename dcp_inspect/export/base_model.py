@@ -21,10 +21,10 @@ from dcp_inspect.errors import CheckpointError, NotFoundError, StorageError, Usa
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.locate import open_index
-from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.storage.paths import PathLike, store_at
+from dcp_inspect.storage.store import with_subfolders
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, scan
@@ -38,7 +38,10 @@ _NO_COMPANION = re.compile(
 )
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|shared)\.weight")
 # Older releases saved these, and every release computes them afresh.
-_COMPUTED = re.compile(r".*\.(inv_freq|position_ids|masked_bias|attn\.bias|_extra_state)")
+_COMPUTED = re.compile(
+    r".*\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|att(n|ention)\.bias|_extra_state)"
+)
+_LAYER = re.compile(r"(?<![^.])\d+(\..*|$)")  # a layer's number, and what follows it
 _LOADABLE_DTYPES = ("float64", "float32", "bfloat16", "float16")
 _LISTED = 40
 
@@ -70,7 +73,7 @@ class BaseModel:
                 f"`like` takes a model's folder with {_CONFIG} in it, and {self._store.quoted()} "
                 "is none. For a model on the Hub, pass huggingface_hub.snapshot_download(name)."
             )
-        self._files = listing.files
+        self._files = with_subfolders(self._store, listing.files, ["additional_chat_templates/"])
         try:
             self._config = dict(json.loads(self._read(_CONFIG)))
         except (ValueError, TypeError, RecursionError) as error:
@@ -83,18 +86,24 @@ class BaseModel:
         roles = tensor_roles(reader.index)
         keys = [key for key in names if roles.get(key, "optimizer") != "optimizer"]
         plain = {".".join(unwrapped(names[key])): key for key in keys}
+        needed = [key for key in keys if roles[key] == "model" and not _COMPUTED.fullmatch(key)]
+
+        def left_out(fit: _Fit) -> list[str]:
+            used = set(fit.keys.values())
+            return [key for key in needed if key not in used]
+
+        # The base's files lack the second name of a tied weight, which training may have untied.
         fits = []
         for naming in self._namings():
-            fits.append(fit := _fit(naming, plain, reader, roles))
-            if not fit.faults:
+            fits.append(_fit(naming, plain, reader, roles))
+            if not fits[-1].faults and not left_out(fits[-1]):
                 break
-        else:
-            raise self._refusal(min(fits, key=lambda fit: fit.faults) if fits else None, reader)
+        fit = min(fits, key=lambda fit: (fit.faults, len(left_out(fit))), default=None)
+        if fit is None or fit.faults:
+            raise self._refusal(fit, reader)
         if not fit.naming.is_stored:
             self._config.pop("quantization_config", None)
-        used = set(fit.keys.values())
-        others = (key for key in keys if roles[key] == "model" and key not in used)
-        if unused := [key for key in others if not _COMPUTED.fullmatch(key)]:
+        if unused := left_out(fit):
             message = f"The base model has no place for {some(unused, 10)}."
             fix = "If the model needs these, give a base of the class that was trained."
             self.findings.append(CODES.finding("weights-left-out", message, fix))
@@ -234,15 +243,14 @@ def _fit(
     missing = [name for name in naming.shapes if name not in present and name not in naming.tied_to]
     shapes = {name: reader.index.tensors[key].shape for name, key in keys.items()}
     reshaped = [name for name, shape in shapes.items() if shape != naming.shapes[name]]
-    # Without another layer, a bias, a scale or an adapter, it would be another model.
+    # Without another layer, a part of one, a bias, a scale or an adapter, it is another model.
     others = [name for name in inside if name not in wanted and not _COMPUTED.fullmatch(name)]
     modules = {name.rpartition(".")[0] for name in wanted} - {""}
-    folds = fold_keys([*wanted, *others])
-    layers = {at - len(wanted) for f in folds if f.members[0] < len(wanted) for at in f.members}
+    stacks = {_LAYER.sub("#", name) for name in wanted}
     surplus = [
         inside[name]
-        for at, name in enumerate(others)
-        if at in layers or name.rpartition(".")[0] in modules or "lora_" in name
+        for name in others
+        if _LAYER.sub("#", name) in stacks or name.rpartition(".")[0] in modules or "lora_" in name
     ]
     return _Fit(naming, keys, missing, reshaped, surplus)
 

@@ -40,7 +40,7 @@ class ExportedTensor(NamedTuple):
         return prod(self.shape) * dtypes.item_size(self.dtype)
 
 
-class Contents:
+class ExportContents:
     """Decided from the metadata and a check. Keys that fail to copy join `errors` later."""
 
     def __init__(self, reader: Reader, options: ExportOptions, executor: Executor | None) -> None:
@@ -104,7 +104,9 @@ class Contents:
             raise self.survey.lost[key]
         if key in self.reader.index_for(key, self.options.rank).objects:
             return
-        source = self.reader.source(key, rank=self.options.rank)
+        source = self.options.replaced.get(key)
+        if not isinstance(source, Source):
+            source = self.reader.source(key, rank=self.options.rank)
         if source.dtype not in dtypes.NAMES or source.dtype.startswith(("qint", "quint")):
             raise UnsupportedError(
                 f"{quoted(key)} has the dtype {quoted(source.dtype)}, which is quantized or "

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, WorkerError
-from dcp_inspect.export.contents import Contents, ExportedTensor
+from dcp_inspect.export.contents import ExportContents, ExportedTensor
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.item_bytes import ItemBytes
@@ -57,7 +57,7 @@ class LayoutOutdated(Exception):
     """A salvage found damaged tensors after their places were laid out, so it starts again."""
 
 
-class _Stretch(NamedTuple):
+class _Landing(NamedTuple):
     """The part of a band that lies in one target. `box` is within the band."""
 
     target: int
@@ -70,12 +70,12 @@ class _Band(NamedTuple):
     key: str
     dtype: str
     folder: str
-    stretches: list[_Stretch]
+    landings: list[_Landing]
     needs_crcs: bool
 
 
 class _Copied(NamedTuple):
-    sums: list[tuple[int, int]]  # the CRC and the length of each stretch
+    sums: list[tuple[int, int]]  # the CRC and the length of each landing
     overflows: int
     unverified: int
 
@@ -116,7 +116,7 @@ class Output(_OpenFiles):
     """One attempt at filling `folder`, and what it met on the way. `name` is the destination's."""
 
     def __init__(
-        self, contents: Contents, folder: Path, name: str, executor: Executor | None
+        self, contents: ExportContents, folder: Path, name: str, executor: Executor | None
     ) -> None:
         super().__init__(folder)
         self._contents, self._executor = contents, executor
@@ -132,6 +132,7 @@ class Output(_OpenFiles):
     def sound_objects(self) -> Iterator[tuple[str, ItemBytes]]:
         """Each key with its bytes, which are decompressed and verified, but not decoded."""
         contents, rank = self._contents, self._contents.options.rank
+        rewritten = {**contents.optimizers.rewritten, **contents.options.replaced}
         units = [Unit([contents.reader.object(key, rank)], key) for key in contents.objects()]
         total = sum(unit.nbytes for unit in units)
         with scan(_verified_object, units, "Copying objects", total) as answers:
@@ -141,7 +142,7 @@ class Output(_OpenFiles):
                     continue
                 stored, lacks_checksum = answer
                 self.unverified += lacks_checksum
-                if data := contents.optimizers.rewritten.get(unit.detail):
+                if isinstance(data := rewritten.get(unit.detail), bytes):
                     item = stored.item._replace(file_length=len(data), transforms=())
                     stored = ItemBytes(stored.store, item, data)
                 yield unit.detail, stored
@@ -164,9 +165,9 @@ class Output(_OpenFiles):
         if contents.options.dtype:
             torch_dtype(contents.options.dtype)  # threads must not be the first to import torch
         units = (
-            Unit([source], _Band(tensor.key, tensor.dtype, folder, stretches, needs_crcs))
+            Unit([source], _Band(tensor.key, tensor.dtype, folder, landings, needs_crcs))
             for tensor in tensors
-            for source, stretches in _bands(tensor, targets[tensor.key])
+            for source, landings in _bands(tensor, targets[tensor.key])
         )
         crcs = {key: [0] * len(found.boxes) for key, found in targets.items()}
         total = sum(tensor.source.nbytes for tensor in tensors)
@@ -178,7 +179,7 @@ class Output(_OpenFiles):
                     continue
                 self.unverified += answer.unverified
                 self.overflows[key] += answer.overflows
-                for (target, *_), sums in zip(unit.detail.stretches, answer.sums, strict=True):
+                for (target, *_), sums in zip(unit.detail.landings, answer.sums, strict=True):
                     crcs[key][target] = joined_crc(crcs[key][target], *sums)
         if contents.errors.keys() & targets:
             raise LayoutOutdated
@@ -189,30 +190,30 @@ def _verified_object(unit: Unit[StoredObject, str], reading: Reading) -> tuple[I
     return unit.inputs[0].verified_bytes(reading), bool(reading.unverified)
 
 
-def _bands(tensor: ExportedTensor, targets: Targets) -> Iterator[tuple[Source, list[_Stretch]]]:
+def _bands(tensor: ExportedTensor, targets: Targets) -> Iterator[tuple[Source, list[_Landing]]]:
     source = tensor.source
     if not source.nbytes:
         return
     if source.nbytes <= _SMALL_BAND_BYTES or not source.shape:
         places = enumerate(zip(*targets, strict=True))
-        yield source, [_Stretch(number, *place) for number, place in places if all(place[0][1])]
+        yield source, [_Landing(number, *place) for number, place in places if all(place[0][1])]
         return
     ndim, small = len(source.shape), _SMALL_BAND_BYTES // item_size(source.dtype)
     groups = batched_by_weight(cells([source], 1), lambda box: math.prod(box[1]), small)
     boxes = [(g[0][0], (sum(sizes[0] for _, sizes in g), *source.shape[1:])) for g in groups]
-    bands, stretches = Boxes.of(boxes, ndim), [list[_Stretch]() for _ in boxes]
+    bands, landings = Boxes.of(boxes, ndim), [list[_Landing]() for _ in boxes]
     owners, rows, parts = intersect(bands, Boxes.of(targets.boxes, ndim))
     for band, target, part in zip(owners.tolist(), rows.tolist(), parts, strict=True):
         above = (part[0][0] - targets.boxes[target][0][0]) * math.prod(part[1][1:])
         place = targets.files[target], targets.starts[target] + above * item_size(tensor.dtype)
-        stretches[band].append(_Stretch(target, relative(boxes[band][0], part), *place))
-    yield from zip(source.split(bands), stretches, strict=True)
+        landings[band].append(_Landing(target, relative(boxes[band][0], part), *place))
+    yield from zip(source.split(bands), landings, strict=True)
 
 
 def _copy_band(unit: Unit[Source, _Band], reading: Reading) -> _Copied:
     (source,), band = unit.inputs, unit.detail
-    count, overflows = len(band.stretches), 0
-    boxes = Boxes.of([s.box for s in band.stretches], len(source.shape)) if count > 1 else None
+    count, overflows = len(band.landings), 0
+    boxes = Boxes.of([s.box for s in band.landings], len(source.shape)) if count > 1 else None
     sums = [(0, 0)] * count
     with closing(_OpenFiles(band.folder)) as files:
         for slab in row_major_slabs([source]):
@@ -224,8 +225,8 @@ def _copy_band(unit: Unit[Source, _Band], reading: Reading) -> _Copied:
                 overflows += too_large
             for row, part in _divided(values, slab, boxes):
                 data = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
-                stretch, (crc, length) = band.stretches[row], sums[row]
-                files.write(stretch.file, stretch.start + length, data)
+                landing, (crc, length) = band.landings[row], sums[row]
+                files.write(landing.file, landing.start + length, data)
                 sums[row] = crc32(data, crc) if band.needs_crcs else 0, length + len(data)
     return _Copied(sums, overflows, len(reading.unverified))
 

@@ -19,7 +19,7 @@ import numpy as np
 from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.export import archives
 from dcp_inspect.export.archives import Pickled, ZipLayout, call, dump, instance, named
-from dcp_inspect.export.contents import Contents, ExportedTensor
+from dcp_inspect.export.contents import ExportContents, ExportedTensor
 from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.formats import names, recorded
@@ -50,7 +50,7 @@ _RECALL = {name: Pickled(pickle.BINGET + bytes([slot])) for slot, name in enumer
 _KEY_SLOT = bytes([len(_SHARED)])
 
 
-class _Sharding(NamedTuple):
+class _Distribution(NamedTuple):
     holders: Mapping[str, tuple[Boxes, Ints]]  # by key: boxes, which may repeat, and their ranks
     layouts: Mapping[str, Sequence[recorded.RecordedLayout]]  # by key
     ranks: Sequence[int]  # that get a file, which may stay empty
@@ -63,7 +63,7 @@ class _WrittenItem(NamedTuple):
     length: int
 
 
-def write(contents: Contents, output: Output) -> Path:
+def write(contents: ExportContents, output: Output) -> Path:
     mesh, placements = contents.options.mesh, contents.options.placements
     if mesh is None or placements is None:
         sharding = _as_stored(contents)
@@ -116,7 +116,7 @@ def _chunk_archive(dtype: str, sizes: tuple[int, ...]) -> tuple[ZipLayout, int]:
     return layout, layout.length
 
 
-def _as_stored(contents: Contents) -> _Sharding:
+def _as_stored(contents: ExportContents) -> _Distribution:
     index = contents.reader.index
     present = (names.writing_rank(name) or 0 for name in index.listing)
     ranks = {0, *np.maximum(index.file_ranks, 0).tolist()}
@@ -134,10 +134,12 @@ def _as_stored(contents: Contents) -> _Sharding:
         layouts = recorded.decode(index.recorded) if index.recorded else {}
     except CheckpointError:
         layouts = {}  # they only describe the chunks, and `check` reports them
-    return _Sharding(holders, layouts, sorted(ranks))
+    return _Distribution(holders, layouts, sorted(ranks))
 
 
-def _for_mesh(tensors: Sequence[ExportedTensor], mesh: Mesh, given: PlacementsSpec) -> _Sharding:
+def _for_mesh(
+    tensors: Sequence[ExportedTensor], mesh: Mesh, given: PlacementsSpec
+) -> _Distribution:
     placements = resolve_placements(given, {t.name: t.shape for t in tensors}, mesh)
     holders, layouts = {}, {}
     for tensor in tensors:
@@ -150,7 +152,7 @@ def _for_mesh(tensors: Sequence[ExportedTensor], mesh: Mesh, given: PlacementsSp
         holders[tensor.key] = shard_boxes(tensor.shape, mesh.shape, chosen), mesh.ranks.ravel()
         spelled = format_placements(chosen)
         layouts[tensor.key] = [recorded.RecordedLayout(mesh.ranks, mesh.names, spelled)]
-    return _Sharding(holders, layouts, sorted(mesh.ranks.ravel().tolist()))
+    return _Distribution(holders, layouts, sorted(mesh.ranks.ravel().tolist()))
 
 
 def _deduplicated(

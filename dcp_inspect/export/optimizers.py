@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from dcp_inspect.errors import UNREADABLE
@@ -49,7 +51,7 @@ class Optimizers:
         if known and any(names.get(key) != key for key in index.keys):
             self._weight_of = {end: keys[0] for end, keys in _by_ending(self._weights).items()}
             self._follow_in_lists()
-            self._follow_in_keys(index.objects)
+            self._follow_in_keys(reader, rank)
 
     def misfits(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Finding]:
         """`shapes` has the tensors that are exported, by their old keys."""
@@ -61,7 +63,8 @@ class Optimizers:
         recorded = {prefix: optimizer_keys.recorded_names(g) for prefix, g in groups.items()}
         lists = (names for g in groups.values() for group in g.values() for names in group.values())
         wanted = [name for names in lists for name in names if isinstance(name, str)]
-        every_shape, reshaped = set(weights.values()), dict[str, tuple[str, tuple[int, ...], str]]()
+        of_shape, claimed = Counter(weights.values()), Counter[tuple[str, str, tuple[int, ...]]]()
+        reshaped: dict[str, tuple[str, tuple[int, ...], str]] = {}
         for key, shape in shapes.items():
             if not (state := self._new_states.get(self.names[key])):
                 continue
@@ -69,9 +72,11 @@ class Optimizers:
             if state.slot not in _PARAMETER_SHAPED:
                 continue
             if name.isdecimal():
-                # Only a shape that no weight has tells. Flat state never has a weight's shape.
-                if len(shape) > 1 and shape not in every_shape:
-                    reshaped.setdefault(name, (self.names[key], shape, "no weight has that shape"))
+                # Only the count of each shape tells. Flat state never has a weight's shape.
+                claimed[kind := (state.prefix, state.slot, shape)] += 1
+                if len(shape) > 1 and claimed[kind] > of_shape[shape]:
+                    cause = f"no {'further ' * (shape in of_shape)}weight has that shape"
+                    reshaped.setdefault(name, (self.names[key], shape, cause))
                 continue
             wanted.append(name)
             own = [weights[weight] for weight in named.get(_plain(name), ())]
@@ -152,19 +157,29 @@ class Optimizers:
                 )
         return followed
 
-    def _follow_in_keys(self, objects: Collection[str]) -> None:
-        taken = set(self.names.values())
+    def _follow_in_keys(self, reader: Reader, rank: int | None) -> None:
+        @cache
+        def followed(prefix: str, parameter: str) -> str | None:
+            stays = self._weight_of.get(parameter) in self.names
+            is_gone = not stays and self._is_dropped(prefix, parameter, parameter)
+            return None if is_gone else self._new_name(prefix, parameter)
+
+        taken, objects = set(self.names.values()), reader.index.objects
         for key, name in list(self.names.items()):
             old, new = _FLAT_SETTING.fullmatch(key), _FLAT_SETTING.fullmatch(name)
             if not (old and new and key in objects) or old[2] != new[2] or old[2].isdecimal():
                 continue
-            prefix, parameter = old[1].removesuffix("param_groups."), old[2]
-            renamed = f"{new[1]}{self._new_name(prefix, parameter)}{new[3]}"
-            stays = self._weight_of.get(parameter) in self.names
-            if not stays and self._is_dropped(prefix, parameter, parameter):
+            prefix = old[1].removesuffix("param_groups.")
+            if (parameter := followed(prefix, old[2])) is None:
                 del self.names[key]
-            elif renamed not in taken:
+                continue
+            if (renamed := f"{new[1]}{parameter}{new[3]}") not in taken:
                 self.names[key] = renamed
+            if old[3] == ".param_names":
+                with suppress(*UNREADABLE, TypeError):  # copying it will tell, or it is no list
+                    labels = reader.read([key], rank)[key]
+                    kept = [now for label in labels if (now := followed(prefix, label))]
+                    self.rewritten |= {} if kept == labels else {key: archives.saved_object(kept)}
 
     def _is_dropped(self, prefix: str, parameter: str, label: str) -> bool:
         """It goes with its state or, if it has none, with its weight."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Literal, get_args
 
@@ -12,6 +13,7 @@ from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
 from dcp_inspect.keys.selecting import Keys, Rename
 from dcp_inspect.storage.paths import PathLike
+from dcp_inspect.values.source import Source
 from dcp_inspect.wording import quoted, some
 
 Format = Literal["safetensors", "torch", "dcp"]
@@ -50,6 +52,8 @@ class ExportOptions:
     weights_only: bool = True
     sync: bool = False
     like: PathLike | None = None
+    replaced: Mapping[str, Source | bytes] = field(default_factory=dict)
+    """By key, what stands in for a tensor of the same shape, or for an object's stored bytes."""
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:

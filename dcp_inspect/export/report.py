@@ -12,7 +12,7 @@ from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.contents import Contents, damage_code
+from dcp_inspect.export.contents import ExportContents, damage_code
 from dcp_inspect.export.copying import Output
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.keys.roles import share_by_role
@@ -39,11 +39,18 @@ class ExportReport(Report):
     """
 
     def __init__(
-        self, contents: Contents, output: Output, path: Path, label: str, leftovers: Sequence[Path]
+        self,
+        contents: ExportContents,
+        output: Output,
+        path: Path,
+        label: str,
+        leftovers: Sequence[Path],
     ) -> None:
         reader, survey = contents.reader, contents.survey
-        files = sorted(path.iterdir()) if path.is_dir() else [path]
-        self._path, self._files = path, {file.name: file.stat().st_size for file in files}
+        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+        folder = path if path.is_dir() else path.parent
+        self._path = path
+        self._files = {str(file.relative_to(folder)): file.stat().st_size for file in files}
         kinds = {tensor.key: (tensor.shape, tensor.dtype) for tensor in contents.tensors()}
         self._keys = [
             (key, name, *kinds.get(key, (None, None)))
@@ -126,7 +133,7 @@ class ExportReport(Report):
         return replace(page, headline=headline, facts=[*kept, *page.facts])
 
 
-def _left_out(contents: Contents, side_files: Sequence[str]) -> Iterator[tuple[str, ...]]:
+def _left_out(contents: ExportContents, side_files: Sequence[str]) -> Iterator[tuple[str, ...]]:
     for key in contents.names:
         if error := contents.errors.get(key):
             kind = "object" if key in contents.reader.index.objects else "tensor"
@@ -139,7 +146,7 @@ def _left_out(contents: Contents, side_files: Sequence[str]) -> Iterator[tuple[s
         yield name, "file", "side-files-left-out", "It lies beside the checkpoint's own files."
 
 
-def _losses(contents: Contents) -> Iterator[Finding]:
+def _losses(contents: ExportContents) -> Iterator[Finding]:
     for key in contents.names:
         if error := contents.errors.get(key):
             fix = "Take this key from another checkpoint, or initialise it afresh."
@@ -153,7 +160,7 @@ def _losses(contents: Contents) -> Iterator[Finding]:
         )
 
 
-def _casts(contents: Contents, output: Output) -> Iterator[Finding]:
+def _casts(contents: ExportContents, output: Output) -> Iterator[Finding]:
     cast = [tensor for tensor in contents.tensors() if tensor.dtype != tensor.source.dtype]
     for tensor in cast:
         if count := output.overflows[tensor.key]:
@@ -173,7 +180,7 @@ def _casts(contents: Contents, output: Output) -> Iterator[Finding]:
         )
 
 
-def _unscaled(contents: Contents) -> Iterator[Finding]:
+def _unscaled(contents: ExportContents) -> Iterator[Finding]:
     exported = {tensor.key: tensor for tensor in contents.tensors()}
 
     def is_changed(key: str) -> bool:
@@ -193,7 +200,7 @@ def _unscaled(contents: Contents) -> Iterator[Finding]:
             )
 
 
-def _omissions(contents: Contents, side_files: Sequence[str]) -> Iterator[Finding]:
+def _omissions(contents: ExportContents, side_files: Sequence[str]) -> Iterator[Finding]:
     if objects := contents.not_carried:
         yield CODES.finding(
             "objects-left-out",

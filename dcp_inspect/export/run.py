@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from dcp_inspect.export import dcp_writer, destination, safetensors_writer, torch_writer
-from dcp_inspect.export.contents import Contents
+from dcp_inspect.export.contents import ExportContents
 from dcp_inspect.export.copying import LayoutOutdated, Output
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.export.report import ExportReport
@@ -29,7 +29,7 @@ def export(
     reader: Reader, dest: PathLike, options: ExportOptions, executor: Executor | None
 ) -> ExportReport:
     path, label = destination.resolve_destination(dest, reader.stores())
-    contents = Contents(reader, options, executor)
+    contents = ExportContents(reader, options, executor)
     leftovers = destination.leftovers(path)
     with destination.work_folder(path, label) as work:
         destination.require_space(work, sum(tensor.nbytes for tensor in contents.tensors()))
@@ -43,7 +43,7 @@ def export(
 
 
 def _write_what_reads(
-    contents: Contents, folder: Path, name: str, executor: Executor | None
+    contents: ExportContents, folder: Path, name: str, executor: Executor | None
 ) -> tuple[Output, Path]:
     """A salvage writes twice only if it meets damage that the check did not show."""
     while True:

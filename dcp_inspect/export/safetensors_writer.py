@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError, UsageError
-from dcp_inspect.export.contents import Contents, ExportedTensor
+from dcp_inspect.export.contents import ExportContents, ExportedTensor
 from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.formats import dtypes, names
@@ -21,7 +21,7 @@ _METADATA_KEY = "__metadata__"
 _LARGEST_HEADER = min(100_000_000, limits.HEADER_BYTES)  # the first is the library's limit
 
 
-def write(contents: Contents, output: Output) -> Path:
+def write(contents: ExportContents, output: Output) -> Path:
     tensors = contents.tensors()
     _require_storable(tensors)
     if output.name.lower().endswith(".safetensors"):
@@ -49,6 +49,7 @@ def write(contents: Contents, output: Output) -> Path:
     (output.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
     if contents.base:
         for name, data in contents.base.companions([(t.dtype, t.shape) for t in tensors]):
+            (output.folder / name).parent.mkdir(exist_ok=True)
             (output.folder / name).write_bytes(data)
     return output.folder
 

@@ -8,7 +8,7 @@ from dcp_inspect.errors import UNREADABLE, UnsupportedError
 from dcp_inspect.export import archives
 from dcp_inspect.export.archives import Pickled, ZipLayout
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.contents import Contents
+from dcp_inspect.export.contents import ExportContents
 from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.splicing import Spliced, splice
@@ -22,7 +22,7 @@ _FILE = "state.pt"
 _LARGEST_BYTES = 2**31 - 1
 
 
-def write(contents: Contents, output: Output) -> Path:
+def write(contents: ExportContents, output: Output) -> Path:
     output.create(_FILE)
     layout = ZipLayout(archives.TORCH_RECORDS)
     values: dict[str, Pickled] = {}  # by new name

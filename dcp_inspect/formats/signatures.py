@@ -2,6 +2,7 @@
 
 from dcp_inspect.errors import DamageError
 
+ZSTD, ZSTD_START = "stream.zstd/1", b"\x28\xb5\x2f\xfd"
 POINTER_BYTES = 1024
 """No Git LFS pointer is larger."""
 
@@ -28,5 +29,5 @@ def is_torch_save(head: bytes) -> bool:
 
 def is_packed(head: bytes) -> bool:
     """A zip, gzip, zstd, xz or tar archive."""
-    magics = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+    magics = (b"PK\x03\x04", b"\x1f\x8b", ZSTD_START, b"\xfd7zXZ")
     return head.startswith(magics) or head[257:262] == b"ustar"

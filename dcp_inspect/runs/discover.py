@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -13,41 +13,11 @@ from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import is_checkpoint, loose_entries
 from dcp_inspect.formats.locate import checkpoints_below
+from dcp_inspect.formats.step_names import find_step, is_part, told_epoch, told_step
 from dcp_inspect.storage.store import Listing, Store
 from dcp_inspect.wording import some
 
 Folders = tuple[str, ...]
-
-_NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,3})?[km](?![a-z])|[0-9]{1,18}(?![0-9]))"
-_FACTORS = {"k": 1_000, "m": 1_000_000}
-_WORD_START = r"(?<![a-z])"
-# Most telling first, so that "epoch=1-step=100" is step 100.
-_TELLING = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"(?:steps?|iter(?:ation)?s?|updates?)[-_= ]?{_NUMBER}",
-        rf"(?<![0-9]){_NUMBER}[-_ ]?(?:steps?|iters?)(?![a-z])",
-        rf"{_WORD_START}ba{_NUMBER}(?![a-z])",
-        rf"(?:checkpoint|ckpt|chkpt|snapshot)s?[-_=. ]?{_NUMBER}",
-        rf"^{_NUMBER}(?:\.[a-z]+)?$",
-        rf"{_WORD_START}(?:epoch|ep)[-_=]?{_NUMBER}",
-    )
-]
-_EPOCH = _TELLING[-1]
-_LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?:\.[a-z]+)?$")
-# Eight bare digits may be a step, so a date needs separators or a time.
-_TIME = r"[-_ t]?(?:[-_:.]?[0-9]{2}){2,3}"
-_DATE = rf"(?<![0-9])20\d\d(?:[-_.][01]\d[-_.][0-3]\d(?:{_TIME})?|\d{{4}}(?=\D){_TIME})"
-# Numbers at the end of a name that are no step: a date and time, a metric, or a precision.
-_NO_STEP = re.compile(
-    rf"(?:{_DATE}|(?<![a-z0-9])[a-z_]{{0,20}}[-=]?[0-9]{{1,9}}\.[0-9]+|(?:fp|bf|int)(?:8|16|32))"
-    r"(?:\.[a-z]+)?$",
-    re.IGNORECASE,
-)
-# Accelerate numbers the models and optimizers of one step.
-_PART = re.compile(
-    r"(pytorch_model(_fsdp)?|optimizer)(_[0-9]{1,2})?|model|optim|weights|dcp|state|sharded"
-)
 
 
 @dataclass(frozen=True)
@@ -138,7 +108,7 @@ def _no_folder(root: Store) -> Exception:
 
 def _in_order(places: list[Place]) -> list[Place]:
     """By epoch first if every step has one, since steps may then start again in each."""
-    epochs = {p.name: _epoch(p.save) for p in places if p.step is not None}
+    epochs = {p.name: told_epoch(p.save) for p in places if p.step is not None}
     by_epoch = None not in epochs.values()
 
     def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
@@ -211,46 +181,10 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
                 yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")
 
 
-def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
-    """The position of the folder that names a step, and that step. The innermost one wins."""
-    named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
-    for at, name in named:
-        if (step := told_step(name)) is not None:
-            # Hugging Face's trainer has DeepSpeed save into checkpoint-9/global_step9.
-            is_repeated = (
-                at and name.startswith("global_step") and told_step(folders[at - 1]) == step
-            )
-            return at - bool(is_repeated), step
-    for at, name in named[:1]:
-        if found := _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ ")):
-            return at, int(found[1])
-    return None
-
-
 def _own_step(root: Store) -> int | None:
     """Of a folder that was given by itself, whose other ancestors may be called anything."""
     folders = os.path.normpath(root.location).split(os.sep)
     return told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
-
-
-def told_step(name: str) -> int | None:
-    name = _NO_STEP.sub("", name) if re.search(_DATE + "$", name, re.IGNORECASE) else name
-    return next((_number(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
-
-
-def _number(text: str) -> int:
-    factor = _FACTORS.get(text[-1].lower())
-    return round(float(text[:-1]) * factor) if factor else int(text)
-
-
-def _epoch(folders: Sequence[str]) -> int | None:
-    found = _EPOCH.search("/".join(folders))
-    return _number(found[1]) if found else None
-
-
-def is_part(name: str) -> bool:
-    """Whether this names one of a step's checkpoints, and not the step."""
-    return _PART.fullmatch(name) is not None
 
 
 def _scheme(name: str) -> str:

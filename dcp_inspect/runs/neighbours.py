@@ -8,7 +8,8 @@ from contextlib import suppress
 from dcp_inspect.check import examine
 from dcp_inspect.errors import UNREADABLE, NotFoundError
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
-from dcp_inspect.runs.discover import below, find_step, is_part, last_written
+from dcp_inspect.formats.step_names import find_step, is_part
+from dcp_inspect.runs.discover import below, last_written
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.reader import Reader
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dcp_inspect.findings import Finding
+from dcp_inspect.formats.step_names import told_step
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.runs.codes import CODES
-from dcp_inspect.runs.discover import Place, below, told_step
+from dcp_inspect.runs.discover import Place, below
 from dcp_inspect.storage.store import Listing, LocalStore, Store
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted, some

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from urllib.parse import unquote
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 
 from dcp_inspect.errors import MissingExtraError, NotFoundError, StorageError, UsageError
 from dcp_inspect.storage.store import FileInfo, Listing, Range, Store, with_subfolders
@@ -203,9 +204,10 @@ class RemoteStore(Store):
         return [next(found) if length else b"" for _, length in ranges]
 
     def _fetch_one(self, path: str, start: int, end: int) -> Any:
+        # These filesystems open a file for it, which reads megabytes ahead, as only a cache should.
+        options = {} if isinstance(self.filesystem, CachingFileSystem) else {"cache_type": "none"}
         try:
-            # These filesystems open a file for it, which would read megabytes ahead.
-            return self.filesystem.cat_file(path, start, end, cache_type="none")
+            return self.filesystem.cat_file(path, start, end, **options)
         except Exception as error:  # each filesystem has its own exceptions
             return error
 

@@ -195,6 +195,17 @@ def test_items_that_changed_places_are_withheld(order, moved, shape, tmp_path):
         ckpt.read(moved.split()[0])
 
 
+def test_small_tensors_that_moved_put_the_order_in_doubt(tmp_path):
+    torch.manual_seed(0)
+    steady = {key: torch.randn(8) for key in "ab"}
+    for step, order in ((1, "abxy"), (2, "bayx")):
+        values = steady | {key: torch.randn(9) for key in "xy"}
+        path = corpus.save({key: values[key] for key in order}, tmp_path / f"step_{step}")
+    (path / ".metadata").unlink()
+    report = di.recover(path).check()
+    assert not report.intact_keys and "changed places" in "".join(report.findings.message)
+
+
 def test_no_permutation_of_a_real_run_is_called_proven(trained):
     rng = random.Random(0)
     states = [di.open(trained / f"step_{step}").state_dict(flat=True) for step in STEPS]

@@ -5,6 +5,7 @@ import re
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -57,6 +58,17 @@ def test_other_files_are_listed_and_are_no_faults(trainer, new):
     for name, data in others.items():
         (path / name).write_bytes(data)
     torch.save([1], path / "old.pt", _use_new_zipfile_serialization=False)
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), path / "aot.pt2")
+    (path / "aot.pt2").rename(path / "aot.pt")
+    with open(path / "array.pt", "wb") as file:
+        np.save(file, np.ones(3))
+    with (
+        zipfile.ZipFile(path / "optimizer.pt") as old,
+        zipfile.ZipFile(path / "zipped.pt", "w", zipfile.ZIP_DEFLATED) as zipped,
+    ):
+        for name in old.namelist():
+            zipped.writestr(name, old.read(name))
+    assert torch.load(path / "zipped.pt")["exp_avg"].all()
     with zipfile.ZipFile(path / "script.pt", "w", zipfile.ZIP_DEFLATED) as script:
         script.writestr("script/data.pkl", b"")
         script.writestr("script/constants.pkl", b"")
@@ -67,7 +79,20 @@ def test_other_files_are_listed_and_are_no_faults(trainer, new):
         for texts in (report.checked, report.not_checked)
     )
     assert checked == {*VERIFIED, "log.json"}
-    assert unchecked == {*others, "old.pt", "script.pt"}
+    assert unchecked == {*others, "old.pt", "script.pt", "aot.pt", "array.pt", "zipped.pt"}
+
+
+@pytest.mark.parametrize("part", ["run/final/optimizer_0", "run/step_9/model", "home/model"])
+def test_the_files_of_a_step_lie_above_its_parts(part, step10, tmp_path):
+    (step := (tmp_path / part).parent).mkdir(parents=True)
+    path, is_step = testing.copy(step10, tmp_path / part), part.startswith("run")
+    torch.save({"last_epoch": torch.ones(999)}, step / "scheduler.bin")
+    report = check(path, deep=True)
+    assert report.ok
+    assert "scheduler.bin" in "".join(report.checked if is_step else report.not_checked)
+    os.truncate(step / "scheduler.bin", 999)
+    assert codes(check(path, deep=True)) == ["side-file-damaged"] * is_step
+    assert (di.scan(step.parent, deep=True).newest_sound is None) == is_step
 
 
 def split(file, suffixes):

@@ -101,6 +101,24 @@ def test_a_set_that_would_mislead_is_refused(options, words, capsys):
     assert words in capsys.readouterr().err and not os.listdir()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("format", ["dcp", "torch"])
+def test_set_reads_only_what_it_changes(format, tmp_path):
+    state = {"steps": 5, "clip": 1.0, "seed": 1, "odd": b"x" * 999, "w": torch.ones(2)}
+    file = corpus.save(state, tmp_path / "ckpt") / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(b"x" * 9, b"y" * 9))
+    rules = ["--set=steps=1e5", "--set=clip=inf", f"--set=seed={2**64 - 1}"]
+    assert main(["export", "ckpt", "out", "--format", format, "--salvage", *rules]) == 1
+    expected = {"steps": 100_000, "clip": float("inf"), "seed": 2**64 - 1, "w": torch.ones(2)}
+    assert repr(di.open("out").state_dict()) == repr(expected)
+
+
+def test_set_on_a_torch_file():
+    torch.save({"lr": 0.5, "step": torch.tensor(3), "deep": [torch.ones(2)]}, "in.pt")
+    assert main(["export", "in.pt", "out", "--format=torch", "--set=lr=2", "--set=step=0"]) == 0
+    assert repr(torch.load("out")) == "{'lr': 2.0, 'step': tensor(0), 'deep': [tensor([1., 1.])]}"
+
+
 def test_an_export_without_a_cast_imports_neither_torch_nor_pandas():
     script = """
 import sys

@@ -38,6 +38,8 @@ def bases(tmp_path_factory):
         build(kind, 0).bfloat16().save_pretrained(folder / kind)
         for name in ("tokenizer.json", "chat_template.jinja", "trainer_state.json", "README.md"):
             (folder / kind / name).write_text(f'"{name}"')
+        (folder / kind / "additional_chat_templates").mkdir()
+        (folder / kind / "additional_chat_templates" / "tools.jinja").write_text("tools")
     return folder
 
 
@@ -53,8 +55,7 @@ def saved(weights, folder, **others):
 
 
 def assert_loads_as(path, model):
-    auto = transformers.AutoModelForCausalLM
-    loaded, info = auto.from_pretrained(path, dtype="auto", output_loading_info=True)
+    loaded, info = type(model).from_pretrained(path, dtype="auto", output_loading_info=True)
     assert not any(info.values()) and loaded.dtype == model.dtype
     tokens = torch.tensor([[1, 5, 9, 33]])
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
@@ -75,7 +76,9 @@ def test_logits_are_those_of_the_trained_model(kind, bases, tmp_path):
         "generation_config.json",
         "tokenizer.json",
         "chat_template.jinja",
+        "additional_chat_templates",
     }
+    assert report.to_dict()["files"]["additional_chat_templates/tools.jinja"] == 5
 
 
 def test_the_command_casts_and_configures_that(bases, tmp_path):
@@ -114,6 +117,24 @@ def test_a_head_that_training_untied_is_kept(bases, tmp_path):
     report = saved(model.state_dict(), tmp_path).export(tmp_path / "hf", like=bases / "tied")
     assert list(report.findings.code) == ["weights-untied"]
     assert_loads_as(report.path, model)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPTNeoXForCausalLM"])
+def test_ties_that_the_bases_files_do_not_show(name, tied, tmp_path):
+    cls = getattr(transformers, name)
+    cls(cls.config_class(**SMALL, tie_word_embeddings=True)).save_pretrained(tmp_path / "base")
+    model = cls(cls.config_class(**SMALL, tie_word_embeddings=tied)).eval()
+    report = saved(model.state_dict(), tmp_path).export(tmp_path / "hf", like=tmp_path / "base")
+    assert list(report.findings.code) == ["weights-untied"] * (not tied)
+    assert_loads_as(report.path, model)
+
+
+def test_a_further_part_of_a_layer_is_refused(bases, tmp_path):
+    norm = {"model.layers.0.self_attn.q_norm.weight": torch.ones(8)}
+    ckpt = saved(build("dense", 1).state_dict() | norm, tmp_path)
+    with pytest.raises(di.CheckpointError, match=r"no place in it: .*q_norm"):
+        ckpt.export(tmp_path / "hf", like=bases / "dense")
 
 
 def test_a_tie_that_was_saved_only_as_the_head(bases, tmp_path):

@@ -59,6 +59,7 @@ def assert_steps_alike(job, expected):
 
 
 VARIANTS = [{}, {"kind": "stateless"}, {"flat": True}, {"named": True}]
+VARIANTS += [{"flat": True, "named": True}]
 
 
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
@@ -140,6 +141,16 @@ def test_numbered_state_is_dropped_from_its_group(tmp_path):
 def test_state_without_its_weight_is_pointed_out(options, code, words, tmp_path):
     findings = trained(tmp_path)[0].export(tmp_path / "new", "dcp", **options).findings
     assert list(findings.code) == [code] * bool(code) and words in "".join(findings.message)
+
+
+def test_numbered_state_of_a_dropped_layer_is_pointed_out(tmp_path):
+    job = Job()
+    job.step()
+    state = {"model": job.model.state_dict(), "optim": job.optimizer.state_dict()}
+    ckpt = di.open(corpus.save(state, tmp_path / "ckpt"))
+    assert ckpt.export(tmp_path / "all", "dcp").findings.empty
+    report = ckpt.export(tmp_path / "new", "dcp", exclude="*layers.1.*")
+    assert list(report.findings.code) == ["optimizer-misfit"]
 
 
 def test_an_edit_that_fuses_only_the_weights_is_pointed_out(tmp_path):

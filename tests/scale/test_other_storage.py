@@ -202,6 +202,12 @@ def test_a_path_in_an_archive_opens_again(url, tmp_path):
     assert torch.equal(di.open(path).read("rows"), EXPECTED)
 
 
+@pytest.mark.parametrize("cache", ["blockcache", "filecache", "simplecache"])
+def test_reading_through_a_cache(cache):
+    ckpt = di.open(f"{cache}::file://{corpus.path('thread_count_2')}")
+    assert torch.equal(ckpt.read("rows"), EXPECTED) and ckpt.check(deep=True).ok
+
+
 def test_data_files_under_prefixes_belong_to_their_checkpoint(tmp_path):
     folder = Path(shutil.copytree(corpus.path("thread_count_2"), tmp_path / "run" / "step_1"))
     moved = {name: f"0{name[2]}/epoch_5/optimizer{name}" for name in FILES if name[0] == "_"}

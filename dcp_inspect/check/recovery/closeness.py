@@ -32,7 +32,6 @@ class Placing(NamedTuple):
 
     proven: Mask
     belongs_at: Ints  # the other place whose predecessor it clearly continues, or -1
-    by_pattern: Mask  # whether that is known from a pattern, which chance does not produce
 
 
 class _Nearest(NamedTuple):
@@ -50,16 +49,16 @@ def placing(found: Samples, before: Samples, contents: Ints) -> Placing:
     `contents` is equal for items with equal bytes, whose places it does not matter to tell apart.
     """
     count = len(found)
-    result = Placing(np.zeros(count, bool), np.full(count, -1), np.zeros(count, bool))
+    result = Placing(np.zeros(count, bool), np.full(count, -1))
     # A place that is settled is no longer a rival for the others.
     for _ in range(_ROUNDS):
         left = np.flatnonzero(~result.proven)
         places = np.append(left, np.arange(count, len(before)))
         # Equal items in all the places that are left cannot be in the wrong ones.
         if len(set(contents[left].tolist())) <= 1 and (len(left) != 1 or len(places) == 1):
-            return Placing(np.ones(count, bool), np.full(count, -1), np.zeros(count, bool))
-        proven, belongs_at, by_pattern = _round(found[left], before[places], contents[left])
-        result.proven[left], result.by_pattern[left] = proven, by_pattern
+            return Placing(np.ones(count, bool), np.full(count, -1))
+        proven, belongs_at = _round(found[left], before[places], contents[left])
+        result.proven[left] = proven
         result.belongs_at[left] = np.where(belongs_at < 0, -1, places[belongs_at])
         if not proven.any():
             break
@@ -78,7 +77,6 @@ def _round(found: Samples, before: Samples, contents: Ints) -> Placing:
     # Where one item fits another's place better than its own, neither place is certain.
     proven &= ~np.isin(places, values.rival_place[values.rival < closer * values.own])
     belongs_at = _cycles(np.where(values.rival < closer * values.own, values.rival_place, -1))
-    by_pattern = np.zeros(count, bool)
     if width >= PATTERN_ELEMENTS:
         # Here a distance is 1 minus the correlation.
         shapes = _nearest(_patterns(found), _patterns(before), contents, lambda a, b: 1 - a @ b.T)
@@ -93,7 +91,7 @@ def _round(found: Samples, before: Samples, contents: Ints) -> Placing:
         by_pattern &= ~proven & ~taken
         belongs_at = np.where(by_pattern, shapes.rival_place, belongs_at)
     belongs_at[proven] = -1
-    return Placing(proven, belongs_at, by_pattern)
+    return Placing(proven, belongs_at)
 
 
 def _nearest(

@@ -144,7 +144,8 @@ def _weigh_group(
         evidence.unproven[here] |= ~result.proven
         moves = zip(here, result.belongs_at.tolist(), strict=True)
         evidence.moved |= {row: places[place] for row, place in moves if place >= 0}
-        evidence.has_moved_tensors |= bool(result.by_pattern.any())
+        is_tensor = before.item(here[0]).dtype is not None
+        evidence.has_moved_tensors |= is_tensor and bool((result.belongs_at >= 0).any())
     proven = len(new) - int(evidence.unproven[list(new)].sum())
     evidence.rivals += len(new)
     evidence.proven += proven

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dcp_inspect.formats.signatures import ZSTD, ZSTD_START
 from dcp_inspect.formats.torchzip.archive import END, END64, END64_LOCATOR
 from dcp_inspect.storage.store import Store
 
-ZSTD = ("stream.zstd/1",)
-
-_ZIP_START, _ZIP_END, _ZSTD_START = b"PK\x03\x04", b"PK\x05\x06", b"\x28\xb5\x2f\xfd"
+_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ENDING_BYTES = END64.size + END64_LOCATOR.size + END.size
 _LARGEST_WINDOW = 2**22
 
 
 class FoundItem(NamedTuple):
-    offset: int
     length: int
     transforms: tuple[str, ...]
 
@@ -28,13 +26,13 @@ class DataFile:
     def item_at(self, start: int, guess: int) -> FoundItem | None:
         """None if no whole item begins there. `guess` is the length that it had before."""
         if self._ends_archive(start, start + guess):
-            return FoundItem(start, guess, ())
+            return FoundItem(guess, ())
         magic = self._read(start, 4)
-        if magic == _ZSTD_START:
+        if magic == ZSTD_START:
             end = self._frame_end(start)
-            return FoundItem(start, end - start, ZSTD) if end else None
+            return FoundItem(end - start, (ZSTD,)) if end else None
         end = self._archive_end(start) if magic == _ZIP_START else None
-        return FoundItem(start, end - start, ()) if end else None
+        return FoundItem(end - start, ()) if end else None
 
     def _ends_archive(self, start: int, end: int) -> bool:
         """A zip's last record says how long the zip is, so one inside a value is passed over."""
