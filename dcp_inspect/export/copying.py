@@ -143,7 +143,7 @@ class Output(_OpenFiles):
                 stored, lacks_checksum = answer
                 self.unverified += lacks_checksum
                 if isinstance(data := rewritten.get(unit.detail), bytes):
-                    item = stored.item._replace(file_length=len(data), transforms=())
+                    item = stored.item._replace(file_length=len(data), transforms=(), inside=None)
                     stored = ItemBytes(stored.store, item, data)
                 yield unit.detail, stored
 

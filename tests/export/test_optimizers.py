@@ -72,6 +72,15 @@ def test_a_renamed_copy_resumes(options, tmp_path):
     assert_steps_alike(Job("blocks", lr=9, **options).resume(report.path), expected)
 
 
+def test_the_groups_of_a_torch_file_follow_too(tmp_path):
+    ckpt, expected = trained(tmp_path)
+    torch.save(ckpt.state_dict(), file := tmp_path / "state.pt")
+    report = di.open(file).export(
+        tmp_path / "new", "dcp", rename=lambda k: k.replace("layers", "h")
+    )
+    assert_steps_alike(Job("h", lr=9).resume(report.path), expected)
+
+
 def test_preflights_rename_repairs_for_good(tmp_path):
     ckpt, expected = trained(tmp_path)
     rename = ckpt.preflight(Job("blocks").state()).rename
