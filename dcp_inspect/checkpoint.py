@@ -6,6 +6,7 @@ Most imports are inside the methods, so that opening loads neither torch nor mat
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -19,6 +20,16 @@ from dcp_inspect.export.options import ExportOptions, Format, target_dtype
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import find_folder, open_index
 from dcp_inspect.geometry.mesh import MeshSpec
+from dcp_inspect.geometry.placements import PlacementsSpec
+from dcp_inspect.hints import (
+    Axes,
+    DataFrame,
+    DefaultLoadPlanner,
+    Figure,
+    StorageReader,
+    TorchDtype,
+    deferred,
+)
 from dcp_inspect.keys.selecting import Keys, Rename, nest, select
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore, Store
@@ -26,30 +37,35 @@ from dcp_inspect.values.reader import Reader, StoredTensor
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    import pandas as pd
-    import torch
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
-
     from dcp_inspect.catalog.load_plan import LoadPlan
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.compare.diff import Diff
     from dcp_inspect.export.report import ExportReport
-    from dcp_inspect.geometry.placements import PlacementsSpec
     from dcp_inspect.preflight.report import PreflightReport
     from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.viewer.content import ViewerContent
     from dcp_inspect.viewer.explorer import Viewer
+else:
+    CheckReport = deferred("dcp_inspect", "CheckReport")
+    Diff = deferred("dcp_inspect", "Diff")
+    ExportReport = deferred("dcp_inspect", "ExportReport")
+    History = deferred("dcp_inspect", "History")
+    LoadPlan = deferred("dcp_inspect", "LoadPlan")
+    PreflightReport = deferred("dcp_inspect", "PreflightReport")
+    Scan = deferred("dcp_inspect", "Scan")
+    Viewer = deferred("dcp_inspect", "Viewer")
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample_checkpoint"
 
 
 class Checkpoint:
-    """An open checkpoint; get one from `open`. Properties use only the metadata."""
+    """An open checkpoint; get one from `open`. Properties use only the metadata.
+
+    ckpt = di.open("runs/step_1000")
+    ckpt.tensors
+    ckpt["model.embed.weight"][10:20, ::2]  # reads only this slice
+    """
 
     def __init__(self, store: Store, index: Index, mesh: MeshSpec | None = None) -> None:
         self._store, self._index = store, index
@@ -70,27 +86,27 @@ class Checkpoint:
         return self._index.world_size
 
     @property
-    def tensors(self) -> pd.DataFrame:
+    def tensors(self) -> DataFrame:
         """A row for each tensor, with its likeliest mesh and placements and their evidence."""
         return self._inventory.tensors()
 
     @property
-    def shards(self) -> pd.DataFrame:
+    def shards(self) -> DataFrame:
         """A row for each stored chunk: its writing rank, its box and where its bytes are."""
         return self._inventory.shards()
 
     @property
-    def objects(self) -> pd.DataFrame:
+    def objects(self) -> DataFrame:
         """A row for each stored item that is not a tensor."""
         return self._inventory.objects()
 
     @property
-    def files(self) -> pd.DataFrame:
+    def files(self) -> DataFrame:
         """A row for each file that is in the folder, or should be."""
         return self._inventory.files()
 
     @property
-    def ranks(self) -> pd.DataFrame:
+    def ranks(self) -> DataFrame:
         """A row for each rank, with the items and bytes that it wrote."""
         return self._inventory.ranks()
 
@@ -105,21 +121,42 @@ class Checkpoint:
         return tuple(self._index.recovery.unproven) if self._index.recovery else ()
 
     def keys(self, keys: Keys = None) -> list[str]:
-        """The flat keys of tensors and objects in saved order, or those that `keys` selects."""
+        """The flat keys of tensors and objects, in the order in which they were saved.
+
+            ckpt.keys("model.layers.0.*")
+
+        Args:
+            keys: Which to list: a key, a glob, a compiled regex, or a list of these. A regex may
+                match anywhere in a key. An exact key matches itself, even with `[` or `*` in it.
+                A pattern that matches nothing is an error.
+        """
         return select(self._index.keys, keys)
 
     def summary(self) -> Summary:
+        """What the checkpoint is, which is also what it prints. `.to_dict()` gives the facts."""
         return Summary(self._reader, self._inventory)
 
     def layout(self, key: str) -> Layout:
-        """The meshes and placements that explain a tensor's chunks, and who holds which box."""
+        """The meshes and placements that explain a tensor's chunks, and who holds which box.
+
+            ckpt.layout("model.embed.weight").candidates
+
+        Args:
+            key: A tensor's flat key.
+        """
         return Layout(key, self._inventory.layouts[key])
 
     def read(self, key: str, *, rank: int | None = None, raw: bool = False) -> Any:
-        """A whole tensor, a decoded object, or a side file. Checksums are verified.
+        """A whole tensor on the CPU, a decoded object, or a side file. Checksums are verified.
 
-        In a rank-local save, `rank` picks that rank's copy where the ranks' copies differ.
-        `raw` gives an object's or a side file's bytes undecoded.
+            ckpt.read("model.norm.weight")
+            ckpt.read("common.pt")["args"]
+
+        Args:
+            key: A flat key, or a name in `side_files`. Of side files, JSON, `torch.save` files
+                and pickles are decoded. Other text is a `str`, and the rest is `bytes`.
+            rank: Whose copy to take where a rank-local save's copies differ.
+            raw: Give an object's or a side file's bytes undecoded.
         """
         if key not in self and key in self.side_files:
             return self._reader.side_file(key, raw)
@@ -182,15 +219,29 @@ class Checkpoint:
         depth: int | None = None,
         file: str | None = None,
         stat: str | None = None,
-        stats: pd.DataFrame | None = None,
+        stats: DataFrame | None = None,
     ) -> Figure:
-        """One tensor's shards beside the device mesh or, with no key, the mesh with its bytes.
+        """A matplotlib figure of the checkpoint. Only the kind "stats" reads tensors.
 
-        `kind` chooses another plot. Each takes `ax` and the options named here:
-        "layout" (`candidate`, `dims`), "mesh" (`candidate`), "ranks" (bytes by role),
-        "modules" (`depth`), "file" (a byte map; `file`), and "stats" (by layer; `stat`, and `stats`
-        for a frame that `stats()` gave, without which the model's tensors are read).
-        For "modules" and "stats", `key` is a glob.
+            ckpt.plot("model.embed.weight")  # its shards beside the device mesh
+            ckpt.plot()  # the mesh, with each rank's bytes
+            ckpt.plot("*.exp_avg_sq", stat="max")
+
+        Args:
+            key: The tensor to draw or, for "file", to outline. For "modules" and "stats", a glob.
+            kind: "layout" (the default with a key) is a tensor's shards beside the mesh. "mesh"
+                (the default without) shows each rank's bytes, or the holders of `key`. "ranks"
+                is each rank's bytes by role, "modules" the bytes of each module, "file" a file's
+                byte map, and "stats" a statistic by layer. The last four options imply a kind.
+            ax: The axes to draw in. "layout" then draws the shards alone.
+            candidate: For "layout" and "mesh", a position in `layout(key).candidates`.
+            dims: For "layout", the dimensions down and across; by default the two with the most
+                cuts. Cuts in the others make panels, of which the first 12 are drawn.
+            depth: For "modules", how many dotted parts of a key name its module.
+            file: For "file"; by default the first data file, or the first that holds `key`.
+            stat: For "stats": "norm" (the default), "min", "max", "mean", "std", "nan", "inf",
+                "zeros" or "denormals".
+            stats: A frame from `stats()` to draw. Without it the model's tensors are read.
         """
         from dcp_inspect.catalog.plots.choice import plot
 
@@ -214,17 +265,23 @@ class Checkpoint:
     ) -> Viewer:
         """The mesh viewer: a searchable tree of keys beside the mesh and the chosen tensor.
 
-        `key` is what it opens on: by default the worst fault, or else what shows the mesh best.
-        `rank` and `shard` (counted in the order of offsets) choose one of each. `candidate` is a
-        position in `layout(key).candidates`, and `dims` the dimensions down and across. `color` is
-        "rank", "bytes", "findings", "nan", "diff", or a mesh dimension's name or number. `search`
-        fills the search box, and `only_marked` hides the keys that have no mark.
+            ckpt.explore()
+            ckpt.explore(against="run/step_900")  # opens on the largest difference
+            ckpt.explore(color="nan")  # opens on the worst NaN or Inf
 
-        `against` is another checkpoint, of any sharding, to show differences from. `deep` verifies
-        every item first. `scan` first reads every key for NaN, Inf and differences; by default it
-        does so for `against` or `color="nan"`, unless a `key` is given.
-
-        >>> ckpt.explore(against="run/step_900")
+        Args:
+            key: What it opens on; by default the worst fault, or else what shows the mesh best.
+            rank: The rank to light up.
+            shard: The shard to choose, counted in the order of offsets.
+            candidate: A position in `layout(key).candidates`.
+            dims: The tensor's dimensions down and across.
+            color: "rank", "bytes", "findings", "nan", "diff", or a mesh dimension's name or number.
+            search: Fills the search box.
+            against: Another checkpoint, of any sharding, to show differences from.
+            deep: Verify every item first.
+            scan: First read every key for NaN, Inf and differences. By default it does so for
+                `against` or `color="nan"`, unless a `key` is given.
+            only_marked: Hide the keys that have no mark.
         """
         from dcp_inspect.viewer.explorer import Viewer
 
@@ -298,7 +355,7 @@ class Checkpoint:
         by: Literal["tensor", "shard"] = "tensor",
         *,
         executor: Executor | None = None,
-    ) -> pd.DataFrame:
+    ) -> DataFrame:
         """A frame of min, max, mean, std, norm and counts of odd values, each row with a status.
 
         `keys` selects tensors by globs or compiled regexes. `by` says whether a row is a tensor or
@@ -338,9 +395,21 @@ class Checkpoint:
     def plan_load(
         self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
     ) -> LoadPlan:
-        """What each rank of another mesh would need and read: a row for each rank and tensor.
+        """What each rank of another mesh would need and read. It uses the metadata alone.
 
-        `placements` is one list for all tensors, or maps keys, globs and regexes to lists.
+            plan = ckpt.plan_load({"dp": 64, "tp": 8}, {"*.wo.*": "Shard(0), Shard(1)"})
+            plan.groupby("rank").bytes_read.sum()
+
+        Args:
+            mesh: The loading mesh, in any form that `open` takes.
+            placements: One list for all tensors, or a mapping from keys, globs and regexes to
+                lists. A list has a placement for each mesh dimension, as torch's object or as
+                text. On a named mesh, `{"tp": "Shard(1)"}` replicates along the others.
+                An exact key wins, then the first pattern that matches; "*" always comes last.
+                A tensor that no pattern matches is replicated. So is one that lacks the sharded
+                dimension, such as an optimizer's `step`. It is an error if a pattern matches no
+                tensor, or only such tensors.
+            keys: The tensors to plan: globs, keys or compiled regexes.
         """
         from dcp_inspect.catalog.load_plan import plan_load
 
@@ -352,7 +421,7 @@ class Checkpoint:
         format: Format = "safetensors",
         keys: Keys = None,
         rename: Rename = None,
-        dtype: torch.dtype | str | None = None,
+        dtype: TorchDtype | str | None = None,
         *,
         like: PathLike | None = None,
         exclude: Keys = None,
@@ -377,7 +446,8 @@ class Checkpoint:
                 "torch" is one `torch.save` file, and "dcp" a standard checkpoint.
             keys: What to take: globs, keys or compiled regexes.
             rename: A mapping from keys to new keys, such as `preflight(...).rename`, or a function.
-            dtype: Cast floating tensors to this.
+            dtype: Cast floating tensors to this: float64, float32, bfloat16, float16, or a kind of
+                float8_e4m3 or float8_e5m2. Values are rounded as by `Tensor.to`, with no scaling.
             like: A Hugging Face model's folder. Write that model's weights, with its configuration
                 and tokenizer, as a folder that `from_pretrained` loads.
             exclude: What to leave out of `keys`.
@@ -386,7 +456,7 @@ class Checkpoint:
             max_shard_size: Of each file in a safetensors folder: bytes, or text such as "2GB". The
                 default is 5 GB.
             mesh: Cut a "dcp" export as a job on this mesh would save it.
-            placements: For `mesh`: one list for all tensors, or new keys and globs to lists.
+            placements: For `mesh`, as `plan_load` takes them. Patterns match the new keys.
             weights_only: Keep a "torch" export to what `torch.load` opens by default. Other
                 objects are then carried as bytes.
             sync: Wait for the disk, so that the result also survives a power cut.
@@ -447,11 +517,13 @@ def open(
 
     Args:
         path: Its folder, a file in it, a folder with just one checkpoint below, or an fsspec URL.
-            A `torch.save` file. Or a state dict, lazy or in memory, which is flattened as
-            `dcp.save` would.
-        mesh: The mesh that saved it, if you know it: `{"dp": 2, "tp": 4}`, or explicit ranks such
-            as `[[3, 1], [0, 2]]`.
-        storage_options: For fsspec.
+            A `torch.save` file. `~`, `$VARIABLES` and quotes around it are understood. Or a state
+            dict, lazy or in memory, which is flattened as `dcp.save` would.
+        mesh: The mesh of the whole job that saved it, if you know it. Give named sizes, outermost
+            first (`{"dp": 2, "tp": 4}`, `"dp=2,tp=4"`), sizes (`(2, 4)`, `"2x4"`, `8`), a
+            `DeviceMesh`, or ranks: `[[3, 1], [0, 2]]`, a range, an array or a tensor. A flat list
+            means ranks only if it holds a 0. Ranks can have names: `(ranks, ("dp", "tp"))`.
+        storage_options: For fsspec, such as `{"profile": "training"}` for S3.
     """
     if isinstance(path, Mapping):
         from dcp_inspect.values.lazy.state import read_state
@@ -500,7 +572,13 @@ def recover(
 
 
 def sample(*, mesh: MeshSpec | None = None) -> Checkpoint:
-    """A small transformer with AdamW state, saved by 8 ranks: FSDP2 (4) × tensor parallel (2)."""
+    """A small transformer with AdamW state, saved by 8 ranks: FSDP2 (4) × tensor parallel (2).
+
+        ckpt = di.sample(mesh={"dp": 4, "tp": 2})
+
+    Args:
+        mesh: Declares the mesh, as in `open`. Without it the layouts are inferred.
+    """
     _, index = open_index(SAMPLE_FOLDER)
     return Checkpoint(LocalStore(str(SAMPLE_FOLDER), "sample"), index, mesh)
 
@@ -562,13 +640,18 @@ def scan(
 ) -> Scan:
     """A DataFrame of the checkpoints below a folder or URL in step order, with `.newest_sound`.
 
-    Each is judged by `check(deep)`. `strict` asks whether it is safe to resume from: it reads
-    everything, and a step is also unsound with a NaN, or without a part that earlier ones had.
-    `keys` and `stats` (such as `["norm", "max"]`) follow the values of tensors across the steps,
-    and a NaN or Inf among them makes a step unsound. `executor` runs the reads, in place of a few
-    threads. `storage_options` go to fsspec.
+        di.scan("checkpoints", strict=True).newest_sound
+        di.scan("checkpoints", keys="model.*", stats=["norm", "max"]).stats
 
-    >>> di.scan("checkpoints", strict=True).newest_sound
+    Args:
+        run_dir: The folder or URL that a run saves into, or a single checkpoint.
+        deep: Judge each step by `check(deep=True)`, and not by the quick check.
+        strict: Ask whether a step is safe to resume from. This reads everything, and a step is
+            also unsound with a NaN, or without a part that earlier ones had.
+        keys: Tensors to follow across the steps. A NaN or Inf in them makes a step unsound.
+        stats: The columns of `Checkpoint.stats` to follow. Either this or `keys` is enough.
+        executor: Runs the reads, in place of a few threads.
+        storage_options: For fsspec.
     """
     from dcp_inspect.runs.scan import scan
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from math import prod
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,10 +27,8 @@ from dcp_inspect.geometry.candidates import (
 from dcp_inspect.geometry.grid import Grid, Shape
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.wording import counted, number_runs, rank_list, region, shape_text
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Evidence = Literal["recorded", "declared", "inferred", "ambiguous", "irregular", "unsharded"]
 _HOLDERS = {"rank": RANK, "offsets": "object", "sizes": "object", "wrote": "bool"}
@@ -147,7 +145,7 @@ class Layout(Paged):
         """What is known about this layout, and what is not."""
         return self._record.note
 
-    def holders(self, candidate: int = 0) -> pd.DataFrame:
+    def holders(self, candidate: int = 0) -> DataFrame:
         """Which ranks hold which box under a candidate: rank, offsets, sizes, wrote.
 
         `candidate` is a position in `candidates`. Rows with `wrote` are facts. The others are

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import nan
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,13 +28,10 @@ from dcp_inspect.geometry.placements import (
     shard_boxes,
 )
 from dcp_inspect.geometry.reads import ReadFinder, Reads, transfers
+from dcp_inspect.hints import Axes, Figure
 from dcp_inspect.keys.selecting import Keys, select
 from dcp_inspect.progress import progress
 from dcp_inspect.wording import byte_size, counted, quoted, some
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MAX_PLAN_ROWS = 100_000_000
 COLUMNS = {
@@ -261,10 +258,15 @@ class LoadPlan(pd.DataFrame):
         ckpt.plan_load({"dp": 8}, ["Shard(0)"]).groupby("rank").bytes_read.sum()
     """
 
+    __no_type_check__ = True  # `get_type_hints` fails on pandas' own class annotations
     _plan: Plan
 
     def summary(self) -> LoadSummary:
-        """Totals, read amplification and imbalance."""
+        """The totals: `bytes_needed`, `bytes_read`, `reads` and `warnings`.
+
+        Also `amplification`, the bytes read over those needed, and `imbalance`, the busiest
+        rank's bytes over the mean.
+        """
         return LoadSummary(self._plan)
 
     def traffic(self) -> pd.DataFrame:
@@ -283,14 +285,20 @@ class LoadPlan(pd.DataFrame):
     def plot_traffic(self, *, ax: Axes | None = None) -> Figure:
         """Draw the bytes that go from each saving rank's files to each loading rank.
 
-        `ax` is the matplotlib axes to draw in. By default there is a new figure.
+        `ax` is the matplotlib axes to draw in. By default there is a new figure. Above 128 ranks,
+        neighbouring ranks are summed.
+
+            plan.plot_traffic().savefig("traffic.png")
         """
         from dcp_inspect.catalog.plots.load_plan import traffic_figure
 
         return traffic_figure(self._plan.traffic(_MAX_PLOTTED_RANKS), ax)
 
     def plot_layout(self, key: str) -> Figure:
-        """Draw the saved chunks of the tensor `key` over the boxes that the loading ranks want."""
+        """Draw the saved chunks of the tensor `key` over the boxes that the loading ranks want.
+
+        plan.plot_layout("model.embed.weight")
+        """
         from dcp_inspect.catalog.plots.load_plan import layout_figure
 
         plan = self._plan

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.check.examination import NAMED_CASUALTIES, Casualty, Fault
@@ -17,11 +17,9 @@ from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Aspect, Outcome
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, region
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _CASUALTIES = {
     "key": TEXT,
@@ -41,7 +39,7 @@ class CheckReport(Report):
         self._diagnosis = diagnosis
 
     @property
-    def casualties(self) -> pd.DataFrame:
+    def casualties(self) -> DataFrame:
         """A row for each region that is lost: key, offsets, sizes, code, file, rank.
 
         `offsets` and `sizes` are None for an object, and where the extent is unknown.

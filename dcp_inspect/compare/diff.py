@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from dcp_inspect.compare.pairing import LEAST_ALIKE_FIRST, Comparison, Pair
 from dcp_inspect.compare.tensors import weight_keys
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys.renaming import KeySet, rules, search
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.wording import counted, quoted, some
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _KEYS = {
     "key": TEXT,
@@ -78,12 +76,12 @@ class Diff(Paged):
         raise TypeError("A Diff is neither true nor false. Ask for its `.equal`.")
 
     @property
-    def keys(self) -> pd.DataFrame:
+    def keys(self) -> DataFrame:
         """A row for each key of either checkpoint, with its status and the size of the change."""
         return rows_frame(_KEYS, map(self._key_row, self._pairs))
 
     @property
-    def shards(self) -> pd.DataFrame:
+    def shards(self) -> DataFrame:
         """A row for each shard of a and shard of b that differ where they overlap."""
         return rows_frame(_SHARDS, self._shard_rows())
 
@@ -225,7 +223,7 @@ class Diff(Paged):
             )
             yield Note("rename", text, "info", told[:_MAX_NOTES])
 
-    def _largest_changes(self, keys: pd.DataFrame) -> Iterator[Table]:
+    def _largest_changes(self, keys: DataFrame) -> Iterator[Table]:
         """Of each role, or else moments, which change the most, would fill the table."""
         rows = keys[keys["status"].isin(["different", "reordered"]) & keys["differing"].notna()]
         if len(rows):
@@ -254,7 +252,7 @@ class Diff(Paged):
             yield Note("unchanged", f"{share} did not change: {some(unchanged, 3)}.", "info")
 
 
-def _notes(keys: pd.DataFrame) -> Iterator[Note]:
+def _notes(keys: DataFrame) -> Iterator[Note]:
     tones: dict[str, Tone] = {"unreadable": "error", "reordered": "warning", "unchecked": "info"}
     for status, tone in tones.items():
         rows = keys[(keys["status"] == status) & keys["detail"].notna()]
@@ -264,7 +262,7 @@ def _notes(keys: pd.DataFrame) -> Iterator[Note]:
             yield Note(status, f"{len(rows) - _MAX_NOTES:,} more are in `.keys`.", tone)
 
 
-def _tables(keys: pd.DataFrame) -> Iterator[Table]:
+def _tables(keys: DataFrame) -> Iterator[Table]:
     measured = keys["differing"].notna()
     for title, statuses, columns in _TABLES:
         rows = keys[keys["status"].isin(statuses)]

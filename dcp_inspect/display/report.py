@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.findings import SEVERITIES, Finding, Outcome
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.wording import counted
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 FINDINGS = {
     "severity": TEXT,
@@ -42,16 +40,18 @@ class Report(Paged):
         return self.ok
 
     @property
-    def findings(self) -> pd.DataFrame:
+    def findings(self) -> DataFrame:
         """One row for each finding, worst first: severity, code, key, file, rank, message, fix."""
         return rows_frame(FINDINGS, ([*row.values()] for row in self._finding_rows()))
 
     @property
     def checked(self) -> tuple[str, ...]:
+        """What was looked at, in words."""
         return tuple(map(str, self._outcome.checked))
 
     @property
     def not_checked(self) -> tuple[str, ...]:
+        """What `ok` leaves open, in words."""
         return tuple(map(str, self._outcome.not_checked))
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dcp_inspect.check import seal_file as seal
 from dcp_inspect.display.frames import TEXT, rows_frame
@@ -15,12 +15,10 @@ from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.contents import ExportContents, damage_code
 from dcp_inspect.export.copying import Output
 from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys.roles import share_by_role
 from dcp_inspect.keys.scales import scales
 from dcp_inspect.wording import byte_size, counted, quoted, some
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _KEYS = {"key": TEXT, "new_key": TEXT, "shape": "object", "dtype": TEXT}
 _LEFT_OUT = dict.fromkeys(("key", "kind", "code", "reason"), TEXT)
@@ -103,12 +101,12 @@ class ExportReport(Report):
         return self._complete
 
     @property
-    def keys(self) -> pd.DataFrame:
+    def keys(self) -> DataFrame:
         """A row for each exported key: key, new_key and, for a tensor, its new shape and dtype."""
         return rows_frame(_KEYS, self._keys)
 
     @property
-    def left_out(self) -> pd.DataFrame:
+    def left_out(self) -> DataFrame:
         """A row for each selected key, and each file, not carried over: key, kind, code, reason."""
         return rows_frame(_LEFT_OUT, self._left_out)
 

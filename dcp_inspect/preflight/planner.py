@@ -18,8 +18,8 @@ class RenamingPlanner(DefaultLoadPlanner):
     """A planner for `dcp.load` that reads the checkpoint under other names.
 
     `rename` maps the checkpoint's keys to the target's, or is a function that does. The parameter
-    names inside an optimizer's `param_groups` follow its state keys. The other arguments are
-    those of `DefaultLoadPlanner`.
+    names inside an optimizer's `param_groups` follow its state keys. `flatten_state_dict`,
+    `flatten_sharded_tensors` and `allow_partial_load` are as in `DefaultLoadPlanner`.
 
         dcp.load(state, checkpoint_id=path, planner=RenamingPlanner(report.rename))
     """

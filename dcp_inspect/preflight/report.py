@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
@@ -16,6 +16,7 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.pickle.unpickle import collector_paused
+from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.selecting import Rename, renamed
@@ -32,9 +33,6 @@ from dcp_inspect.preflight.unmatched import review_unmatched
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.storage_reader import VerifyingReader
 from dcp_inspect.wording import byte_size, counted, quoted, some
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _KEYS = {
     "key": TEXT,
@@ -78,7 +76,7 @@ class PreflightReport(Report):
         self._rows, self._rename, self._edit = rows, rename, edit
 
     @property
-    def keys(self) -> pd.DataFrame:
+    def keys(self) -> DataFrame:
         """A row for each key on either side, with status ok, missing, unread, shape or dtype."""
         return rows_frame(_KEYS, self._rows)
 

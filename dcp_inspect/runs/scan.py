@@ -68,6 +68,7 @@ class _ScanPlot(pd.plotting.PlotAccessor):
 class Scan(pd.DataFrame):
     """A row for each checkpoint of a run. Whatever is derived from it is a plain DataFrame."""
 
+    __no_type_check__ = True  # `get_type_hints` fails on pandas' own class annotations
     _metadata: ClassVar[list[str]] = ["_facts"]
     _facts: _Facts
 

@@ -2,7 +2,8 @@
 
 Each function that takes `source` and `dest` copies the former to the latter, damages the copy and
 returns its path. The source is only read. `source` is a local folder or an open checkpoint, and
-`dest` must not exist yet, or be empty.
+`dest` must not exist yet, or be empty. Changing the metadata writes it anew, without what a
+framework has added. Values cannot be changed in compressed items.
 """
 
 from dcp_inspect.testing._files import (

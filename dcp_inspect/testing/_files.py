@@ -27,6 +27,8 @@ _HOUR_NS = 3600 * 10**9
 def copy(source: Source, dest: PathLike) -> Path:
     """A writable copy, with hidden files and modification times. Links become files.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.copy("good", "copy")
     """
     with copied(source, dest) as folder:
@@ -35,6 +37,8 @@ def copy(source: Source, dest: PathLike) -> Path:
 
 def delete_file(source: Source, dest: PathLike, file: str) -> Path:
     """Without `file`. Deleting ".metadata" gives what `cp dir/*` does.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.delete_file("good", "bad", "__1_0.distcp")
     """
@@ -45,6 +49,8 @@ def delete_file(source: Source, dest: PathLike, file: str) -> Path:
 
 def truncate_file(source: Source, dest: PathLike, file: str, size: int | None = None) -> Path:
     """With `file` cut to `size` bytes, or else to half.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.truncate_file("good", "bad", ".metadata", 100)
     """
@@ -59,6 +65,8 @@ def truncate_file(source: Source, dest: PathLike, file: str, size: int | None = 
 def zero_bytes(source: Source, dest: PathLike, file: str, start: int, length: int = 4096) -> Path:
     """With `length` bytes of `file` zeroed from `start` on, as by a lost disk block.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.zero_bytes("good", "bad", "__1_0.distcp", start=8192)
     """
     with copied(source, dest) as folder, edited(folder, file) as stream:
@@ -71,6 +79,8 @@ def zero_bytes(source: Source, dest: PathLike, file: str, start: int, length: in
 
 def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = None) -> Path:
     """As cloned without Git LFS: `files`, or else all data files, are pointers.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.lfs_pointers("good", "bad", ["__0_0.distcp"])
     """
@@ -89,6 +99,8 @@ def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = N
 def unfinished_metadata(source: Source, dest: PathLike) -> Path:
     """As if the save was killed in its last step: there is only `.metadata.tmp`.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.unfinished_metadata("good", "bad")
     """
     with copied(source, dest) as folder:
@@ -98,6 +110,8 @@ def unfinished_metadata(source: Source, dest: PathLike) -> Path:
 
 def keep_ranks(source: Source, dest: PathLike, ranks: Collection[int]) -> Path:
     """As on one node's own disk: with only the data that `ranks` wrote.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.keep_ranks("good", "bad", [0, 1])
     """
@@ -111,6 +125,8 @@ def keep_ranks(source: Source, dest: PathLike, ranks: Collection[int]) -> Path:
 def swap_files(source: Source, dest: PathLike, first: str, second: str) -> Path:
     """With the files `first` and `second` under each other's names.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.swap_files("good", "bad", "__0_0.distcp", "__1_0.distcp")
     """
     with copied(source, dest) as folder:
@@ -121,6 +137,8 @@ def swap_files(source: Source, dest: PathLike, first: str, second: str) -> Path:
 
 def take_file(source: Source, dest: PathLike, file: str, other: Source) -> Path:
     """With `file` from the checkpoint `other`, such as another step. No date gives it away.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.take_file("good", "bad", "__1_0.distcp", "step-20")
     """
@@ -136,6 +154,8 @@ def overwrite(
 
     Files that it does not replace stay. With `killed_after`, only those ranks wrote their data,
     and no metadata was written.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.overwrite("good", "bad", "step-20", killed_after=[0, 1])
     """

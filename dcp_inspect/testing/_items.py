@@ -37,6 +37,8 @@ def flip_bit(
 
     `shard` counts the key's rows in `ckpt.shards`.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.flip_bit("good", "bad", "model.head.weight", shard=1)
     """
     with copied(source, dest) as folder:
@@ -74,6 +76,8 @@ def _position(store: Store, item: Item, part: Part) -> int:
 def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any = ...) -> Path:
     """As if `state[key][where] = value` had run before the save, so every checksum is valid.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.set_values("good", "bad", "model.head.weight", float("nan"), (3, 5))
     """
 
@@ -95,6 +99,8 @@ def reorder_blocks(
 
     Block `i` of the copy is block `order[i]` of the source.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.reorder_blocks("good", "bad", "model.layers.0.qkv.weight", [1, 0, 2])
     """
 
@@ -113,6 +119,8 @@ def reorder_blocks(
 
 def take_values(source: Source, dest: PathLike, keys: Keys, other: Source) -> Path:
     """With the values of `keys` from `other`, as when later steps hold the first one's weights.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.take_values("good", "bad", "model.*", "step-1")
     """

@@ -24,6 +24,8 @@ from dcp_inspect.wording import quoted
 def drop_chunk(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
     """With a gap in a tensor. `shard` counts the key's rows in `ckpt.shards`.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.drop_chunk("good", "bad", "model.head.weight", shard=1)
     """
     return _with_item(source, dest, key, shard, lambda item: None)
@@ -31,6 +33,8 @@ def drop_chunk(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> P
 
 def drop_storage_entry(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
     """With a chunk or object whose bytes the metadata does not locate: that `shard` of `key`.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.drop_storage_entry("good", "bad", "model.head.weight", shard=1)
     """
@@ -50,6 +54,8 @@ def change_chunk(
 
     That gives a gap, an overlap, or a chunk out of bounds.
 
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
+
     >>> testing.change_chunk("good", "bad", "model.head.weight", offsets=(8, 0))
     """
 
@@ -64,6 +70,8 @@ def change_chunk(
 
 def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
     """With the tensor `key` declared as a `dtype` that its chunks do not have.
+
+    The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.change_dtype("good", "bad", "model.head.weight", torch.int32)
     """

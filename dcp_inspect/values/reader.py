@@ -173,7 +173,12 @@ def _side_value(stored: StoredObject, reading: Reading) -> Any:
 
 
 class StoredTensor:
-    """Index it with integers, slices, `...` and None to read just that part. `[...]` reads all."""
+    """A tensor that `ckpt[key]` gives. Index it to read just that part; `[...]` reads all.
+
+        ckpt["model.embed.weight"][10:20, ::2]
+
+    It takes integers, slices with a positive step, `...` and None.
+    """
 
     def __init__(self, reader: Reader, key: str) -> None:
         self._reader = reader
@@ -181,18 +186,22 @@ class StoredTensor:
 
     @property
     def key(self) -> str:
+        """The tensor's flat key."""
         return self._entry.key
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The whole tensor's shape."""
         return self._entry.shape
 
     @property
     def ndim(self) -> int:
+        """Its number of dimensions."""
         return len(self._entry.shape)
 
     @property
     def dtype(self) -> str:
+        """The stored dtype's name, such as `bfloat16`."""
         return self._entry.dtype
 
     def __getitem__(self, index: Any) -> torch.Tensor:

@@ -14,7 +14,8 @@ class Placeholder:
 
     `class_name` is the dotted name in the file, and `call_args` what it would have been called
     with (None where the file only refers to the name). `fields` holds the saved attributes, which
-    can also be read as attributes. `contents` holds the items of a list or dict subclass.
+    can also be read as attributes. `contents` holds the items of a list or dict subclass,
+    and `saved_state` is the state as it was pickled.
     """
 
     __slots__ = ("_origin", "call_args", "class_name", "contents", "saved_state")
@@ -36,6 +37,7 @@ class Placeholder:
 
     @property
     def fields(self) -> dict[Any, Any]:
+        """The saved attributes, by name."""
         state = self.saved_state
         if type(state) is dict:
             return state

@@ -76,7 +76,8 @@ def roundtrip_matrix(
             alone, which calls `build(mesh)`; a pair calls `build(mesh, placements)`.
         shape: That of the test tensor.
 
-    The other arguments are those of `roundtrip`.
+    `planner`, `load_planner`, `writer`, `reader`, `async_save`, `use_collectives`, `path`,
+    `timeout`, `device` and `in_group` are as in `roundtrip`.
     """
     savers = _sides(saves, build, tuple(shape), planner, writer)
     loaders = _sides(saves if loads is None else loads, build, tuple(shape), load_planner, reader)

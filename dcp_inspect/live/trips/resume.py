@@ -92,7 +92,9 @@ def check_resume(
         rtol, atol: How far the runs may differ. Raise them for low precision.
         ignore: Keys, globs or regexes that may end differently in the two runs, such as a timer.
 
-    The other arguments are those of `roundtrip`.
+    `build`, `save_mesh`, `load_mesh`, `load_build`, `planner`, `load_planner`, `writer`, `reader`,
+    `async_save`, `use_collectives`, `path`, `timeout`, `device` and `in_group` are as in
+    `roundtrip`.
     """
     if not callable(step):
         raise UsageError(
