@@ -11,6 +11,7 @@ import pandas as pd
 
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
+from dcp_inspect.hints import Figure, deferred
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.anomalies import Anomaly, find_anomalies
 from dcp_inspect.runs.following import follow
@@ -21,9 +22,9 @@ from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from dcp_inspect.runs.explorer import HistoryViewer
+else:
+    HistoryViewer = deferred("dcp_inspect.runs.explorer", "HistoryViewer")
 
 _ROWS = {
     **dict.fromkeys(("at", "place"), "int64"),

@@ -1,0 +1,74 @@
+"""What `help()` and `typing.get_type_hints` give for everything public.
+
+That the annotations import nothing is tested in reading/test_safety.py.
+"""
+
+import inspect
+import re
+import typing
+
+import pytest
+
+import dcp_inspect as di
+
+CONSTRUCTED_BY_USERS = (di.RenamingPlanner,)
+
+
+def ours(owner):
+    return owner.__module__.startswith("dcp_inspect")
+
+
+def members(cls):
+    """Its methods and properties as functions, apart from those that are another library's."""
+    for name in dir(cls):
+        owners = [owner for owner in cls.__mro__ if name in vars(owner)]
+        if name.startswith("_") or not owners or not ours(owners[0]):
+            continue
+        member = vars(owners[0])[name]
+        for wrapped in ("fget", "func", "__func__"):
+            member = getattr(member, wrapped, member)
+        if inspect.isfunction(member):
+            yield name, member, not ours(owners[-1])
+
+
+def public():
+    for module in (di, di.testing, di.scenarios):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield name, value, False
+            if inspect.isclass(value):
+                for member, function, overrides in members(value):
+                    yield f"{name}.{member}", function, overrides
+
+
+PUBLIC = list(public())
+everything = pytest.mark.parametrize(
+    ("name", "value", "overrides"), PUBLIC, ids=[name for name, *_ in PUBLIC]
+)
+
+
+@everything
+def test_the_docstring_names_each_argument_and_shows_a_call(name, value, overrides):
+    text = value.__doc__ if inspect.isclass(value) else inspect.getdoc(value)
+    assert text
+    if overrides or (inspect.isclass(value) and value not in CONSTRUCTED_BY_USERS):
+        return
+    arguments = [one for one in inspect.signature(value).parameters if one != "self"]
+    assert [one for one in arguments if not re.search(rf"\b{one}\b", text)] == []
+    assert not arguments or f"{value.__name__}(" in text
+
+
+@everything
+def test_the_type_hints_resolve(name, value, overrides):
+    hints = typing.get_type_hints(value)
+    assert "ForwardRef" not in repr(hints)
+    assert inspect.isclass(value) or "return" in hints
+
+
+def test_a_deferred_hint_is_the_real_class():
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+    hints = typing.get_type_hints(di.Checkpoint.plot)
+    assert (hints["ax"], hints["stats"]) == (Axes | None, DataFrame | None)
+    assert typing.get_type_hints(di.diff)["return"] is di.Diff
