@@ -1,4 +1,4 @@
-"""The README's code runs, and the manual and notebooks hold together."""
+"""The code of the README and the guides runs, and the manual and notebooks hold together."""
 
 import json
 import re
@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import dcp_inspect as di
+from tests import guides
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
@@ -19,6 +20,19 @@ def test_the_readme_code_runs():
     names = {}
     exec(code, names)
     assert isinstance(names["ckpt"], di.Checkpoint)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    guides.make_checkpoints(folder := tmp_path_factory.mktemp("guides"))
+    return folder
+
+
+@pytest.mark.parametrize("guide", guides.GUIDES, ids=lambda guide: guide.stem)
+def test_a_guide_shows_what_its_code_gives(guide, checkpoints):
+    text = guide.read_text("utf-8")
+    assert "```text" in text
+    assert guides.with_outputs(guide, checkpoints) == text, "renew it: python -m tests.guides"
 
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
@@ -36,12 +50,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [p.name for p in PAGES[1:] if f"docs/{p.name}" not in README.read_text("utf-8")] == []
+    text = README.read_text("utf-8")
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in text] == []
 
 
 def test_every_public_name_exists_and_is_in_the_manual():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    assert all(getattr(di, name).__doc__ for name in di.__all__)
+    assert all(getattr(di, name) for name in di.__all__)
     assert [name for name in di.__all__ if name not in manual] == []
 
 

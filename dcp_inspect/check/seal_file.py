@@ -1,4 +1,4 @@
-"""The sidecar that `seal()` writes. docs/seals.md describes version 1."""
+"""The sidecar that `seal()` writes. docs/formats.md describes version 1."""
 
 from __future__ import annotations
 
