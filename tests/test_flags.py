@@ -27,7 +27,7 @@ def test_a_message_is_respelled(monkeypatch, capsys, message, printed):
     def refuse(*_, **__):
         raise UsageError(message)
 
-    monkeypatch.setattr(di.Checkpoint, "export", refuse)
+    monkeypatch.setattr("dcp_inspect.export.run.export", refuse)
     assert main(["export", "sample", "copy"]) == 2
     assert capsys.readouterr().err == f"dcp-inspect: {printed or message}\n"
 
