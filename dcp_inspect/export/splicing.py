@@ -43,7 +43,7 @@ class Spliced:
     obstacles: tuple[str, ...]  # what weights_only=True would refuse
 
 
-class _Instruction(NamedTuple):
+class _CopiedOp(NamedTuple):
     name: str
     data: bytes
     text: str | None = None
@@ -84,7 +84,7 @@ def _rewritten(data: bytes, first_storage: int) -> tuple[list[bytes], set[str], 
     """The instructions, their kinds, and the new name of each storage."""
     parts: list[bytes] = []
     kinds: set[str] = set()
-    recent: list[tuple[int, _Instruction]] = []
+    recent: list[tuple[int, _CopiedOp]] = []
     renamed: dict[str, str] = {}
     for instruction in _instructions(data):
         if instruction.name == "BINPERSID":
@@ -100,7 +100,7 @@ def _rewritten(data: bytes, first_storage: int) -> tuple[list[bytes], set[str], 
     return parts, kinds, renamed
 
 
-def _instructions(data: bytes) -> Iterator[_Instruction]:
+def _instructions(data: bytes) -> Iterator[_CopiedOp]:
     """Without framing, and with explicit memo slots, which the next object simply uses again.
 
     Short text is spelled out at each use, since a storage's name may share its slot with a value.
@@ -119,11 +119,11 @@ def _instructions(data: bytes) -> Iterator[_Instruction]:
             if text is not None and len(text) <= _SHORT_TEXT:
                 short[slot] = text
             else:
-                yield _Instruction("LONG_BINPUT", pickle.LONG_BINPUT + struct.pack("<I", slot))
+                yield _CopiedOp("LONG_BINPUT", pickle.LONG_BINPUT + struct.pack("<I", slot))
         elif "BINUNICODE" in name or ("BINGET" in name and argument in short):
             text = str(argument) if "BINUNICODE" in name else short[int(argument or 0)]
-            yield _Instruction("BINUNICODE", dump(text), text if len(text) <= _SHORT_TEXT else None)
+            yield _CopiedOp("BINUNICODE", dump(text), text if len(text) <= _SHORT_TEXT else None)
         elif name not in ("PROTO", "FRAME"):
             text = None
-            yield _Instruction(name, raw)
+            yield _CopiedOp(name, raw)
         opcode, argument, start = following
