@@ -34,7 +34,7 @@ _BY_HAND = (
 _Keys = dict[Parts, tuple[str, Shape | None]]
 
 
-class _Part(NamedTuple):
+class _JoinedPart(NamedTuple):
     """One key or, with `numbers`, a key for each of them, which goes where `key` has EACH."""
 
     key: str
@@ -49,7 +49,7 @@ class _Part(NamedTuple):
 class _Join(NamedTuple):
     whole: str
     shape: Shape | None
-    parts: Sequence[_Part]
+    parts: Sequence[_JoinedPart]
     name: str  # the word of `whole` that fuses them
     dim: int | None  # of a part. None for a step count or an option, which all have alike
     transposed: bool
@@ -122,7 +122,9 @@ def _words(parts: Parts) -> Parts:
 
 def _joins(wholes: _Keys, others: _Keys, joining: bool) -> Iterator[_Join]:
     # By the words around one word, and by the numbers that a part runs over.
-    sites: dict[tuple[Parts, Parts], dict[tuple[int, ...], dict[str, _Part]]] = defaultdict(dict)
+    sites: dict[tuple[Parts, Parts], dict[tuple[int, ...], dict[str, _JoinedPart]]] = defaultdict(
+        dict
+    )
     for words, part in _parts(others):
         for at, word in enumerate(words):
             sites[words[:at], words[at + 1 :]].setdefault(part.numbers, {})[word] = part
@@ -139,11 +141,11 @@ def _joins(wholes: _Keys, others: _Keys, joining: bool) -> Iterator[_Join]:
             yield join
 
 
-def _parts(keys: _Keys) -> Iterator[tuple[Parts, _Part]]:
+def _parts(keys: _Keys) -> Iterator[tuple[Parts, _JoinedPart]]:
     """Each key, and each series of keys that differ in one number, named without it."""
     series: dict[tuple[Parts, str, Shape | None], list[int]] = defaultdict(list)
     for words, (key, shape) in keys.items():
-        yield words, _Part(key, shape)
+        yield words, _JoinedPart(key, shape)
         spelled = key.split(".")
         own, plain = ([*filter(lambda p: _NUMBERED.fullmatch(p[1]), enumerate(side))][::-1]
                       for side in (spelled, words))  # fmt: skip
@@ -153,7 +155,7 @@ def _parts(keys: _Keys) -> Iterator[tuple[Parts, _Part]]:
             name = words[:at] + ("bias",) * (stem == "bias") + words[at + 1 :]
             series[name, pattern, shape].append(int(word[len(stem) :]))
     for (name, pattern, shape), numbers in series.items():
-        yield name, _Part(pattern, shape, tuple(sorted(numbers)))
+        yield name, _JoinedPart(pattern, shape, tuple(sorted(numbers)))
 
 
 def _meanings(word: str) -> list[str]:
@@ -177,7 +179,7 @@ def _spelled(name: str, words: Sequence[str]) -> list[str]:
 
 
 def _join(
-    key: str, shape: Shape | None, name: str, siblings: Mapping[str, _Part], joining: bool
+    key: str, shape: Shape | None, name: str, siblings: Mapping[str, _JoinedPart], joining: bool
 ) -> _Join | None:
     words = [name] if name in siblings else []
     for meaning in _meanings(name) if len(siblings) <= 8 else ():
@@ -236,7 +238,7 @@ def _edit(load: Load, join: _Join, joining: bool, certain: bool) -> Edit:
     return Edit(f"weights-{how[-1]}", made, used, reason, _IN_ORDER * ("fused" in how), statement)
 
 
-def _saved_pattern(load: Load, part: _Part) -> str:
+def _saved_pattern(load: Load, part: _JoinedPart) -> str:
     """A part as the checkpoint names it, before any rename that was given."""
     if not part.numbers:
         return load.source[part.key]

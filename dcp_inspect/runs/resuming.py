@@ -25,7 +25,7 @@ _TRACKER = re.compile(r"(latest|last)([-_]?(checkpoint|ckpt|step|iter)\w*)?(\.tx
 _TRACKER_BYTES = 4096
 
 
-class Holdings(NamedTuple):
+class StepParts(NamedTuple):
     """What a step holds, in terms that survive a rename, a cast and another world size."""
 
     name: str
@@ -33,7 +33,7 @@ class Holdings(NamedTuple):
     extras: set[str]  # such as "scheduler", "param_groups" and "rng_state_#.pth"
 
     @staticmethod
-    def of(name: str, parts: Sequence[Reader]) -> Holdings:
+    def of(name: str, parts: Sequence[Reader]) -> StepParts:
         elements, extras = dict.fromkeys(_TRAINED, 0), set[str]()
         for reader in parts:
             index, roles = reader.index, tensor_roles(reader.index)
@@ -48,13 +48,15 @@ class Holdings(NamedTuple):
                     [one for n, one in enumerate(path) if path[: n + 1] not in shared][:1]
                 )
             extras.update(file for file in reader.side_files() if file.endswith(_STATE_FILES))
-        return Holdings(name, elements, {re.sub(r"[0-9]+", "#", extra) for extra in extras})
+        return StepParts(name, elements, {re.sub(r"[0-9]+", "#", extra) for extra in extras})
 
     def has(self, role: str) -> bool:
         return self.elements[role] > 0 or any(role[:5] in extra for extra in self.extras)
 
 
-def missing_parts(own: Holdings, earlier: list[Holdings], later: list[Holdings]) -> list[Finding]:
+def missing_parts(
+    own: StepParts, earlier: list[StepParts], later: list[StepParts]
+) -> list[Finding]:
     lacks = []
     for role in _TRAINED:
         fullest = max(earlier, key=lambda step: step.elements[role], default=own)

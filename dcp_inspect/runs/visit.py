@@ -31,7 +31,7 @@ from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.codes import CODES
 from dcp_inspect.runs.discover import Folders, Place, saves
-from dcp_inspect.runs.resuming import Holdings, missing_parts
+from dcp_inspect.runs.resuming import StepParts, missing_parts
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
@@ -159,11 +159,11 @@ class Visitor:
     @cached_property
     def _gaps(self) -> dict[str, list[Finding]]:
         """By the name of each step's first checkpoint. This opens every step, but reads no data."""
-        runs: dict[Folders, list[Holdings]] = {}
+        runs: dict[Folders, list[StepParts]] = {}
         for parts in saves(self.places):
             readers = [reader for reader in map(open_place, parts) if isinstance(reader, Reader)]
             if len(readers) == len(parts):
-                runs.setdefault(parts[0].save[:-1], []).append(Holdings.of(parts[0].name, readers))
+                runs.setdefault(parts[0].save[:-1], []).append(StepParts.of(parts[0].name, readers))
         return {
             step.name: missing_parts(step, steps[:at], steps[at + 1 :])
             for steps in runs.values()

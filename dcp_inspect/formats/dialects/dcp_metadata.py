@@ -96,7 +96,7 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
 
 
 @dataclass
-class _Facts:
+class _MetadataFacts:
     paths: dict[str, KeyPath] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
     attributes: dict[str, object] = field(default_factory=dict)
@@ -105,7 +105,7 @@ class _Facts:
 
 def read_index(store: Store, listing: Mapping[str, FileInfo], sources: Sequence[str]) -> Index:
     """Merge the metadata files `sources`. Of several, some may be damaged."""
-    builder, facts = IndexBuilder(), _Facts()
+    builder, facts = IndexBuilder(), _MetadataFacts()
     unreadable: dict[str, DamageError] = {}
     total = sum(listing[name].size for name in sources)
     with collector_paused(), progress("Reading metadata", total) as advance:
@@ -130,7 +130,9 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], sources: Sequence[
         )
 
 
-def _add_file(builder: IndexBuilder, facts: _Facts, store: Store, name: str, size: int) -> None:
+def _add_file(
+    builder: IndexBuilder, facts: _MetadataFacts, store: Store, name: str, size: int
+) -> None:
     where = store.quoted(name)
     try:
         if size > limits.METADATA_BYTES:
@@ -167,7 +169,9 @@ def _pickle(store: Store, name: str, size: int) -> bytes:
     return data
 
 
-def _add_metadata(builder: IndexBuilder, facts: _Facts, machine: RunMachine, source: str) -> None:
+def _add_metadata(
+    builder: IndexBuilder, facts: _MetadataFacts, machine: RunMachine, source: str
+) -> None:
     top = machine.run()
     entries = _table(field_of(top, "state_dict_metadata", 0), "table of tensors")
     storage = _table(field_of(top, "storage_data", 2), "table of storage entries")

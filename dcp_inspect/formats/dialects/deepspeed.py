@@ -28,9 +28,9 @@ from dcp_inspect.formats.torchzip.leaves import (
     NO_BOX,
     Collector,
     Flattener,
-    Leaf,
     Leaves,
     Piece,
+    SavedLeaf,
     items_of,
 )
 from dcp_inspect.keys.selecting import KeyPath
@@ -85,7 +85,7 @@ class _ModelFile:
 class _OptimizerFile:
     is_stage_3: bool
     world_size: int
-    flats: list[dict[str, Leaf]]  # for each flat buffer, its weights and its state by slot
+    flats: list[dict[str, SavedLeaf]]  # for each flat buffer, its weights and its state by slot
     paddings: list[tuple[int, ...]]
     members: list[tuple[int, ...]]  # the flat buffers of each of the optimizer's groups
     rest: Leaves
@@ -205,11 +205,11 @@ def _model_file(file: Flattener) -> _ModelFile:
 
 
 def _optimizer_file(file: Flattener) -> _OptimizerFile:
-    def slot(name: str, value: Any) -> Leaf:
+    def slot(name: str, value: Any) -> SavedLeaf:
         if name == "step" and type(value) in (int, float) and abs(value) < 2**64:
             # DeepSpeed's own optimizers count in Python, and torch's in a tensor.
             step = file.in_pickle(Embedded(struct.pack("<f", value)))
-            return Leaf(((), "float32"), [(NO_BOX, step)])
+            return SavedLeaf(((), "float32"), [(NO_BOX, step)])
         return file.tensor(value) or file.object(value)
 
     zero = _items(field_of(file.saved.root, "optimizer_state_dict"), "optimizer state")
@@ -240,7 +240,7 @@ def _optimizer_file(file: Flattener) -> _OptimizerFile:
     )
 
 
-def _length(leaf: Leaf | None) -> int | None:
+def _length(leaf: SavedLeaf | None) -> int | None:
     """Of a flat tensor whose elements lie in a row."""
     if leaf is None or leaf.kind is None or len(leaf.kind[0]) != 1 or leaf.sharding:
         return None
@@ -364,7 +364,7 @@ class _Assembly:
     def _add_slot(self, path: KeyPath, name: str, shape: tuple[int, ...], slot: str) -> None:
         number, stretches = self.stretches[name]
         held = {n: file.flats[number].get(slot) for n, file in self.optimizers.items()}
-        example = next(filter(None, held.values()), Leaf(((0,), "float32"), []))
+        example = next(filter(None, held.values()), SavedLeaf(((0,), "float32"), []))
         if example.kind is None or not example.kind[0]:  # a step, which the whole buffer shares
             for stretch in stretches or [_Stretch(0, 0, 0, 0)]:
                 if leaf := held.get(self.optimizer_names[stretch.rank]):
@@ -389,7 +389,7 @@ class _Assembly:
         kind: tuple[tuple[int, ...], str],
         stretches: list[_Stretch],
         names: list[str],
-        held: Mapping[str, Leaf | None],
+        held: Mapping[str, SavedLeaf | None],
     ) -> None:
         parts, width = [], item_size(kind[1])
         for rank, start, count, at in stretches:
@@ -408,7 +408,7 @@ class _Assembly:
                 reason = "it does not lie in the flat buffer as its parameter does"
                 piece = Piece(name, 0, 0, Unreadable(reason))
             parts += piece.as_boxes(kind[0], start, count, width)
-        self.collector.add(path, Leaf(kind, parts))
+        self.collector.add(path, SavedLeaf(kind, parts))
 
     def _add_whole(self, name: str) -> None:
         """A buffer or, before stage 3, a frozen weight. As in DeepSpeed, the first rank's."""
@@ -420,13 +420,13 @@ class _Assembly:
                 else:
                     reason = "the save has only an empty stand-in, as for an excluded frozen weight"
                     piece = leaf.piece._replace(inside=Unreadable(reason))
-                self.collector.add(("model", *path), Leaf(None, [(NO_BOX, piece)]))
+                self.collector.add(("model", *path), SavedLeaf(None, [(NO_BOX, piece)]))
                 continue
             self.collector.add(("model", *path), leaf)
 
     @cached_property
-    def _module_entries(self) -> dict[str, list[tuple[KeyPath, Leaf]]]:
-        entries: dict[str, list[tuple[KeyPath, Leaf]]] = {}
+    def _module_entries(self) -> dict[str, list[tuple[KeyPath, SavedLeaf]]]:
+        entries: dict[str, list[tuple[KeyPath, SavedLeaf]]] = {}
         for path, leaf in (self.model.fragments | self.model.module).items():
             entries.setdefault(str(path[0]), []).append((path, leaf))
         return entries
@@ -439,7 +439,7 @@ class _Assembly:
                 ]
                 piece = Piece(name, 0, 0, Embedded(Repickler(members).data))
                 self.collector.add(
-                    ("optim", "param_groups", number, "params"), Leaf(None, [(NO_BOX, piece)])
+                    ("optim", "param_groups", number, "params"), SavedLeaf(None, [(NO_BOX, piece)])
                 )
 
 

@@ -14,7 +14,7 @@ from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Dialect, Embedded, Index, Storage
 from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
-from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaf, Leaves, whole_box
+from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaves, SavedLeaf, whole_box
 from dcp_inspect.formats.torchzip.sharded import Sharding
 from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.keys.selecting import KeyPath
@@ -70,7 +70,7 @@ def merge(
     collector: Collector, files: Files, failed: Sequence[str], model_is_sharded: bool
 ) -> None:
     """Sharded tensors are joined. The rest are replicas, or else get a key for each rank."""
-    held: dict[KeyPath, dict[str, Leaf]] = {}
+    held: dict[KeyPath, dict[str, SavedLeaf]] = {}
     for name, leaves in files.items():
         for path, leaf in leaves.items():
             held.setdefault(path, {})[name] = leaf
@@ -90,7 +90,7 @@ def merge(
                 collector.add(path, leaf)
             for name in failed:
                 parts = collector.lost_parts(name, first.kind, [whole_box(first.kind)])
-                collector.add(path, Leaf(first.kind, list(parts)))
+                collector.add(path, SavedLeaf(first.kind, list(parts)))
         else:
             apart.append(key)
             _add_apart(collector, path, copies, failed)
@@ -101,7 +101,7 @@ def merge(
         )
 
 
-def _differ(copies: list[Leaf]) -> bool:
+def _differ(copies: list[SavedLeaf]) -> bool:
     claims = [claim for leaf in copies if (claim := leaf.piece.claim) is not None]
     return any(leaf.kind != copies[0].kind for leaf in copies) or any(
         c != claims[0] for c in claims
@@ -109,7 +109,7 @@ def _differ(copies: list[Leaf]) -> bool:
 
 
 def _add_shards(
-    collector: Collector, path: KeyPath, copies: dict[str, Leaf], failed: Sequence[str]
+    collector: Collector, path: KeyPath, copies: dict[str, SavedLeaf], failed: Sequence[str]
 ) -> None:
     files = {collector.ranks[name]: name for name in failed}
     kind = next(iter(copies.values())).kind
@@ -123,15 +123,17 @@ def _add_shards(
         for row, rank in enumerate(sharding.ranks):
             if rank in files:
                 parts = collector.lost_parts(files[rank], kind, [sharding.boxes.box(row)])
-                collector.add(path, Leaf(kind, list(parts)))
+                collector.add(path, SavedLeaf(kind, list(parts)))
 
 
 def _add_apart(
-    collector: Collector, path: KeyPath, copies: dict[str, Leaf], failed: Sequence[str]
+    collector: Collector, path: KeyPath, copies: dict[str, SavedLeaf], failed: Sequence[str]
 ) -> None:
     kinds = {leaf.kind for leaf in copies.values()}
     kind = kinds.pop() if len(kinds) == 1 else None  # of a lost rank's, as far as others tell
-    lost = {n: Leaf(kind, list(collector.lost_parts(n, kind, [whole_box(kind)]))) for n in failed}
+    lost = {
+        n: SavedLeaf(kind, list(collector.lost_parts(n, kind, [whole_box(kind)]))) for n in failed
+    }
     for name, leaf in sorted(
         (copies | lost).items(), key=lambda pair: collector.ranks[pair[0]] or 0
     ):
@@ -144,7 +146,7 @@ def _name_optimizer_state(collector: Collector, files: Files, model: Files) -> N
     lists = {path: _list_in(leaf) for path, leaf in first.items() if path[1:2] == ("param_groups",)}
     groups = {path: [*map(str, found)] for path, found in lists.items() if path[-1] == "params"}
     numbers = [number for group in groups.values() for number in group]
-    slots: dict[KeyPath, list[Leaf]] = {}
+    slots: dict[KeyPath, list[SavedLeaf]] = {}
     for leaves in files.values():
         for path, leaf in leaves.items():
             if path[1:2] == ("state",) and len(path) == 4:
@@ -181,13 +183,13 @@ def _name_optimizer_state(collector: Collector, files: Files, model: Files) -> N
             files[name][path] = leaf
 
 
-def _list_in(leaf: Leaf) -> list[Any]:
+def _list_in(leaf: SavedLeaf) -> list[Any]:
     inside = leaf.piece.inside if leaf.kind is None else None
     value = loads(inside.data) if type(inside) is Embedded else None
     return value if type(value) is list and {*map(type, value)} <= {int, str} else []
 
 
-def _list_leaf(leaf: Leaf, names: list[str]) -> Leaf:
+def _list_leaf(leaf: SavedLeaf, names: list[str]) -> SavedLeaf:
     piece = leaf.piece._replace(inside=Embedded(Repickler(names).data))
     return leaf._replace(parts=[(leaf.parts[0][0], piece)])
 
@@ -207,7 +209,7 @@ def _parameters(model: Leaves) -> dict[str, tuple[int, ...]]:
 
 def _by_order(
     numbers: list[str],
-    slots: Mapping[KeyPath, list[Leaf]],
+    slots: Mapping[KeyPath, list[SavedLeaf]],
     parameters: Mapping[str, tuple[int, ...]],
     is_complete: bool,
 ) -> list[str] | None:
@@ -232,7 +234,7 @@ def _by_order(
     return [*map(str, earliest)] if earliest == latest[::-1] and None not in earliest else None
 
 
-def _flat_length(pieces: list[Leaf]) -> int | None:
+def _flat_length(pieces: list[SavedLeaf]) -> int | None:
     """With `use_orig_params`, FSDP1's ranks each hold a 1-D stretch of a parameter's state."""
     kinds = [leaf.kind for leaf in pieces if leaf.kind and not leaf.sharding]
     views = (leaf.piece.inside for leaf in pieces if not leaf.sharding)
@@ -246,12 +248,12 @@ def _flat_length(pieces: list[Leaf]) -> int | None:
     return sum(kind[0][0] for kind in kinds) if is_dense else None
 
 
-def _joined(pieces: list[Leaf], shape: tuple[int, ...]) -> list[Leaf]:
+def _joined(pieces: list[SavedLeaf], shape: tuple[int, ...]) -> list[SavedLeaf]:
     leaves, start = [], 0
     for leaf in pieces:
         assert leaf.kind
         (count,), dtype = leaf.kind
         parts = leaf.piece.as_boxes(shape, start, count, item_size(dtype))
-        leaves.append(Leaf((shape, dtype), parts, Sharding((), Boxes.of([], len(shape)))))
+        leaves.append(SavedLeaf((shape, dtype), parts, Sharding((), Boxes.of([], len(shape)))))
         start += count
     return leaves

@@ -69,7 +69,7 @@ class Piece(NamedTuple):
         return None
 
 
-class Leaf(NamedTuple):
+class SavedLeaf(NamedTuple):
     """What one file holds of a tensor or an object."""
 
     kind: Kind
@@ -82,7 +82,7 @@ class Leaf(NamedTuple):
         return self.parts[0][1]
 
 
-Leaves = dict[KeyPath, Leaf]
+Leaves = dict[KeyPath, SavedLeaf]
 
 
 def whole_box(kind: Kind) -> Box:
@@ -96,7 +96,7 @@ class Flattener:
         self.saved = saved
         self._shardings = Shardings(rank)
         self._limit = self._room = max(limits.EXPANDED_BYTES, 64 * saved.pickle.length)
-        self._objects: dict[int, tuple[Any, Leaf]] = {}
+        self._objects: dict[int, tuple[Any, SavedLeaf]] = {}
 
     def of_root(self, prefix: KeyPath = ()) -> Leaves:
         root = self.saved.root
@@ -119,10 +119,10 @@ class Flattener:
                 found[path] = self.tensor(value) or self.object(value)
         return found
 
-    def tensor(self, value: Any) -> Leaf | None:
+    def tensor(self, value: Any) -> SavedLeaf | None:
         if spec := tensor_spec(value):
             kind = spec.shape, spec.dtype
-            return Leaf(kind, [(whole_box(kind), self._piece(spec))])
+            return SavedLeaf(kind, [(whole_box(kind), self._piece(spec))])
         if (wrapped := wrapper(value)) is None:
             return None
         kind = wrapped.shape, wrapped.dtype
@@ -131,13 +131,13 @@ class Flattener:
                 raise UnsupportedError(refusal(value))
             self._spend(len(found[1].ranks) // 8, 0)
             parts = [(box, self._shard(local, box, wrapped.dtype)) for box, local in found[0]]
-            return Leaf(kind, parts, found[1])
+            return SavedLeaf(kind, parts, found[1])
         except UnsupportedError as error:
-            return Leaf(kind, [(whole_box(kind), self.in_pickle(Unreadable(str(error))))])
+            return SavedLeaf(kind, [(whole_box(kind), self.in_pickle(Unreadable(str(error))))])
 
-    def object(self, value: Any) -> Leaf:
+    def object(self, value: Any) -> SavedLeaf:
         if id(value) not in self._objects:
-            self._objects[id(value)] = value, Leaf(None, [(NO_BOX, self._embedded(value))])
+            self._objects[id(value)] = value, SavedLeaf(None, [(NO_BOX, self._embedded(value))])
         return self._objects[id(value)][1]
 
     def in_pickle(self, inside: Embedded | Unreadable) -> Piece:
@@ -307,7 +307,7 @@ class Collector:
         width = dtypes.item_size(kind[1]) if kind else 1
         return ((box, self.lost(name, prod(box[1]) * width)) for box in boxes)
 
-    def add(self, path: KeyPath, leaf: Leaf) -> None:
+    def add(self, path: KeyPath, leaf: SavedLeaf) -> None:
         builder = self._builder
         if path not in self._keys:
             self._keys[path] = _unused(".".join(map(str, path)), self._paths)

@@ -60,7 +60,7 @@ class TorchCall:
             return function(*args, **kwargs)
 
 
-class _Instruction(NamedTuple):
+class _ProgramStep(NamedTuple):
     call: TorchCall
     operands: tuple[int, ...]  # places in the program
 
@@ -72,32 +72,32 @@ class Elementwise(Source):
     A source keeps its own shape, because torch promotes dtypes by the number of dimensions.
     """
 
-    program: Sequence[Source | _Instruction]
+    program: Sequence[Source | _ProgramStep]
 
     @staticmethod
     def of(
         call: TorchCall, operands: Sequence[Source], shape: tuple[int, ...], dtype: str
     ) -> Source:
-        program: list[Source | _Instruction] = []
-        known: dict[Source | _Instruction, int] = {}
+        program: list[Source | _ProgramStep] = []
+        known: dict[Source | _ProgramStep, int] = {}
         results = []
         for operand in operands:
             places: list[int] = []
             for entry in operand.program if isinstance(operand, Elementwise) else [operand]:
-                if isinstance(entry, _Instruction):
-                    entry = _Instruction(
+                if isinstance(entry, _ProgramStep):
+                    entry = _ProgramStep(
                         entry.call, tuple(places[place] for place in entry.operands)
                     )
                 if known.setdefault(entry, len(program)) == len(program):
                     program.append(entry)
                 places.append(known[entry])
             results.append(places[-1])
-        return Elementwise(shape, dtype, [*program, _Instruction(call, tuple(results))])
+        return Elementwise(shape, dtype, [*program, _ProgramStep(call, tuple(results))])
 
     def sliced(self, selection: Selection) -> Source:
         program = [
             entry
-            if isinstance(entry, _Instruction)
+            if isinstance(entry, _ProgramStep)
             else entry.sliced(_of_operand(selection, entry))
             for entry in self.program
         ]
@@ -120,7 +120,7 @@ class Elementwise(Source):
             return values[place]
 
         for place, entry in enumerate(self.program):
-            if isinstance(entry, _Instruction):
+            if isinstance(entry, _ProgramStep):
                 values[place] = entry.call([operand(used) for used in entry.operands])
                 for used in {used for used in entry.operands if self._last_use[used] == place}:
                     del values[used]
@@ -156,7 +156,7 @@ class Elementwise(Source):
     @cached_property
     def _last_use(self) -> dict[int, int]:
         steps = (
-            (at, step) for at, step in enumerate(self.program) if isinstance(step, _Instruction)
+            (at, step) for at, step in enumerate(self.program) if isinstance(step, _ProgramStep)
         )
         return {used: at for at, step in steps for used in step.operands}
 

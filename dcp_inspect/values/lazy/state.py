@@ -29,7 +29,7 @@ from dcp_inspect.values.in_memory.pieces import local_part
 from dcp_inspect.values.in_memory.tensors import source_of_values
 from dcp_inspect.values.in_memory.untouched import optimizers_untouched
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
-from dcp_inspect.values.lazy.unreadable import Unreadable, readable, stored_part
+from dcp_inspect.values.lazy.unreadable import UnreadableSource, readable, stored_part
 from dcp_inspect.values.objects import whole_bytes
 from dcp_inspect.values.reader import Origin, Reader, read_objects
 from dcp_inspect.values.source import Source
@@ -83,7 +83,7 @@ class StateReader(Reader):
         try:
             return list(self.source(key).split(tensor.chunks))
         except UNREADABLE as error:
-            return [Unreadable(sizes, tensor.dtype, error) for _, sizes in tensor.chunks]
+            return [UnreadableSource(sizes, tensor.dtype, error) for _, sizes in tensor.chunks]
 
     def origins(self) -> Mapping[str, Sequence[Origin]]:
         return self.made_from
@@ -161,7 +161,7 @@ def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
         plain = tensor if all(shape) else torch.empty(shape, dtype=tensor.dtype)
         return source_of_values(whole[0] if whole else plain, quoted(key))
     except UnsupportedError as error:
-        return Unreadable(shape, dtype_name(tensor.dtype), error)
+        return UnreadableSource(shape, dtype_name(tensor.dtype), error)
 
 
 def _object_bytes(
@@ -249,7 +249,7 @@ def _same_shaped_origin(tensor: torch.Tensor) -> Origin | None:
     alike = (origin for origin in origins_of(tensor) if origin.entry.shape == tensor.shape)
     if is_untouched(tensor):
         return next(alike)
-    return next((one for one in alike if not isinstance(stored_part(one), Unreadable)), None)
+    return next((one for one in alike if not isinstance(stored_part(one), UnreadableSource)), None)
 
 
 def _as_stored(origin: Origin) -> _PlacedBoxes:

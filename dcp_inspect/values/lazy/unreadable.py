@@ -18,14 +18,14 @@ _OF_A_REGION = ("chunk-gap", "chunk-overlap", "chunk-out-of-bounds")
 
 
 @dataclass(eq=False)
-class Unreadable(Source):
+class UnreadableSource(Source):
     error: CheckpointError
     part_of: tuple[Origin, Selection] | None = None
 
     def sliced(self, selection: Selection) -> Source:
         if self.part_of:
             return stored_part(self.part_of[0], self.part_of[1].narrowed(selection))
-        return Unreadable(selection.counts, self.dtype, self.error)
+        return UnreadableSource(selection.counts, self.dtype, self.error)
 
     def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
         raise self.error
@@ -44,11 +44,11 @@ def stored_part(origin: Origin, selection: Selection | None = None) -> Source:
         selection = selection or Selection.whole(origin.entry.shape)
         is_local = isinstance(error, DamageError) and error.code in _OF_A_REGION
         part_of = (origin, selection) if is_local else None
-        return Unreadable(selection.counts, origin.entry.dtype, error, part_of)
+        return UnreadableSource(selection.counts, origin.entry.dtype, error, part_of)
 
 
 def readable(source: Source) -> Source:
     for part in source.within():
-        if isinstance(part, Unreadable):
+        if isinstance(part, UnreadableSource):
             raise part.error
     return source
