@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dcp_inspect.check.examination import Examination
+from dcp_inspect.check.pickles import check_pickles
 from dcp_inspect.errors import UNREADABLE, DamageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats import names
@@ -75,6 +77,10 @@ def review_dialect(load: Load) -> Iterator[Finding]:
         )
         fix = f"Load with that framework's storage reader. Or: {EXPORT}"
         yield CODES.finding("format-unloadable", message, fix, file=index.metadata_files[0])
+    else:
+        check_pickles(exam := Examination(load.reader), deep=True)
+        for garbled in (one for one in exam.faults if one.severity == "error"):
+            yield CODES.finding("format-unloadable", garbled.what, garbled.fix, file=garbled.file)
 
 
 def _foreign_records(load: Load) -> str:

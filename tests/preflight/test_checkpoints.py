@@ -150,3 +150,10 @@ def test_tensor_values_are_not_read(tmp_path, monkeypatch):
     )
     assert ckpt.preflight(target).ok
     assert 0 < sum(length for _, length in ranges) < 10_000
+
+
+def test_metadata_that_torch_cannot_unpickle_is_no_ok(tmp_path):
+    metadata = corpus.save({"w": torch.ones(2)}, tmp_path) / ".metadata"
+    metadata.write_bytes(metadata.read_bytes().replace(b"torch.strided", b"torch.strieed"))
+    report = di.open(tmp_path).preflight({"w": torch.zeros(2)})
+    assert report.findings.code.tolist() == ["format-unloadable"]
