@@ -1,3 +1,4 @@
+import signal
 import sys
 from collections import Counter
 
@@ -60,3 +61,11 @@ def bytes_read(monkeypatch):
     monkeypatch.setattr(LocalStore, "read_into", counted_into)
     monkeypatch.setattr(LocalStore, "read_ranges", counted_ranges)
     return read
+
+
+@pytest.fixture
+def interruptible():
+    """A shell makes the jobs that it starts in the background ignore SIGINT."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)

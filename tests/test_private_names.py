@@ -21,6 +21,7 @@ DOCUMENTED = {
     "_exit",
     "_strip_protocol",
     "_metadata",
+    "_option_string_actions",  # argparse has no public way to list a parser's flags
 }
 
 

@@ -82,7 +82,7 @@ def test_too_little_space_is_refused_at_once(ckpt, tmp_path, monkeypatch):
     assert raised.value.errno == errno.ENOSPC and not list(tmp_path.iterdir())
 
 
-def test_an_interrupt_stops_running_tasks_and_leaves_nothing(tmp_path, monkeypatch):
+def test_an_interrupt_stops_running_tasks_and_leaves_nothing(tmp_path, monkeypatch, interruptible):
     import torch
 
     ckpt = di.open(corpus.save({"w": torch.zeros(2**23)}, tmp_path / "ckpt"))

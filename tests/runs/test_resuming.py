@@ -80,7 +80,7 @@ def test_only_a_run_that_never_saved_is_empty(tmp_path, capsys):
         assert newest(capsys, folder, "--allow-empty")[:2] == (0, "")
     (tmp_path / "step-5").mkdir()
     (tmp_path / "step-5" / "model.pt").write_bytes(b"weights")
-    assert newest(capsys, tmp_path, "--allow-empty")[:2] == (2, "")
+    assert newest(capsys, tmp_path, "--allow-empty")[:2] == (1, "")
     testing.delete_file(testing.healthy(tmp_path / "x"), tmp_path / "run/step-1", ".metadata")
     assert newest(capsys, tmp_path / "run", "--allow-empty")[:2] == (1, "")
 

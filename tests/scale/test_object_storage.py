@@ -101,7 +101,8 @@ def test_a_slice_fetches_little_more_than_its_bytes(bucket, tmp_path):
     ckpt = bucket.open(corpus.save({"w": weights}, tmp_path))
     assert torch.equal(ckpt["w"][500:510], weights[500:510])
     assert 40_000 <= sum(bucket.relay.data_reads()) < 43_000
-    assert len(bucket.relay.data_reads()) <= 3
+    # The two ends of the archive, the rows, and a look at whether the file has changed.
+    assert sorted(bucket.relay.data_reads()) == [0, 1024, 1024, 40_000]
     assert torch.equal(ckpt.read("w"), weights)
 
 

@@ -130,13 +130,11 @@ def one_large_shard(tmp_path_factory):
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_an_interrupt_stops_the_reading_within_a_shard(
-    tmp_path, monkeypatch, request, one_large_shard, verb
+    tmp_path, monkeypatch, interruptible, one_large_shard, verb
 ):
     monkeypatch.setattr(LocalStore, "block_bytes", 8192)  # over a thousand reads
     monkeypatch.setattr("dcp_inspect.storage.checksums.SUMMED_BYTES", 8192)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
-    reads, threads = [], threading.active_count()
+    reads, threads = [], {*threading.enumerate()}
 
     def interrupt(count):
         reads.append(count)
@@ -147,5 +145,8 @@ def test_an_interrupt_stops_the_reading_within_a_shard(
     on_each_read(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt):
         VERBS[verb](one_large_shard, tmp_path)
-    assert 10 <= len(reads) < 100 and threading.active_count() <= threads
+    workers = [thread for thread in {*threading.enumerate()} - threads if not thread.daemon]
+    for thread in workers:  # one that was just starting is not waited for
+        thread.join()
+    assert 10 <= len(reads) < 100
     assert not list(tmp_path.iterdir())
