@@ -79,10 +79,14 @@ class Diagnosis:
             ):
                 causes.setdefault(key, fault)
         return {
-            key: DamageError(f"Cannot read {quoted(key)}: {cause.what} {cause.fix}", cause.code)
+            key: DamageError(f"{_named(key, cause)} {cause.fix}", cause.code)
             for key in (*exam.index.keys, *exam.index.lost_keys)
             if (cause := causes.get(key))
         }
+
+
+def _named(key: str, cause: Fault) -> str:
+    return cause.what if cause.key == key else f"Cannot read {quoted(key)}: {cause.what}"
 
 
 def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:

@@ -20,7 +20,7 @@ EMBEDDING = re.compile(
     r"(?:^|\.)(?:wte|shared|emb|embed(?:dings?)?|embed_(?:tokens|in)|(?:tok|token|word|vocab)s?_emb\w*)"
     r"\.weight\b"
 )
-HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out|output|output_layer)\.(?:weight|bias)\b")
+HEAD = re.compile(r"(?:^|\.)(?:lm_head|head|embed_out|output|output_layer)\.(?:weight|bias)\b")
 _CONFIGURE = "Build the model with the configuration that was saved."
 _INTEGER = re.compile(r"(u?)int(8|16|32|64)")
 # Bits of precision, and the largest finite value.
