@@ -54,6 +54,7 @@ def train(folder):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    versions.skip_on_torch_2_6("cannot train with FSDP2 on the CPU")
     folder = tmp_path_factory.mktemp("trained")
     di.launch(train, 2, (str(folder),), device="cpu")
     return folder
@@ -324,6 +325,7 @@ for point in sys.argv[3:]:
 
 def test_a_real_save_killed_at_each_point(tmp_path):
     """The system ends the writer when its file reaches a limit, or it dies in its last steps."""
+    versions.skip_on_torch_2_6("writes shorter items than these limits are chosen for")
     like = corpus.save(drifted(1), tmp_path / "like")
     torch.save(drifted(2), tmp_path / "state.pt")
     points = [

@@ -5,6 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from tests import versions
 from tests.preflight.support import codes, load, message, saved
 from tests.preflight.training import Job, Net, Variant
 
@@ -42,6 +43,9 @@ def test_a_tied_key_that_is_not_saved_is_filled_through_its_tie(tmp_path):
 
 @pytest.mark.parametrize("form", ["module", "dict", "wrapper"])
 def test_a_meta_tensor_outside_the_state_dict(tmp_path, form):
+    if form == "wrapper":
+        versions.skip_on_torch_2_6("cannot call get_state_dict on the meta device")
+
     def target(job):
         state = {"module": job.model, "dict": job.model.state_dict()}.get(form)
         return {"job": job} if state is None else {"model": state}

@@ -316,6 +316,8 @@ def test_named_groups_that_changed(tmp_path, old, new, severity):
     ckpt, app = saved({"app": halves(*old)}, tmp_path), halves(*new)
     findings = ckpt.preflight({"app": app}).findings
     assert set(findings.code) <= {"parameter-group-mismatch"}
+    if versions.TORCH_2_6 and [] in new:
+        severity = "error"  # it cannot restore any empty group
     assert next(iter(findings.severity), None) == severity
     works = not load({"app": app}, ckpt) and all("lr" in g for g in app.optimizer.param_groups)
     assert works == (severity != "error")

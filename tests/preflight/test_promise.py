@@ -111,6 +111,7 @@ def verdicts(seed, folder):
 
 @pytest.mark.filterwarnings("ignore")
 def test_ok_exactly_when_the_job_resumes(tmp_path):
+    versions.skip_on_torch_2_6("cannot restore a flattened optimizer with tied weights")
     gc.freeze()  # preflight looks for live optimizers among all other objects
     try:
         seen = Counter(code for seed in SEEDS for code in verdicts(seed, tmp_path))

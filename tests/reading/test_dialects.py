@@ -219,6 +219,7 @@ def test_flat_moments_are_never_replicas():
 
 
 def test_objects_are_what_torch_loads():
+    pytest.importorskip("numpy._core", reason="torch.load needs it for these files")
     ckpt, _ = opened("single_file")
     saved = torch.load(ckpt.path, weights_only=False)
     for key in ("args", "best_loss", "epoch"):
@@ -275,6 +276,7 @@ def test_deepspeed_parts_are_refused(name, words, tmp_path):
 
 
 def test_a_seal_covers_a_folder_of_rank_files(tmp_path):
+    pytest.importorskip("numpy._core", reason="torch.load needs it for these files")
     folder = dialects.copy("verl_fsdp2", tmp_path)
     assert di.open(folder).seal().ok and di.open(folder).check(deep=True).ok
     file = folder / "extra_state_world_size_3_rank_1.pt"
