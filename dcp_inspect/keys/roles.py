@@ -63,6 +63,11 @@ def share_by_role(index: KeyedTensors, keys: Iterable[str], among: Container[str
     )
 
 
+def role_of_name(name: str) -> str | None:
+    """Of a file or folder, such as `optim_step_100.pt`."""
+    return _named_role(name.replace("-", "_"), ())
+
+
 def _named_role(key: str, optimizer_states: tuple[str, ...]) -> str | None:
     if key.startswith(optimizer_states) or _OPTIMIZER_STATE.search(key):
         return "optimizer"

@@ -13,7 +13,12 @@ CODES = Codes(
             "error", "the metadata is past a limit, or in a form that cannot be read"
         ),
         "unreadable-values": Code("error", "a followed tensor is damaged"),
-        "nan-values": Code("error", "a followed tensor holds NaN"),
+        "nan-values": Code(
+            "error",
+            "a followed tensor or, with `strict`, an optimizer's setting holds NaN. A warning in a "
+            "side file without model or optimizer state",
+            "warning",
+        ),
         "inf-values": Code(
             "error",
             "a followed tensor holds Inf. With `strict`, a warning for a buffer that has held as "

@@ -5,19 +5,25 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from dcp_inspect import limits
-from dcp_inspect.errors import NotFoundError, UsageError
+from dcp_inspect.errors import UNREADABLE, NotFoundError, UsageError
 from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import is_checkpoint, loose_entries
+from dcp_inspect.formats.dialects import is_checkpoint, loose_entries, read_index
 from dcp_inspect.formats.locate import checkpoints_below
 from dcp_inspect.formats.step_names import find_step, is_part, told_epoch, told_step
+from dcp_inspect.keys.roles import role_of_name, tensor_roles
 from dcp_inspect.storage.store import Listing, Store
-from dcp_inspect.wording import some
+from dcp_inspect.wording import quoted, some
 
 Folders = tuple[str, ...]
+
+_STATE_NAME = re.compile(
+    r"ckpt|checkpoint|snapshot|model|weights|state|last|latest|best|final", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,11 @@ class Place:
     step: int | None
     absence: str | None = None
     file: str | None = None  # that opens it, where the folder does not
+    companion: Folders = ()  # the way to a torch.save file that goes with another checkpoint
 
     @property
     def name(self) -> str:
-        return "/".join((*self.save, *self.part)) or "."
+        return "/".join(self.companion or (*self.save, *self.part)) or "."
 
     @property
     def location(self) -> str:
@@ -45,7 +52,7 @@ class Place:
     @property
     def run(self) -> Folders:
         """The same for all steps of one run."""
-        return (*self.save[:-1], *map(_scheme, self.save[-1:]))
+        return (*self.save[:-1], *map(scheme, self.save[-1:]))
 
 
 def discover(root: Store) -> list[Place]:
@@ -58,7 +65,9 @@ def discover(root: Store) -> list[Place]:
     if is_checkpoint(listing.files):
         beside_steps = any(place.save for place in places)  # as a final model is
         places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
-    if not (places := places or _loose_places(root, listing)):
+    if all(place.step is None for place in places):
+        places += _training_files(root, listing, places)
+    if not places:
         entries = sorted([*listing.files, *listing.folders])
         raise NotFoundError(
             f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
@@ -66,6 +75,54 @@ def discover(root: Store) -> list[Place]:
         )
     places = _in_order(places)
     return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
+
+
+def _training_files(root: Store, listing: Listing, others: list[Place]) -> list[Place]:
+    """The torch.save files that a job saved its state in, unlike its data, samples and logs."""
+    series: dict[tuple[Folders, Folders], list[Place]] = {}
+    for place in _with_companions(_loose_places(root, listing)):
+        if not others or _tells_step(place):
+            series.setdefault((place.run, place.part), []).append(place)
+    folders = {place.store for place in others}  # where a lone file is a side file
+    found = [files for files in series.values() if files[1:] or files[0].store not in folders]
+    holds: dict[Place, bool | None] = {}
+    for files in found:
+        holds |= dict.fromkeys(files, _holds_training(files))
+    kept = {place.save for place in holds if holds[place]}
+    if not kept and others:
+        return []
+    kept = kept or {p.save for p in holds if _tells_step(p) or _STATE_NAME.search(p.name)}
+    kept |= {place.save for place in holds if holds[place] is None}
+    return [place for place in holds if place.save in kept]
+
+
+def _tells_step(place: Place) -> bool:
+    return any(told_step(name) is not None for name in place.save[-1:])
+
+
+def _holds_training(series: list[Place]) -> bool | None:
+    """Going by the first that opens. None if none does."""
+    for place in series:
+        with suppress(*UNREADABLE, UsageError):
+            files = (place.store.list() or Listing({}, [])).files
+            roles = tensor_roles(read_index(place.store, files, place.file)).values()
+            return any(role != "other" for role in roles)
+    return None
+
+
+def _with_companions(places: list[Place]) -> Iterator[Place]:
+    """`optim_9.pt` is a part of the step that `model_9.pt` names."""
+
+    def when(place: Place) -> tuple[object, ...]:
+        return place.save[:-1], told_epoch(place.save), place.step
+
+    files = [one for one in places if one.step is not None and one.save[-1:] == (one.file,)]
+    lesser = {one.save for one in files if role_of_name(one.save[-1]) in ("optimizer", "other")}
+    mains = {when(one): one for one in reversed(files) if one.save not in lesser}
+    for place in places:
+        if place.save in lesser and (main := mains.get(when(place))):
+            place = replace(place, save=main.save, part=place.run[-1:], companion=place.save)
+        yield place
 
 
 def _loose_places(root: Store, listing: Listing) -> list[Place]:
@@ -113,7 +170,8 @@ def _in_order(places: list[Place]) -> list[Place]:
 
     def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
         epoch = (epochs.get(place.name) or 0) if by_epoch else 0
-        return place.step is None, epoch, place.step or 0, names.natural_order(place.name)
+        path = "/".join((*place.save, *place.part))
+        return place.step is None, epoch, place.step or 0, names.natural_order(path)
 
     return sorted(places, key=order)
 
@@ -144,7 +202,7 @@ def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
     for parent in {run[:-1] for run in runs}:
         for name in (below(root, parent).list() or Listing({}, [])).folders:
             save, found = (*parent, name), find_step([name])
-            if save in known or (*parent, _scheme(name)) not in runs or not found:
+            if save in known or (*parent, scheme(name)) not in runs or not found:
                 continue
             store = below(root, save)
             listing = store.list()  # raises if it is only that we may not look
@@ -172,13 +230,21 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
         fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
         # A part of another name, such as an export, is due only if it has always been there.
         constant = set.intersection(*held[: fullest + 1]) if fullest else set()
-        due = constant | {part for part in held[fullest] if all(map(is_part, part))}
+        due = constant | {part for part in held[fullest] if all(map(_is_trained, part))}
         for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
             for part in due - present if present < held[fullest] else ():
-                store = below(root, (*first.save, *part))
-                store.list()  # raises if it is only that we may not look
-                why = f"{store.quoted()} holds no checkpoint, unlike at step"
-                yield Place(store, first.save, part, first.step, f"{why} {groups[fullest][0].step}")
+                if first.save[-1:] == (first.file,):
+                    store, why = first.store, f"No {some(part)} goes with {quoted(first.name)}"
+                else:
+                    store = below(root, (*first.save, *part))
+                    store.list()  # raises if it is only that we may not look
+                    why = f"{store.quoted()} holds no checkpoint"
+                why += f", unlike at step {groups[fullest][0].step}"
+                yield Place(store, first.save, part, first.step, why)
+
+
+def _is_trained(name: str) -> bool:
+    return is_part(name) or role_of_name(name) == "optimizer"
 
 
 def _own_step(root: Store) -> int | None:
@@ -187,6 +253,6 @@ def _own_step(root: Store) -> int | None:
     return told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
 
 
-def _scheme(name: str) -> str:
+def scheme(name: str) -> str:
     """The same for the folders of a run's steps."""
     return re.sub(r"[0-9]+", "#", name)

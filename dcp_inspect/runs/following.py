@@ -15,8 +15,9 @@ from dcp_inspect.keys.selecting import Keys, unwrapped
 from dcp_inspect.progress import progress
 from dcp_inspect.runs.discover import Folders, Place, discover, saves
 from dcp_inspect.runs.measures import Measured, measure_step
+from dcp_inspect.runs.opening import absent, open_place, side_checkpoints
 from dcp_inspect.runs.scalars import plain_numbers
-from dcp_inspect.runs.visit import Followed, absent, open_place, status_of
+from dcp_inspect.runs.visit import Followed, status_of
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, some
@@ -80,6 +81,14 @@ class _Follower:
     def step(self, parts: list[Place]) -> None:
         trail, intact = self.trail, dict[str, tuple[int, Reader, str]]()
         opened = [(place, open_place(place)) for place in parts]
+        opened += [
+            (side, found)
+            for place, reader in opened
+            if isinstance(reader, Reader)
+            for side, found in side_checkpoints(place, reader, parts)
+            if _holds_moments(found)
+        ]
+        followed = {place.file for place, _ in opened}
         self._name((p.part, k) for p, r in opened if isinstance(r, Reader) for k in r.index.tensors)
         trail.saves.append(parts[0])
         for place, reader in opened:
@@ -91,7 +100,8 @@ class _Follower:
             # A running job deletes its old steps, so it may be the one before that went away.
             for last in (self._last, {}):
                 try:
-                    trail.health.append(self._measure(place, reader, last, intact))
+                    beside = [name for name in reader.side_files() if name not in followed]
+                    trail.health.append(self._measure(place, reader, beside, last, intact))
                     break
                 except ChangedError:
                     continue
@@ -117,6 +127,7 @@ class _Follower:
         self,
         place: Place,
         reader: Reader,
+        beside: list[str],
         last: dict[str, tuple[int, Reader, str]],
         intact: dict[str, tuple[int, Reader, str]],
     ) -> tuple[str, str | None]:
@@ -132,7 +143,6 @@ class _Follower:
                 earlier[key] = old
         before = {k: earlier[k][1:] if k in earlier else None for k in (*floating, *lone)}
         found = measure_step(reader, before, self.executor)
-        beside = () if place.file else reader.side_files()  # a lone file lies beside other steps
         numbers, errors = plain_numbers(reader, beside, self.executor)
         at, number = len(trail.saves) - 1, len(trail.places) - 1
         for key in floating:
@@ -145,6 +155,12 @@ class _Follower:
         trail.scalars += [(at, key, value) for key, value in numbers.items()]
         lost = [*reader.index.unreadable_files.values(), *errors]
         return _health(found, [str(error) for error in lost if isinstance(error, DamageError)])
+
+
+def _holds_moments(side: Reader | Finding) -> bool:
+    if isinstance(side, Finding):
+        return status_of(side) == "damaged"  # so it may
+    return "optimizer" in tensor_roles(side.index).values()
 
 
 def _health(found: dict[str, Measured], damage: list[str]) -> tuple[str, str | None]:

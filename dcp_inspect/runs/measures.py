@@ -16,6 +16,7 @@ from dcp_inspect.compare.survey import Health, shard_verdict
 from dcp_inspect.compare.tally import Tally, tally_piece
 from dcp_inspect.compare.tensors import Cell, cell_units, flat_pieces, in_turns, side_by_side
 from dcp_inspect.errors import UNREADABLE, CheckpointError
+from dcp_inspect.formats.padding import Padding
 from dcp_inspect.geometry.boxes import clip
 from dcp_inspect.geometry.selection import moved
 from dcp_inspect.values.reader import Reader
@@ -78,7 +79,7 @@ def measure_step(
                 parts = zip(source.split(source.boxes), source.boxes, strict=True)
                 yield from (Unit([part], Cell(key, origin)) for part, (origin, _) in parts)
 
-    tensors = reader.index.tensors
+    tensors, padding = reader.index.tensors, Padding(reader.index)
     total = sum(tensors[k].nbytes * (1 + bool(old)) for k, old in before.items() if k in tensors)
     with scan(_measure_cell, units(), "Measuring", total, executor) as answers:
         for key, group in groupby(answers, lambda found: found[0].detail.key):
@@ -89,6 +90,8 @@ def measure_step(
                 else:
                     shares |= answer
             if found[key].detail is None:
+                for at in padding.chunks(tensors[key]):
+                    shares.pop(tuple(tensors[key].chunks.offsets[at].tolist()), None)
                 found[key] = _summed(_by_rank(reader, key, shares), before[key] is not None)
     return found
 

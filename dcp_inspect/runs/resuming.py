@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -14,49 +14,77 @@ from dcp_inspect.formats.step_names import told_step
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.runs.codes import CODES
-from dcp_inspect.runs.discover import Place, below
-from dcp_inspect.storage.store import Listing, LocalStore, Store
+from dcp_inspect.runs.discover import Folders, Place, below, scheme
+from dcp_inspect.runs.opening import STATE_FILES, side_files, step_files
+from dcp_inspect.storage.store import FileInfo, Listing, LocalStore, Store
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted, some
 
 _TRAINED = ("model", "optimizer")
-_STATE_FILES = (".pt", ".pth", ".bin", ".pkl")
+_SETTINGS = re.compile(r"(state|config|meta(data)?|args)\.(json|ya?ml)$")
 _TRACKER = re.compile(r"(latest|last)([-_]?(checkpoint|ckpt|step|iter)\w*)?(\.txt|\.ckpt)?", re.I)
 _TRACKER_BYTES = 4096
 
 
-class StepParts(NamedTuple):
-    """What a step holds, in terms that survive a rename, a cast and another world size."""
+class Holdings(NamedTuple):
+    """Of a step or one part, in terms that survive a rename, a cast and another world size."""
 
     name: str
     elements: dict[str, int]  # by role
     extras: set[str]  # such as "scheduler", "param_groups" and "rng_state_#.pth"
 
-    @staticmethod
-    def of(name: str, parts: Sequence[Reader]) -> StepParts:
-        elements, extras = dict.fromkeys(_TRAINED, 0), set[str]()
-        for reader in parts:
-            index, roles = reader.index, tensor_roles(reader.index)
-            for role in _TRAINED:  # not added up, since a part may be an export of another
-                own = sum(one.numel for key, one in index.tensors.items() if roles[key] == role)
-                elements[role] = max(elements[role], own)
-            paths = {key: unwrapped(key) for key in index.keys}
-            trained = [path for key, path in paths.items() if roles.get(key) in _TRAINED]
-            shared = {path[: end + 1] for path in trained for end in range(len(path))}
-            for path in paths.values():
-                extras.update(
-                    [one for n, one in enumerate(path) if path[: n + 1] not in shared][:1]
-                )
-            extras.update(file for file in reader.side_files() if file.endswith(_STATE_FILES))
-        return StepParts(name, elements, {re.sub(r"[0-9]+", "#", extra) for extra in extras})
-
     def has(self, role: str) -> bool:
         return self.elements[role] > 0 or any(role[:5] in extra for extra in self.extras)
 
 
-def missing_parts(
-    own: StepParts, earlier: list[StepParts], later: list[StepParts]
-) -> list[Finding]:
+Step = dict[Folders | None, Holdings]
+"""By part, with the whole step under None."""
+
+
+def holdings(parts: Sequence[Place], readers: Sequence[Reader]) -> Step:
+    own = {p.part: _of_checkpoint(p.name, r) for p, r in zip(parts, readers, strict=True)}
+    # Not added up, since a part may be an export of another. One with an optimizer is no export.
+    elements = {role: max(one.elements[role] for one in own.values()) for role in _TRAINED}
+    extras = _state_files(step_files(parts)[1]).union(*(one.extras for one in own.values()))
+    extras.update("/".join(part) for part, one in own.items() if part and one.has("optimizer"))
+    return dict([*own.items(), (None, Holdings(parts[0].name, elements, extras))])
+
+
+def _of_checkpoint(name: str, reader: Reader) -> Holdings:
+    index, roles = reader.index, tensor_roles(reader.index)
+    elements = {
+        role: sum(one.numel for key, one in index.tensors.items() if roles[key] == role)
+        for role in _TRAINED
+    }
+    paths = {key: unwrapped(key) for key in index.keys}
+    trained = [path for key, path in paths.items() if roles.get(key) in _TRAINED]
+    shared = {path[: end + 1] for path in trained for end in range(len(path))}
+    extras = _state_files(side_files(reader))
+    for path in paths.values():
+        own = [one for n, one in enumerate(path) if path[: n + 1] not in shared]
+        extras.update(map(scheme, own[:1]))
+    return Holdings(name, elements, extras)
+
+
+def _state_files(files: Mapping[str, FileInfo]) -> set[str]:
+    filled = (name for name, info in files.items() if info.size)
+    return {scheme(name) for name in filled if name.endswith(STATE_FILES) or _SETTINGS.search(name)}
+
+
+def missing_parts(own: Step, earlier: list[Step], later: list[Step]) -> list[Finding]:
+    for part in own:
+        before, after = ([s[part] for s in steps if part in s] for steps in (earlier, later))
+        if lacks := _lacks(own[part], before, after):
+            message = f"{quoted(own[part].name) if part else 'This step'} lacks {lacks}."
+            fix = "Resume from another step. If this was meant, move the other steps away."
+            return [CODES.finding("part-missing", message, fix)]
+    if not own[None].has("optimizer"):
+        message = "No optimizer state was recognised in any step, so a resume may start it anew."
+        return [CODES.finding("no-optimizer", message, "Save the optimizer with the model.")]
+    return []
+
+
+def _lacks(own: Holdings, earlier: list[Holdings], later: list[Holdings]) -> str:
     lacks = []
     for role in _TRAINED:
         fullest = max(earlier, key=lambda step: step.elements[role], default=own)
@@ -72,13 +100,7 @@ def missing_parts(
     ]
     if gone := set[str]().union(*usual) - own.extras:
         lacks.append(f"{some(sorted(gone))}, which earlier steps have")
-    if lacks:
-        fix = "Resume from another step. If this was meant, move the other steps out of the run."
-        return [CODES.finding("part-missing", f"This step lacks {', and '.join(lacks)}.", fix)]
-    if not own.has("optimizer"):
-        message = "No optimizer state was recognised in any step, so a resume may start it anew."
-        return [CODES.finding("no-optimizer", message, "Save the optimizer with the model.")]
-    return []
+    return ", and ".join(lacks)
 
 
 class Tracker(NamedTuple):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
 from dcp_inspect.check import examine
-from dcp_inspect.check.codes import CODES as DAMAGE_CODES
 from dcp_inspect.compare.numbers import is_floating
 from dcp_inspect.compare.stats import tensor_row
 from dcp_inspect.compare.survey import Surveyed, survey, tensor_keys
@@ -18,20 +18,17 @@ from dcp_inspect.compare.tally import Tally
 from dcp_inspect.compare.tensors import unchanged_tensors, weight_keys
 from dcp_inspect.errors import (
     ChangedError,
-    DamageError,
     MissingKeyError,
-    NotFoundError,
-    UnsupportedError,
-    UsageError,
 )
 from dcp_inspect.findings import Aspect, Finding, Severity
-from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Index
-from dcp_inspect.keys.roles import tensor_roles
+from dcp_inspect.keys.roles import role_of_name, tensor_roles
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.codes import CODES
 from dcp_inspect.runs.discover import Folders, Place, saves
-from dcp_inspect.runs.resuming import StepParts, missing_parts
+from dcp_inspect.runs.opening import FAULTS, finding_of, open_place, side_checkpoints
+from dcp_inspect.runs.resuming import Step, holdings, missing_parts
+from dcp_inspect.runs.scalars import is_learning_rate, plain_numbers
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
@@ -46,7 +43,8 @@ _STATUSES = {
     "inf-values": "inf",
     "part-missing": "incomplete",
 }
-_FAULTS = (ChangedError, NotFoundError, DamageError, UnsupportedError, UsageError)
+_NOT_FINITE = ("nan-values", "inf-values")
+_PARTLY_READ = ("unsupported", "chunk-gap")  # a side file may be one rank's part
 
 
 @dataclass
@@ -76,25 +74,6 @@ class Visit:
 
 def status_of(error: Finding) -> str:
     return _STATUSES.get(error.code, "damaged")
-
-
-def open_place(place: Place) -> Reader | Finding:
-    """A StorageError passes through, so that a failing mount never makes a step look damaged."""
-    listing = place.store.list()
-    if place.absence or listing is None or (place.file and place.file not in listing.files):
-        return absent(place)
-    try:
-        return Reader(place.store, read_index(place.store, listing.files, place.file))
-    except _FAULTS as error:
-        return _finding(place, error)
-
-
-def _finding(place: Place, error: Exception) -> Finding:
-    if isinstance(error, ChangedError | NotFoundError):
-        return absent(place)
-    if isinstance(error, DamageError):
-        return DAMAGE_CODES.finding(error.code, str(error), "", severity="error")
-    return CODES.finding("unsupported", str(error), "")
 
 
 class Followed:
@@ -148,8 +127,11 @@ class Visitor:
             visit.not_checked = diagnosis.not_checked
             if self.followed or self.strict:
                 self._follow(visit, reader, keys)
-        except _FAULTS as error:
-            return Visit(place, visit.files, [_finding(place, error)])
+            if self.strict:
+                self._judge_settings(visit, reader)
+                self._judge_side_checkpoints(visit, reader)
+        except FAULTS as error:
+            return Visit(place, visit.files, [finding_of(place, error)])
         visit.tensors, visit.world_size = len(index.tensors), index.world_size
         visit.findings += self._gaps.get(place.name, []) if self.strict else []
         if self.compare_weights:
@@ -159,16 +141,64 @@ class Visitor:
     @cached_property
     def _gaps(self) -> dict[str, list[Finding]]:
         """By the name of each step's first checkpoint. This opens every step, but reads no data."""
-        runs: dict[Folders, list[StepParts]] = {}
+        runs: dict[Folders, list[Step]] = {}
         for parts in saves(self.places):
             readers = [reader for reader in map(open_place, parts) if isinstance(reader, Reader)]
             if len(readers) == len(parts):
-                runs.setdefault(parts[0].save[:-1], []).append(StepParts.of(parts[0].name, readers))
+                runs.setdefault(parts[0].save[:-1], []).append(holdings(parts, readers))
         return {
-            step.name: missing_parts(step, steps[:at], steps[at + 1 :])
+            step[None].name: missing_parts(step, steps[:at], steps[at + 1 :])
             for steps in runs.values()
             for at, step in enumerate(steps)
         }
+
+    @cached_property
+    def _locations(self) -> set[str]:
+        return {place.location for place in self.places}
+
+    @cached_property
+    def _steps(self) -> dict[Folders, list[Place]]:
+        return {parts[0].save: parts for parts in saves(self.places)}
+
+    def _judge_side_checkpoints(self, visit: Visit, reader: Reader) -> None:
+        """What `check` only verifies may hold the optimizer, so its values count too."""
+        parts = self._steps.get(visit.place.save, [visit.place])
+        told = {finding.file for finding in visit.of("error")}
+        for place, opened in side_checkpoints(visit.place, reader, parts):
+            if told & {place.file, f"../{place.file}"} or place.location in self._locations:
+                continue
+            side = self._side_visit(place, opened)
+            for one in side.findings:
+                if one.code in _PARTLY_READ:
+                    side.not_checked += (Aspect("side-values", f"all of {quoted(place.file)}"),)
+                else:
+                    message = f"In {quoted(place.file)}: {one.message}"
+                    visit.findings.append(replace(one, message=message, file=place.file))
+            visit.not_checked += side.not_checked
+
+    def _side_visit(self, place: Place, opened: Reader | Finding) -> Visit:
+        if isinstance(opened, Finding):
+            return Visit(place, {}, [opened])
+        found = examine(opened).outcome.findings
+        side = Visit(place, {}, [one for one in found if one.severity == "error"])
+        self._follow(side, opened, [])
+        self._judge_settings(side, opened)
+        if set(tensor_roles(opened.index).values()) == {"other"}:  # such as metrics
+            side.findings = [
+                replace(one, severity="warning", fix="") if one.code in _NOT_FINITE else one
+                for one in side.findings
+            ]
+        return side
+
+    def _judge_settings(self, visit: Visit, reader: Reader) -> None:
+        numbers, _ = plain_numbers(reader, (), self.executor)
+        for key, value in numbers.items():
+            if math.isnan(value) and (is_learning_rate(key) or "param_groups" in key):
+                fix = "The first step of the optimizer would spread it. Resume from another step."
+                visit.findings.append(
+                    CODES.finding("nan-values", f"{quoted(key)} is NaN.", fix, key)
+                )
+                return
 
     def _infinite_by_design(self, place: Place, reader: Reader, found: list[Surveyed]) -> bool:
         """A mask or a bound has as many Inf as it had in the first step that can be opened."""
@@ -209,7 +239,7 @@ class Visitor:
 
     def _compare_with_last(self, visit: Visit, reader: Reader) -> None:
         place, keys = visit.place, weight_keys(reader.index)
-        if place.part and place.part[-1].startswith("optim"):
+        if place.part and role_of_name(place.part[-1]) == "optimizer":
             keys = []
         visit.weights = len(keys)
         if place.step is None or not keys or visit.status == "damaged":
@@ -234,12 +264,6 @@ class Visitor:
             )
             fix = "Unless the model is frozen, take its state dict anew for each save."
             visit.findings.append(CODES.finding("weights-unchanged", message, fix))
-
-
-def absent(place: Place) -> Finding:
-    absence = place.absence or f"{place.store.quoted()} changed or went away during the scan"
-    message = f"{absence}: the save failed, is still running, or is being deleted."
-    return CODES.finding("no-checkpoint", message, "Use another step.")
 
 
 def _not_finite(tensors: list[Surveyed], status: str, severity: Severity = "error") -> Finding:

@@ -197,3 +197,11 @@ def test_a_single_step(tmp_path, saved):
     assert history.anomalies.empty and history.plot()._repr_png_()
     assert history.to_html(tmp_path / "page.html").stat().st_size
     assert (history.explore().viewer is None) == ("n" in saved)
+
+
+def test_the_padding_of_megatrons_buckets_is_no_anomaly(tmp_path):
+    for name in ("iter_0000001", "iter_0000002"):
+        shutil.copytree(corpus.DATA / "formats" / "megatron_buckets", tmp_path / name)
+    rows, stats = di.history(tmp_path).tensors, di.open(tmp_path / name).stats().set_index("key")
+    assert not rows["nan"].any()
+    assert rows["norm"].tolist() == pytest.approx(stats["norm"][rows["key"]].tolist())

@@ -1,13 +1,16 @@
 import json
 import math
+import os
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import dcp_inspect as di
 from dcp_inspect import testing
 from dcp_inspect.cli import main
+from tests.reading import dialects
 from tests.values.tiling import noise
 
 
@@ -36,6 +39,7 @@ def newest(capsys, folder, *flags):
 UNSAFE = {
     "NaN": lambda saved: saved["model"]["a.weight"].fill_(math.nan),
     "Inf in": lambda saved: saved["optim"]["state"]["a.weight"]["exp_avg"].fill_(math.inf),
+    "lr' is NaN": lambda saved: saved["optim"]["param_groups"][0].update(lr=math.nan),
     "optimizer state": lambda saved: saved.pop("optim"),
     "model values": lambda saved: saved["model"].pop("b.weight"),
     "'scheduler'": lambda saved: saved.pop("scheduler"),
@@ -120,3 +124,100 @@ def test_check_takes_several_paths(tmp_path, capsys):
     assert [one["ok"] for one in json.loads(capsys.readouterr().out)] == [False, True]
     assert main(["check", str(tmp_path / "absent"), str(good)]) == 2
     assert "good" in capsys.readouterr().out
+
+
+PPO_FAULTS = {
+    "optimizer state": lambda step: [file.unlink() for file in step.glob("actor/optim*")],
+    "model state": lambda step: [file.unlink() for file in step.glob("critic/model*")],
+    "'critic'": lambda step: shutil.rmtree(step / "critic"),
+    "lacks 'data.pt'": lambda step: (step / "data.pt").write_bytes(b""),
+    "In 'data.pt'": lambda step: os.truncate(step / "data.pt", 300),
+}
+
+
+@pytest.mark.parametrize("told", PPO_FAULTS)
+def test_each_part_of_a_step_must_be_whole(tmp_path, capsys, told):
+    for step in (tmp_path / "global_step_3", tmp_path / "global_step_6"):
+        for part in ("actor", "critic"):
+            shutil.copytree(dialects.path("verl_fsdp2"), step / part)
+        torch.save({"position": torch.arange(100)}, step / "data.pt")
+    assert newest(capsys, tmp_path)[1] == f"{step}\n"
+    PPO_FAULTS[told](step)
+    _, out, err = newest(capsys, tmp_path)
+    assert out == f"{tmp_path / 'global_step_3'}\n" and told in err
+
+
+def trained(steps):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in steps:
+        model(torch.randn(4, 8)).square().sum().backward()
+        optimizer.step()
+        yield step, model.state_dict(), optimizer.state_dict()
+
+
+def trainer_run(folder, edit=lambda optimizer: None):
+    for step, model, optimizer in trained((1, 2, 3)):
+        (saved := folder / f"checkpoint-{step}").mkdir()
+        save_file(model, saved / "model.safetensors")
+        if step == 3:
+            edit(optimizer)
+        torch.save(optimizer, saved / "optimizer.pt")
+        torch.save({"scores": torch.tensor([1, math.nan])}, saved / "metrics.pt")
+        (saved / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda optimizer: optimizer["state"][1]["exp_avg"].fill_(math.nan),
+        lambda optimizer: optimizer["state"][0]["exp_avg_sq"].fill_(math.inf),
+        lambda optimizer: optimizer["param_groups"][0].update(lr=math.nan),
+    ],
+    ids=["NaN", "Inf", "learning rate"],
+)
+def test_an_optimizer_in_a_side_file_is_read(tmp_path, edit):
+    run = di.scan(trainer_run(tmp_path, edit), strict=True)
+    assert run["ok"].tolist() == [True, True, False] and "'optimizer.pt'" in run["detail"][2]
+
+
+def test_history_follows_an_optimizer_in_a_side_file(tmp_path):
+    history = di.history(
+        trainer_run(tmp_path, lambda saved: saved["state"][0]["exp_avg"].mul_(1e6))
+    )
+    assert history.anomalies[["step", "key"]].values.tolist() == [[3, "state.0.exp_avg"]]
+    assert history.scalars["key"].str.endswith(".lr").sum() == 3
+    assert history.explore().viewer is not None
+
+
+def test_a_trainers_state_is_a_part(tmp_path):
+    (trainer_run(tmp_path) / "checkpoint-3" / "trainer_state.json").unlink()
+    assert di.scan(tmp_path, strict=True)["status"].tolist() == ["ok", "ok", "incomplete"]
+
+
+def test_a_model_file_and_its_optimizer_file_are_one_step(tmp_path, capsys):
+    for step, model, optimizer in trained((100, 200, 300)):
+        torch.save(model, tmp_path / f"model_step{step}.pt")
+        torch.save(model, tmp_path / f"ema_step{step}.pt")
+        torch.save(optimizer, tmp_path / f"optim_step{step}.pt")
+    assert newest(capsys, tmp_path)[:2] == (0, f"{tmp_path / 'model_step300.pt'}\n")
+    assert di.history(tmp_path).tensors.groupby("step").size().tolist() == [10] * 3
+    (tmp_path / "optim_step300.pt").unlink()
+    for strict in (False, True):
+        assert di.scan(tmp_path, strict=strict).newest_sound == str(tmp_path / "model_step200.pt")
+
+
+def test_exports_samples_and_data_are_no_steps(tmp_path, capsys):
+    torch.save(torch.arange(100), tmp_path / "train_tokens.pt")
+    assert newest(capsys, tmp_path, "--allow-empty")[:2] == (0, "")
+    for name in ("samples", "hf"):
+        (tmp_path / name).mkdir()
+    torch.save({"images": noise(4)}, tmp_path / "samples" / "step_900.pt")
+    for step, model, optimizer in trained((100, 200)):
+        torch.save({"model": model, "optimizer": optimizer}, tmp_path / f"ckpt_{step}.pt")
+    assert di.scan(tmp_path)["name"].tolist() == ["ckpt_100.pt", "ckpt_200.pt"]
+    for export in (tmp_path / "hf", tmp_path):
+        save_file(model, export / "model.safetensors")
+        assert newest(capsys, tmp_path)[1] == f"{tmp_path / 'ckpt_200.pt'}\n"
