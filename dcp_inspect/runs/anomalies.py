@@ -27,6 +27,7 @@ _NOISE = 3  # times the usual move
 _LEAST_WEIGHTS, _LEAST_STATE, _LEAST_CHANGE, _LEAST_RATE = 1.5, 3.0, 3.0, 1.5
 _DOUBT = (100, 4, 2, 1)  # a further factor, by the number of earlier moves
 _FEW_VALUES, _FEW_SIBLINGS = 16, 3
+_RUNNING_STATISTIC = r"running_(?:mean|var)$"
 _COUNTER = re.compile(r"(^|[.:])(step|last_epoch|_step_count|num_steps|global_step|iteration)$")
 
 
@@ -139,7 +140,8 @@ class _Series:
         self._row[self._series, rows["at"]] = np.arange(len(rows))
         self._families = [np.array(fold.members) for fold in fold_keys(names)]
         latest = rows.iloc[self._row.max(axis=1)]
-        self._is_weight = (latest["role"] == "model").to_numpy()
+        follows_data = latest["key"].str.contains(_RUNNING_STATISTIC)
+        self._is_weight = ((latest["role"] == "model") & ~follows_data).to_numpy()
         self._is_state = (latest["role"] == "optimizer").to_numpy()
         self._numel = latest["numel"].to_numpy()
 
@@ -227,7 +229,9 @@ class _Series:
         """Weights that move much further than of late, given the interval and the schedule."""
         changes, before = self._table("change"), self._table("before_at")
         changes[~self._is_weight | (self._numel < _FEW_VALUES)] = np.nan
-        changes[np.isinf(changes) | (changes == 0)] = np.nan
+        # Where rounding swallows most updates, the few that get through say nothing of the pace.
+        is_sparse = 2 * self._table("differing") < self._numel[:, None]
+        changes[np.isinf(changes) | is_sparse] = np.nan
         starts = np.nan_to_num(before).astype(int)
         # Steps times the learning rate or, where that is unknown, times a warm-up's growth.
         rate = self._rate if np.isfinite(self._rate).all() else self._clock.copy()
@@ -243,7 +247,8 @@ class _Series:
             if at > 4:  # what began between two saves comes in two stages, each too small
                 earlier = np.nanmax(paces[:, :-1], axis=1)
                 expected = np.where(hit, expected, np.fmin(expected, earlier))
-            hit = changes[:, at] > _LEAST_CHANGE * expected
+            doubt = np.take(_DOUBT, np.isfinite(paces).sum(axis=1), mode="clip")
+            hit = changes[:, at] > _LEAST_CHANGE * doubt * expected
             yield from self._found(at, hit, "change", changes[:, at], expected)
 
     def _standstills(self) -> Iterator[Anomaly]:

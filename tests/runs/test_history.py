@@ -14,19 +14,28 @@ from dcp_inspect import testing
 from dcp_inspect.cli import main
 from dcp_inspect.storage.store import LocalStore
 from tests import corpus
-from tests.runs.training import train
+from tests.runs import training
 from tests.values.tiling import noise, rank_local, tiled
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::UserWarning")
 
 
 def trained(folder, fault=None, **options):
-    return di.history(train(folder, fault, at=45, steps=70, **options))
+    return di.history(training.train(folder, fault, at=45, steps=70, **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"schedule": "steps", "beta2": 0.999, "seed": 1}], ids=str)
-def test_a_healthy_run_has_no_anomaly(tmp_path, options):
-    history = trained(tmp_path, **options)
+HEALTHY = {
+    "cosine": {},
+    "steps": {"schedule": "steps", "beta2": 0.999, "seed": 1},
+    "zero head": {"build": training.with_zero_head, "sgd": True, "lr": 0.1},
+    "bfloat16": {"build": training.in_bfloat16},
+    "batch norm": {"build": training.with_batch_norm},
+}
+
+
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_a_healthy_run_has_no_anomaly(tmp_path, kind):
+    history = trained(tmp_path, **HEALTHY[kind])
     assert history.anomalies.empty and repr(history).startswith("NO ANOMALY FOUND in 7 steps")
 
 

@@ -36,6 +36,25 @@ class Model(nn.Module):
         return self.head(self.layers(self.embed(tokens) + self.position))
 
 
+def with_zero_head():
+    model = Model()
+    nn.init.zeros_(model.head.weight)
+    return model
+
+
+def in_bfloat16():
+    return Model().bfloat16()
+
+
+def with_batch_norm():
+    model = Model()
+    for block in model.layers:
+        block.norm = nn.Sequential(
+            nn.Flatten(0, 1), nn.BatchNorm1d(WIDTH), nn.Unflatten(0, (-1, LENGTH))
+        )
+    return model
+
+
 def batch(rules):
     """Each token follows from the one before it, but for some noise."""
     tokens = [torch.randint(VOCABULARY, (16,))]
@@ -80,11 +99,15 @@ def train(
     schedule="cosine",
     beta2=0.95,
     lr=3e-3,
+    build=Model,
+    sgd=False,
 ):
     """The `fault` strikes at step `at`. Returns the folder."""
     torch.manual_seed(seed)
-    model, rules, boost = Model(), torch.randperm(VOCABULARY), 1
+    model, rules, boost = build(), torch.randperm(VOCABULARY), 1
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, beta2), foreach=True)
+    if sgd:
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     for step in range(1, steps + 1):
         strikes = fault if step == at else None
         boost *= 10 if strikes == "wrong learning rate" else 1
@@ -95,7 +118,7 @@ def train(
         targets, weight = tokens[:, 1:], 1
         if strikes == "bad batch":  # one token throughout, with its loss summed and not averaged
             targets, weight = torch.zeros_like(targets), LENGTH
-        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), targets)
+        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).float().mT, targets)
         optimizer.zero_grad()
         (loss * weight).backward()
         if strikes == "bad gradient":
