@@ -1,74 +1,26 @@
 """Any tiling and any storage order, cut into tiny slabs, against torch's own indexing."""
 
-import io
 import pickle
 import random
 import tracemalloc
 import zipfile
 import zlib
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import fsspec
 import pytest
 import torch
-import zstandard
-from torch.distributed.checkpoint import metadata as md
 
 import dcp_inspect as di
 from dcp_inspect.export import archives, copying
 from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
-from dcp_inspect.values.torch_private import StorageInfo
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, digests, export, stock_tensors
+from tests.reading.crafting import random_storage, random_tiling, save_tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
-
-def save_tiled(folder, tensor, boxes, store=lambda part: part.clone(), compress=False):
-    """A checkpoint of one tensor, "w", with these chunks, each stored as `store` lays it out."""
-    folder.mkdir()
-    places = {}
-    for rank, (offsets, sizes) in enumerate(boxes):
-        part = tensor[tuple(slice(o, o + n) for o, n in zip(offsets, sizes, strict=True))]
-        torch.save(store(part), stream := io.BytesIO())
-        data = zstandard.compress(stream.getvalue(), 1) if compress else stream.getvalue()
-        (folder / f"__{rank}_0.distcp").write_bytes(data)
-        place = StorageInfo(f"__{rank}_0.distcp", 0, len(data))
-        place.transform_descriptors = ["stream.zstd/1"] if compress else None
-        places[md.MetadataIndex("w", offsets)] = place
-    chunks = [md.ChunkStorageMetadata(torch.Size(o), torch.Size(n)) for o, n in boxes]
-    entry = md.TensorStorageMetadata(md.TensorProperties(tensor.dtype), tensor.shape, chunks)
-    (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata({"w": entry}, None, places)))
-    return folder
-
-
-def random_tiling(rng, shape):
-    boxes = [([0] * len(shape), list(shape))]
-    for _ in range(rng.randrange(8)):
-        offsets, sizes = rng.choice(boxes)
-        if sizes[dim := rng.randrange(len(shape))] > 1:
-            other = (offsets.copy(), sizes.copy())
-            sizes[dim] = rng.randrange(1, sizes[dim])
-            other[0][dim] += sizes[dim]
-            other[1][dim] -= sizes[dim]
-            boxes.append(other)
-    return boxes
-
-
-def random_storage(rng, part):
-    order = rng.sample(range(part.ndim), part.ndim)
-    back = sorted(range(part.ndim), key=order.__getitem__)
-    return rng.choice(
-        [
-            part.contiguous().clone(),
-            part.permute(order).clone(memory_format=torch.contiguous_format).permute(back),
-            part,  # a view, which is saved with all of its storage
-            torch.conj_physical(part).contiguous().conj() if part.is_complex() else part.clone(),
-        ]
-    )
 
 
 @pytest.fixture
@@ -123,23 +75,12 @@ def save_large(folder, count=1, rows=1024, **options):
 
 
 @pytest.mark.parametrize("layout", LARGE)
-def test_large_chunks_are_read_once_and_verified(layout, tmp_path, monkeypatch):
+def test_large_chunks_are_read_once_and_verified(layout, tmp_path, bytes_read):
     tensor, folder = save_large(tmp_path / "ckpt", **LARGE[layout])
-    ckpt, read = di.open(folder), Counter()
-    read_into, read_ranges = LocalStore.read_into, LocalStore.read_ranges
-
-    def counted_into(store, name, start, buffer):
-        read[name] += len(buffer)
-        return read_into(store, name, start, buffer)
-
-    def counted_ranges(store, name, ranges):
-        read[name] += sum(length for _, length in ranges)
-        return read_ranges(store, name, ranges)
-
-    monkeypatch.setattr(LocalStore, "read_into", counted_into)
-    monkeypatch.setattr(LocalStore, "read_ranges", counted_ranges)
+    ckpt = di.open(folder)
+    bytes_read.clear()
     assert_same(stock_tensors(export(ckpt, tmp_path, "file").path, "file"), {"w": tensor})
-    assert 0.99 < read.total() / ckpt.shards.file_length.sum() < 1.01
+    assert 0.99 < bytes_read.total() / ckpt.shards.file_length.sum() < 1.01
 
     with open(folder / "__0_0.distcp", "r+b") as file:
         file.seek(ckpt.shards.file_length[0] // 2)
