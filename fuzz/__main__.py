@@ -3,6 +3,7 @@
 An input that fails is written to tests/data/fuzz/TARGET/, where the tests replay it.
 """
 
+import random
 import sys
 import tempfile
 from importlib import import_module
@@ -10,7 +11,15 @@ from pathlib import Path
 
 import atheris
 
-CAPS = ["-max_total_time=60", "-timeout=10", "-rss_limit_mb=2048", "-max_len=16384", "-seed=1"]
+from fuzz.mutations import with_another_value
+
+CAPS = ["-max_total_time=60", "-timeout=10", "-rss_limit_mb=2048", "-max_len=32768", "-seed=1"]
+
+
+def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+    rng = random.Random(seed)
+    changed = with_another_value(data, rng) if rng.random() < 0.7 else None
+    return changed[:max_size] if changed else atheris.Mutate(data, max_size)
 
 
 def main() -> None:
@@ -33,7 +42,7 @@ def main() -> None:
     for number, seed in enumerate(TARGETS[name].seeds()):
         (inputs / f"seed-{number}").write_bytes(seed)
     arguments = [sys.argv[0], str(inputs), f"-artifact_prefix={failures}/", *CAPS, *options]
-    atheris.Setup(arguments, TARGETS[name].__call__)
+    atheris.Setup(arguments, TARGETS[name].__call__, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -4,7 +4,6 @@ A target says whether all seemed sound, or raises CheckpointError. Anything else
 """
 
 import io
-import random
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -20,6 +19,8 @@ import numpy as np
 import dcp_inspect as di
 from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.check import seal_file as seal
+from dcp_inspect.check.recovery.rebuild import index_like
+from dcp_inspect.export.splicing import splice
 from dcp_inspect.formats import recorded
 from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Item
@@ -46,9 +47,16 @@ def files_of(folder: str) -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in (DATA / folder).iterdir() if file.is_file()}
 
 
-def use(files: dict[str, bytes]) -> bool:
+def opened(files: dict[str, bytes]) -> di.Checkpoint:
     store = MemoryStore(files)
-    ckpt = di.Checkpoint(store, read_index(store, store.list().files))
+    return di.Checkpoint(store, read_index(store, store.list().files))
+
+
+def use(files: dict[str, bytes]) -> bool:
+    return use_checkpoint(opened(files))
+
+
+def use_checkpoint(ckpt: di.Checkpoint) -> bool:
     repr(ckpt)
     report = ckpt.check(deep=True, executor=Inline())
     repr(report)
@@ -59,23 +67,10 @@ def use(files: dict[str, bytes]) -> bool:
                 repr(ckpt.layout(key))
             if tensor is None or tensor.nbytes <= MAX_READ_BYTES:
                 ckpt.state_dict([key])
+    for name in ckpt._reader.side_files():
+        with suppress(di.CheckpointError):
+            ckpt.read(name)
     return report.ok and not report.findings["code"].str.startswith("seal").any()
-
-
-def mutated(original: bytes, rng: random.Random) -> bytes:
-    """Cut, overwritten, shortened or with a flipped bit: for the tests, which have no fuzzer."""
-    data = bytearray(original)
-    at = rng.randrange(len(data))
-    match rng.randrange(5):
-        case 0:
-            del data[at:]
-        case 1:
-            data[at : at + 16] = rng.randbytes(len(data[at : at + 16]))
-        case 2:
-            del data[at : at + rng.randint(1, 4)]
-        case _:
-            data[at] ^= 1 << rng.randrange(8)
-    return bytes(data)
 
 
 def _index_of(metadata: bytes, patience: int) -> object:
@@ -113,6 +108,8 @@ def use_pickle(data: bytes) -> bool:
     with suppress(di.CheckpointError):
         chunk = open_chunk(ItemBytes(MemoryStore({"f": stream.getvalue()}), item))
         chunk.read_into(np.empty(item.sizes, np.uint32))
+    with suppress(di.CheckpointError):
+        splice(ItemBytes(MemoryStore({"f": stream.getvalue()}), item), 0)
     return use_object(stream.getvalue())
 
 
@@ -158,6 +155,18 @@ def in_place_of(folder: str, name: str, *more_seeds: str) -> Target:
     )
 
 
+def recovered_with(folder: str, name: str) -> Target:
+    """One data file of a save that has no metadata."""
+
+    def recover(data: bytes) -> bool:
+        files = {other: content for other, content in files_of(folder).items() if other[0] != "."}
+        store, like = MemoryStore(files | {name: data}), opened(files_of(folder))._reader
+        index = index_like(store, store.list().files, like, None, Inline())
+        return use_checkpoint(di.Checkpoint(store, index))
+
+    return Target(recover, lambda: [files_of(folder)[name]])
+
+
 def pickle_in(folder: str, name: str) -> Target:
     """The pickle of one `torch.save` file, with right checksums around it."""
 
@@ -193,6 +202,10 @@ TARGETS = {
         "corpus/hf_sharded/ckpt", "shard-00002-model-00001-of-00001.safetensors"
     ),
     "safetensors_index": in_place_of("corpus/hf_consolidated/ckpt", "model.safetensors.index.json"),
+    "blob": in_place_of("corpus/safetensors_format/ckpt", "__0_0.distcp"),
+    "side_file": in_place_of("corpus/megatron_0_16/ckpt", "common.pt"),
+    "recovery": recovered_with("corpus/thread_count_2/ckpt", "__1_0.distcp"),
+    "recovery_zstd": recovered_with("corpus/zstd/ckpt", "__1_0.distcp"),
     "seal": in_place_of("formats/seal_v1", seal.NAME),
     "torch_zip": in_place_of("dialects/single_file/ckpt", "checkpoint.pt"),
     "torch_file": pickle_in("dialects/single_file/ckpt", "checkpoint.pt"),

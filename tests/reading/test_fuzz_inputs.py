@@ -6,7 +6,8 @@ import pytest
 
 import dcp_inspect as di
 from dcp_inspect.formats.pickle import runs
-from fuzz.targets import DATA, TARGETS, mutated
+from fuzz.mutations import mutated
+from fuzz.targets import DATA, TARGETS
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 
 import dcp_inspect as di
 from dcp_inspect.formats.pickle import runs
-from fuzz.targets import assert_runs_change_nothing, mutated
+from fuzz.mutations import mutated
+from fuzz.targets import assert_runs_change_nothing
 from tests import corpus
 from tests.reading.crafting import edited_metadata
 

@@ -13,7 +13,7 @@ import zstandard
 
 import dcp_inspect as di
 from dcp_inspect import limits
-from fuzz.targets import mutated
+from fuzz.mutations import mutated
 from tests import corpus
 from tests.reading.crafting import archive, edited_metadata, with_item
 
