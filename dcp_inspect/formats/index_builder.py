@@ -130,16 +130,18 @@ class IndexBuilder:
         table, sorted_place = self._tuple_table()
         order = np.lexsort((file, sorted_place[offsets], place[key]))
         bounds = np.searchsorted(place[key[order]], np.arange(len(place) + 1)).tolist()
-        offsets, sizes = offsets[order], sizes[order]
+        boxes = np.stack([offsets[order], sizes[order]], axis=1)
         tensors, objects = {}, {}
+        shared: dict[tuple[int, bytes], Boxes] = {}  # most tensors have the chunks of another
         for (name, kind), at in zip(self.kinds.items(), place.tolist(), strict=True):
             first, last = bounds[at], bounds[at + 1]
             if kind is None:
                 objects[name] = range(first, last)
                 continue
-            narrow = table[:, : len(kind[0])]
-            chunks = Boxes(narrow[offsets[first:last]], narrow[sizes[first:last]])
-            tensors[name] = TensorEntry(name, *kind, chunks, first)
+            ndim, own = len(kind[0]), boxes[first:last]
+            if (form := (ndim, own.tobytes())) not in shared:
+                shared[form] = Boxes(table[own[:, 0], :ndim], table[own[:, 1], :ndim])
+            tensors[name] = TensorEntry(name, *kind, shared[form], first)
         ranks = [writing_rank(name) for name in names]
         return Index(
             keys=tuple(self.kinds),

@@ -60,9 +60,9 @@ class ItemBytes:
 
     def read_near_edge(self, start: int, length: int) -> bytes:
         """Like `read`, but both ends of the item are fetched together and kept."""
-        if self.length <= 2 * _EDGE_BYTES:
+        if self.held is None and self.length <= 2 * _EDGE_BYTES:
             self.hold()
-        if self.held is None:
+        elif self.held is None:
             tail = self.length - _EDGE_BYTES
             self._edges = self._edges or self.read_ranges([(0, _EDGE_BYTES), (tail, _EDGE_BYTES)])
             for at, edge in zip((0, tail), self._edges, strict=True):

@@ -76,11 +76,19 @@ class Reader:
 
     @collector_paused()
     def read(self, keys: Sequence[str], rank: int | None = None) -> dict[str, Any]:
-        is_object = {key: key in self.index_for(key, rank).objects for key in keys}
-        sources = {key: self.source(key, rank=rank) for key in keys if not is_object[key]}
-        objects = {key: self.object(key, rank) for key in keys if is_object[key]}
+        objects = {key: self.object(key, rank) for key in self.objects_among(keys, rank)}
+        sources = {key: self.source(key, None, rank) for key in keys if key not in objects}
         values = read_tensors(sources) | read_objects(objects, StoredObject.value)
         return {key: values[key] for key in keys}
+
+    def objects_among(self, keys: Sequence[str], rank: int | None) -> list[str]:
+        # Where ranks disagree, what is an object to one may be a tensor to another.
+        doubtful = self.index.conflicts
+        return [
+            key
+            for key in keys
+            if key in (self.index_for(key, rank) if key in doubtful else self.index).objects
+        ]
 
     def slice(self, key: str, subscript: Any) -> torch.Tensor:
         tensor = self.index.tensor(key)
@@ -116,14 +124,13 @@ class Reader:
     def index_for(self, key: str, rank: int | None) -> Index:
         """Where ranks disagree on a key's shape, only the chosen rank's own metadata has it."""
         self.require_holder(key, rank)
-        own = f"__{rank}.metadata"
-        if key in self.index.conflicts and own in self.index.metadata_files:
-            if own not in self._own_indexes:
-                index = dcp_metadata.read_index(self.store, self.index.listing, [own])
-                self._own_indexes[own] = index
-            return self._own_indexes[own]
-        require_agreed(self.index, key)
-        return self.index
+        if key not in self.index.conflicts:
+            return self.index
+        if (own := f"__{rank}.metadata") not in self.index.metadata_files:
+            require_agreed(self.index, key)
+        if own not in self._own_indexes:
+            self._own_indexes[own] = dcp_metadata.read_index(self.store, self.index.listing, [own])
+        return self._own_indexes[own]
 
     @cached_property
     def _own_indexes(self) -> dict[str, Index]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, pairwise, product
 from typing import Any, Generic, Protocol, TypeVar
@@ -51,30 +51,27 @@ class Unit(Generic[Input, Detail]):
 
     inputs: Sequence[Input]
     detail: Detail
+    nbytes: int = field(init=False)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(source.nbytes for source in self.inputs)
-
-    def stored_items(self) -> Iterator[StoredItem]:
-        return (stored for source in self.inputs for stored in source.stored_items())
+    def __post_init__(self) -> None:
+        self.nbytes = sum([source.nbytes for source in self.inputs])
 
 
 @dataclass
 class _Batch:
     work: Callable[[Any, Reading], Any]
     units: list[Unit[Any, Any]]
+    items: list[StoredItem]
     nbytes: int
     verify: bool
     scratch: str | None
 
     def run(self) -> list[tuple[Any, list[OpenChecksum]]]:
         # Slices of items are not worth the whole items, unless those have to be verified.
-        ahead = [stored for unit in self.units for stored in unit.stored_items()]
-        stored_bytes = sum(stored.item.file_length for stored in ahead)
+        stored_bytes = sum(stored.item.file_length for stored in self.items)
         worthwhile = self.verify or stored_bytes < 2 * self.nbytes + 2048 * len(self.units)
         with files_kept_open():
-            reading = Reading(ahead if worthwhile else (), self.verify, self.scratch)
+            reading = Reading(self.items if worthwhile else (), self.verify, self.scratch)
             try:
                 return [self._answer(unit, reading) for unit in self.units]
             finally:
@@ -114,13 +111,15 @@ def scan(
 
     def batches() -> Iterator[_Batch]:
         for group in batched_by_weight(units, weight, BATCH_BYTES):
-            for snapshot, item, listed in (s for unit in group for s in unit.stored_items()):
+            items = [s for unit in group for source in unit.inputs for s in source.stored_items()]
+            for snapshot, item, listed in items:
                 if snapshot not in watched and is_long:
                     require_unchanged(snapshot.store, snapshot.metadata)  # before hours are spent
                 files = watched.setdefault(snapshot, {})
                 if item.file is not None:
                     files[item.file] = listed
-            sent.append(_Batch(work, group, sum(unit.nbytes for unit in group), verify, scratch))
+            nbytes = sum(unit.nbytes for unit in group)
+            sent.append(_Batch(work, group, items, nbytes, verify, scratch))
             yield sent[-1]
 
     def results(advance: Callable[[int], None]) -> Generator[Any, None, None]:
@@ -253,9 +252,10 @@ def natural_parts(source: Source) -> Iterable[tuple[Source, Box]]:
 
 
 def _place(unit: Unit[Source, Raw]) -> tuple[str, int]:
-    first = next(unit.stored_items(), None)
+    first = next(unit.inputs[0].stored_items(), None)
     return (first.item.file or "", first.item.file_offset) if first else ("", 0)
 
 
 def _fill(unit: Unit[Source, Raw], reading: Reading) -> None:
-    unit.inputs[0].read_into(unit.detail, unit.inputs[0].whole, reading)
+    (source,) = unit.inputs
+    source.read_into(unit.detail, source.whole, reading)

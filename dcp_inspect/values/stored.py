@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -23,6 +24,8 @@ from dcp_inspect.values.replicas import Agreement, judge, preferred
 from dcp_inspect.values.source import Source, Tiled, row_major_slabs, slab_numel, staged_read
 from dcp_inspect.wording import quoted, region, shape_text, some
 
+_all_of = lru_cache(maxsize=512)(Selection.whole)
+
 
 @dataclass(eq=False)
 class Shard(Source):
@@ -33,7 +36,7 @@ class Shard(Source):
 
     @staticmethod
     def of(stored: StoredItem, selection: Selection | None = None) -> Shard:
-        selection = selection or Selection.whole(stored.item.sizes)
+        selection = selection or _all_of(stored.item.sizes)
         return Shard(selection.counts, str(stored.item.dtype), stored, selection)
 
     @property
@@ -180,11 +183,11 @@ def stored_source(
     tensor = index.tensor(key)
     if selection is None:
         _require_known_shape(index, tensor)
-        selection = Selection.whole(tensor.shape)
-        is_one_chunk = len(tensor.chunks) == 1 and all(tensor.shape)
-        only = index.chunk_item(tensor, 0) if is_one_chunk else None
-        if only and (only.offsets, only.sizes) == (selection.starts, tensor.shape):
-            return Shard(tensor.shape, tensor.dtype, locate(only), selection)
+        selection = _all_of(tensor.shape)
+        if len(tensor.chunks) == 1 and all(tensor.shape):
+            only = index.chunk_item(tensor, 0)
+            if only.sizes == tensor.shape and not any(only.offsets):
+                return Shard(tensor.shape, tensor.dtype, locate(only), selection)
     projected = selection.project(tensor.chunks)
     rows = np.flatnonzero(projected.sizes.all(axis=1)).tolist()
     found = zip((index.chunk_item(tensor, row) for row in rows), projected[rows], strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+@cache
 def plain_dtype(name: str) -> torch.dtype:
     if name.startswith(("qint", "quint")):
         raise UnsupportedError(f"A quantized tensor ({name}) cannot be rebuilt without its scale.")

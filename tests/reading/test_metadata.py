@@ -195,6 +195,21 @@ def test_parts_of_values_that_looked_like_entries_are_read_again(tmp_path, eager
     assert di.open(folder).read("w").tolist() == [1, 1]
 
 
+def test_a_frame_that_begins_inside_an_entry_does_not_end_it(eager):
+    """Up to its state, a tensor's entry has the bytes of an object's."""
+    entries = {f"object_{n}": md.BytesStorageMetadata() for n in range(30)}
+    entries["w"] = md.TensorStorageMetadata(md.TensorProperties(), torch.Size([2]), [])
+    entries["v"] = md.TensorStorageMetadata(md.TensorProperties(), torch.Size([2]), [])
+    entries = {key: entries[key] for key in ("w", *entries)}
+    data = pickle.dumps(md.Metadata(entries))
+    state = data.index(pickle.NEWOBJ + pickle.MEMOIZE, data.index(b"\x01v\x94")) + 2
+    assert entries_in_runs(data[:state] + pickle.FRAME + bytes(8) + data[state:]) > 20
+
+
+def test_small_metadata_is_only_interpreted():
+    assert not entries_in_runs((di.checkpoint.SAMPLE_FOLDER / ".metadata").read_bytes())
+
+
 def test_a_large_file_that_is_no_pickle_is_refused_unread(tmp_path):
     with (tmp_path / ".metadata").open("wb") as file:
         file.truncate(2**30)

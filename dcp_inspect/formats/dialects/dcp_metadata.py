@@ -5,7 +5,7 @@ Frameworks move, subclass and replace torch's classes, so a record is known by i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
@@ -299,7 +299,7 @@ class _Rows:
 
     def _column(
         self,
-        records: Iterable[Any],
+        records: Collection[Any],
         name: str,
         position: int,
         number: Callable[[Any], int],

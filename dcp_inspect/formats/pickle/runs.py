@@ -14,7 +14,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, groupby, islice, repeat
 from operator import attrgetter
@@ -30,6 +30,8 @@ PATIENCE = 8
 """Bytes to interpret for each byte of expression to compile, at which the two cost the same."""
 
 _SMALLEST_EXPRESSION, _LONGEST_ENTRY, _MOST_FORMS, _RUN_KEY_BYTES = 1024, 1024, 64, 256
+# All that a pickle's runs cost, however short they are, in bytes of expression.
+_LEAST_OUTLAY = 12 * _SMALLEST_EXPRESSION
 
 _Operand = Literal["integer", "reference", "text"]
 _OPERANDS: dict[_Operand, bytes] = {
@@ -42,8 +44,10 @@ _TOKEN = re.compile(
     + rb"|G.{8}|[()\]}NRabestu\x81\x85-\x89\x94]|(?P<other>.+)",
     re.DOTALL,
 )
-# After an entry comes a reference, a text, a frame or the end of the batch, and not more of itself.
-_AFTER_ENTRY = b"hj\x8c\x95eu"
+_OPCODE = re.compile(b"(?=(.))(?:%b|G.{8}|.)" % b"|".join(_OPERANDS.values()), re.DOTALL)
+_SHORTEST_OPCODE = bytes.maketrans(b"MJ\x8aj", b"KKKh")
+# After an entry comes a reference, a text or the end of the batch. A frame may also begin in one.
+_AFTER_ENTRY = b"hj\x8ceu"
 _WIDTHS = np.zeros(256, np.int64)
 _WIDTHS[list(b"KMJhj")] = 1, 2, 4, 1, 4
 
@@ -96,7 +100,7 @@ class _Form:
 class _Place:
     """What is known of the containers under one field name."""
 
-    seen: Counter[tuple[bytes, ...]] = field(default_factory=Counter)
+    seen: Counter[bytes] = field(default_factory=Counter)  # entries, by their opcodes
     forms: dict[tuple[bytes, ...], int] = field(default_factory=dict)
     expression: re.Pattern[bytes] | None = None
     # For each group of the expression, its form's number and how many memo entries that makes.
@@ -133,7 +137,7 @@ class RunMachine(Machine, Deferred):
 
     def __init__(self, data: bytes, learns: bool = True) -> None:
         super().__init__(data)
-        if not learns:
+        if not learns or len(data) < PATIENCE * _LEAST_OUTLAY:
             self.handlers = HANDLERS
         self.runs: list[tuple[Any, Run]] = []  # each with the container that it is meant for
         self._places: defaultdict[tuple[str, int], _Place] = defaultdict(_Place)
@@ -175,8 +179,10 @@ class RunMachine(Machine, Deferred):
     def slot(self, index: int) -> Any:
         """Something refers to a part of an entry, so the interpreter reads that entry after all."""
         row = bisect_right(self._slot, index) - 1
-        slots = count(self._slot[row])
-        entry = b"(%bt." % self.data[self._start[row] : self._start[row] + self._length[row]]
+        start, slots = self._start[row], count(self._slot[row])
+        if index == self._slot[row] and self.data[start] == 0x8C:  # its key, which stands alone
+            return self.data[start + 2 : start + 2 + self.data[start + 1]].decode("latin-1")
+        entry = b"(%bt." % self.data[start : start + self._length[row]]
         try:
             Machine(entry, self.memo, lambda value: self.memo.__setitem__(next(slots), value)).run()
         except (BadPickle, RecursionError):
@@ -249,25 +255,30 @@ class RunMachine(Machine, Deferred):
             return
         place.interpreted_bytes += end - start
         size = len(place.expression.pattern) if place.expression else 0
-        if place.interpreted_bytes < PATIENCE * max(size, _SMALLEST_EXPRESSION) / 2:
-            return
-        form = self._form_of(self.data[start:end], width)
-        if form is None:
-            place.interpreted_bytes -= PATIENCE * (end - start)
-        elif form.pieces not in place.forms:
-            place.seen[form.pieces] += 1
-            if place.seen[form.pieces] == 2:
-                place.forms[form.pieces] = len(self._forms)
-                self._forms.append(form)
-        is_due = place.interpreted_bytes >= PATIENCE * max(size, _SMALLEST_EXPRESSION)
-        if is_due and len(place.forms) > place.groups.shape[1]:
-            ordered = sorted(place.forms)
-            # At the first thing that is no such entry, the second alternative ends the search.
-            place.expression = re.compile(_any_of(ordered) + b"|.*", re.DOTALL)
-            numbers = [place.forms[pieces] for pieces in ordered]
-            place.groups = np.array([numbers, [self._forms[n].slots for n in numbers]], np.int64)
-        if is_due:
+        due = PATIENCE * max(size, _SMALLEST_EXPRESSION)
+        if place.interpreted_bytes >= due / 2:
+            self._note(place, self.data[start:end], width)
+        if place.interpreted_bytes >= due:
             place.interpreted_bytes = 0
+            if len(place.forms) > place.groups.shape[1]:
+                self._compile(place)
+
+    def _note(self, place: _Place, entry: bytes, width: int) -> None:
+        """Making a form takes long, so it waits for like entries to come 2, 4, 8... times."""
+        opcodes = b"".join(_OPCODE.findall(entry)).translate(_SHORTEST_OPCODE)
+        times = place.seen[opcodes] = place.seen[opcodes] + 1
+        form = self._form_of(entry, width) if times > 1 and times.bit_count() == 1 else None
+        if form and form.pieces not in place.forms:
+            place.forms[form.pieces] = len(self._forms)
+            self._forms.append(form)
+
+    def _compile(self, place: _Place) -> None:
+        ordered = sorted(place.forms)
+        # At the first thing that is no such entry, the second alternative ends the search.
+        place.expression = re.compile(_any_of(ordered) + b"|.*", re.DOTALL)
+        numbers = [place.forms[pieces] for pieces in ordered]
+        place.groups = np.array([numbers, [self._forms[n].slots for n in numbers]], np.int64)
+        place.seen = Counter(dict.fromkeys(place.seen, 1))
 
     def _form_of(self, entry: bytes, width: int) -> _Form | None:
         """Classes and field names belong to the form. Any value can stand in a hole."""
@@ -346,22 +357,20 @@ class RunMachine(Machine, Deferred):
         return firsts
 
     def distinct(
-        self, entries: Iterable[Any], side: int = 0, part: Callable[[Any], Any] = lambda v: v
+        self, entries: Collection[Any], side: int = 0, part: Callable[[Any], Any] = lambda v: v
     ) -> tuple[list[Any], Ints]:
         """`part` of each entry: a list of values with few repeats, and each entry's place in it.
 
         `entries` are a list's elements, a dict's keys, or a dict's values with `side` 1.
         `part` may look at a record's fields, but not into them.
         """
-        values: list[Any] = []
-        known: dict[int, int] = {}
-        firsts, counts = [], []
-        for entry in entries:
-            if type(entry) is not Run and id(entry) not in known:
-                known[id(entry)] = len(self._form) + len(values)
-                values.append(part(entry))
-            firsts.append(entry.rows.start if type(entry) is Run else known[id(entry)])
-            counts.append(len(entry.rows) if type(entry) is Run else 1)
+        # Entries that the interpreter has read get rows after those of the table.
+        plain = {id(entry): entry for entry in entries if type(entry) is not Run}
+        values, row_of = [*map(part, plain.values())], dict(zip(plain, count(len(self._form))))
+        firsts = [e.rows.start if type(e) is Run else row_of[id(e)] for e in entries]
+        if not self.runs:
+            return values, np.array(firsts, np.int64)
+        counts = [len(entry.rows) if type(entry) is Run else 1 for entry in entries]
         rows = spans(np.array(firsts, np.int64), np.array(counts, np.int64))
         places = np.arange(len(self._form) + len(values)) - len(self._form)
         is_wanted = np.zeros(len(places), bool)
@@ -376,7 +385,7 @@ class RunMachine(Machine, Deferred):
                 values += map(part, made) if shape is whole else made
         return values, places[rows]
 
-    def expanded(self, entries: Iterable[Any], side: int = 0) -> list[Any]:
+    def expanded(self, entries: Collection[Any], side: int = 0) -> list[Any]:
         values, places = self.distinct(entries, side)
         return list(map(values.__getitem__, places.tolist()))
 

@@ -58,6 +58,7 @@ class Wrapper(NamedTuple):
         return Placeholder("", (), self.state).fields
 
 
+@lru_cache
 def raw_dtype(dtype: str) -> np.dtype[Any]:
     size = dtypes.item_size(dtype)
     return np.dtype("V16" if size == 16 else f"u{size}")

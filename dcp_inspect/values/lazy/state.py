@@ -46,7 +46,7 @@ _with_placeholders: deque[Reader] = deque(maxlen=8)
 
 
 def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[str, Any]:
-    objects = reader.read([k for k in keys if k in reader.index_for(k, rank).objects], rank)
+    objects = reader.read(reader.objects_among(keys, rank), rank)
     known = _decoded.setdefault(reader, {})
     for key, value in objects.items():
         digest, placeholders = likeness(value)
