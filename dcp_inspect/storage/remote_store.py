@@ -99,7 +99,7 @@ class RemoteStore(Store):
             with self._asking(self.quoted()):
                 self.filesystem.invalidate_cache(self.root)
                 entries = self.filesystem.ls(self.root, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return None
         below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
         if not below and any(entry["type"] == "file" and entry["size"] for entry in entries):
@@ -224,6 +224,8 @@ class RemoteStore(Store):
             if cause and not isinstance(cause, FileNotFoundError) and _is_failure(cause):
                 raise self._failure(where, cause) from None
             raise
+        except NotADirectoryError:
+            raise FileNotFoundError from None
         except Exception as error:  # each filesystem has its own exceptions
             raise self._failure(where, error) from None
 

@@ -171,7 +171,12 @@ class LocalStore(Store):
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> int:
         def read(file: BufferedReader) -> int:
-            file.seek(start)
+            try:
+                file.seek(start)
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # past the largest file of this filesystem
+                    return 0
+                raise
             return file.readinto(buffer)
 
         return self._using(name, read)
