@@ -86,7 +86,10 @@ def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = N
     """
     with copied(source, dest) as folder:
         data = (p.name for p in folder.iterdir() if names.is_data(p.name) and p.stat().st_size)
-        for name in [files] if isinstance(files, str) else list(data if files is None else files):
+        chosen = [files] if isinstance(files, str) else list(data if files is None else files)
+        if files is None and not chosen:
+            raise UsageError("The folder has no .distcp or .safetensors data. Pass `files`.")
+        for name in chosen:
             with edited(folder, name) as stream:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
                 pointer = f"oid sha256:{digest}\nsize {stream.tell()}\n"
@@ -131,7 +134,7 @@ def swap_files(source: Source, dest: PathLike, first: str, second: str) -> Path:
     """
     with copied(source, dest) as folder:
         for name, other in ((first, second), (second, first)):
-            _replace(folder, name, _file_in(_folder_of(source), other))
+            _replace(folder, name, _file_in(folder_of(source), other))
     return folder
 
 
@@ -143,7 +146,7 @@ def take_file(source: Source, dest: PathLike, file: str, other: Source) -> Path:
     >>> testing.take_file("good", "bad", "__1_0.distcp", "step-20")
     """
     with copied(source, dest) as folder:
-        _replace(folder, file, _file_in(_folder_of(other), file))
+        _replace(folder, file, _file_in(folder_of(other), file))
     return folder
 
 
@@ -161,7 +164,7 @@ def overwrite(
     """
     with copied(source, dest) as folder:
         later = max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0) + _HOUR_NS
-        for path in filter(Path.is_file, _folder_of(newer).iterdir()):
+        for path in filter(Path.is_file, folder_of(newer).iterdir()):
             is_data = names.is_data(path.name)
             reached = killed_after is None or (
                 is_data and names.writing_rank(path.name) in killed_after
@@ -183,7 +186,7 @@ def _require_within(file: str, position: int, size: int) -> None:
         raise UsageError(f"{quoted(file)} has {size:,} bytes, so byte {position:,} is not in it.")
 
 
-def _folder_of(source: Source) -> Path:
+def folder_of(source: Source) -> Path:
     store = source._store if isinstance(source, Checkpoint) else store_at(source)
     if store.is_remote:
         raise UsageError(f"{store.quoted()} is not on this machine. Download it first.")
@@ -211,7 +214,7 @@ def new_folder(dest: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def copied(source: Source, dest: PathLike) -> Iterator[Path]:
-    origin = _folder_of(source)
+    origin = folder_of(source)
     if Path(dest).expanduser().resolve().is_relative_to(origin.resolve()):
         raise UsageError(f"{quoted(dest)} is the source or inside it. Give a folder elsewhere.")
     with new_folder(dest) as folder:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,17 +10,19 @@ import numpy as np
 
 from dcp_inspect.checkpoint import Checkpoint, as_checkpoint
 from dcp_inspect.errors import UsageError
-from dcp_inspect.formats.index import Item
-from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.index import Embedded, Item
+from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded
 from dcp_inspect.formats.torchzip.archive import Archive
-from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype, resolve
+from dcp_inspect.formats.torchzip.saved_file import whole_file
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype, resolve
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.storage.store import Store
-from dcp_inspect.testing._files import Source, copied, edited, item_of
+from dcp_inspect.testing._files import Source, copied, edited, folder_of, item_of
 from dcp_inspect.values.chunk import Chunk, open_chunk
-from dcp_inspect.values.template import crc_places
+from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def flip_bit(
         checkpoint = as_checkpoint(folder)
         item = item_of(checkpoint._index, key, shard)
         position = _position(checkpoint._store, item, part)
-        with edited(folder, item.file) as stream:
+        with edited(folder_of(checkpoint), item.file) as stream:
             stream.seek(position)
             byte = stream.read(1)[0]
             stream.seek(position)
@@ -57,11 +58,12 @@ def _position(store: Store, item: Item, part: Part) -> int:
     stored = ItemBytes(store, item)
     if part not in ("values", "header", "directory"):
         raise UsageError(f"`part` is 'values', 'header' or 'directory', not {quoted(part)}.")
+    _require_own_bytes(item)
     if part != "values":
         if item.transforms:
             raise UsageError(f"{quoted(item.key)} is not stored as a plain zip, so has no {part}.")
         return item.file_offset + (0 if part == "header" else Archive(stored).directory_start)
-    if _is_compressed(item):
+    if is_encoded(item):
         return item.file_offset  # some later bits can flip and leave the content as it was
     if item.dtype is None:
         archive = Archive(stored)
@@ -70,7 +72,17 @@ def _position(store: Store, item: Item, part: Part) -> int:
     chunk = open_chunk(stored)
     if not chunk.length:
         raise UsageError(f"That shard of {quoted(item.key)} is empty. Choose another.")
+    if item.inside:  # its storage may hold other tensors too
+        return item.file_offset
     return chunk.source.item.file_offset + chunk.start + chunk.length // 2
+
+
+def _require_own_bytes(item: Item) -> None:
+    if type(item.inside) is Embedded:
+        raise UsageError(
+            f"{quoted(item.key)} is a part of its file's pickle, with no bytes of its own. Choose "
+            "a tensor, or use zero_bytes()."
+        )
 
 
 def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any = ...) -> Path:
@@ -81,9 +93,10 @@ def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any 
     >>> testing.set_values("good", "bad", "model.head.weight", float("nan"), (3, 5))
     """
 
-    def assign(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    def assign(checkpoint: Checkpoint, key: str) -> torch.Tensor:
         import torch
 
+        tensor: torch.Tensor = checkpoint.read(key)
         # torch refuses a number too large for the dtype, which here should become an infinity.
         wide = torch.float64 if isinstance(value, float) else None
         tensor[where] = torch.as_tensor(value, dtype=wide).to(tensor.dtype)
@@ -104,9 +117,10 @@ def reorder_blocks(
     >>> testing.reorder_blocks("good", "bad", "model.layers.0.qkv.weight", [1, 0, 2])
     """
 
-    def reorder(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    def reorder(checkpoint: Checkpoint, key: str) -> torch.Tensor:
         import torch
 
+        tensor = checkpoint.read(key)
         if not order or sorted(order) != list(range(len(order))) or tensor.size(dim) % len(order):
             raise UsageError(
                 f"`order` must hold 0 to n-1 once each, for an n that divides {tensor.size(dim)}."
@@ -129,9 +143,10 @@ def take_values(source: Source, dest: PathLike, keys: Keys, other: Source) -> Pa
     def tensors(checkpoint: Checkpoint) -> list[str]:
         return [key for key in checkpoint.keys(keys) if key in checkpoint._index.tensors]
 
-    def take(key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def take(checkpoint: Checkpoint, key: str) -> torch.Tensor:
         theirs: torch.Tensor = donor.read(key)
-        if (theirs.shape, theirs.dtype) != (tensor.shape, tensor.dtype):
+        entry = checkpoint._index.tensors[key]
+        if (theirs.shape, dtype_name(theirs.dtype)) != (entry.shape, entry.dtype):
             raise UsageError(f"{quoted(key)} has another shape or dtype in {quoted(donor.path)}.")
         return theirs
 
@@ -142,7 +157,7 @@ def _with_values(
     source: Source,
     dest: PathLike,
     choose: Callable[[Checkpoint], list[str]],
-    change: Callable[[str, torch.Tensor], torch.Tensor],
+    change: Callable[[Checkpoint, str], torch.Tensor],
 ) -> Path:
     import torch
 
@@ -150,17 +165,18 @@ def _with_values(
         checkpoint = as_checkpoint(folder)
         for key in choose(checkpoint):
             entry = checkpoint._index.tensor(key)
-            flat = change(key, checkpoint.read(key)).contiguous().reshape(-1)
+            flat = change(checkpoint, key).contiguous().reshape(-1)
             values = flat.view(torch.uint8).numpy().view(raw_dtype(entry.dtype))
             for item in checkpoint._index.items(key):
                 if all(item.sizes):
                     part = values.reshape(entry.shape)[slices((item.offsets, item.sizes))]
-                    _store_values(folder, checkpoint._store, item, np.array(part))
+                    _store_values(checkpoint, item, np.array(part))
     return folder
 
 
-def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any, Any]) -> None:
-    chunk = None if _is_compressed(item) else open_chunk(ItemBytes(store, item))
+def _store_values(checkpoint: Checkpoint, item: Item, values: Raw) -> None:
+    _require_own_bytes(item)
+    chunk = None if is_encoded(item) else open_chunk(ItemBytes(checkpoint._store, item))
     if chunk is None or chunk.big_endian or chunk.spec.dtype != item.dtype:
         raise UsageError(
             f"{quoted(item.key)} is compressed, big-endian or not of its declared dtype, so it "
@@ -170,22 +186,25 @@ def _store_values(folder: Path, store: Store, item: Item, values: np.ndarray[Any
     resolve(values, spec, big_endian=False)  # conjugating and negating undo themselves
     width = values.itemsize
     strides = [stride * width for stride in spec.strides]
-    np.ndarray(spec.shape, values.dtype, storage, spec.storage_offset * width, strides)[...] = (
-        values
-    )
-    crc = zlib.crc32(storage).to_bytes(4, "little")
-    patches = {chunk.start: bytes(storage)} | dict.fromkeys(_crc_places(chunk), crc)
-    with edited(folder, item.file) as stream:
+    view = np.ndarray(spec.shape, values.dtype, storage, spec.storage_offset * width, strides)
+    view[...] = values
+    crc = crc32(storage).to_bytes(4, "little")
+    patches = {chunk.source.item.file_offset + chunk.start: bytes(storage)}
+    patches |= dict.fromkeys(_crc_places(checkpoint, chunk), crc)
+    with edited(folder_of(checkpoint), item.file) as stream:
         for position, data in patches.items():
-            stream.seek(chunk.source.item.file_offset + position)
+            stream.seek(position)
             stream.write(data)
 
 
-def _crc_places(chunk: Chunk) -> tuple[int, ...]:
-    if chunk.crc is None or chunk.archive is None or chunk.record is None:
-        return ()
-    return crc_places(chunk.archive, chunk.record)
-
-
-def _is_compressed(item: Item) -> bool:
-    return any(name.startswith("stream.") for name in item.transforms)
+def _crc_places(checkpoint: Checkpoint, chunk: Chunk) -> list[int]:
+    """Where its file has the CRC of a chunk's storage."""
+    item, file = chunk.source.item, str(chunk.source.item.file)
+    if chunk.crc is None:
+        return []
+    if chunk.archive and chunk.record:
+        return [item.file_offset + at for at in chunk.archive.crc_places(chunk.record)]
+    archive = Archive(whole_file(checkpoint._store, file, checkpoint._index.listing[file].size))
+    starts = archive.starts()
+    record = next(r for r in archive.records.values() if starts[r.name] == item.file_offset)
+    return list(archive.crc_places(record))

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dcp_inspect.checkpoint import as_checkpoint
+from dcp_inspect.checkpoint import Checkpoint, as_checkpoint
 from dcp_inspect.errors import UsageError
-from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Item
+from dcp_inspect.formats.index import IN_SAFETENSORS, Item
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.storage.paths import PathLike
-from dcp_inspect.testing._files import Source, copied, edited, item_of
+from dcp_inspect.testing._files import Source, copied, edited, folder_of, item_of
 from dcp_inspect.values.torch_values import torch_dtype
 from dcp_inspect.wording import quoted
 
@@ -76,9 +76,9 @@ def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
     >>> testing.change_dtype("good", "bad", "model.head.weight", torch.int32)
     """
     with copied(source, dest) as folder:
-        index = as_checkpoint(folder)._index
-        index.tensor(key)
-        _rewrite(folder, index, {}, {key: str(dtype).removeprefix("torch.")})
+        checkpoint = as_checkpoint(folder)
+        checkpoint._index.tensor(key)
+        _rewrite(checkpoint, {}, {key: str(dtype).removeprefix("torch.")})
     return folder
 
 
@@ -86,19 +86,18 @@ def _with_item(
     source: Source, dest: PathLike, key: str, shard: int, change: Callable[[Item], Item | None]
 ) -> Path:
     with copied(source, dest) as folder:
-        index = as_checkpoint(folder)._index
+        checkpoint = as_checkpoint(folder)
+        index = checkpoint._index
         changed = change(item_of(index, key, shard))
         if changed is None:
             index.tensor(key)
         items: list[Item | None] = [*index.items(key)]
         items[shard] = changed
-        _rewrite(folder, index, {key: [item for item in items if item]}, {})
+        _rewrite(checkpoint, {key: [item for item in items if item]}, {})
     return folder
 
 
-def _rewrite(
-    folder: Path, index: Index, items: dict[str, list[Item]], dtypes: dict[str, str]
-) -> None:
+def _rewrite(checkpoint: Checkpoint, items: dict[str, list[Item]], dtypes: dict[str, str]) -> None:
     import torch
     from torch.distributed.checkpoint.metadata import (
         BytesStorageMetadata,
@@ -110,7 +109,8 @@ def _rewrite(
         TensorStorageMetadata,
     )
 
-    if index.metadata_files != (".metadata",):
+    index = checkpoint._index
+    if index.metadata_files != (METADATA,):
         raise UsageError(f"A {index.dialect.title} checkpoint has no `.metadata` to change.")
     entries: dict[str, Any] = {}
     places = {}
@@ -126,7 +126,7 @@ def _rewrite(
             places[MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
     save: Any = index.attributes.get("save_id")
     metadata = Metadata(entries, dict(index.paths) or None, places, StorageMeta(save_id=save))
-    with edited(folder, METADATA) as stream:
+    with edited(folder_of(checkpoint), METADATA) as stream:
         pickle.dump(metadata, stream)
         stream.truncate()
 

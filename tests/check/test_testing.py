@@ -8,6 +8,7 @@ import dcp_inspect as di
 from dcp_inspect import testing
 from tests import corpus
 from tests.check.reports import check, codes, contents
+from tests.reading import dialects
 
 KEY, FILE = "model.embed.weight", "__1_0.distcp"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -53,6 +54,25 @@ def test_values_are_edited_in_every_stored_form(case, new):
             path = testing.set_values(source, new(), key, 1, 0)
             tensor[0] = torch.tensor(1).to(tensor.dtype)
             assert corpus.same_bits(di.open(path).read(key), tensor), key
+
+
+@pytest.mark.parametrize("case", ["deepspeed_zero2", "verl_fsdp2", "single_file"])
+def test_torch_save_files_are_edited_with_valid_checksums(case, new):
+    source = di.open(path := dialects.path(case))
+    first, second = source.tensors.query("numel > 8").key[:2]
+    edited = testing.set_values(path, new(), first, 1, 0)
+    expected = source.read(first)
+    expected[0] = 1
+    assert torch.equal(di.open(edited).read(first), expected)
+    assert di.open(edited).check(deep=True).ok
+    restored = testing.take_values(edited, new(), [first, second], path)
+    assert di.diff(restored, path).equal
+    with pytest.raises(di.DamageError, match="CRC-32"):
+        di.open(testing.flip_bit(path, new(), second)).read(second)
+    with pytest.raises(di.CheckpointError, match="no bytes of its own"):
+        testing.flip_bit(path, new(), source.objects.key[0])
+    with pytest.raises(di.CheckpointError, match="Pass `files`"):
+        testing.lfs_pointers(path, new())
 
 
 def test_reorder_blocks_and_take_values(step10, step20, new):
