@@ -121,6 +121,10 @@ class Item(NamedTuple):
     sizes: tuple[int, ...] = ()
     inside: Container | None = None  # where the item is only a part of an archive
 
+    @staticmethod
+    def of_file(name: str, size: int) -> Item:
+        return Item(name, name, None, 0, size)
+
     @property
     def fills_storage(self) -> bool:
         """Whether its bytes are all of one storage, so that that one's CRC is theirs."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -13,14 +13,16 @@ from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.formats.names import natural_order, writing_rank
 from dcp_inspect.formats.pickle.placeholder import Placeholder
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.storage.store import FileInfo
 
 T = TypeVar("T")
-COLUMNS = ("key", "offsets", "sizes", "file", "file_offset", "file_length", "transform")
+NO_BOX: Box = ((), ())
+"""Of an object."""
 Kind = tuple[tuple[int, ...], str] | None
 """A tensor's shape and dtype, or None for an object."""
 
+_COLUMNS = 7
 # An idle rank closes its file when the save starts, so it may be older by the length of a save.
 _LONGEST_SAVE_SECONDS = 1800
 
@@ -82,14 +84,16 @@ def shape_of(values: Any) -> tuple[int, ...]:
 
 
 class IndexBuilder:
-    def __init__(self) -> None:
+    def __init__(self, files: Iterable[str] = ()) -> None:
+        """`files` count as data files also if no row is in them."""
         self.keys: dict[str, int] = {}
         self.tuples: Pool[tuple[int, ...]] = Pool(())
-        self.files: Pool[str] = Pool()
+        self.files: Pool[str] = Pool(*files)
         self.transforms: Pool[tuple[str, ...]] = Pool(())
         self.kinds: dict[str, Kind] = {}
         self.conflicts: dict[str, list[str]] = {}
-        self._rows = [np.empty((len(COLUMNS), 0), np.int64)]
+        self._blocks: list[Ints] = []
+        self._single_rows: list[tuple[int, ...]] = []
 
     def declare(self, key: str, kind: Kind, source: str) -> bool:
         """False if an earlier file described the key differently; its rows are then left out."""
@@ -107,9 +111,16 @@ class IndexBuilder:
         agreed = ((key, self.declare(key, kind, source)) for key, kind in kinds.items())
         return np.array([self.keys[key] if ok else UNKNOWN for key, ok in agreed], np.int64)
 
-    def add(self, columns: Sequence[Sequence[int]] | Ints) -> None:
-        """Add rows, as pool numbers in the order of COLUMNS. An object's tuples are empty."""
-        self._rows.append(np.asarray(columns, np.int64).reshape(len(COLUMNS), -1))
+    def add(self, key: str, box: Box, file: str, start: int, length: int, form: int) -> None:
+        """One item of a declared key. `form` becomes its number in the index's `transform`."""
+        tuples = self.tuples
+        self._single_rows.append(
+            (self.keys[key], tuples[box[0]], tuples[box[1]], self.files[file], start, length, form)
+        )
+
+    def add_columns(self, columns: Ints) -> None:
+        """Many items, as pool numbers in the order of `add`'s arguments."""
+        self._blocks.append(columns)
 
     def measured(self, tuples: Ints, measure: Callable[[tuple[int, ...]], int]) -> Ints:
         """A measure of each of these pooled tuples, taken once for each distinct one."""
@@ -119,7 +130,10 @@ class IndexBuilder:
         return results[tuples]
 
     def build(self, listing: Mapping[str, FileInfo], **facts: Any) -> Index:
-        rows = np.concatenate(self._rows, axis=1) if len(self._rows) != 2 else self._rows[1]
+        blocks = self._blocks
+        if self._single_rows or not blocks:
+            blocks = [*blocks, np.array(self._single_rows, np.int64).reshape(-1, _COLUMNS).T]
+        rows = np.concatenate(blocks, axis=1) if blocks[1:] else blocks[0]  # spare a large copy
         key, offsets, sizes, file, file_offset, file_length, transform = rows
         names = sorted(self.files, key=natural_order)
         renumbered = np.full(len(names) + 1, UNKNOWN)

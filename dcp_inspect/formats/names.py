@@ -26,15 +26,21 @@ def is_safetensors(name: str) -> bool:
     return name.endswith(".safetensors") and not name.startswith("._")
 
 
+def is_dcp_data(name: str) -> bool:
+    return name.endswith(".distcp") and not name.startswith("._")
+
+
+def is_dcp_metadata(name: str) -> bool:
+    whole = name.removesuffix(".tmp")
+    return whole == METADATA or is_rank_metadata(whole)
+
+
 def is_data(name: str) -> bool:
-    return is_safetensors(name) or (name.endswith(".distcp") and not name.startswith("._"))
+    return is_safetensors(name) or is_dcp_data(name)
 
 
 def is_metadata(name: str) -> bool:
-    whole = name.removesuffix(".tmp")
-    if whole == METADATA or is_rank_metadata(whole):
-        return True
-    return name.endswith(SAFETENSORS_INDEX) and not name.startswith("._")
+    return is_dcp_metadata(name) or (name.endswith(SAFETENSORS_INDEX) and not name.startswith("._"))
 
 
 def writing_rank(name: str) -> int | None:

@@ -49,10 +49,9 @@ class PartialCrc:
         self.runs = kept
         return [gap for gap in (*gaps, (reach, self.length - reach)) if gap[1]]
 
-    def completed(self, gap_crcs: Iterable[int]) -> int:
-        """The whole CRC, given that of each gap."""
-        pairs = zip(self.gaps(), gap_crcs, strict=True)
-        filled = [(start, start + length, crc) for (start, length), crc in pairs]
+    def completed(self, rest: Iterable[tuple[int, int, int]]) -> int:
+        """The whole CRC, given the start, length and CRC of pieces that fill the `gaps`."""
+        filled = [(start, start + length, crc) for start, length, crc in rest]
         whole = 0
         for start, end, crc in sorted(self.runs + filled):
             whole = joined_crc(whole, crc, end - start)

@@ -14,7 +14,7 @@ import numpy as np
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.dialects.safetensors_files import Stored, read_header
-from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Embedded, Item, Storage
+from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Embedded, Storage
 from dcp_inspect.formats.index_builder import Malformed
 from dcp_inspect.formats.item_bytes import ItemBytes, storage_bytes, untransformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder
@@ -214,7 +214,7 @@ def _in_storage(stored: ItemBytes, spec: TensorSpec, storage: Storage) -> Chunk:
 
 
 def stored_tensor(archive: Archive, spec: TensorSpec) -> Chunk:
-    record = archive.record(b"data/" + spec.storage.encode("utf-8", "replace"))
+    record = archive.storage(spec.storage)
     if spec.reach > record.length:
         raise archive.source.damage("a tensor needs more bytes than its storage has")
     place = archive.start(record), record.length, record.crc if archive.has_crcs else None
@@ -274,5 +274,5 @@ def _in_safetensors(stored: ItemBytes, headers: Headers) -> ItemBytes:
             "item-mismatch",
         )
     _require_declared(stored, entry.dtype, entry.sizes)
-    exact = Item(item.key, item.file, item.rank, entry.start, entry.length, (RAW,), *item[6:])
+    exact = item._replace(file_offset=entry.start, file_length=entry.length, transforms=(RAW,))
     return ItemBytes(store, exact)

@@ -39,7 +39,7 @@ def object_form(source: ItemBytes) -> ObjectForm:
     head = source.read_near_edge(0, min(16, source.length))
     if head.startswith(_PICKLE_STARTS):
         return "legacy" if is_legacy_torch_save(head) else "pickle"
-    if head[:1] in b"P" or source.length > BLOCK_BYTES:
+    if head[:1] in (b"", b"P") or source.length > BLOCK_BYTES:
         return "archive"
     try:
         json.loads(bytes(source.read(0, source.length)))

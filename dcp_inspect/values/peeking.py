@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from dcp_inspect.errors import CheckpointError
-from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.selection import Selection
-from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_file
-from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.reading import Reading
-from dcp_inspect.values.scanning import Unit, answered, fill, scan
+from dcp_inspect.values.objects import StoredObject
+from dcp_inspect.values.reader import Reader, read_objects, side_value
+from dcp_inspect.values.scanning import fill
 from dcp_inspect.values.source import Tiled
 from dcp_inspect.values.stored import Replicated, Shard
 from dcp_inspect.values.torch_values import empty_raw
@@ -66,24 +65,12 @@ def _value(reader: Reader, name: str) -> Any:
         is_number = tensor.numel == 1 and tensor.dtype in _NUMBER_DTYPES
         values = _part(reader, name, None, verify=True) if is_number else None
         return None if values is None else values.view(tensor.dtype).item()
-    if name in index.objects:
-        stored = reader.object(name)
-    elif name in index.listing:
-        item = Item(name, name, None, 0, index.listing[name].size)
-        stored = StoredObject([ObjectCopy(reader.located(item))])
-    else:
+    if name not in index.objects and name not in index.listing:
         return None
-
-    def read(_: object, reading: Reading) -> Any:
-        if name.endswith(".json") and name not in index.objects:
-            return decode_side_file(stored.unverified_bytes(reading))
-        return stored.value(reading, with_torch=False)
-
-    if stored.nbytes > _MAX_BYTES:
-        return None
-    with scan(read, [Unit([stored], name)], "Reading", stored.nbytes) as answers:
-        [(_, answer)] = answers
-    return answered(answer)
+    stored = reader.object(name) if name in index.objects else reader.file_object(name)
+    is_json = name.endswith(".json") and name not in index.objects
+    get = side_value if is_json else partial(StoredObject.value, with_torch=False)
+    return read_objects({name: stored}, get)[name] if stored.nbytes <= _MAX_BYTES else None
 
 
 def _flattened(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -111,9 +111,11 @@ class Reader:
         return tuple(sorted(name for name in others if not (is_data(name) or is_metadata(name))))
 
     def side_file(self, name: str, raw: bool) -> Any:
-        item = Item(name, name, None, 0, self.index.listing[name].size)
-        file = StoredObject([ObjectCopy(self.located(item))])
-        return read_objects({name: file}, _raw if raw else _side_value)[name]
+        return read_objects({name: self.file_object(name)}, _raw if raw else side_value)[name]
+
+    def file_object(self, name: str) -> StoredObject:
+        item = Item.of_file(name, self.index.listing[name].size)
+        return StoredObject([ObjectCopy(self.located(item))])
 
     def require_holder(self, key: str, rank: int | None) -> None:
         self.index.require(key)
@@ -175,7 +177,7 @@ def _raw(stored: StoredObject, reading: Reading) -> bytes:
     return whole_bytes(stored.unverified_bytes(reading))
 
 
-def _side_value(stored: StoredObject, reading: Reading) -> Any:
+def side_value(stored: StoredObject, reading: Reading) -> Any:
     return decode_side_file(stored.unverified_bytes(reading))
 
 

@@ -163,18 +163,15 @@ def _wrong_checksums(
             first.summed.runs += one.summed.runs
     wrong: dict[tuple[Store, Span], int] = {}
     for store, found in by_store.items():
-        known = {span: _sound_pieces(span, one.recorded) for span, one in found.items()}
         gaps = {span: list(_unread_pieces(span, one.summed)) for span, one in found.items()}
-        spans = [gap for span in found for gap in gaps[span] if gap not in known[span]]
-        with progress("Verifying", sum(span.length for span in spans)) as advance:
-            crcs = dict(zip(spans, span_crcs(store, spans, executor, advance), strict=True))
+        known = {span: _sound_pieces(span, one.recorded) for span, one in found.items()}
+        unknown = [gap for span in found for gap in gaps[span] if gap not in known[span]]
+        with progress("Verifying", sum(gap.length for gap in unknown)) as advance:
+            read = dict(zip(unknown, span_crcs(store, unknown, executor, advance), strict=True))
         for span, one in found.items():
-            sums = {gap: crcs[gap] if gap in crcs else known[span][gap] for gap in gaps[span]}
-            one.summed.runs += [
-                (gap.start - span.start, gap.start - span.start + gap.length, crc)
-                for gap, crc in sums.items()
-            ]
-            if (crc := one.summed.completed([])) != one.recorded:
+            sums = {gap: read[gap] if gap in read else known[span][gap] for gap in gaps[span]}
+            runs = ((gap.start - span.start, gap.length, crc) for gap, crc in sums.items())
+            if (crc := one.summed.completed(runs)) != one.recorded:
                 wrong[store, span] = crc
             else:
                 known[span] |= {gap: crc for gap, crc in sums.items() if gap.length == _PIECE_BYTES}

@@ -13,12 +13,12 @@ from itertools import pairwise
 
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
-from dcp_inspect.formats.torchzip.archive import DIRECTORY_ENTRY, Archive, Record, promised_crc
+from dcp_inspect.formats.torchzip.archive import promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import TensorSpec
 from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.values.chunk import SMALL_ITEM_BYTES, Chunk, Headers, open_chunk
 
-_CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY, _CRC_BYTES = 4, 16, 4
+_CRC_BYTES = 4
 _ID = b".data/serialization_id"
 _MOST_FORMS = 1024
 _MOST_EDGE_BYTES = 4096
@@ -96,7 +96,7 @@ def _template_of(chunk: Chunk) -> _Template | None:
     head, tail = edges(chunk.source, chunk.start, chunk.length)
     ids = [record for name, record in archive.records.items() if name == _ID]
     varying = [slice(at := archive.start(record) - end, at + record.length) for record in ids]
-    places = zip(*(crc_places(archive, record) for record in (chunk.record, *ids)), strict=True)
+    places = zip(*map(archive.crc_places, (chunk.record, *ids)), strict=True)
     fields = [slice(at - end, at - end + _CRC_BYTES) for twins in places for at in twins]
     skipped = sorted((part.start, part.stop) for part in (*varying, *fields))
     cuts = [0, *(cut for span in skipped for cut in span), len(tail)]
@@ -110,11 +110,3 @@ def _template_of(chunk: Chunk) -> _Template | None:
     return _Template(
         *place, head, constants, constants.unpack(tail), sums, next(iter(varying), None)
     )
-
-
-def crc_places(archive: Archive, record: Record) -> tuple[int, int]:
-    """Where an item has a record's CRC: in its data descriptor, and in the directory."""
-    source, start = archive.source, archive.directory_start
-    directory = source.read_near_edge(start, source.length - start)
-    entry = start + directory.index(record.name) - DIRECTORY_ENTRY.size
-    return archive.start(record) + record.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY

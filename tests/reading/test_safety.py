@@ -1,6 +1,7 @@
 """Nothing in a checkpoint runs, nothing leads out of it, and bad bytes give CheckpointError."""
 
 import contextlib
+import json
 import os
 import pickle
 import random
@@ -188,3 +189,26 @@ assert not {"torch", "matplotlib"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_place_past_the_largest_possible_file_is_damage(tmp_path):
+    entry = {"dtype": "F32", "shape": [2**20], "data_offsets": [2**55, 2**55 + 2**22]}
+    header = json.dumps({"w": entry}).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(di.DamageError, match="the file is truncated"):
+        di.open(tmp_path).read("w")
+
+
+def test_a_url_that_leads_through_a_file_is_not_found(tmp_path):
+    (tmp_path / "file").write_bytes(b"text")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        di.open(f"local://{tmp_path}/file/step")
+
+
+def test_calls_that_share_their_arguments_are_not_spelled_out_without_end(tmp_path):
+    """This pickle of 1 MB would be written anew as 50 GB."""
+    first = b"\x80\x02ca\nb\nq\x00(" + b"N" * 500_000 + b"tq\x01\x86"
+    pickled = first + b"(" + b"h\x00h\x01R" * 100_000 + b"t\x86."
+    (tmp_path / "model.pt").write_bytes(archive(pickled))
+    with pytest.raises(di.UnsupportedError, match="its pickle expands past the limit"):
+        di.open(tmp_path / "model.pt")

@@ -86,7 +86,7 @@ def test_runs_in_any_order_join_to_the_whole_crc():
         data, summed = rng.randbytes(50), PartialCrc(50)
         for start in (rng.randrange(50) for _ in range(rng.randrange(5))):
             summed.add(start, data[start : start + rng.randint(1, 20)])
-        gaps = [crc32(data[start : start + length]) for start, length in summed.gaps()]
+        gaps = [(at, length, crc32(data[at : at + length])) for at, length in summed.gaps()]
         assert summed.completed(gaps) == crc32(data)
 
 

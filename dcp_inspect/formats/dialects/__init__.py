@@ -6,7 +6,7 @@
   files are as often side files, so they count only where no firm checkpoint is found.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
 
 from dcp_inspect.formats import signatures
@@ -25,9 +25,8 @@ from dcp_inspect.storage.store import FileInfo, Store
 _MODULES = (dcp_metadata, safetensors_files, rank_files, deepspeed, megatron_legacy, torch_files)
 
 
-def _owners(names: Iterable[str]) -> list[ModuleType]:
-    names = list(names)
-    return [module for module in _MODULES if any(map(module.owns, names))]
+def _owner(names: Collection[str]) -> ModuleType | None:
+    return next((module for module in _MODULES if any(map(module.owns, names))), None)
 
 
 def is_checkpoint(names: Iterable[str]) -> bool:
@@ -48,16 +47,20 @@ def refuse_parts(store: Store, files: Mapping[str, FileInfo]) -> None:
 
 def read_index(store: Store, files: Mapping[str, FileInfo], chosen: str | None = None) -> Index:
     """Read the dialect of the chosen file or, if it has none, that of the folder."""
-    of_folder = _owners(files)
-    of_file = _owners([chosen]) if chosen and chosen in files else []
-    if dcp_metadata in of_folder and safetensors_files not in of_file:
-        of_file = [dcp_metadata]  # whatever else lies in a DCP folder is a side file
-    elif chosen in files and chosen and not (of_file and of_file[0].IS_FIRM):
-        is_saved = signatures.is_torch_save(store.read(chosen, 0, signatures.POINTER_BYTES))
-        if is_saved or (of_file and (chosen.endswith(".json") or not is_checkpoint(files))):
-            of_file = of_file or [torch_files]
-        else:
-            of_file = []
-    module = (of_file or of_folder or _MODULES)[0]
-    index: Index = module.read(store, files, chosen if module in of_file else None)
+    module = _module_of_file(store, files, chosen) if chosen and chosen in files else None
+    if module is None:
+        module, chosen = _owner(files) or dcp_metadata, None
+    index: Index = module.read(store, files, chosen)
     return index
+
+
+def _module_of_file(store: Store, files: Mapping[str, FileInfo], name: str) -> ModuleType | None:
+    """None for a side file."""
+    owner = _owner([name])
+    if _owner(files) is dcp_metadata and owner is not safetensors_files:
+        return dcp_metadata  # whatever else lies in a DCP folder is a part of it
+    if owner and owner.IS_FIRM:
+        return owner
+    if signatures.is_torch_save(store.read(name, 0, signatures.POINTER_BYTES)):
+        return owner or torch_files
+    return owner if name.endswith(".json") or not is_checkpoint(files) else None

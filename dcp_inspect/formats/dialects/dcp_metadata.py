@@ -51,9 +51,7 @@ _OBJECT_ROW = {"offsets": (), "sizes": ()}
 
 
 def owns(name: str) -> bool:
-    whole = name.removesuffix(".tmp")
-    is_data = name.endswith(".distcp") and not name.startswith("._")
-    return is_data or whole == METADATA or names.is_rank_metadata(whole)
+    return names.is_dcp_data(name) or names.is_dcp_metadata(name)
 
 
 def read(store: Store, files: Mapping[str, FileInfo], chosen: str | None) -> Index:
@@ -292,7 +290,7 @@ class _Rows:
         kinds = map(self.kinds.__getitem__, self.entry_of_key.tolist())
         numbers = builder.declare_all(dict(zip(self.keys, kinds, strict=True)), source)[key]
         rows = np.array([numbers, offsets, sizes, file, file_offset, file_length, transform])
-        builder.add(rows if numbers.min(initial=0) >= 0 else rows[:, numbers != UNKNOWN])
+        builder.add_columns(rows if numbers.min(initial=0) >= 0 else rows[:, numbers != UNKNOWN])
 
     def _of_each_key(self, measure: Callable[[Kind], int]) -> Ints:
         return np.array(list(map(measure, self.kinds)), np.int64)[self.entry_of_key]

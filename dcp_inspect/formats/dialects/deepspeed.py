@@ -20,19 +20,12 @@ from dcp_inspect.formats.dialects import torch_files
 from dcp_inspect.formats.dialects.rank_files import merge
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Dialect, Embedded, Index, Storage, Unreadable
-from dcp_inspect.formats.index_builder import Malformed, shape_of, whole_number
+from dcp_inspect.formats.index_builder import NO_BOX, Malformed, shape_of, whole_number
 from dcp_inspect.formats.names import natural_order
 from dcp_inspect.formats.pickle.placeholder import contents, field_of
 from dcp_inspect.formats.pickle.repickle import Repickler
-from dcp_inspect.formats.torchzip.leaves import (
-    NO_BOX,
-    Collector,
-    Flattener,
-    Leaves,
-    Piece,
-    SavedLeaf,
-    items_of,
-)
+from dcp_inspect.formats.torchzip.collector import Collector
+from dcp_inspect.formats.torchzip.leaves import Flattener, Leaves, Piece, SavedLeaf, items_of
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.wording import counted, some
@@ -110,16 +103,13 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
         error.args = (f"{error} Only it has the parameters' names and shapes.", error.code)
         raise error
     optimizers = collector.read(optimizer_ranks, _optimizer_file)
-    counts = [file.world_size for file in optimizers.values()] or [
-        file.world_size for file in models.values()
-    ]
-    world_size = mode(counts)
+    world_size = mode(file.world_size for file in (optimizers or models).values())
     collector.require_few_absent(world_size - len(optimizer_ranks))
     prefix = _OPTIMIZER.findall(min(optimizer_ranks))[0][0] if optimizer_ranks else ""
     names = [f"zero_pp_rank_{rank}_mp_rank_00_{{}}_states.pt" for rank in range(world_size)]
     optimizer_names = [prefix + name.format("optim") for name in names]
     model_names = [n.format("model") for n in names] if has_model_per_rank else list(models)
-    for due in (optimizer_names, model_names):
+    for due in (optimizer_names, model_names):  # those left are absent, and so are noted as lost
         collector.read({n: r for r, n in enumerate(due) if n not in collector.ranks}, _model_file)
     for name in {*models, *optimizers} - {*optimizer_names, *model_names}:
         collector.reject(name, f"the save has {counted(world_size, 'rank')}, and no such file")
@@ -259,11 +249,8 @@ class _Assembly:
         model_names: list[str],
         optimizer_names: list[str],
     ) -> None:
-        self.collector, self.model_names, self.optimizer_names = (
-            collector,
-            model_names,
-            optimizer_names,
-        )
+        self.collector = collector
+        self.model_names, self.optimizer_names = model_names, optimizer_names
         self.model, self.world_size = next(iter(models.values())), len(optimizer_names)
         self.first = next((o for o in optimizers.values() if o.world_size == self.world_size), None)
         self.is_stage_3 = self.first.is_stage_3 if self.first else model_names[0].startswith("zero")
@@ -271,9 +258,8 @@ class _Assembly:
         self.stretches: dict[str, tuple[int, list[_Stretch]]] = {}
         lengths = [self._cut(number, shapes) for number, shapes in enumerate(self.model.groups)]
         for name, file in optimizers.items():
-            if name not in collector.failed and not self._fits(
-                file, collector.ranks[name], lengths
-            ):
+            rank = collector.ranks[name]
+            if name not in collector.failed and not self._fits(file, rank, lengths):
                 collector.reject(name, "its partitions do not fit the model file's parameters")
         for name, model in models.items():
             if (model.groups, model.frozen) != (self.model.groups, self.model.frozen):
@@ -283,23 +269,19 @@ class _Assembly:
 
     def _cut(self, number: int, shapes: _Shapes) -> tuple[int, int]:
         """Returns the elements in each rank's partition, and in the whole buffer."""
-        ranks, at = self.world_size, 0
+        ranks, at, first = self.world_size, 0, self.first
         if self.is_stage_3:
             for name, shape in shapes.items():
                 self.stretches[name] = number, _even_stretches(prod(shape), ranks, at)
                 at += -(-prod(shape) // ranks)
             return at, at * ranks
-        listed = self.first.paddings[number : number + 1] if self.first else []
-        gaps = dict(zip(shapes, listed[0], strict=False)) if listed else {}
-        total = sum(map(prod, shapes.values())) + sum(abs(gap) for gap in gaps.values())
-        flats = (
-            self.first.flats[number].values()
-            if self.first and number < len(self.first.flats)
-            else ()
-        )
+        paddings = first.paddings[number] if first and number < len(first.paddings) else ()
+        gaps = dict(zip(shapes, map(abs, paddings), strict=False))
+        total = sum(map(prod, shapes.values())) + sum(gaps.values())
+        flats = first.flats[number].values() if first and number < len(first.flats) else ()
         size = max((_length(leaf) or 0 for leaf in flats), default=0)
         if not total <= size * ranks < total + _MOST_PADDING * ranks:
-            size = 2 * -(-total // (2 * ranks))
+            size = 2 * -(-total // (2 * ranks))  # DeepSpeed aligns partitions to two elements
         for name, shape in shapes.items():
             end = at + prod(shape)
             held = range(at // size, (end - 1) // size + 1) if end > at else ()
@@ -308,7 +290,7 @@ class _Assembly:
                 _Stretch(r, low - at, high - low, low - r * size) for r, low, high in bounds
             ]
             self.stretches[name] = number, stretches
-            at = end + abs(gaps.get(name, 0))
+            at = end + gaps.get(name, 0)
         return size, total
 
     def _fits(self, file: _OptimizerFile, rank: int | None, lengths: list[tuple[int, int]]) -> bool:
@@ -391,23 +373,19 @@ class _Assembly:
         names: list[str],
         held: Mapping[str, SavedLeaf | None],
     ) -> None:
-        parts, width = [], item_size(kind[1])
+        shape, dtype = kind
+        parts, width = [], item_size(dtype)
         for rank, start, count, at in stretches:
             name = names[min(rank, len(names) - 1)]
-            flat = held.get(name)
+            flat, end = held.get(name), at + count
             if name not in held:
                 piece = self.collector.lost(name)
-            elif (
-                flat
-                and flat.kind
-                and flat.kind[1] == kind[1]
-                and (_length(flat) or 0) >= at + count
-            ):
+            elif flat and flat.kind and flat.kind[1] == dtype and (_length(flat) or 0) >= end:
                 piece = flat.piece._replace(start=flat.piece.start + at * width)
             else:
                 reason = "it does not lie in the flat buffer as its parameter does"
                 piece = Piece(name, 0, 0, Unreadable(reason))
-            parts += piece.as_boxes(kind[0], start, count, width)
+            parts += piece.as_boxes(shape, start, count, width)
         self.collector.add(path, SavedLeaf(kind, parts))
 
     def _add_whole(self, name: str) -> None:

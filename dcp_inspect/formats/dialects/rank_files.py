@@ -14,7 +14,8 @@ from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Dialect, Embedded, Index, Storage
 from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
-from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaves, SavedLeaf, whole_box
+from dcp_inspect.formats.torchzip.collector import Collector
+from dcp_inspect.formats.torchzip.leaves import Flattener, Leaves, SavedLeaf, whole_box
 from dcp_inspect.formats.torchzip.sharded import Sharding
 from dcp_inspect.geometry.boxes import Boxes
 from dcp_inspect.keys.selecting import KeyPath
@@ -89,8 +90,7 @@ def merge(
             for leaf in copies.values():
                 collector.add(path, leaf)
             for name in failed:
-                parts = collector.lost_parts(name, first.kind, [whole_box(first.kind)])
-                collector.add(path, SavedLeaf(first.kind, list(parts)))
+                collector.add(path, collector.lost_leaf(name, first.kind))
         else:
             apart.append(key)
             _add_apart(collector, path, copies, failed)
@@ -103,9 +103,8 @@ def merge(
 
 def _differ(copies: list[SavedLeaf]) -> bool:
     claims = [claim for leaf in copies if (claim := leaf.piece.claim) is not None]
-    return any(leaf.kind != copies[0].kind for leaf in copies) or any(
-        c != claims[0] for c in claims
-    )
+    kinds = {leaf.kind for leaf in copies}
+    return len(kinds) > 1 or any(claim != claims[0] for claim in claims)
 
 
 def _add_shards(
@@ -122,8 +121,7 @@ def _add_shards(
         searched.add(mesh)
         for row, rank in enumerate(sharding.ranks):
             if rank in files:
-                parts = collector.lost_parts(files[rank], kind, [sharding.boxes.box(row)])
-                collector.add(path, SavedLeaf(kind, list(parts)))
+                collector.add(path, collector.lost_leaf(files[rank], kind, sharding.boxes.box(row)))
 
 
 def _add_apart(
@@ -131,13 +129,9 @@ def _add_apart(
 ) -> None:
     kinds = {leaf.kind for leaf in copies.values()}
     kind = kinds.pop() if len(kinds) == 1 else None  # of a lost rank's, as far as others tell
-    lost = {
-        n: SavedLeaf(kind, list(collector.lost_parts(n, kind, [whole_box(kind)]))) for n in failed
-    }
-    for name, leaf in sorted(
-        (copies | lost).items(), key=lambda pair: collector.ranks[pair[0]] or 0
-    ):
-        collector.add((*path, f"rank_{collector.ranks[name]}"), leaf)
+    every = copies | {name: collector.lost_leaf(name, kind) for name in failed}
+    for name in sorted(every, key=lambda name: collector.ranks[name] or 0):
+        collector.add((*path, f"rank_{collector.ranks[name]}"), every[name])
 
 
 def _name_optimizer_state(collector: Collector, files: Files, model: Files) -> None:
@@ -239,11 +233,8 @@ def _flat_length(pieces: list[SavedLeaf]) -> int | None:
     kinds = [leaf.kind for leaf in pieces if leaf.kind and not leaf.sharding]
     views = (leaf.piece.inside for leaf in pieces if not leaf.sharding)
     is_dense = all(type(view) is not Storage or view.strides is None for view in views)
-    if (
-        not kinds
-        or len(kinds) < len(pieces)
-        or {(len(k[0]), k[1]) for k in kinds} != {(1, kinds[0][1])}
-    ):
+    are_flat = all(len(shape) == 1 and dtype == kinds[0][1] for shape, dtype in kinds)
+    if not kinds or len(kinds) < len(pieces) or not are_flat:
         return None
     return sum(kind[0][0] for kind in kinds) if is_dense else None
 

@@ -63,9 +63,7 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
     unreadable = {name: found for name, found in results.items() if not isinstance(found, dict)}
     if not headers:
         raise next(iter(unreadable.values()), UsageError(f"{store.quoted()} holds no tensors."))
-    builder = IndexBuilder()
-    for name in ordered:
-        builder.files[name]
+    builder = IndexBuilder(ordered)
     try:
         _add_tensors(builder, headers)
     except (Malformed, UnsupportedError) as error:
@@ -124,8 +122,7 @@ def _add_tensors(builder: IndexBuilder, headers: Mapping[str, dict[str, Stored]]
     for name, header in headers.items():
         for key, stored in header.items():
             pieces.setdefault(key, []).append((name, stored))
-    rows = []
-    tuples, raw = builder.tuples, builder.transforms[(RAW,)]
+    raw = builder.transforms[(RAW,)]
     for key, found in pieces.items():
         ndim = len(found[0][1].sizes)
         reaches = [_reach(stored) for _, stored in found if len(stored.sizes) == ndim]
@@ -133,10 +130,8 @@ def _add_tensors(builder: IndexBuilder, headers: Mapping[str, dict[str, Stored]]
         for name, stored in found:
             is_chunk = stored.offsets is not None and len(stored.sizes) == ndim
             if builder.declare(key, (shape if is_chunk else stored.sizes, stored.dtype), name):
-                box = tuples[stored.offsets or (0,) * ndim], tuples[stored.sizes]
-                place = builder.files[name], stored.start, stored.length
-                rows.append((builder.keys[key], *box, *place, raw))
-    builder.add(list(zip(*rows, strict=True)))
+                box = stored.offsets or (0,) * ndim, stored.sizes
+                builder.add(key, box, name, stored.start, stored.length, raw)
 
 
 def _reach(stored: Stored) -> tuple[int, ...]:

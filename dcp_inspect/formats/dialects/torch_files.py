@@ -11,7 +11,8 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dialects import rank_files
 from dcp_inspect.formats.index import Dialect, Index
 from dcp_inspect.formats.names import is_data, is_metadata, natural_order
-from dcp_inspect.formats.torchzip.leaves import Collector, Flattener, Leaves
+from dcp_inspect.formats.torchzip.collector import Collector
+from dcp_inspect.formats.torchzip.leaves import Flattener
 from dcp_inspect.formats.weight_maps import numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.wording import some
@@ -28,9 +29,8 @@ _RANK = re.compile(r"(.*rank[-_=]?)([0-9]{1,6})([^0-9].*)", re.IGNORECASE)
 
 
 def owns(name: str) -> bool:
-    is_model = _INDEX.fullmatch(name) or _WEIGHTS.fullmatch(
-        name
-    )  # other `.bin` files are often data
+    # Other `.bin` files are often data.
+    is_model = _INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name)
     return not name.startswith(".") and (name.endswith(_SUFFIXES) or bool(is_model))
 
 
@@ -47,33 +47,39 @@ def entries(listing: Mapping[str, FileInfo]) -> list[str]:
 
 def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> Index:
     if chosen is None:
-        chosen, *others = entries(listing)
-        is_family = len({_RANK.sub(r"\1\3", name) for name in (chosen, *others)}) == 1
-        index = read(store, listing, chosen) if is_family else None
-        if index is None or not index.listing.keys() >= {*others}:
-            raise UsageError(
-                f"{store.quoted()} holds several torch.save files: {some([chosen, *others], 20)}. "
-                "Open one of them, or compare their health with scan()."
-            )
-        return index
-    is_shard = "-of-" in chosen
-    indexes = [chosen] if _INDEX.fullmatch(chosen) else [*filter(_INDEX.fullmatch, listing)]
-    for name in indexes if is_shard or chosen in indexes else ():
-        weight_map = read_weight_map(store, name, listing[name].size)
-        if chosen == name or chosen in weight_map.values():
-            return _read_shards(store, listing, {*weight_map.values()}, name, weight_map)
-    if is_shard and len(files := numbered_files(listing, chosen)) > 1:
-        return _read_shards(store, listing, files, None, {})
+        return _read_the_only_one(store, listing)
+    if _INDEX.fullmatch(chosen):
+        weight_map = read_weight_map(store, chosen, listing[chosen].size)
+        return _read_shards(store, listing, {*weight_map.values()}, chosen, weight_map)
+    if "-of-" in chosen:
+        for name in filter(_INDEX.fullmatch, listing):
+            weight_map = read_weight_map(store, name, listing[name].size)
+            if chosen in weight_map.values():
+                return _read_shards(store, listing, {*weight_map.values()}, name, weight_map)
+        if len(files := numbered_files(listing, chosen)) > 1:
+            return _read_shards(store, listing, files, None, {})
     return read_one(store, listing, chosen)
+
+
+def _read_the_only_one(store: Store, listing: Mapping[str, FileInfo]) -> Index:
+    """Several files are one checkpoint only if they turn out to be the parts of its ranks."""
+    names = entries(listing)
+    if len({_RANK.sub(r"\1\3", name) for name in names}) == 1:
+        index = read(store, listing, names[0])
+        if index.listing.keys() >= {*names[1:]}:
+            return index
+    raise UsageError(
+        f"{store.quoted()} holds several torch.save files: {some(names, 20)}. "
+        "Open one of them, or compare their health with scan()."
+    )
 
 
 def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
     """If it holds one rank's shards, then together with the files of the other ranks."""
     found = _RANK.fullmatch(name)
     collector = Collector(store, listing)
-    leaves = collector.read({name: int(found[2]) if found else None}, Flattener.of_root).get(
-        name, {}
-    )
+    rank = int(found[2]) if found else None
+    leaves = collector.read({name: rank}, Flattener.of_root).get(name, {})
     holders = [leaf.sharding.ranks for leaf in leaves.values() if leaf.sharding]
     if found and holders:
         return _read_ranks(store, listing, found, max(max(ranks, default=0) for ranks in holders))
@@ -129,7 +135,7 @@ def _read_shards(
         raise UsageError(f"{store.quoted(index_name)} names no tensors.")
     collector = Collector(store, listing)
     ordered = sorted(names, key=natural_order)
-    files: dict[str, Leaves] = collector.read(dict.fromkeys(ordered), Flattener.of_root)
+    files = collector.read(dict.fromkeys(ordered), Flattener.of_root)
     for leaves in files.values():
         for path, leaf in leaves.items():
             collector.add(path, leaf)

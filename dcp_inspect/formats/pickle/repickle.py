@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dcp_inspect import limits
@@ -13,6 +13,7 @@ from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import storage_of
 
 _SHORT = 24
+_UNPAID_BYTES = 2**16
 _EMPTY: dict[type, bytes] = {
     list: pickle.EMPTY_LIST,
     dict: pickle.EMPTY_DICT,
@@ -24,15 +25,23 @@ _TUPLES = pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3
 class Repickler:
     """Equal values give equal bytes, whichever file they are from: storages are numbered anew."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, spend: Callable[[int], None] = lambda _: None) -> None:
+        """`spend` is told how many bytes are written, as they are, and may raise to stop it."""
         self.storages: dict[str, str] = {}  # the new name of each
-        self._parts = [pickle.PROTO, b"\x02"]
+        self._written = bytearray(pickle.PROTO + b"\x02")
+        self._spend, self._paid = spend, 0
         self._memo: dict[int, int] = {}
         self._write(value, 0)
-        self.data = b"".join([*self._parts, pickle.STOP])
+        self._written += pickle.STOP
+        self._pay()
+        self.data = bytes(self._written)
+
+    def _pay(self) -> None:
+        self._spend(len(self._written) - self._paid)
+        self._paid = len(self._written)
 
     def _write(self, value: Any, depth: int) -> None:
-        kind, add = type(value), self._parts.append
+        kind, add = type(value), self._written.extend
         if id(value) in self._memo:
             add(pickle.LONG_BINGET + struct.pack("<I", self._memo[id(value)]))
         elif depth > limits.NESTING:
@@ -44,11 +53,8 @@ class Repickler:
             opcode = {str: pickle.BINUNICODE, bytes: pickle.BINBYTES}.get(kind, pickle.BYTEARRAY8)
             if len(data) >= 2**32:
                 raise UnsupportedError("it has more than 4 GiB in one text")
-            self._parts += [
-                opcode,
-                len(data).to_bytes(8 if kind is bytearray else 4, "little"),
-                data,
-            ]
+            add(opcode + len(data).to_bytes(8 if kind is bytearray else 4, "little"))
+            add(data)
             if len(data) > _SHORT:
                 self._remember(value)
         elif kind is tuple:
@@ -71,7 +77,7 @@ class Repickler:
             (module,) = operands
             name = value.class_name[len(module) + 1 :]
             if name.isidentifier() and "\n" not in module and value.class_name.isascii():
-                self._parts.append(b"%b%b\n%b\n" % (opcode, module.encode(), name.encode()))
+                self._written += b"%b%b\n%b\n" % (opcode, module.encode(), name.encode())
             else:
                 self._each((module, name), pickle.STACK_GLOBAL, depth)
             return
@@ -81,7 +87,7 @@ class Repickler:
             name = self.storages.setdefault(stored[0], str(len(self.storages)))
             (identity,) = value.call_args or ()
             self._marked((*identity[:2], name, *identity[3:5]), pickle.TUPLE, depth)
-            self._parts.append(opcode)
+            self._written += opcode
             return
         function, arguments, keywords = operands
         self._write(function, depth)
@@ -105,14 +111,16 @@ class Repickler:
             self._marked(items, pickle.APPENDS if type(items) is list else pickle.ADDITEMS, depth)
 
     def _marked(self, values: Iterable[Any], closing: bytes, depth: int) -> None:
-        self._parts.append(pickle.MARK)
+        self._written += pickle.MARK
         self._each(values, closing, depth)
 
     def _each(self, values: Iterable[Any], closing: bytes, depth: int) -> None:
         for value in values:
             self._write(value, depth + 1)
-        self._parts.append(closing)
+            if len(self._written) > self._paid + _UNPAID_BYTES:
+                self._pay()
+        self._written += closing
 
     def _remember(self, value: Any) -> None:
         slot = self._memo.setdefault(id(value), len(self._memo))
-        self._parts.append(pickle.LONG_BINPUT + struct.pack("<I", slot))
+        self._written += pickle.LONG_BINPUT + struct.pack("<I", slot)

@@ -25,6 +25,7 @@ _IN_ZIP64 = 0xFFFFFFFF
 _SMALL_RECORD_BYTES = 8192
 _HAS_DESCRIPTOR = 0x08
 DESCRIPTORS = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
+_CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY = 4, 16
 _EXTRA = struct.Struct("<2sH")
 _REFUSED_FLAGS = 0x2061
 _MINIZ_VERSIONS = 0x031E, 45
@@ -54,6 +55,9 @@ class Archive:
         if name not in self.records:
             raise self.source.damage(f"its archive has no record {quoted(name.decode('latin-1'))}")
         return self.records[name]
+
+    def storage(self, name: str) -> Record:
+        return self.record(b"data/" + name.encode("utf-8", "replace"))
 
     def start(self, record: Record) -> int:
         """Where a record's bytes begin."""
@@ -95,6 +99,13 @@ class Archive:
     def verify(self, record: Record, crc: int) -> None:
         if self.has_crcs and crc != record.crc:
             raise wrong_crc(self.source, crc, record.crc)
+
+    def crc_places(self, record: Record) -> tuple[int, int]:
+        """Where a record's CRC is written: in its data descriptor, and in the directory."""
+        start = self.directory_start
+        directory = self.source.read_near_edge(start, self.source.length - start)
+        entry = start + directory.index(record.name) - DIRECTORY_ENTRY.size
+        return self.start(record) + record.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY
 
     def is_big_endian(self) -> bool:
         record = self.records.get(b"byteorder")

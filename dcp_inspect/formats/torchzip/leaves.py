@@ -1,25 +1,19 @@
-"""The tensors and objects in `torch.save` files, by nested path, and the index that they fill."""
+"""The tensors and objects in a `torch.save` file, by nested path, and where their bytes are."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from dcp_inspect import limits
-from dcp_inspect.errors import DamageError, UnsupportedError
-from dcp_inspect.formats import dtypes, recorded
-from dcp_inspect.formats.index import RAW, Container, Dialect, Embedded, Index, Storage, Unreadable
-from dcp_inspect.formats.index_builder import IndexBuilder, Kind, Malformed, Pool
+from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.index import Container, Embedded, Storage, Unreadable
+from dcp_inspect.formats.index_builder import NO_BOX, Kind, Malformed
 from dcp_inspect.formats.pickle.placeholder import Placeholder, bounded_repr
 from dcp_inspect.formats.pickle.repickle import Repickler
-from dcp_inspect.formats.pickle.unpickle import collector_paused
-from dcp_inspect.formats.torchzip.saved_file import SavedFile, read_saved, whole_file
+from dcp_inspect.formats.torchzip.saved_file import SavedFile
 from dcp_inspect.formats.torchzip.sharded import Sharding, Shardings
 from dcp_inspect.formats.torchzip.tensor_spec import (
     TensorSpec,
@@ -30,14 +24,9 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
 )
 from dcp_inspect.geometry.boxes import Box, run_boxes
 from dcp_inspect.keys.selecting import IntegerKey, KeyPath
-from dcp_inspect.progress import progress
-from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
-from dcp_inspect.tasks import REQUESTS_AT_ONCE
-from dcp_inspect.wording import byte_size, counted, shape_text
+from dcp_inspect.wording import byte_size, shape_text
 
-T = TypeVar("T")
-NO_BOX: Box = ((), ())
-_COST_OF_A_KEY = 256
+_COST_OF_A_KEY, _COST_OF_A_BYTE = 256, 16
 
 
 class Piece(NamedTuple):
@@ -94,7 +83,7 @@ class Flattener:
 
     def __init__(self, saved: SavedFile, rank: int | None = None) -> None:
         self.saved = saved
-        self._shardings = Shardings(rank)
+        self._shardings = Shardings(rank, self._spend)
         self._limit = self._room = max(limits.EXPANDED_BYTES, 64 * saved.pickle.length)
         self._objects: dict[int, tuple[Any, SavedLeaf]] = {}
 
@@ -129,7 +118,6 @@ class Flattener:
         try:
             if (found := self._shardings.read(wrapped)) is None:
                 raise UnsupportedError(refusal(value))
-            self._spend(len(found[1].ranks) // 8, 0)
             parts = [(box, self._shard(local, box, wrapped.dtype)) for box, local in found[0]]
             return SavedLeaf(kind, parts, found[1])
         except UnsupportedError as error:
@@ -148,12 +136,11 @@ class Flattener:
 
     def _embedded(self, value: Any) -> Piece:
         try:
-            pickled = Repickler(value)
+            pickled = Repickler(value, lambda length: self._spend(_COST_OF_A_BYTE * length))
         except (UnsupportedError, RecursionError) as error:
             reason = str(error) if type(error) is UnsupportedError else "it is nested too deeply"
-            self._spend(self.saved.pickle.length, 0)
+            self._spend(self.saved.pickle.length)
             return self.in_pickle(Unreadable(reason))
-        self._spend(16 * len(pickled.data), 0)
         storages = []
         for storage in map(self.saved.storage, pickled.storages):
             if isinstance(storage, Unreadable):
@@ -194,7 +181,8 @@ class Flattener:
             if type(value) in (list, dict, Placeholder)
         )
 
-    def _spend(self, cost: int, depth: int) -> None:
+    def _spend(self, cost: int, depth: int = 0) -> None:
+        """A pickle can refer to one large part any number of times, so all work is paid for."""
         self._room -= cost
         if depth > limits.NESTING:
             raise UnsupportedError(f"it is nested past the limit of {limits.NESTING} levels")
@@ -214,159 +202,11 @@ def _named(items: dict[Any, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in items.items():
         name = key if type(key) is str else IntegerKey(key) if type(key) is int else None
-        named[_unused(bounded_repr(key, 200) if name is None else name, named)] = value
+        named[unused_name(bounded_repr(key, 200) if name is None else name, named)] = value
     return named
 
 
-def _unused(name: str, taken: Mapping[str, Any]) -> str:
+def unused_name(name: str, taken: Mapping[str, Any]) -> str:
     while name in taken:
         name = f"{name}#{len(taken)}"
     return name
-
-
-class Collector:
-    """Reads the files of one checkpoint, and gathers the rows that a dialect makes of them."""
-
-    def __init__(self, store: Store, listing: Mapping[str, FileInfo]) -> None:
-        self.store, self.listing = store, listing
-        self.ranks: dict[str, int | None] = {}  # of every file that is due
-        self.failed: dict[str, DamageError] = {}  # nothing in these can be read
-        self.classes: set[str] = set()
-        self.remarks: list[str] = []
-        self._cut: dict[str, DamageError] = {}
-        self._builder, self._rows = IndexBuilder(), list[tuple[int, ...]]()
-        self._containers: Pool[Container] = Pool()
-        self._keys: dict[KeyPath, str] = {}
-        self._paths: dict[str, KeyPath] = {}
-        self._layouts: dict[str, dict[recorded.RecordedLayout, None]] = {}
-
-    def read(self, ranks: Mapping[str, int | None], use: Callable[[Flattener], T]) -> dict[str, T]:
-        """What `use` makes of each file that can be read. Only a few pickles are held at once."""
-        self.listing = with_subfolders(self.store, self.listing, ranks)
-        absent = sum(name not in self.listing for name in ranks)
-        self.require_few_absent(absent)
-        self.ranks |= ranks
-        results: dict[str, T] = {}
-
-        def one(name: str) -> None:
-            try:
-                results[name] = self._use(name, use)
-            except DamageError as error:
-                error.file = name
-                self.failed[name] = error.with_traceback(None)
-
-        with (
-            collector_paused(),
-            progress("Reading pickles", len(ranks)) as advance,
-            ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool,
-        ):
-            for _ in (pool.map if self.store.is_remote else map)(one, ranks):
-                advance(1)
-        return {name: results[name] for name in ranks if name in results}
-
-    def require_few_absent(self, absent: int) -> None:
-        if absent > limits.ABSENT_FILES:
-            raise DamageError(
-                f"{self.store.quoted()} lacks {counted(absent, 'file')} of its ranks, past the "
-                f"limit of {limits.ABSENT_FILES:,}. Gather every node's files into this folder.",
-                "ranks-absent",
-            )
-
-    def _use(self, name: str, use: Callable[[Flattener], T]) -> T:
-        if name not in self.listing:
-            self.store.read(name, 0, 0)  # raises, in the store's own words
-        size = self.listing[name].size if name in self.listing else 0
-        saved = read_saved(self.store, name, size)
-        try:
-            result = use(Flattener(saved, self.ranks[name]))
-        except Malformed as error:
-            raise whole_file(self.store, name, size).damage(
-                str(error), "metadata-corrupt"
-            ) from None
-        except UnsupportedError as error:
-            raise whole_file(self.store, name, size).unsupported(error) from None
-        self.classes |= saved.classes
-        if saved.fault:
-            self._cut[name] = saved.fault
-        return result
-
-    def reject(self, name: str, reason: str) -> None:
-        """A file that parsed, but does not belong with the others."""
-        self._cut.pop(name, None)
-        self.failed[name] = whole_file(self.store, name, 0).damage(reason, "item-mismatch")
-
-    def lost(self, name: str, length: int = 1) -> Piece:
-        """What a file that cannot be read should have held. It stands at the file's end."""
-        error, info = self.failed[name], self.listing.get(name)
-        reason = error.reason or ("it is a Git LFS pointer" if info else "the file is missing")
-        return Piece(name, info.size if info else 0, length, Unreadable(reason, error.code))
-
-    def lost_parts(
-        self, name: str, kind: Kind, boxes: Iterable[Box]
-    ) -> Iterator[tuple[Box, Piece]]:
-        width = dtypes.item_size(kind[1]) if kind else 1
-        return ((box, self.lost(name, prod(box[1]) * width)) for box in boxes)
-
-    def add(self, path: KeyPath, leaf: SavedLeaf) -> None:
-        builder = self._builder
-        if path not in self._keys:
-            self._keys[path] = _unused(".".join(map(str, path)), self._paths)
-            self._paths[self._keys[path]] = path
-        key = self._keys[path]
-        if not builder.declare(key, leaf.kind, leaf.parts[0][1].file if leaf.parts else ""):
-            return
-        for (offsets, sizes), (file, start, length, inside) in leaf.parts:
-            box = builder.tuples[offsets], builder.tuples[sizes]
-            place = builder.files[file], start, length, self._containers[inside]
-            self._rows.append((builder.keys[key], *box, *place))
-        if leaf.sharding and leaf.sharding.layout:
-            self._layouts.setdefault(key, {})[leaf.sharding.layout] = None
-        if len(self._rows) > limits.CHUNKS:
-            where = self.store.quoted()
-            raise UnsupportedError(f"{where} is past the limit of {limits.CHUNKS:,} chunks.")
-
-    def index(
-        self, dialect: Dialect, unknown: Iterable[str] = (), side: Iterable[str] = (), **facts: Any
-    ) -> Index:
-        """`unknown` are the failed files whose contents no other file tells.
-
-        `side` are the side files of a checkpoint that shares its folder.
-        """
-        if self.failed and len(self.failed) == len(self.ranks):
-            raise self.failed[min(self.failed, key=lambda name: name not in self.listing)]
-        builder = self._builder
-        for name in self.ranks:
-            builder.files[name]
-        builder.add(np.array(self._rows, np.int64).reshape(-1, 7).T)
-        unreadable = {name: self.failed[name] for name in unknown}
-        damaged = {n: e for n, e in (self.failed | self._cut).items() if n not in unreadable}
-        packages = {name.partition(".")[0] for name in self.classes} - sys.stdlib_module_names
-        packages -= {"__builtin__", "copy_reg"}
-        facts.setdefault("metadata_files", ())
-        own = (
-            [*self.ranks, *facts["metadata_files"], *side]
-            if dialect.shares_folder
-            else self.listing
-        )
-        index = builder.build(
-            {name: self.listing[name] for name in own if name in self.listing},
-            dialect=dialect,
-            paths=self._paths,
-            recorded=recorded.encode(self._layouts) if self._layouts else None,
-            unreadable_files=unreadable,
-            damaged_files=damaged,
-            remarks=tuple(self.remarks),
-            attributes={"packages": frozenset(packages)},
-            **facts,
-        )
-        ranks = [self.ranks[name] for name in index.file_names]
-        # The builder has sorted the containers' numbers along, in the place of transforms.
-        return replace(
-            index,
-            container=index.transform,
-            containers=self._containers.listed,
-            transform=np.zeros_like(index.transform),
-            transform_sets=((RAW,),),
-            file_ranks=np.array([-1 if rank is None else rank for rank in ranks], np.int64),
-            world_size=max((rank + 1 for rank in ranks if rank is not None), default=None),
-        )

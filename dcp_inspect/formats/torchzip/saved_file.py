@@ -58,7 +58,7 @@ class _WholeFile(ItemBytes):
 
 
 def whole_file(store: Store, name: str, size: int) -> ItemBytes:
-    return _WholeFile(store, Item(name, name, None, 0, size))
+    return _WholeFile(store, Item.of_file(name, size))
 
 
 def read_saved(store: Store, name: str, size: int) -> SavedFile:
@@ -107,7 +107,7 @@ def _by_directory(source: ItemBytes) -> SavedFile:
     starts, big_endian = archive.starts(), archive.is_big_endian()
     storages = {}
     for name in _storage_lengths(machine):
-        found = archive.record(b"data/" + name.encode("utf-8", "replace"))
+        found = archive.storage(name)
         crc = found.crc if archive.has_crcs else None
         storages[name] = Storage(starts[found.name], found.length, crc, big_endian)
     pickled = RecordSpan(starts[record.name], record.length, record.crc)

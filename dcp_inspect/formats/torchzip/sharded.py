@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.geometry.mesh import MAX_MESH_DIMS
 from dcp_inspect.geometry.placements import Placement, Placements, is_scattered, shard_boxes
 from dcp_inspect.wording import printable
+
+_COST_OF_A_SHARD, _RANKS_AT_ONE_COST = 256, 8
 
 
 class Sharding(NamedTuple):
@@ -39,8 +41,9 @@ class _PickledMesh(NamedTuple):
 class Shardings:
     """Reads the sharded tensors of one file, which `rank` wrote. They share a few meshes."""
 
-    def __init__(self, rank: int | None) -> None:
-        self._rank = rank
+    def __init__(self, rank: int | None, spend: Callable[[int], None]) -> None:
+        """`spend` is told the cost of the work ahead, and may raise to stop it."""
+        self._rank, self._spend = rank, spend
         self._meshes: dict[int, _PickledMesh] = {}
         self._layouts: dict[tuple[int, Placements], RecordedLayout] = {}
 
@@ -49,7 +52,7 @@ class Shardings:
         if "_spec" in tensor.fields and "_local_tensor" in tensor.fields:
             return self._dtensor(tensor)
         is_sharded = tensor.class_name.endswith(".ShardedTensor")
-        return _sharded_tensor(tensor) if is_sharded else None
+        return _sharded_tensor(tensor, self._spend) if is_sharded else None
 
     def _dtensor(self, tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding]:
         spec = tensor.fields["_spec"]
@@ -64,6 +67,7 @@ class Shardings:
             axes = dimensions(field_of(entry, "mesh_dims", 1))
             if list(axes) != sorted(axes) and all(p.split_factor == 1 for p in placements):
                 raise UnsupportedError("it is a DTensor with a shard order of its own")
+        self._spend(prod(mesh.shape) // _RANKS_AT_ONE_COST)
         boxes = _boxes(tensor.shape, mesh.shape, placements)
         local = []
         if mesh.coordinate is not None:
@@ -167,8 +171,11 @@ def _axes(layout: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     return found
 
 
-def _sharded_tensor(tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding]:
+def _sharded_tensor(
+    tensor: Wrapper, spend: Callable[[int], None]
+) -> tuple[list[tuple[Box, Any]], Sharding]:
     def box(metadata: Any) -> Box:
+        spend(_COST_OF_A_SHARD)
         offsets = dimensions(contents(field_of(metadata, "shard_offsets")))
         sizes = shape_of(contents(field_of(metadata, "shard_sizes")))
         if not len(offsets) == len(sizes) == len(tensor.shape):
@@ -178,6 +185,7 @@ def _sharded_tensor(tensor: Wrapper) -> tuple[list[tuple[Box, Any]], Sharding]:
     shards, metadata, *_ = *_sequence(tensor.state), None, None
     local = [(box(field_of(s, "metadata")), field_of(s, "tensor")) for s in _sequence(shards)]
     every = _sequence(field_of(metadata, "shards_metadata"))
+    spend(len(every))
     placed = ((field_of(field_of(shard, "placement"), "_rank"), shard) for shard in every)
     known = [(rank, shard) for rank, shard in placed if type(rank) is int]
     boxes = Boxes.of((box(shard) for _, shard in known), len(tensor.shape))

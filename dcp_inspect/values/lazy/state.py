@@ -18,14 +18,14 @@ from dcp_inspect.errors import UNREADABLE, CheckpointError, UnsupportedError, Us
 from dcp_inspect.formats import recorded
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import RAW, Dialect, Index
-from dcp_inspect.formats.index_builder import IndexBuilder
+from dcp_inspect.formats.index_builder import NO_BOX, IndexBuilder
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.storage.memory import MemoryStore
 from dcp_inspect.values.in_memory.leaves import Leaf, leaves
 from dcp_inspect.values.in_memory.objects import likeness, serialized
-from dcp_inspect.values.in_memory.pieces import local_part
+from dcp_inspect.values.in_memory.pieces import WHOLE, local_part
 from dcp_inspect.values.in_memory.tensors import source_of_values
 from dcp_inspect.values.in_memory.untouched import optimizers_untouched
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
@@ -153,7 +153,7 @@ def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
     shape, local = tuple(tensor.size()), local_part(key, tensor)
     whole = [piece.tensor for piece in local.pieces if piece.box[1] == shape]
     try:
-        if local.layout != "whole" and not whole and all(shape):
+        if local.layout != WHOLE and not whole and all(shape):
             raise UnsupportedError(
                 f"{quoted(key)} is {printable(local.layout)}, so this process does not hold its "
                 "values. Gather it first, with full_tensor() or full_state_dict=True."
@@ -206,33 +206,27 @@ def _as_exported(
     world_size: int,
     label: str,
 ) -> tuple[MemoryStore, Index]:
-    builder, files = IndexBuilder(), [f"__{rank}_0.distcp" for rank in range(world_size)]
-    numbers, ends = [builder.files[name] for name in files], np.zeros(world_size, np.int64)
+    files = [f"__{rank}_0.distcp" for rank in range(world_size)]
+    builder, ends = IndexBuilder(files), np.zeros(world_size, np.int64)
     contents: list[list[bytes]] = [[] for _ in files]
     for leaf in found:
         is_tensor = leaf.key not in objects
         kind = (tuple(leaf.value.size()), dtype_name(leaf.value.dtype)) if is_tensor else None
         builder.declare(leaf.key, kind, label)
-    rows, layouts = [], _RecordedLayouts()
     for key, data in objects.items():
         rank = min(_writer(untouched[key]), world_size - 1) if key in untouched else 0
-        rows.append((builder.keys[key], 0, 0, numbers[rank], ends.item(rank), len(data), 0))
+        builder.add(key, NO_BOX, files[rank], ends.item(rank), len(data), builder.transforms[()])
         contents[rank].append(data)
         ends[rank] += len(data)
-    raw = builder.transforms[(RAW,)]
+    raw, layouts = builder.transforms[(RAW,)], _RecordedLayouts()
     for leaf in (leaf for leaf in found if leaf.key not in objects):
         model = _same_shaped_origin(leaf.value)
         boxes, ranks = _as_stored(model) if model else _new_sharding(leaf.value, ends)
         layouts.copy(leaf.key, model)
-        number, lengths = (
-            builder.keys[leaf.key],
-            boxes.numel * item_size(dtype_name(leaf.value.dtype)),
-        )
+        lengths = boxes.numel * item_size(dtype_name(leaf.value.dtype))
         for box, rank, length in zip(boxes, ranks.tolist(), lengths.tolist(), strict=True):
-            place = numbers[rank], ends.item(rank), length
-            rows.append((number, builder.tuples[box[0]], builder.tuples[box[1]], *place, raw))
+            builder.add(leaf.key, box, files[rank], ends.item(rank), length, raw)
             ends[rank] += length
-    builder.add(list(zip(*rows, strict=True)))
     sizes = dict(zip(files, ends.tolist(), strict=True))
     store = MemoryStore(dict(zip(files, map(b"".join, contents), strict=True)), label, sizes)
     paths = {leaf.key: leaf.stored_path for leaf in found}
