@@ -6,7 +6,7 @@ import pytest
 
 import dcp_inspect as di
 from dcp_inspect.formats.pickle import runs
-from fuzz.mutations import mutated
+from fuzz.mutations import mutated, with_another_value
 from fuzz.targets import DATA, TARGETS
 
 
@@ -17,8 +17,10 @@ def test_only_checkpoint_error_is_raised(name, monkeypatch):
     seeds = target.seeds()
     assert target.use(seeds[0]), "the seed must be taken for sound"
     failures = [file.read_bytes() for file in (DATA / "fuzz" / name).glob("*")]
+    changed = [with_another_value(seeds[0], rng) for _ in range(4)]
+    changed += [mutated(rng.choice(seeds), rng) for _ in range(12)]
     noticed = 0
-    for data in [*failures, *(mutated(rng.choice(seeds), rng) for _ in range(12))]:
+    for data in [*failures, *filter(None, changed)]:
         try:
             noticed += not target.use(data)
         except di.CheckpointError:

@@ -206,9 +206,23 @@ def test_a_url_that_leads_through_a_file_is_not_found(tmp_path):
 
 
 def test_calls_that_share_their_arguments_are_not_spelled_out_without_end(tmp_path):
-    """This pickle of 1 MB would be written anew as 50 GB."""
-    first = b"\x80\x02ca\nb\nq\x00(" + b"N" * 500_000 + b"tq\x01\x86"
-    pickled = first + b"(" + b"h\x00h\x01R" * 100_000 + b"t\x86."
+    """This pickle of 300 kB would be written anew as 4 GB."""
+    first = b"\x80\x02ca\nb\nq\x00(" + b"N" * 200_000 + b"tq\x01\x86"
+    pickled = first + b"(" + b"h\x00h\x01R" * 20_000 + b"t\x86."
     (tmp_path / "model.pt").write_bytes(archive(pickled))
     with pytest.raises(di.UnsupportedError, match="its pickle expands past the limit"):
         di.open(tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    ("shared", "use", "refusal"),
+    [
+        (b"ca\nb\nq\x00(" + b"N" * 999 + b"tq\x01}NNsq\x02", b"h\x00h\x01h\x02\x92", "keywords"),
+        (b"X\xe8\x03\x00\x00" + b"a" * 1000 + b"q\x00", b"h\x00h\x00\x93", "not a name"),
+    ],
+    ids=["arguments", "names"],
+)
+def test_a_large_part_is_not_copied_for_each_use(tmp_path, shared, use, refusal):
+    folder = with_item(tmp_path, archive(b"\x80\x02(" + shared + use * 1000 + b"t."))
+    with pytest.raises(di.CheckpointError, match=refusal):
+        di.open(folder).read("item")

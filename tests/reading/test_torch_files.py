@@ -19,8 +19,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import dcp_inspect as di
+from dcp_inspect import limits
+from dcp_inspect.formats.pickle.placeholder import contents
 from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
+from dcp_inspect.formats.torchzip.tensor_spec import wrapper
 from dcp_inspect.geometry.boxes import run_boxes
 from dcp_inspect.values import scanning
 from scripts.fixtures.dialects import models
@@ -284,6 +287,20 @@ def test_a_step_that_deepspeed_counts_in_python_becomes_a_tensor(tmp_path):
         storages = {f"data/{new}": records[f"data/{old}"] for old, new in pickled.storages.items()}
         file.write_bytes(archive(pickled.data, **storages))
     assert di.diff(folder, dialects.path("deepspeed_zero1")).equal
+
+
+def test_a_list_of_shards_counts_each_time_that_it_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "EXPANDED_BYTES", 2**20)
+    file = dialects.path("verl_fsdp1_sharded_tensor") / "model_world_size_3_rank_0.pt"
+    with zipfile.ZipFile(file) as old:
+        records = {name.partition("/")[2]: old.read(name) for name in old.namelist()}
+    tensor = next(filter(wrapper, contents(loads(records["data.pkl"])).values()))
+    wrapper(tensor).state[1].fields["shards_metadata"] *= 100
+    pickled = Repickler(dict.fromkeys(range(100), tensor))
+    storages = {f"data/{new}": records[f"data/{old}"] for old, new in pickled.storages.items()}
+    (tmp_path / "model.pt").write_bytes(archive(pickled.data, **storages))
+    with pytest.raises(di.UnsupportedError, match="its pickle expands past the limit"):
+        di.open(tmp_path / "model.pt")
 
 
 def trained(model, optimizer, first_step):

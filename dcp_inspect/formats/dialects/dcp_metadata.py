@@ -12,6 +12,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcp_inspect import limits
 from dcp_inspect.errors import CheckpointError, DamageError, MissingFileError, UnsupportedError
@@ -272,9 +273,18 @@ class _Rows:
             key * len(tuples) + offsets, stored_key * len(tuples) + stored_offsets
         )
         absent = np.array([[UNKNOWN], [0], [0], [0]])
-        file, file_offset, file_length, transform = np.hstack([places, absent])[:, entry]
+        located = np.hstack([places, absent])[:, entry]
         widths = self._of_each_key(lambda kind: item_size(kind[1]) if kind else -1)[key]
-        nbytes, tensors = builder.measured(sizes, prod) * widths, widths > 0
+        self._mark_safetensors(located, builder.measured(sizes, prod) * widths, widths > 0)
+
+        kinds = map(self.kinds.__getitem__, self.entry_of_key.tolist())
+        numbers = builder.declare_all(dict(zip(self.keys, kinds, strict=True)), source)[key]
+        rows = np.array([numbers, offsets, sizes, *located])
+        builder.add_columns(rows if numbers.min(initial=0) >= 0 else rows[:, numbers != UNKNOWN])
+
+    def _mark_safetensors(self, located: Ints, nbytes: Ints, tensors: NDArray[np.bool_]) -> None:
+        """The metadata does not say which items are in a safetensors blob. Their lengths do."""
+        builder, (file, file_offset, file_length, transform) = self.builder, located
         if transform.any() and _is_safetensors_after_frames(
             *(values[tensors] for values in (file_offset, file_length, nbytes, transform))
         ):
@@ -283,14 +293,9 @@ class _Rows:
             file_offset[tensors], transform[tensors] = last[file[tensors]] + _EMPTY_FRAME_BYTES, 0
         bare = (file_length == nbytes) & (transform == 0) & (file != UNKNOWN)
         if bare.any():
-            # Only a safetensors blob gives every tensor in a file no more bytes than its values.
+            # Only a blob gives every tensor in a file no more bytes than its values.
             archives = file[~bare & tensors]
             transform[bare & ~np.isin(file, archives)] = builder.transforms[(IN_SAFETENSORS,)]
-
-        kinds = map(self.kinds.__getitem__, self.entry_of_key.tolist())
-        numbers = builder.declare_all(dict(zip(self.keys, kinds, strict=True)), source)[key]
-        rows = np.array([numbers, offsets, sizes, file, file_offset, file_length, transform])
-        builder.add_columns(rows if numbers.min(initial=0) >= 0 else rows[:, numbers != UNKNOWN])
 
     def _of_each_key(self, measure: Callable[[Kind], int]) -> Ints:
         return np.array(list(map(measure, self.kinds)), np.int64)[self.entry_of_key]

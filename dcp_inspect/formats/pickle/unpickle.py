@@ -23,6 +23,8 @@ STORAGE = "persistent_id"
 """The class name given to a persistent id, which is how `torch.save` refers to a storage."""
 
 _UNSET = object()
+# Each use of a name, and each call with keywords, makes a copy, so these must be small.
+_LONGEST_NAME, _MOST_ARGUMENTS = 512, 64
 
 
 class BadPickle(Exception):
@@ -123,7 +125,11 @@ class Machine:
         return items
 
     def name(self, module: Any, name: Any) -> Placeholder:
-        if type(module) is not str or type(name) is not str or len(module) + len(name) > 4096:
+        if (
+            type(module) is not str
+            or type(name) is not str
+            or len(module) + len(name) > _LONGEST_NAME
+        ):
             raise ValueError("a class name is not a name")
         self.names.add(f"{module}.{name}")
         return Placeholder(f"{module}.{name}", _origin=(pickle.GLOBAL, module))
@@ -171,6 +177,8 @@ def _call(opcode: bytes, function: Any, arguments: Any, keywords: Any = None) ->
     origin = opcode, function, arguments, keywords
     if function.call_args is not None:
         return Placeholder("call", (function, arguments), None, None, origin)
+    if keywords and len(arguments) > _MOST_ARGUMENTS:
+        raise UnsupportedError(f"a call with keywords has over {_MOST_ARGUMENTS} other arguments")
     shown = (*arguments, keywords) if keywords else arguments
     return Placeholder(function.class_name, shown, None, None, origin)
 
@@ -287,7 +295,7 @@ def _sized(layout: str, convert: Callable[[bytes], Any]) -> Handler:
 def _global(machine: Machine, position: int) -> int:
     stream = BytesIO(machine.data)
     stream.seek(position)
-    module, name = (_text(stream.readline(4096)).removesuffix("\n") for _ in range(2))
+    module, name = (_text(stream.readline(_LONGEST_NAME + 1)).removesuffix("\n") for _ in range(2))
     machine.stack.append(machine.name(module, name))
     return stream.tell()
 
