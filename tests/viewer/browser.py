@@ -32,6 +32,17 @@ _EXECUTE = """async ([code, expression]) => {
   const request = { code, silent: true, user_expressions: { value: expression } };
   return (await kernel.requestExecute(request).done).content;
 }"""
+# anywidget gives a widget's script 2 s to load, and drops all its messages if that is missed.
+_PATIENT_SIGNALS = f"""{{
+  const timeout = AbortSignal.timeout.bind(AbortSignal);
+  AbortSignal.timeout = (ms) => timeout(Math.max(ms, {PATIENCE * 1000}));
+}}"""
+# ipywidgets waits 2 s for a model, and does not look again if the page was busy all that time.
+_RESTORED = """(count) => {
+  const [{ node, model }] = jupyterapp.shell.currentWidget.content.widgets;
+  if (node.textContent.includes("model not found")) model.outputs.fromJSON(model.outputs.toJSON());
+  return node.querySelectorAll(".dv").length === count;
+}"""
 
 
 @contextmanager
@@ -58,11 +69,9 @@ def new_page(browser, width=1300, height=1000, **options):
 
 
 def point_at(label, click=True):
-    """Move to a cell's label. A drawing finds the cell by position, so labels take no events."""
-    label.scroll_into_view_if_needed()
-    box = label.bounding_box()
-    move = label.page.mouse.click if click else label.page.mouse.move
-    move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    """Move to a cell's label. A drawing finds the cell by position, so another may lie over it."""
+    label.scroll_into_view_if_needed()  # this also waits until it has stopped moving
+    (label.click if click else label.hover)(force=True)
 
 
 def until(read, wanted):
@@ -82,6 +91,13 @@ class Notebook:
         self.wait_for_kernel()
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
         self.page.evaluate("jupyterapp.shell.collapseLeft?.()")
+
+    def reload(self):
+        """Save, load the page again, and wait until the saved outputs have their widgets back."""
+        count = self.page.locator(".dv").count()
+        self.save()
+        self.open("doc/tree/viewer.ipynb")
+        self.page.wait_for_function(_RESTORED, arg=count, polling=200)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(f"window.{_KERNEL}?.status === 'idle'")
@@ -136,6 +152,7 @@ def notebook(page, folder):
     content = {"cells": [cell | {"execution_count": None}], "metadata": kernel}
     content |= {"nbformat": 4, "nbformat_minor": 5}
     (folder / "work" / "viewer.ipynb").write_text(json.dumps(content))
+    page.add_init_script(_PATIENT_SIGNALS)
     with _server(folder) as (address, token):
         opened = Notebook(page, address)
         opened.open(f"doc/tree/viewer.ipynb?token={token}")

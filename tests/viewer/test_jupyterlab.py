@@ -24,6 +24,21 @@ from tests.viewer.cases import (
 pytestmark = pytest.mark.browser
 
 BOTH = "viewer, playground = di.sample().explore(), di.playground(); display(viewer, playground)"
+HOLD_RUNS = """
+import os, time
+from dcp_inspect.live.trips import matrix
+
+def wait_at_gate():
+    while os.path.exists({gate!r}):
+        time.sleep(0.05)
+
+def held_run(*arguments):
+    if os.path.exists({gate!r}):
+        di.launch(wait_at_gate, 1)
+    return real_run(*arguments)
+
+real_run, matrix.run_trips = matrix.run_trips, held_run
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +57,15 @@ def lab(server):
     assert [e for e in server.page.errors if "blob:" in e or "/static/notebook/" not in e] == []
     fetched = (urlsplit(url) for url in server.page.requests if url.startswith("http"))
     assert {url.hostname for url in fetched} == {"127.0.0.1"}
+
+
+@pytest.fixture
+def gate(lab, tmp_path):
+    """The playground's run waits on a real rank while this file exists, so no test races it."""
+    lab.python(after=HOLD_RUNS.format(gate=str(tmp_path / "gate")))
+    yield tmp_path / "gate"
+    (tmp_path / "gate").unlink(missing_ok=True)
+    lab.python(after="if 'real_run' in globals(): matrix.run_trips = real_run")  # or it restarted
 
 
 def enter(box, text):
@@ -116,7 +140,7 @@ def test_a_checkpoints_text_stays_text(lab, tmp_path):
     assert lab.page.evaluate("window.ran") is None
 
 
-def test_the_playground_draws_traffic_and_runs_it(lab):
+def test_the_playground_draws_traffic_and_runs_it(lab, gate):
     cell = lab.run_cell("playground = di.playground((8, 6), 2, 2); playground")
     cell.get_by_label("Load placement 0").select_option("Shard(1)")
     expect(cell.locator(".dv-traffic")).to_contain_text("need 192 B, and read 384 B in 4 reads")
@@ -129,6 +153,7 @@ def test_the_playground_draws_traffic_and_runs_it(lab):
     saved = "playground.report.checkpoint.shards['sizes'].tolist()"
     assert lab.python(f"[playground.report.ok, {saved}]") == [True, [[4, 6], [4, 6]]]
 
+    gate.touch()
     cell.get_by_label("Run this round trip").click()
     expect(cell.get_by_role("status")).to_contain_text("Launching ranks")
     lab.kernel("interrupt")
@@ -203,12 +228,14 @@ def test_the_playground_does_not_run_in_place_of_a_refused_mesh(lab):
     expect(cell.locator(".dv-outcome")).to_be_empty()
 
 
-def test_changes_made_during_a_run_all_apply(lab):
+def test_changes_made_during_a_run_all_apply(lab, gate):
+    gate.touch()
     cell = lab.run_cell("playground = di.playground((8, 6), (1, 2), 1); playground")
     cell.get_by_label("Run this round trip").click()
     expect(cell.get_by_role("status")).to_contain_text("Launching ranks")
     cell.get_by_label("Save placement 0").select_option("Replicate()")
     cell.get_by_label("Save placement 1").select_option("Shard(0)")
+    gate.unlink()
     expect(cell.get_by_label("Run this round trip")).to_be_enabled()
     state = lab.python("[playground.save_placements, playground.report]")
     assert state == [["Replicate()", "Shard(0)"], None]
@@ -248,13 +275,14 @@ def test_both_widgets_work_after_a_reload(lab):
     cell = lab.run_cell(BOTH)
     point_at(cell.locator('.dv-explorer [data-rank="5"]'))
     until(lambda: lab.python("viewer.rank"), 5)
-    lab.save()
-    lab.open("doc/tree/viewer.ipynb")
+    expect(cell.get_by_label("Load mesh")).to_be_visible()
+    lab.reload()
     expect(cell.locator(".dv-card-title")).to_have_text("Rank 5")
     use_both(lab, cell)
 
 
-def test_after_a_restart_both_widgets_say_to_run_the_cell_again(lab):
+def test_after_a_restart_both_widgets_say_to_run_the_cell_again(lab, gate):
+    gate.touch()
     cell = lab.run_cell(BOTH)
     cell.get_by_label("Run this round trip").click()
     expect(cell.get_by_role("status").last).to_contain_text("Launching ranks")
@@ -266,6 +294,13 @@ def test_after_a_restart_both_widgets_say_to_run_the_cell_again(lab):
     expect(cell.get_by_role("status")).to_contain_text(["Run the cell again"] * 2)
     expect(cell.get_by_label("Colour by")).to_have_value("rank")
     expect(cell.get_by_label("Load mesh")).to_have_value("dp=3")
+
+
+def test_a_widget_whose_answers_are_dropped_says_so(lab):
+    cell = lab.run_cell("playground = di.playground(); playground")
+    lab.python(after="playground.send = lambda answer: None")
+    enter(cell.get_by_label("Load mesh"), "dp=2")
+    expect(cell.get_by_role("status")).to_contain_text("no longer hears from its kernel")
 
 
 def test_both_widgets_work_in_jupyter_notebook(lab):

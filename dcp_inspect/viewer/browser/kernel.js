@@ -4,7 +4,7 @@ import { html, notice, update } from "./dom.js";
 import { button } from "./inputs.js";
 
 const PATIENCE_MS = 400;
-const GONE = "This widget has lost its kernel, as happens in a restart. Run the cell again.";
+const GONE = "This widget no longer hears from its kernel, as after a restart or a very slow page load. Run the cell again.";
 
 export async function unpacked(bytes) {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -69,7 +69,8 @@ export function kernelLink(model, traits, follow) {
   }
 
   function send(request) {
-    // A kernel that does not know the widget goes idle without an answer.
+    // A kernel that does not know the widget goes idle without an answer. It looks the same
+    // where anywidget drops every message, because this script took too long to load.
     const unanswered = () => waiting.has(request.id) && ended();
     const onStatus = ({ content }) => content.execution_state === "idle" && setTimeout(unanswered, 5 * PATIENCE_MS);
     try {
