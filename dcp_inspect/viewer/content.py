@@ -43,6 +43,8 @@ class ViewerContent:
         only: Sequence[str] | None = None,
     ):
         self.reader, self.index, self.inventory = reader, reader.index, inventory
+        self.has_files = reader.origins() is None
+        """A state dict's index names the files that an export would write. None is shown."""
         self.faults = Faults(reader, against, deep)
         self.keys = self.faults.keys if only is None else list(only)
         self.numbers: dict[str | None, int] = {key: at for at, key in enumerate(self.keys)}
@@ -139,13 +141,15 @@ class ViewerContent:
         offered = (
             sorted({*range(len(pairs))[:_MOST_CANDIDATES], shard_map.candidate}) if pairs else []
         )
-        return self.particulars(key, shard_map) | {
+        data = self.particulars(key, shard_map) | {
             "geometry": payload.geometry(shard_map),
             "layout": payload.layout(shard_map),
             "candidates": payload.candidates(pairs, offered),
-            "places": payload.files(self.index, shard_map.rows)
-            | payload.byte_ranges(self.index, shard_map.rows),
         }
+        if self.has_files:
+            rows = shard_map.rows
+            data["places"] = payload.files(self.index, rows) | payload.byte_ranges(self.index, rows)
+        return data
 
     def particulars(self, key: str, like: ShardMap) -> Data:
         """What a tensor does not share with others that have the boxes of `like`."""
@@ -164,7 +168,7 @@ class ViewerContent:
         if key in self.index.tensors:
             limit = f"The viewer draws at most {payload.MOST_DRAWN:,} shards or ranks."
             return data | {"notice": f"{limit} The shards frame, in Python, lists them all."}
-        if key in self.index.objects:
+        if key in self.index.objects and self.has_files:
             items = self.index.items(key)
             ranks = [item.rank for item in items if item.rank is not None]
             files = [item.file for item in items if item.file is not None]
@@ -191,6 +195,7 @@ class ViewerContent:
     def _contents(self) -> str:
         index = self.index
         size = f"{byte_size(sum(info.size for info in index.listing.values()))} on disk"
+        size = size if self.has_files else "not on disk: an export would write these shards"
         ranks = [counted(index.world_size, "rank")] if index.world_size else []
         parts = [counted(len(index.tensors), "tensor"), counted(index.chunk_count, "shard"), size]
         return " · ".join([*ranks, *parts])
@@ -203,6 +208,7 @@ class ViewerContent:
             "title": printable(self.reader.label, 100),
             "summary": self._contents(),
             "against": against and printable(against.label, 100),
+            "hasFiles": self.has_files,
             "palette": payload.PALETTE,
             "needs": {name: prose(need) for name, need in needs.items() if name not in measures},
             "rankItems": ranks["items"][:known].tolist(),
@@ -216,7 +222,7 @@ class ViewerContent:
             "folds": list(map(payload.fold, fold_keys(keys))),
             "kinds": list(kinds),
             "kind": kind_of_key,
-            "omitted": len(self.keys) - len(keys),
+            "omitted": len(self.faults.keys) - len(keys),
         }
 
     def _kind(self, key: str) -> tuple[str, int]:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from dcp_inspect.check import examine
+from dcp_inspect.check.codes import CODES
+from dcp_inspect.check.run import Diagnosis
 from dcp_inspect.display.page import Tone
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.geometry.boxes import Box, Ints
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer.measures import Measure, MeasureName, differences, not_finite
-from dcp_inspect.wording import counted
+from dcp_inspect.wording import counted, quoted
 
 Mark = Literal["error", "nan", "diff", "warning"]
 WORST_MARK_FIRST: tuple[Mark, ...] = get_args(Mark)
@@ -34,6 +36,13 @@ class Headline(NamedTuple):
     badge: str
 
 
+class _Point(NamedTuple):
+    """A part of a headline."""
+
+    in_sentence: str
+    in_badge: str
+
+
 class Faults:
     """The check is made at once. Values are read only by `measure`, and each key only once."""
 
@@ -44,6 +53,7 @@ class Faults:
         self.keys = [*self._index.keys, *self._index.lost_keys]
         self.measures: dict[MeasureName, dict[str, Measure]] = {"nan": {}}
         """Has "diff" only if there is another checkpoint."""
+        self._of_check = _by_key(self.diagnosis)
         self.marks = self._marks_of_check()
         """Of the keys of which anything bad is known."""
         self._lost = {key for key, marks in self.marks.items() if "error" in marks}
@@ -80,10 +90,15 @@ class Faults:
 
     def findings(self, key: str) -> list[Finding]:
         """Those about the key, then those about the files in which it has damaged items."""
-        names, files = self._index.file_names, np.unique(self._index.file[self._damaged_rows(key)])
-        subjects = [(key, None), *((None, names[file]) for file in files.tolist() if file >= 0)]
-        found = (one for subject in subjects for one in self._by_subject.get(subject, ()))
-        return [*self._of_values.get(key, ()), *dict.fromkeys(found)]
+        found = [*self._of_values.get(key, ()), *self._of_check.get(key, ())]
+        if len(rows := self._damaged_rows(key)):
+            names, codes = self._index.file_names, set(self.diagnosis.codes[rows])
+            files = {names[file] for file in self._index.file[rows].tolist() if file >= 0}
+            for one in self.diagnosis.outcome.worst_first():
+                is_of_many = one.key is None and one.file is None
+                if one.file in files or (is_of_many and one.code in codes):
+                    found.append(one)
+        return list(dict.fromkeys(found))
 
     def value_findings(self) -> list[Finding]:
         """Worst first."""
@@ -112,7 +127,7 @@ class Faults:
             if "bytes" in left:
                 left["bytes"] = Aspect("bytes", "bytes other than tensors' (deep=True reads all)")
         if self.against:
-            other = f"against {self.against.store.quoted()}"
+            other = f"against {quoted(self.against.label)}"
             if count := len(self.pending(["diff"])):
                 left["against"] = Aspect("against", f"{counted(count, 'key')}, {other}")
             else:
@@ -130,51 +145,62 @@ class Faults:
 
     def headline(self) -> Headline:
         """Green only if all that was asked is answered."""
-        check, total = self.diagnosis.outcome, counted(len(self.keys), "key")
-        found = [finding for of_key in self._of_values.values() for finding in of_key]
-        nan, differing = (sum(f.code == code for f in found) for code in ("not-finite", "differs"))
-        unjudged = len(self._unjudged() - self._lost)
-        other = self.against.store.quoted() if self.against else ""
-        uncompared = len(self.pending(["diff"])) if self.against else 0
-        errors, warnings = check.count("error"), check.count("warning")
-        damage = (
-            f"has lost values in {len(self._lost):,} of {total}" if self._lost else "is damaged"
-        )
-        # A count, what it counts, how the sentence says it, and how the badge does.
-        points = [
-            (errors, "error", damage, "{n}"),
-            (nan, "tensor", "has NaN or Inf in {n}", "NaN or Inf in {n}"),
-            (differing, "key", "differs from {other} in {n}", "Δ in {n}"),
-            (unjudged, "key", "could not be judged in full in {n}", "{n} not judged"),
-            (warnings, "warning", "has {n}", "{n}"),
-            (uncompared, "key", "has {n} not yet compared", "{n} not yet compared"),
-        ]
-        said = [
-            [text.format(n=counted(count, noun), other=other) for text in texts]
-            for count, noun, *texts in points
-            if count
-        ]
-        if not (errors or nan or differing or unjudged or uncompared):
-            said = [*self._reassurances(other), *said]
-        severities = {finding.severity for finding in (*check.findings, *found)}
-        is_faulty = errors or any(_mark_of(finding) in ("error", "nan") for finding in found)
-        tone: Tone = "info" if uncompared else "good"
-        tone = "error" if is_faulty else "warning" if severities - {"info"} else tone
-        words = ("FAILED", is_faulty), ("DIFFERENT", differing), ("UNFINISHED", uncompared)
-        word = next((word for word, applies in words if applies), "OK")
-        sentence = f"{word}: {self._reader.store.quoted()} {'; '.join(long for long, _ in said)}"
-        return Headline(tone, sentence, ", ".join(short for _, short in said))
+        check, of_values = self.diagnosis.outcome, self.value_findings()
+        codes = Counter(finding.code for finding in of_values)
+        problems = [*self._problems(codes["not-finite"], codes["differs"])]
+        left = len(self.pending(["diff"])) if self.against else 0
+        points = problems if problems or left else [*self._reassurances()]
+        if count := check.count("warning"):
+            points.append(_Point(f"has {counted(count, 'warning')}", counted(count, "warning")))
+        if left:
+            keys = f"{counted(left, 'key')} not yet compared"
+            points.append(_Point(f"has {keys}", keys))
+        if self._index.recovery:
+            points.append(_Point("was recovered from an unfinished save", "recovered"))
 
-    def _reassurances(self, other: str) -> Iterable[list[str]]:
+        word = "DIFFERENT" if codes["differs"] else "UNFINISHED" if left else "OK"
+        tone: Tone = "info" if left else "good"
+        if not check.ok or any(_mark_of(finding) in ("error", "nan") for finding in of_values):
+            word, tone = "FAILED", "error"
+        elif check.count("warning") or of_values:
+            tone = "warning"
+        told = "; ".join(point.in_sentence for point in points)
+        badge = ", ".join(point.in_badge for point in points)
+        return Headline(tone, f"{word}: {quoted(self._reader.label)} {told}", badge)
+
+    def _problems(self, not_finite: int, differing: int) -> Iterator[_Point]:
+        if errors := self.diagnosis.outcome.count("error"):
+            lost = f"has lost values in {len(self._lost):,} of {counted(len(self.keys), 'key')}"
+            yield _Point(lost if self._lost else "is damaged", counted(errors, "error"))
+        if not_finite:
+            where = f"NaN or Inf in {counted(not_finite, 'tensor')}"
+            yield _Point(f"has {where}", where)
+        if differing and self.against:
+            keys = counted(differing, "key")
+            yield _Point(f"differs from {quoted(self.against.label)} in {keys}", f"Δ in {keys}")
+        if unjudged := self._unjudged() - self._lost:
+            keys = counted(len(unjudged), "key")
+            yield _Point(f"could not be judged in full in {keys}", f"{keys} not judged")
+
+    def _reassurances(self) -> Iterator[_Point]:
         is_finite = bool(self.measures["nan"]) and not self.pending(["nan"])
         if self._deep:
-            yield ["has no fault in any item", "no faults found in any item"]
-        elif not (other or is_finite):
-            yield ["has its files in place; the data was not read", "files in place; data not read"]
+            yield _Point("has no fault in any item", "no faults found in any item")
+        elif not (self.against or is_finite):
+            yield self._unread()
         if is_finite:
-            yield ["has no NaN or Inf", "no NaN or Inf"]
-        if other:
-            yield [f"equals {other}", "all keys equal"]
+            yield _Point("has no NaN or Inf", "no NaN or Inf")
+        if self.against:
+            yield _Point(f"equals {quoted(self.against.label)}", "all keys equal")
+
+    def _unread(self) -> _Point:
+        origins = self._reader.origins()
+        if origins is not None and not any(origins.values()):
+            return _Point("is in memory; the data was not read", "in memory; data not read")
+        files = "its files" if origins is None else "the files of its sources"
+        return _Point(
+            f"has {files} in place; the data was not read", "files in place; data not read"
+        )
 
     def _lacking(self, name: MeasureName, keys: Sequence[str]) -> list[str]:
         taken, tensors = self.measures[name], self._index.tensors
@@ -188,24 +214,32 @@ class Faults:
         marks: dict[str, set[Mark]] = {}
         if self.diagnosis.damaged.any():
             marks = {key: {"warning"} for key in self.keys if len(self._damaged_rows(key))}
-        for finding in self.diagnosis.outcome.findings:
-            if finding.key is not None and finding.severity != "info":
-                marks.setdefault(finding.key, set()).add(_mark_of(finding))
+        for key, findings in self._of_check.items():
+            if found := {_mark_of(one) for one in findings if one.severity != "info"}:
+                marks.setdefault(key, set()).update(found)
         return marks | {key: {"error"} for key in self.diagnosis.lost_keys()}
-
-    @cached_property
-    def _by_subject(self) -> dict[tuple[str | None, str | None], list[Finding]]:
-        found: dict[tuple[str | None, str | None], list[Finding]] = {}
-        for finding in self.diagnosis.outcome.worst_first():
-            for subject in {(finding.key, None), (None, finding.file)}:
-                found.setdefault(subject, []).append(finding)
-        return found
 
     def _damaged_rows(self, key: str) -> Ints:
         tensor = self._index.tensors.get(key)
         rows = tensor.rows if tensor else self._index.objects.get(key, range(0))
         damaged: Ints = rows.start + np.flatnonzero(self.diagnosis.damaged[rows.start : rows.stop])
         return damaged
+
+
+def _by_key(diagnosis: Diagnosis) -> dict[str, list[Finding]]:
+    """A check joins many faults of a kind into one finding. Here each key has its own again."""
+    found: dict[str, list[Finding]] = {}
+    for finding in diagnosis.outcome.worst_first():
+        if finding.key is not None:
+            found.setdefault(finding.key, []).append(finding)
+    told = {(key, finding.code) for key, findings in found.items() for finding in findings}
+    for fault in diagnosis._exam.faults:
+        if fault.key is not None and (fault.key, fault.code) not in told:
+            own = CODES.finding(
+                fault.code, fault.what, fault.fix, fault.key, severity=fault.severity
+            )
+            found.setdefault(fault.key, []).append(own)
+    return found
 
 
 def _mark_of(finding: Finding) -> Mark:

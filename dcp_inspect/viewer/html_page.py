@@ -119,7 +119,9 @@ def _document(content: ViewerContent, key: str | None, values: bool) -> str:
     shown = content.opening(key, first=wanted)
     data, omissions = page_data(content, shown, wanted, values)
     sizes = "The size on disk counts every file, with the metadata and each shard's wrapping."
-    notes = [*omissions, Note("Sizes:", f"{sizes} Those of tensors count values only.")]
+    notes = [*omissions]
+    if content.has_files:
+        notes.append(Note("Sizes:", f"{sizes} Those of tensors count values only."))
     if not values:
         text = "Neither objects' values nor counts of NaN are here; values=True adds them."
         notes.append(Note("No values:", text))
@@ -237,6 +239,8 @@ class _Packer:
 
     def _places(self, key: str, like: ShardMap) -> Data | None:
         index = self._content.index
+        if not self._content.has_files:
+            return None
         if self._spent_on_places > PLACES_BUDGET:
             self._placeless += len(like.rows)
             return None

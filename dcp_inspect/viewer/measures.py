@@ -118,7 +118,7 @@ def differences(reader: Reader, other: Reader, keys: Sequence[str]) -> dict[str,
 def _differences(comparison: Comparison, pair: Pair) -> Measure:
     if pair.status == "equal":
         return _NOTHING
-    key, other, findings = pair.key, comparison.a.store.quoted(), []
+    key, other, findings = pair.key, quoted(comparison.a.label), []
     gaps, is_complete = _gaps(comparison, pair), pair.status not in ("unreadable", "unchecked")
     measure = Measure(gaps or {}, None if gaps is None else 0, is_complete=is_complete)
     # An object's detail has its values, which a page must not hold unless they were asked for.

@@ -36,10 +36,18 @@ def test_a_cell_of_the_page(run, page, tmp_path):
     below = page.locator("#viewer > section")
     expect(below).to_contain_text("step-40")
     expect(below).to_contain_text(MOMENT)
+    expect(below.locator(".dv-tally")).to_contain_text("more are left out")
+    caption = page.locator(".dv-history .dv-caption")
+    page.hover(cell_of(history, 20, "model.layers.3.w"))
+    expect(caption).to_contain_text("step 20: model.layers.3.w")
+    page.mouse.move(0, 0)
+    expect(caption).to_contain_text(f"step 40: {MOMENT}: grew")
     page.click(cell_of(history, 20, "model.layers.3.w"))
-    expect(below).to_contain_text("step-20")
-    expect(below).to_contain_text("model.layers.3.w")
     assert len(page.requests) == 1
+    for _ in ("clicked", "from the address"):
+        expect(below).to_contain_text("step-20")
+        expect(below.locator(".dv-title")).to_have_attribute("data-key", "model.layers.3.w")
+        page.reload()
 
 
 @pytest.mark.browser

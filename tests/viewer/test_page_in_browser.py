@@ -293,6 +293,17 @@ def test_long_keys_keep_what_tells_them_apart_and_are_found_when_pasted(show, tm
             expect(page.locator(".dv-title")).to_have_attribute("data-key", printable(key))
 
 
+def test_a_state_dict_is_shown_with_no_files_and_no_choice_of_layouts(show):
+    page = show(di.open({"w": torch.ones(2, 2), "step": 3}))
+    point_at(page.locator('[data-shard="0"]'))
+    expect(page.locator(".dv-card")).to_contain_text("none: this is a state dict")
+    expect(page.locator(".dv-masthead")).to_contain_text("not on disk")
+    expect(page.locator(".dv-masthead")).to_contain_text("in memory; data not read")
+    expect(page.get_by_label("Candidate layout")).to_have_count(0)
+    choose(page, "step")
+    assert ".distcp" not in page.content()
+
+
 def test_the_page_works_in_firefox(tmp_path):
     require(FIREFOX, "Firefox on PATH (on Debian: apt-get install firefox-esr)")
     spoilt = di.open(layers(tmp_path / "spoilt", math.nan))

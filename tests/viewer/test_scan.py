@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import dcp_inspect as di
+from dcp_inspect.check.examination import SEPARATE_FINDINGS
 from dcp_inspect.cli import main
 from tests import corpus
+from tests.values.tiling import noise
 from tests.viewer.cases import KEY, LAYER_9, holed, layers, page_data, sent
 
 
@@ -82,6 +84,45 @@ def test_a_lost_file_leaves_the_other_shards_compared(side):
     viewer = di.open(this).explore(against=other)
     assert (viewer.key, amounts(viewer)) == (LAYER_9, [None, 0, 2, 0])
     assert verdict(viewer)[0] == "error"
+
+
+def test_files_in_one_folder_are_told_apart():
+    for step in (1, 2):
+        torch.save({"w": torch.full((2,), step / 2)}, f"step_{step}.pt")
+    viewer = di.open("step_2.pt").explore(against="step_1.pt")
+    sentence = r"DIFFERENT: '.*step_2\.pt' differs from '.*step_1\.pt' in 1 key"
+    assert re.fullmatch(sentence, verdict(viewer)[1])
+    assert "step_1.pt" in sent(viewer)["findings"][0]["message"]
+
+
+def test_a_state_dict_names_no_file_of_its_own():
+    viewer = di.open(di.sample().state_dict(lazy=True)).explore()
+    assert "the files of its sources in place" in verdict(viewer)[1]
+    assert "places" not in sent(viewer)
+    viewer.key = "step"
+    assert "facts" not in sent(viewer)
+
+
+def test_a_recovery_is_in_the_verdict_and_each_unproven_key_is_marked(tmp_path):
+    for step in (1, 2):
+        state = {f"w{n}": noise(4, seed=100 * step + n) for n in range(2 * SEPARATE_FINDINGS)}
+        di.testing.healthy(f"run/step_{step}", state, ranks=1)
+    (tmp_path / "run/step_2/.metadata").unlink()
+    recovered = di.recover("run/step_2", keep_unproven=True)
+    assert recovered.check().findings["key"].isna().all()  # one finding stands for them all
+    viewer = recovered.explore()
+    assert "was recovered" in verdict(viewer)[1]
+    assert marks(viewer, recovered) == {key: ["warning"] for key in state}
+    viewer.key = "w20"
+    assert ["'w20'" in finding["message"] for finding in sent(viewer)["findings"]] == [True]
+
+
+def test_a_key_has_the_finding_that_stands_for_many_lost_files(tmp_path):
+    state = {f"w{n}": torch.ones(2 * SEPARATE_FINDINGS) for n in range(2)}
+    folder = di.testing.healthy(tmp_path / "wide", state, ranks=2 * SEPARATE_FINDINGS)
+    for rank in range(1, SEPARATE_FINDINGS + 2):
+        (folder / f"__{rank}_0.distcp").unlink()
+    assert [one["code"] for one in sent(di.open(folder).explore())["findings"]] == ["file-missing"]
 
 
 def test_a_hole_leaves_the_other_shards_compared(tmp_path):

@@ -65,7 +65,7 @@ function dimsControl(shardMap, dims, select) {
 
 function candidateControl(shardMap, { candidate }, select) {
   const { labels, count } = shardMap.candidates;
-  if (count < 2) return null;
+  if (count < 2 || shardMap.layout.mesh.cells.length < 2) return null; // they would all look alike
   const options = labels.map(([number, label]) => [number, `${number}: ${label}`]);
   if (count > labels.length) options.push([-1, `and ${grouped(count - labels.length)} more`, true]);
   const menu = choice("Candidate layout", options, candidate, (to) => select({ candidate: to }));

@@ -77,14 +77,15 @@ export function rankCard(shardMap, catalog, rank, chooseShard) {
   );
 }
 
-function placeFacts(places, id) {
+function placeFacts({ hasFiles }, places, id) {
+  if (!hasFiles) return [["file", "none: this is a state dict"]];
   if (!places) return [["file", span("faint", "left out, to keep this page small")]];
   const file = places.names[places.file[id]];
   if (file === undefined) return [["file", "none: the metadata has no entry for it"]];
   return [["file", file], ["stored as", `${counted(places.length[id], "byte")} at offset ${grouped(places.offset[id])}`]];
 }
 
-export function shardCard(shardMap, shard, onRead) {
+export function shardCard(shardMap, catalog, shard, onRead) {
   const { writers, damaged, presumed } = copiesOf(shard);
   const read = onRead && !shard.empty && button("Read values", onRead, { "aria-label": "Read values" });
   return card(
@@ -96,7 +97,7 @@ export function shardCard(shardMap, shard, onRead) {
       ["written by", rankList(writers)],
       ["damaged on", damaged.length > 0 && rankList(damaged)],
       ["presumed on", presumed.length > 0 && `${rankList(presumed)}, with no copy saved`],
-      ...placeFacts(shardMap.places, shard.id),
+      ...placeFacts(catalog, shardMap.places, shard.id),
     ]),
     shard.damage && findingNotice(shard.damage),
   );

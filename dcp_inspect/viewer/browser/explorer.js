@@ -100,7 +100,7 @@ function tensorPane(keyData, host, { controls, figures, legend, caption, cards }
     update(
       cards,
       rank !== null && rankCard(shardMap, host.catalog, rank, (id) => host.select({ shard: id })),
-      shard && shardCard(shardMap, shard, host.kernel && read),
+      shard && shardCard(shardMap, host.catalog, shard, host.kernel && read),
       shard && known && valuesCard(known),
     );
   }

@@ -1,14 +1,16 @@
 // A run's heat map of layers against steps; see runs/explorer.py. A cell stands for one tensor at one step.
 
 import { div, fill, html, span, svg, widgetRoot } from "./dom.js";
+import { swatch } from "./paint.js";
 
 const MAP = { width: 1000, left: 230, right: 10, head: 22, rates: 60, ticks: 14 };
+const MAP_HINT = "Click a cell to open its tensor below, against the step before.";
 
 function mapText(x, y, text, anchor = "start", attributes = {}) {
   return svg("text", { x, y, "text-anchor": anchor, "dominant-baseline": "central", ...attributes }, text);
 }
 
-function mapPanel(data, panel, top, step, events) {
+function mapPanel(data, panel, top, step, watch) {
   const height = Math.max(5, Math.min(16, 260 / panel.layers.length));
   const every = Math.ceil(13 / height);
   const nodes = [
@@ -25,7 +27,7 @@ function mapPanel(data, panel, top, step, events) {
     panel.cells[line].forEach((cell, column) => {
       const x = MAP.left + column * step;
       const box = svg("rect", { x, y, width: step, height, fill: cell.color, "data-row": cell.row });
-      if (cell.row !== undefined) events.watch(box, cell, `${cell.step}: ${data.keys[cell.key]}: ${cell.text}`);
+      if (cell.row !== undefined) watch(box, cell);
       nodes.push(box);
       const r = Math.min(3.5, step / 2, height / 2);
       if (cell.odd) nodes.push(svg("circle", { class: "dv-ring", cx: x + step / 2, cy: y + height / 2, r }));
@@ -50,17 +52,24 @@ function mapRates(data, top, step) {
   return { nodes, bottom: bottom + 24 };
 }
 
-/** `open(cell)` is called for a click. `mark(row)` outlines the cell of that row, if there is one. */
+/** `open(cell)` is called for a click. `mark(row)` outlines and names the cell of that row, if any. */
 export function historyMap(container, data, open, status = null) {
-  const caption = div("faint", "Click a cell to open its tensor below, against the step before.");
+  const caption = div("caption");
   const outline = svg("rect", { class: "dv-outline" });
   const step = (MAP.width - MAP.left - MAP.right) / data.columns.length;
-  const boxes = new Map();
+  const drawn = new Map();
+  let marked = null;
 
-  function watch(box, cell, text) {
-    boxes.set(cell.row, box);
+  function tell(about = marked) {
+    fill(caption, about?.text, " ", about === marked && span("faint", MAP_HINT));
+  }
+
+  function watch(box, cell) {
+    const text = `${cell.step}: ${data.keys[cell.key]}: ${cell.text}`;
+    drawn.set(cell.row, { box, text });
     box.onclick = () => open(cell);
-    box.onpointerenter = () => fill(caption, text);
+    box.onpointerenter = () => tell(drawn.get(cell.row));
+    box.onpointerleave = () => tell();
     if (!cell.odd) return;
     // Only anomalies take the focus, or Tab would have thousands of stops.
     for (const [name, value] of [["tabindex", 0], ["role", "button"], ["aria-label", text]]) box.setAttribute(name, value);
@@ -68,16 +77,19 @@ export function historyMap(container, data, open, status = null) {
   }
 
   function mark(row) {
-    for (const name of ["x", "y", "width", "height"]) outline.setAttribute(name, boxes.get(row)?.getAttribute(name) ?? 0);
+    marked = drawn.get(row) ?? null;
+    for (const name of ["x", "y", "width", "height"]) outline.setAttribute(name, marked?.box.getAttribute(name) ?? 0);
+    tell();
   }
 
   let top = 0;
   const stacked = ({ nodes, bottom }) => ((top = bottom), nodes);
-  const parts = data.panels.map((panel) => stacked(mapPanel(data, panel, top, step, { watch })));
+  const parts = data.panels.map((panel) => stacked(mapPanel(data, panel, top, step, watch)));
   parts.push(stacked(mapRates(data, top, step)));
-  const swatch = ([name, color]) => span("faint", html("span", { style: `color: ${color}; margin-left: 1em` }, "■ "), name);
-  const masthead = div("masthead", html("b", {}, data.title), span("faint", "○ anomaly", data.swatches.map(swatch)));
+  const legend = div("legend", "○ anomaly", data.swatches.map(([name, color]) => swatch("solid", name, color)));
+  const masthead = div("masthead", html("b", {}, data.title), legend);
   const drawing = svg("svg", { viewBox: `0 0 ${MAP.width} ${top}` }, parts, outline);
   container.append(widgetRoot("history", masthead, status, div("side", drawing, caption)));
+  tell();
   return { mark };
 }
