@@ -85,7 +85,7 @@ def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
             parts.append(
                 Note(label, "; ".join(str(phrase).rstrip(".") for phrase in phrases) + ".")
             )
-    return Page(f"{_verdict(outcome)}: {outcome.title}", _tone(outcome), outcome.facts, parts)
+    return Page(_headline(outcome), _tone(outcome), outcome.facts, parts)
 
 
 def abridged_page(
@@ -105,13 +105,14 @@ def abridged_page(
     more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
     notes = [Note("More in .findings", f"{more}.")] if hidden else []
     page = outcome_page(replace(outcome, findings=tuple(shown)), [*notes, *tables])
-    return replace(page, headline=f"{_verdict(outcome)}: {outcome.title}", tone=_tone(outcome))
+    return replace(page, headline=_headline(outcome), tone=_tone(outcome))
 
 
-def _verdict(outcome: Outcome) -> str:
+def _headline(outcome: Outcome) -> str:
     nouns = zip(SEVERITIES, ("error", "warning", "note"), strict=True)
     counts = [counted(outcome.count(level), noun) for level, noun in nouns if outcome.count(level)]
-    return ("OK" if outcome.ok else "FAILED") + (f" ({', '.join(counts)})" if counts else "")
+    tally = f" ({', '.join(counts)})" if counts else ""
+    return f"{'OK' if outcome.ok else 'FAILED'}{tally}: {outcome.title}"
 
 
 def _tone(outcome: Outcome) -> Tone:

@@ -102,7 +102,7 @@ class Playground(SettingsWidget):
         self._outcome = {}
         self._refuse("")
         (save, load), shape = self._sides.values(), self.shape
-        if max(_rank_count(save.mesh), _rank_count(load.mesh)) > _MOST_RUN_RANKS:
+        if max(save.mesh.ranks.max(), load.mesh.ranks.max()) >= _MOST_RUN_RANKS:
             raise UsageError(
                 f"The playground launches at most {_MOST_RUN_RANKS} ranks. Choose smaller meshes, "
                 "or call roundtrip_matrix(), which has no limit."
@@ -130,24 +130,19 @@ class Playground(SettingsWidget):
         return traits | ({"_outcome": {}, "report": None} if self.report is not None else {})
 
     def _trip_data(self) -> payload.Data:
-        saved = self._drawn[0]
-        common = {"itemSize": item_size(_DTYPE), "isImagined": True}
+        save, load = self._drawn
         return self._traffic | {
-            **{
-                name: common
-                | {"geometry": payload.geometry(drawn), "layout": payload.layout(drawn)}
-                for name, drawn in zip(self._sides, self._drawn, strict=True)
-            },
-            "shape": ", ".join(map(str, saved.shape)),
-            "size": f"{_DTYPE}, {byte_size(int(saved.nbytes.sum()))}",
+            "save": _side_data(save),
+            "load": _side_data(load),
+            "shape": ", ".join(map(str, save.shape)),
+            "size": f"{_DTYPE}, {byte_size(int(save.nbytes.sum()))}",
             "meshes": {name: payload.mesh_text(side.mesh) for name, side in self._sides.items()},
             "palette": payload.PALETTE,
         }
 
     def _side(self, name: str, changes: Mapping[str, Any], ndim: int) -> _Side:
         old = self._sides.get(name)
-        mesh = old.mesh if old and f"{name}_mesh" not in changes else None
-        mesh = mesh or Mesh.parse(changes[f"{name}_mesh"])
+        mesh = Mesh.parse(changes.get(f"{name}_mesh", old and old.mesh))
         if mesh.size > _MOST_DRAWN_RANKS:
             raise UsageError(
                 f"The playground draws at most {_MOST_DRAWN_RANKS} ranks a side, and {mesh} has "
@@ -242,8 +237,9 @@ def _shard_map(title: str, shape: Sequence[int], side: _Side) -> ShardMap:
     )
 
 
-def _rank_count(mesh: Mesh) -> int:
-    return int(mesh.ranks.max()) + 1
+def _side_data(drawn: ShardMap) -> payload.Data:
+    shown = {"geometry": payload.geometry(drawn), "layout": payload.layout(drawn)}
+    return shown | {"itemSize": item_size(_DTYPE), "isImagined": True}
 
 
 def _carried_over(kept: Placements, axes: int, ndim: int) -> Placements:

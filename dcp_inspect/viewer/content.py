@@ -11,7 +11,7 @@ from typing import Any
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.shard_map import ShardMap
 from dcp_inspect.display.page import Note, Page, Table
-from dcp_inspect.errors import CheckpointError
+from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.pickle.placeholder import bounded_repr
 from dcp_inspect.keys.folding import fold_keys
@@ -19,7 +19,7 @@ from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer import payload
 from dcp_inspect.viewer.faults import WORST_MARK_FIRST, Faults
-from dcp_inspect.viewer.measures import MeasureName
+from dcp_inspect.viewer.measures import MeasureName, shard_heat
 from dcp_inspect.viewer.payload import Data
 from dcp_inspect.viewer.settings import Shown, changed, color_axis, starting_from
 from dcp_inspect.wording import byte_size, counted, printable, prose, rank_list, shape_text, some
@@ -85,10 +85,10 @@ class ViewerContent:
                 len(chunks),
             )
 
-        marked = (
-            [key for key in self.keys if one in marks.get(key, ())] for one in WORST_MARK_FIRST
-        )
-        return max(next(filter(None, marked), self.keys), key=merit, default=None)
+        for mark in WORST_MARK_FIRST:
+            if marked := [key for key in self.keys if mark in marks.get(key, ())]:
+                return max(marked, key=merit)
+        return max(self.keys, key=merit, default=None)
 
     def telling_color(self, key: str | None) -> str:
         measures = self.faults.measures
@@ -112,9 +112,8 @@ class ViewerContent:
         """Few enough keys for clicks not to wait long, and enough to keep the steps few."""
         low, high = _SCAN_STEP_BYTES
         step = min(max(sum(self._sizes.values()) // 50, low), high)
-        return next(
-            iter(batched_by_weight(self.faults.pending(), self._sizes.__getitem__, step)), []
-        )
+        batches = batched_by_weight(self.faults.pending(), self._sizes.__getitem__, step)
+        return next(iter(batches), [])
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -160,6 +159,14 @@ class ViewerContent:
         if taken:
             data["measures"] = {n: payload.measure(one, like.boxes) for n, one in taken.items()}
         return data
+
+    def shard_values(self, shard_map: ShardMap, shard: int) -> Data:
+        key = shard_map.key
+        chunk = shard_map.rows[shard] - self.index.tensors[key].first_row
+        try:
+            return payload.values(shard_heat(self.reader.shards(key)[chunk], key, shard_map.dims))
+        except UNREADABLE as error:
+            return {"error": printable(error, 2000)}
 
     def undrawn(self, key: str | None, preview: bool) -> Data:
         if key is None:

@@ -10,14 +10,11 @@ import traitlets
 
 from dcp_inspect.display.page import Page
 from dcp_inspect.display.report import Report
-from dcp_inspect.errors import UNREADABLE
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.viewer import payload, script
 from dcp_inspect.viewer.content import ViewerContent
-from dcp_inspect.viewer.measures import shard_heat
 from dcp_inspect.viewer.settings import Settings, Shown
 from dcp_inspect.viewer.widget import SettingsWidget, packed, setting
-from dcp_inspect.wording import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,8 +45,7 @@ class Viewer(SettingsWidget):
 
     def __init__(self, content: ViewerContent, shown: Shown) -> None:
         self._content, self._shown = content, shown
-        self._drawn: object = None
-        self._measured: object = None
+        self._sent_for: dict[str, object] = {}
         measures = content.faults.measures
         catalog = packed(content.catalog(measures, lambda data: len(packed(data)) < _CATALOG_BYTES))
         super().__init__({"_catalog": catalog, **self._show(shown)})
@@ -75,22 +71,21 @@ class Viewer(SettingsWidget):
 
     def _show(self, shown: Shown) -> dict[str, Any]:
         content, settings = self._content, shown.settings
-        for name in content.faults.measures:
-            if name == settings.color and settings.key is not None:
-                content.faults.measure(name, [settings.key])
+        key, measures = settings.key, content.faults.measures
+        if key is not None and settings.color in measures:
+            content.faults.measure(settings.color, [key])
         traits = {**asdict(settings), "_selection": content.selection(shown)}
-        taken = content.faults.measures.values()
-        drawn = (
-            settings.key,
-            settings.candidate,
-            shown.inventory,
-            [settings.key in t for t in taken],
-        )
-        if drawn != self._drawn:
+        # The large traits are packed again only when what they are made from has changed.
+        measured = [name for name, by_key in measures.items() if key in by_key]
+        made_from: dict[str, object] = {
+            "_key_data": (key, settings.candidate, shown.inventory, measured),
+            "_faults": sum(map(len, measures.values())),
+        }
+        if made_from["_key_data"] != self._sent_for.get("_key_data"):
             traits["_key_data"] = packed(content.key_data(shown))
-        if (measured := sum(map(len, taken))) != self._measured:
+        if made_from["_faults"] != self._sent_for.get("_faults"):
             traits["_faults"] = packed(content.fault_data())
-        self._shown, self._drawn, self._measured = shown, drawn, measured
+        self._shown, self._sent_for = shown, made_from
         return traits
 
     def _scan(self, keys: Sequence[str]) -> bool:
@@ -115,17 +110,9 @@ class Viewer(SettingsWidget):
             details = details | {"key": self._content.keys[details["key"]]}
         if action == "select":
             return self.select(**details)
-        shard_map, reader = (
-            self._content.changed(self._shown, details).shard_map,
-            self._content.reader,
-        )
+        shard_map = self._content.changed(self._shown, details).shard_map
         assert shard_map is not None  # or the shard would have been refused
-        row = shard_map.rows[details["shard"]] - reader.index.tensors[shard_map.key].first_row
-        try:
-            shard = reader.shards(shard_map.key)[row]
-            return payload.values(shard_heat(shard, shard_map.key, shard_map.dims))
-        except UNREADABLE as error:
-            return {"error": printable(error, 2000)}
+        return self._content.shard_values(shard_map, details["shard"])
 
     def _page(self) -> Page:
         return self._content.static_page(self._shown.inventory, _STATIC_ROWS)

@@ -212,11 +212,11 @@ class _Packer:
     def _signature(self, key: str) -> object:
         """Equal for tensors whose shard maps differ only in the key and the rows."""
         index, layout = self._content.index, self._content.inventory.layouts[key]
-        tensor, digest = index.tensors[key], hashlib.blake2b()
-        for column in (tensor.chunks.offsets, tensor.chunks.sizes, index.rank[tensor.rows]):
-            digest.update(column.tobytes())
+        tensor = index.tensors[key]
         # Where a box has several copies, damage decides which one is shown.
-        digest.update(self._content.faults.diagnosis.damaged[tensor.rows].tobytes())
+        columns = index.rank, self._content.faults.diagnosis.damaged
+        parts = *tensor.chunks.signature, *(column[tensor.rows].tobytes() for column in columns)
+        digest = hashlib.blake2b(b"".join(parts))
         recorded = layout.evidence == "recorded" and (
             layout.likeliest and layout.likeliest.mesh,
             layout.pair[1],

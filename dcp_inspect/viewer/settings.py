@@ -41,9 +41,7 @@ class Shown(NamedTuple):
 
 
 def starting_from(inventory: Inventory) -> Shown:
-    declared = inventory.declared_mesh
-    mesh = None if declared is None else mesh_text(Mesh.parse(declared))
-    return Shown(Settings(mesh=mesh), inventory, None)
+    return Shown(Settings(mesh=_declared_mesh(inventory)), inventory, None)
 
 
 def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
@@ -52,7 +50,7 @@ def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
     implied: dict[str, Any] = {}
     if "mesh" in changes:
         inventory = _on_mesh(inventory, changes["mesh"])
-        changes = {**changes, "mesh": starting_from(inventory).settings.mesh}
+        changes = {**changes, "mesh": _declared_mesh(inventory)}
         implied["candidate"] = 0
     if "key" in changes and changes["key"] != old.key:
         _require_key(inventory.index, changes["key"])
@@ -82,6 +80,11 @@ def color_axis(color: str | int, shard_map: ShardMap | None) -> int | None:
     if isinstance(color, str):
         return mesh.names.index(color) if mesh.names and color in mesh.names else None
     return color if color in range(len(mesh.shape)) else None
+
+
+def _declared_mesh(inventory: Inventory) -> str | None:
+    declared = inventory.declared_mesh
+    return None if declared is None else mesh_text(Mesh.parse(declared))
 
 
 def _is_whole(value: object) -> bool:

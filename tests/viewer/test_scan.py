@@ -122,7 +122,7 @@ def test_a_key_has_the_finding_that_stands_for_many_lost_files(tmp_path):
     folder = di.testing.healthy(tmp_path / "wide", state, ranks=2 * SEPARATE_FINDINGS)
     for rank in range(1, SEPARATE_FINDINGS + 2):
         (folder / f"__{rank}_0.distcp").unlink()
-    assert [one["code"] for one in sent(di.open(folder).explore())["findings"]] == ["file-missing"]
+    assert [one["code"] for one in sent(di.open(folder).explore())["findings"]] == ["ranks-absent"]
 
 
 def test_a_hole_leaves_the_other_shards_compared(tmp_path):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MOST_BARS = 256
 _ROW = 15.0  # points, for a bar or an entry of a legend
+_CAPTIONS = 130.0  # points, around the axes of a figure of our own
 _LARGEST_DRAWN = 1e150  # matplotlib overflows as it spaces ticks beyond this
 _FAULT_MARK: dict[str, Any] = {"color": DAMAGE_COLOR, "marker": "X", "ls": "", "clip_on": False}
 _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
@@ -78,8 +79,9 @@ def module_bytes(inventory: Inventory, keys: list[str], depth: int | None) -> di
 
 
 def modules_figure(modules: Mapping[str, Floats], ax: Axes | None) -> Figure:
-    chart = Chart(ax, Room(600.0, 130 + _ROW * min(len(modules), 24)))
-    ax, most = chart.ax, max(int((chart.room.height - (50 if ax else 130)) // _ROW), 2)
+    chart = Chart(ax, Room(600.0, _CAPTIONS + _ROW * min(len(modules), 24)))
+    most = max(_row_count(chart, 50 if ax else _CAPTIONS), 2)
+    ax = chart.ax
     names, table = list(modules), np.reshape(list(modules.values()), (-1, len(ROLES)))
     if len(names) > most:
         names[most - 1 :] = [f"({counted(len(names) - most + 1, 'smaller module')})"]
@@ -129,8 +131,9 @@ def layer_series(frame: pd.DataFrame, stat: str) -> list[LayerSeries]:
 
 def layers_figure(frame: pd.DataFrame, stat: str, ax: Axes | None) -> Figure:
     series = layer_series(frame, stat)
-    chart = Chart(ax, Room(760.0, 130 + _ROW * np.clip(len(series), 14, 30)))
-    ax, most = chart.ax, max(int((chart.room.height - (60 if ax else 130)) // _ROW), 1)
+    chart = Chart(ax, Room(760.0, _CAPTIONS + _ROW * np.clip(len(series), 14, 30)))
+    most = max(_row_count(chart, 60 if ax else _CAPTIONS), 1)
+    ax = chart.ax
     shown = sorted(series, key=lambda one: (not one.faulty, None in one.by_layer))[:most]
     names, drawn = _fitted([one.name for one in shown], chart), [np.empty(0)]
     # Seven markers, so that no two lines look alike when the colours come round again.
@@ -174,6 +177,10 @@ def _choose_scale(ax: Axes, values: Floats) -> None:
         decades = np.log10(sizes.max()) - np.log10(typical)
         ax.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(typical)), linscale=decades / 2)
         ax.locator_params("y", numticks=6)
+
+
+def _row_count(chart: Chart, margin: float) -> int:
+    return int((chart.room.height - margin) // _ROW)
 
 
 def _fitted(names: list[str], chart: Chart) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.plots.mesh import MOST_LABELLED_CELLS, MeshCells, mesh_cells
+from dcp_inspect.catalog.plots.mesh_cells import MOST_LABELLED_CELLS, MeshCells, mesh_cells
 from dcp_inspect.catalog.plots.shards import owners, shards_panel
 from dcp_inspect.catalog.shard_map import Bools, ShardMap
 from dcp_inspect.display.colors import (

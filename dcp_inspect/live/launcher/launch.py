@@ -19,6 +19,7 @@ from dcp_inspect.live.launcher import client, pickling
 from dcp_inspect.live.launcher.monitor import LaunchMonitor
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device, LaunchOrder, device_problem
 from dcp_inspect.live.launcher.stopping import reason_first
+from dcp_inspect.wording import describe_error
 
 _T = TypeVar("_T")
 MAX_RANKS = 256
@@ -136,7 +137,7 @@ def _write_call(
             raise LaunchError(
                 f"The function cannot be sent to the ranks, because "
                 f"{pickling.unpicklable_part(fn, args)} cannot be pickled "
-                f"({type(error).__name__}: {error}). Create that object inside the function."
+                f"({describe_error(error)}). Create that object inside the function."
             ) from error
 
 
@@ -147,7 +148,7 @@ def _read_result(order: LaunchOrder, rank: int, definitions: pickling.Definition
         except Exception as error:
             raise LaunchError(
                 f"Rank {rank} returned a value that cannot be unpickled here "
-                f"({type(error).__name__}: {error}). Return plain data or tensors.",
+                f"({describe_error(error)}). Return plain data or tensors.",
                 rank,
             ) from error
 

@@ -36,7 +36,7 @@ _SIGNAL_HINTS: dict[int, str] = {
 
 class LaunchMonitor:
     def __init__(self, order: LaunchOrder, line: Connection[Any, Any]) -> None:
-        self._job, self._line = order, line
+        self._order, self._line = order, line
         self.relay = OutputRelay()
         self._pids: dict[int, int] = {}
         self._ready: dict[int, Devices] = {}
@@ -46,7 +46,7 @@ class LaunchMonitor:
 
     def finish(self) -> Devices:
         """Wait until every rank has returned and ended, or raise."""
-        size, timeout = self._job.world_size, self._job.timeout
+        size, timeout = self._order.world_size, self._order.timeout
         # The user's clock starts with the function, so that a slow machine does not eat it up.
         self._require(lambda: len(self._ready) == size, _START_SECONDS, "did not start within")
         self._require(lambda: len(self._returned) == size, timeout, "timed out after")
@@ -115,7 +115,7 @@ class LaunchMonitor:
         return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}".rstrip(), rank)
 
     def _all_settled(self) -> bool:
-        return len(self._returned | self._failures.keys()) == self._job.world_size
+        return len(self._returned | self._failures.keys()) == self._order.world_size
 
     def _obituary(self, rank: int, code: int) -> str:
         if code >= 0:
@@ -130,13 +130,13 @@ class LaunchMonitor:
     def whereabouts(self) -> str:
         running = self._pids.keys() - self._returned - self._failures.keys()
         self._dump_stacks(running)
-        return stacks.grouped({rank: self._where(rank) for rank in range(self._job.world_size)})
+        return stacks.grouped({rank: self._where(rank) for rank in range(self._order.world_size)})
 
     def _dump_stacks(self, ranks: set[int]) -> None:
         for rank in ranks:
             with suppress(ProcessLookupError):
                 os.kill(self._pids[rank], protocol.STACK_SIGNAL)
-        files = [self._job.stack_file(rank) for rank in ranks]
+        files = [self._order.stack_file(rank) for rank in ranks]
         deadline, before = time.monotonic() + _STACK_SECONDS, None
         while files and time.monotonic() < deadline:
             dumps = [stacks.dumped_stack(file) for file in files]
@@ -147,12 +147,12 @@ class LaunchMonitor:
 
     def _where(self, rank: int) -> stacks.UserLine | str:
         if rank in self._returned:
-            lingers = len(self._returned) == self._job.world_size and rank not in self._exited
+            lingers = len(self._returned) == self._order.world_size and rank not in self._exited
             return "returned, but left a thread or process running" if lingers else "returned"
         failure = self._failures.get(rank)
         if isinstance(failure, Raised):
             return stacks.user_line(failure.frames) or "raised"
-        found = stacks.user_line(stacks.dumped_stack(self._job.stack_file(rank)))
+        found = stacks.user_line(stacks.dumped_stack(self._order.stack_file(rank)))
         return found or ("at an unknown line" if rank in self._ready else "still starting")
 
 

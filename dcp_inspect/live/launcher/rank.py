@@ -23,7 +23,6 @@ from dcp_inspect.live.launcher import causes, devices, pickling, stacks
 from dcp_inspect.live.launcher.protocol import (
     LINGER_SECONDS,
     STACK_SIGNAL,
-    Frame,
     LaunchOrder,
     Raised,
     Returned,
@@ -121,7 +120,7 @@ def _describe(error: BaseException, failing: str, rank: int) -> Raised:
     while users and stacks.is_installed(users.tb_frame.f_code.co_filename):
         users = users.tb_next  # such as the frames of a round trip, above `build`
     stack = traceback.extract_tb(users or below_us)
-    frames = [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in stack]
+    frames = stacks.frames(stack)
     if isinstance(error, UsageError) and not users:
         return Raised(now, f"{failing} UsageError: {error}", "", frames, False)
     lines = traceback.format_exception(type(error), error, users or below_us)

@@ -11,6 +11,7 @@ import sysconfig
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from traceback import StackSummary
 from typing import NamedTuple
 
 from dcp_inspect.live.launcher.protocol import Frame
@@ -36,6 +37,10 @@ class UserLine(NamedTuple):
         source = linecache.getline(file, line).strip()
         heading = name_cells(f'  File "{file}", line {line}, in {name}')
         return f"{heading}\n    {source}" if source else heading
+
+
+def frames(stack: StackSummary) -> list[Frame]:
+    return [Frame(frame.filename, frame.lineno or 0, frame.name) for frame in stack]
 
 
 def dumped_stack(file: Path) -> list[Frame]:

@@ -13,7 +13,6 @@ from functools import partial
 
 from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import stacks
-from dcp_inspect.live.launcher.protocol import Frame
 
 _CLEANUP_SECONDS = 10.0
 _DISPLAY_SECONDS = 0.5
@@ -73,8 +72,7 @@ def reason_first() -> Iterator[None]:
             ignore_stop()
             text = "\n".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
             lines = [f"{type(error).__name__}: {text or 'No ranks were running.'}"]
-            stack = [Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()]
-            if caller := stacks.user_line(stack):
+            if caller := stacks.user_line(stacks.frames(traceback.extract_stack())):
                 lines.append(f"\nLaunched from:\n{caller.listing()}")
             vars(error)["_render_traceback_"] = partial(list, lines)
             raise

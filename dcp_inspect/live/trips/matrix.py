@@ -13,7 +13,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from dcp_inspect.display.colors import DAMAGE_COLOR
-from dcp_inspect.display.figure import new_figure
+from dcp_inspect.display.figure import LITERAL, new_figure
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.report import Report
 from dcp_inspect.display.text import drawable
@@ -22,12 +22,7 @@ from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import parse_placements, shard_boxes
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
-from dcp_inspect.live.records import (
-    Storage,
-    Trip,
-    TripSettings,
-    TripSide,
-)
+from dcp_inspect.live.records import Storage, Trip, TripSettings, TripSide
 from dcp_inspect.live.trips.roundtrip import RoundTripReport, as_dicts
 from dcp_inspect.live.trips.runner import run_trips
 from dcp_inspect.live.trips.verdict import BIT_FOR_BIT
@@ -187,7 +182,7 @@ def _heat_map(pairs: list[dict[str, Any]], value: str, title: str) -> Figure:
         text = "✗" if not ok else spell(pair[value]) if legend and pair[value] is not None else "✓"
         colour = "white" if not ok or (legend and numbers[position] > 0.6 * top) else "black"
         axes.text(column, row, text, ha="center", va="center", color=colour, size=8 if ok else 12)
-    style: dict[str, Any] = {"size": min(8.0, 45 * inches), "parse_math": False, "usetex": False}
+    style: dict[str, Any] = {"size": min(8.0, 45 * inches), **LITERAL}
     slanted: dict[str, Any] = style | {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(loads)), loads, **slanted)
     axes.set_yticks(range(len(saves)), saves, **style)

@@ -61,7 +61,7 @@ def group_device(settings: TripSettings) -> str:
     if over_nccl:
         machine = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
         mine = (machine, torch.cuda.current_device()) if torch.cuda.is_initialized() else None
-        talk = Conversation(None, settings.timeout or _PATIENCE_SECONDS)
+        talk = _conversation(None, settings)
         try:
             chosen = talk.decide("gpus", mine, lambda gpus: {*gpus.values()} - {None})
         except AbsentError as absent:
@@ -71,6 +71,10 @@ def group_device(settings: TripSettings) -> str:
             local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
     return settings.device if settings.device != "auto" else "cuda" if over_nccl else "cpu"
+
+
+def _conversation(group: dist.ProcessGroup | None, settings: TripSettings) -> Conversation:
+    return Conversation(group, settings.timeout or _PATIENCE_SECONDS)
 
 
 def _create(mesh: Mesh, device: str) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
@@ -124,18 +128,15 @@ class _RankPhase:
         """The saving run writes down how it ended, and the resumed run compares itself with it."""
         state = rebuilt(_resolved(self.state), truth.floats_as_tensor)
         folder, saving = self.phase.truth / "final", self.phase.name == "save"
-        seen = review(state, self._conversation(), "save" if saving else "load")
+        seen = review(state, _conversation(self.group, self.settings), "save" if saving else "load")
         self.result.final = seen.holdings
         if saving:
             truth.write(folder, dist.get_rank(), seen)
         else:
             self.result.drifts = truth.drifts(state, truth.Truth(folder, dist.get_rank()))
 
-    def _conversation(self) -> Conversation:
-        return Conversation(self.group, self.settings.timeout or _PATIENCE_SECONDS)
-
     def _review(self, purpose: Purpose) -> RankReview:
-        seen = review(self.state, self._conversation(), purpose)
+        seen = review(self.state, _conversation(self.group, self.settings), purpose)
         self.result.findings, self.result.holdings = list(seen.verdict.findings), seen.holdings
         return seen
 
@@ -250,24 +251,24 @@ def _resolved(state: Mapping[Any, Any]) -> dict[Any, Any]:
 def _count_writes(writer: Any, result: RankResult) -> None:
     write_data = writer.write_data
 
-    def counting(plan: Any, planner: Any) -> Any:
+    def counted_write(plan: Any, planner: Any) -> Any:
         written = write_data(plan, planner)
         result.file_bytes = sum(item.size_in_bytes for item in written.wait())
         return written
 
-    writer.write_data = counting
+    writer.write_data = counted_write
 
 
 def _count_reads(reader: Any, result: RankResult) -> None:
     read_data = reader.read_data
 
-    def counting(plan: Any, planner: Any) -> Any:
+    def counted_read(plan: Any, planner: Any) -> Any:
         stored = getattr(reader, "storage_data", {})
         lengths = [getattr(stored.get(item.storage_index), "length", None) for item in plan.items]
         result.file_bytes = None if None in lengths else sum(filter(None, lengths))
         return read_data(plan, planner)
 
-    reader.read_data = counting
+    reader.read_data = counted_read
 
 
 def _ignored(offered: dict[str, Any], result: RankResult) -> Iterator[Finding]:

@@ -15,14 +15,7 @@ from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
-from dcp_inspect.live.records import (
-    Build,
-    RankResults,
-    Storage,
-    Trip,
-    TripSettings,
-    TripSide,
-)
+from dcp_inspect.live.records import Build, RankResults, Storage, Trip, TripSettings, TripSide
 from dcp_inspect.live.trips.runner import run_trips
 from dcp_inspect.live.trips.verdict import judge
 from dcp_inspect.wording import shape_text

@@ -29,8 +29,8 @@ _Place = tuple[str, int]
 """A file, and the offset in it."""
 
 
-def _names(rank: int, key: str, holding: Holding) -> list[_Name]:
-    pairs = zip(holding.boxes, holding.digests, strict=True)
+def _names(rank: int, key: str, held: Holding) -> list[_Name]:
+    pairs = zip(held.boxes, held.digests, strict=True)
     return [digest or (rank, key, box) for box, digest in pairs]
 
 
@@ -39,11 +39,11 @@ def write(folder: Path, rank: int, seen: RankReview) -> None:
     places: dict[_Name, _Place] = {}
     with (folder / f"{rank}.bin").open("wb") as file:
         for leaf in {leaf.key: leaf for leaf in leaves(seen.resolved)}.values():
-            holding = seen.holdings[leaf.key]
-            if holding.shape is None or not holding.boxes:
+            held = seen.holdings[leaf.key]
+            if held.shape is None or not held.boxes:
                 continue
             pieces = local_part(leaf.key, leaf.value).pieces
-            for name, piece in zip(_names(rank, leaf.key, holding), pieces, strict=True):
+            for name, piece in zip(_names(rank, leaf.key, held), pieces, strict=True):
                 first = seen.verdict.first_holder[name] if isinstance(name, str) else rank
                 if first == rank and name not in places:
                     places[name] = (f"{rank}.bin", file.tell())
@@ -96,9 +96,9 @@ class Truth:
         return np.asarray(self._bytes(file))[start : start + prod(shape)].reshape(shape)
 
 
-def _dtype(holding: Holding) -> torch.dtype:
+def _dtype(held: Holding) -> torch.dtype:
     # `on_cpu` turns quantized tensors into floats.
-    name = holding.dtype or ""
+    name = held.dtype or ""
     dtype: torch.dtype = torch.float32 if name.startswith("q") else getattr(torch, name)
     return dtype
 

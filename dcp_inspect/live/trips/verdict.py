@@ -173,9 +173,9 @@ def _outcome(trip: Trip, findings: list[Finding], rows: list[TripKeyRow]) -> Out
     compared = sum(row.wrong is not None for row in rows)
     skipped = [row.key for row in rows if row.status == "not-compared"]
     checked = Aspect("values", f"{counted(compared, 'key')}, {BIT_FOR_BIT}")
-    not_checked = [Aspect("values", f"the values of {counted(len(skipped), 'key')}")] * bool(
-        skipped
-    )
+    not_checked = []
+    if skipped:
+        not_checked.append(Aspect("values", f"the values of {counted(len(skipped), 'key')}"))
     if unproven := [row.key for row in right if not row.proven and 0 not in (row.shape or ())]:
         text = (
             f"that {counted(len(unproven), 'key')} came from the checkpoint, since the destination "

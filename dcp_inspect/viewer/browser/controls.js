@@ -2,9 +2,9 @@
 
 import { div, html, span } from "./dom.js";
 import { button, choice, entry, field } from "./inputs.js";
-import { MARKS } from "./keys.js";
+import { MARKS, marksOf, nearestKey } from "./keys.js";
 import { PANELS_AT_ONCE } from "./tensor.js";
-import { ascending, grouped, largest, range, sum } from "./words.js";
+import { ascending, grouped, groupsOf, largest, range } from "./words.js";
 
 /** The key, with a drop-down for each number in which its folded siblings differ. */
 function keyName(key, select) {
@@ -13,16 +13,10 @@ function keyName(key, select) {
     if (slot === key.numbers.length) return piece;
     const numbers = ascending(siblings.map((other) => other.numbers[slot]));
     if (numbers.length === 1) return `${piece}${numbers[0]}`;
-    const likeness = (other) => sum(other.numbers.map((n, at) => n === key.numbers[at]));
-    const choose = (number) => {
-      const those = siblings.filter((other) => other.numbers[slot] === number);
-      return select({ key: those.reduce((a, b) => (likeness(b) > likeness(a) ? b : a)).id });
-    };
-    const marks = new Map();
-    for (const [mark, { symbol }] of Object.entries(MARKS).reverse()) {
-      for (const other of siblings) if (other.marks?.includes(mark)) marks.set(other.numbers[slot], ` ${symbol}`);
-    }
-    const options = numbers.map((number) => [number, `${number}${marks.get(number) ?? ""}`]);
+    const alike = groupsOf(siblings, (other) => other.numbers[slot]);
+    const choose = (number) => select({ key: nearestKey(alike.get(number), key).id });
+    const marked = (number) => [number, MARKS[marksOf(alike.get(number))[0]]?.symbol ?? []].flat().join(" ");
+    const options = numbers.map((number) => [number, marked(number)]);
     return [piece, choice(`Number ${slot + 1} in the key`, options, key.numbers[slot], choose)];
   });
 }

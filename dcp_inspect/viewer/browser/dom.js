@@ -1,5 +1,7 @@
 // Elements are only ever built here, from nodes and strings, so no text can become markup.
 
+import { groupsOf } from "./words.js";
+
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
@@ -35,11 +37,7 @@ function roleOf(node) {
 }
 
 function matchChildren(parent, fresh) {
-  const spare = new Map();
-  for (const old of parent.childNodes) {
-    const role = roleOf(old);
-    (spare.get(role) ?? spare.set(role, []).get(role)).push(old);
-  }
+  const spare = groupsOf(parent.childNodes, roleOf);
   const wanted = fresh.map((node) => matched(spare.get(roleOf(node))?.shift(), node));
   for (const unused of [...spare.values()].flat()) unused.remove();
   wanted.forEach((node, at) => {
@@ -96,6 +94,10 @@ export function span(name, ...children) {
 
 export function notice(tone, ...children) {
   return html("div", { class: `dv-notice dv-${tone}` }, children);
+}
+
+export function liveCaption() {
+  return html("div", { class: "dv-caption", "aria-live": "polite" });
 }
 
 export function uniqueId() {

@@ -3,7 +3,7 @@
 
 import { controlBar, heading, panelPager } from "./controls.js";
 import { facts, findingNotice, rankCaption, rankCard, shardCaption, shardCard, valuesCard } from "./details.js";
-import { div, fill, html, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
+import { div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
 import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { catalogKeys, keyNamed } from "./keys.js";
@@ -149,7 +149,7 @@ export function explorer(container, host) {
   const keys = catalogKeys(host.catalog);
   const [top, tree] = [masthead(host), keyTree(keys, host.catalog.omitted, host.select)];
   const [title, findings] = [div("heading"), div("findings")];
-  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
+  const caption = liveCaption();
   const parts = { controls: div("bar"), figures: div("figures"), legend: div("bar"), caption, cards: div("cards") };
   const main = div("main", title, Object.values(parts), findings);
   const root = widgetRoot("explorer", top.node, div("body", tree.node, div("side", host.kernel?.status, main)));

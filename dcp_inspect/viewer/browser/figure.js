@@ -6,6 +6,7 @@
 
 import { fill, svg, uniqueId } from "./dom.js";
 import { inkOn } from "./paint.js";
+import { groupsOf } from "./words.js";
 
 const LINE_HEIGHT = 14;
 const MOST_LABELS = 1100;
@@ -32,15 +33,9 @@ function outline({ x, y, w, h }) {
 }
 
 function pathsBy(cells, styleOf) {
-  const groups = new Map();
-  for (const cell of cells) {
-    const style = styleOf(cell);
-    if (!style) continue;
-    const name = `${style.class} ${style.fill}`;
-    if (!groups.has(name)) groups.set(name, { style, parts: [] });
-    groups.get(name).parts.push(outline(cell));
-  }
-  return [...groups.values()].map(({ style, parts }) => svg("path", { ...style, d: parts.join("") }));
+  const styled = cells.map((cell) => ({ cell, style: styleOf(cell) })).filter(({ style }) => style);
+  const alike = groupsOf(styled, ({ style }) => `${style.class} ${style.fill}`).values();
+  return [...alike].map((group) => svg("path", { ...group[0].style, d: group.map(({ cell }) => outline(cell)).join("") }));
 }
 
 function cellLabels(cell, noun) {

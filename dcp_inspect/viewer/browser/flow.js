@@ -1,9 +1,9 @@
 // The traffic of a load: ribbons from saving ranks on the left to loading ranks on the right.
 
-import { svg } from "./dom.js";
+import { fill, svg } from "./dom.js";
 import { tick } from "./figure.js";
 import { rankColor } from "./paint.js";
-import { ascending, sum } from "./words.js";
+import { ascending, groupsOf, sum } from "./words.js";
 
 const MARGIN = 26;
 const BAR = 8;
@@ -44,23 +44,19 @@ export function flowFigure(flows, palette, width, height) {
   const scale = (height - gap - 4) / (sum(flows.map((flow) => flow.read)) || 1);
   const [savers, loaders] = ["saver", "loader"].map((side) => stackedBars(flows, side, gap, scale));
   const [left, right] = [MARGIN + BAR, width - MARGIN - BAR];
-  const paths = flows.map(({ saver, loader, read }) =>
-    ribbon(savers.get(saver), loaders.get(loader), read * scale, left, right),
-  );
+  const bands = flows.map((flow) => ({
+    flow,
+    color: rankColor(palette, flow.saver),
+    d: ribbon(savers.get(flow.saver), loaders.get(flow.loader), flow.read * scale, left, right),
+  }));
   const ribbons = svg("g", { class: "dv-ribbons" });
 
   function light(isLit) {
-    const groups = new Map();
-    flows.forEach((flow, at) => {
-      const look = !isLit ? "plain" : isLit(flow) ? "lit" : "unlit";
-      const name = `${look} ${rankColor(palette, flow.saver)}`;
-      groups.set(name, (groups.get(name) ?? "") + paths[at]);
-    });
-    const drawn = [...groups].map(([name, d]) => {
-      const [look, color] = name.split(" ");
-      return svg("path", { d, fill: color, class: `dv-ribbon-${look}` });
-    });
-    ribbons.replaceChildren(...drawn);
+    const lookOf = ({ flow }) => (!isLit ? "plain" : isLit(flow) ? "lit" : "unlit");
+    const alike = groupsOf(bands, (band) => `${lookOf(band)} ${band.color}`).values();
+    const path = (group) =>
+      svg("path", { d: group.map(({ d }) => d).join(""), fill: group[0].color, class: `dv-ribbon-${lookOf(group[0])}` });
+    fill(ribbons, [...alike].map(path));
   }
 
   const attributes = { width, height, role: "img", "aria-label": "Traffic", class: "dv-figure" };

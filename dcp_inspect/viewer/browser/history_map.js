@@ -1,6 +1,6 @@
 // A run's heat map of layers against steps; see runs/explorer.py. A cell stands for one tensor at one step.
 
-import { div, fill, html, span, svg, widgetRoot } from "./dom.js";
+import { div, fill, html, liveCaption, span, svg, widgetRoot } from "./dom.js";
 import { swatch } from "./paint.js";
 
 const MAP = { width: 1000, left: 230, right: 10, head: 22, rates: 60, ticks: 14 };
@@ -54,7 +54,7 @@ function mapRates(data, top, step) {
 
 /** `open(cell)` is called for a click. `mark(row)` outlines and names the cell of that row, if any. */
 export function historyMap(container, data, open, status = null) {
-  const caption = div("caption");
+  const caption = liveCaption();
   const outline = svg("rect", { class: "dv-outline" });
   const step = (MAP.width - MAP.left - MAP.right) / data.columns.length;
   const drawn = new Map();

@@ -1,6 +1,6 @@
 // The checkpoint's keys: their marks, finding them by typed or pasted text, and shortening them.
 
-import { ascending } from "./words.js";
+import { ascending, bestOf, sum } from "./words.js";
 
 /** Worst first. */
 export const MARKS = {
@@ -15,6 +15,11 @@ const MOST_TELLING_PLACES = 3;
 /** Those that any of the keys has, worst first. */
 export function marksOf(keys) {
   return Object.keys(MARKS).filter((mark) => keys.some((key) => key.marks?.includes(mark)));
+}
+
+/** Of a fold's keys, the one that shares the most numbers with `other`, if there is one. */
+export function nearestKey(keys, other) {
+  return bestOf(keys, (key) => sum(key.numbers.map((number, at) => number === other?.numbers[at])));
 }
 
 /** Every key, by its position in the checkpoint. */
@@ -50,8 +55,7 @@ function unquoted(text) {
 
 /** Every word must occur. In a word, `*`, a folded range or the `…` of a shortened key is anything. */
 export function matcher(query) {
-  const whole = loose(query);
-  const words = whole.replace(/\{[\d.,… ]+\}/g, "*").split(" ").filter(Boolean);
+  const words = loose(query).replace(/\{[\d.,… ]+\}/g, "*").split(" ").filter(Boolean);
   const patterns = words.map((word) => unquoted(word).split(/[*…]|\.\.\./));
   const hasParts = (text, parts) => {
     let at = 0;

@@ -2,7 +2,7 @@
 
 import { div, span, html } from "./dom.js";
 import { coordinates, holdingsOf } from "./holdings.js";
-import { brief, byteSize, grouped, largest, range, sum } from "./words.js";
+import { bestOf, brief, byteSize, grouped, largest, range, sum } from "./words.js";
 
 // Both stay distinct under colour blindness: Okabe and Ito's colours, and ColorBrewer's ramps.
 const AXIS_COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442", "#d55e00"];
@@ -83,7 +83,7 @@ function byBadness(shardMap, badness, ofShard, legend) {
   const ofRank = (rank) => {
     const shards = holdingsOf(shardMap, rank).map((holding) => holding.shard);
     if (!shards.length) return { color: CALM };
-    return ofShard(shards.reduce((a, b) => (badness(b) > badness(a) ? b : a)));
+    return ofShard(bestOf(shards, badness));
   };
   return { ofRank, ofShard, legend };
 }

@@ -1,7 +1,7 @@
 // The playground: one tensor saved on one mesh and loaded on another, with no checkpoint.
 
 import { outcomeNotice } from "./details.js";
-import { div, fill, html, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
+import { div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
 import { flowFigure } from "./flow.js";
 import { button, choice, entry, field } from "./inputs.js";
@@ -111,7 +111,7 @@ function tripColumns(trip, width, caption, ask) {
 async function render({ model, el }) {
   const currentTrip = packedTrait(model, "_trip");
   const [bar, outcome, main, cautions] = [div("masthead"), div("outcome"), div("main"), div("cautions")];
-  const caption = html("div", { class: "dv-caption", "aria-live": "polite" });
+  const caption = liveCaption();
   const link = kernelLink(model, ["_trip", "_outcome"], follow);
   const root = widgetRoot("playground", bar, div("side", link.status, outcome, main, caption, cautions));
   let [trip, isRunning] = [null, false];

@@ -4,7 +4,7 @@ import { svg } from "./dom.js";
 import { fitted, textWidth, tick } from "./figure.js";
 import { copiesOf } from "./holdings.js";
 import { guideLine } from "./mesh.js";
-import { ascending, grouped, product, range, rankList, regionText, shapeText } from "./words.js";
+import { ascending, bestOf, grouped, product, range, rankList, regionText, shapeText } from "./words.js";
 
 export const PANELS_AT_ONCE = 12;
 
@@ -63,7 +63,7 @@ function arrangement(shardMap, axes, count, width, height) {
     const room = [width / columns - left - 10, Math.max(20, height / rows - top - 10)];
     return { columns, rows, left, top, ...panelSize(shardMap, axes, Math.max(room[0], 1), room[1]) };
   });
-  return options.reduce((best, one) => (one.w * one.h > best.w * best.h ? one : best));
+  return bestOf(options, ({ w, h }) => w * h);
 }
 
 /** The ends, and as many other edges as have room for a label. */

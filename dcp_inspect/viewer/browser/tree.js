@@ -2,8 +2,8 @@
 
 import { div, fill, html, span, uniqueId, update } from "./dom.js";
 import { button } from "./inputs.js";
-import { MARKS, keyNamed, marksOf, matcher, shortened } from "./keys.js";
-import { byteSize, counted, grouped, numberRuns, sum } from "./words.js";
+import { MARKS, keyNamed, marksOf, matcher, nearestKey, shortened } from "./keys.js";
+import { byteSize, counted, grouped, groupsOf, numberRuns, sum } from "./words.js";
 
 const ROW_HEIGHT = 22;
 const DRAWN_ROWS = 60;
@@ -12,10 +12,8 @@ const OPEN_AT_FIRST = 60;
 const NUMBER = "\0";
 
 function grownTree(keys) {
-  const folds = new Map();
-  for (const key of keys) (folds.get(key.fold) ?? folds.set(key.fold, []).get(key.fold)).push(key);
   const root = { path: "", children: new Map() };
-  for (const [fold, members] of folds) {
+  for (const [fold, members] of groupsOf(keys, (key) => key.fold)) {
     let node = root;
     const parts = fold.pieces.join(NUMBER).split(".");
     parts.forEach((part, at) => {
@@ -69,8 +67,7 @@ function rowDetail({ node: { keys }, leaf }) {
 /** Of a folded row's keys with the worst mark, the one nearest to the layer that is shown now. */
 function likeliestKey(keys, current) {
   const [worst] = marksOf(keys);
-  const merit = (key) => 100 * Boolean(key.marks?.includes(worst)) + sum(key.numbers.map((n, at) => n === current?.numbers[at]));
-  return keys.reduce((best, key) => (merit(key) > merit(best) ? key : best));
+  return nearestKey(worst ? keys.filter((key) => key.marks?.includes(worst)) : keys, current);
 }
 
 export function keyTree(keys, omitted, select) {

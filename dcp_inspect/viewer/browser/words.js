@@ -1,4 +1,4 @@
-// Numbers, sizes and boxes, spelled as the rest of the package spells them.
+// Numbers, sizes and boxes, spelled as the rest of the package spells them, and sums over lists.
 
 const THOUSANDS = new Intl.NumberFormat("en-US"); // toLocaleString makes one for each call
 
@@ -53,12 +53,27 @@ export function rankList(ranks) {
   return `rank${known.length === 1 ? "" : "s"} ${numberRuns(known, "-", 8).join(", ")}`;
 }
 
+/** A Map from each result of `nameOf` to its items, in order. */
+export function groupsOf(items, nameOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const name = nameOf(item);
+    if (groups.has(name)) groups.get(name).push(item);
+    else groups.set(name, [item]);
+  }
+  return groups;
+}
+
+export function bestOf(items, meritOf) {
+  return items.reduce((found, item) => (meritOf(item) > meritOf(found) ? item : found));
+}
+
 export function range(count) {
   return Array.from({ length: count }, (_, index) => index);
 }
 
-export function largest(numbers, floor = 0) {
-  return numbers.reduce((most, number) => (number > most ? number : most), floor);
+export function largest(numbers) {
+  return numbers.reduce((most, number) => (number > most ? number : most), 0);
 }
 
 export function product(numbers) {
