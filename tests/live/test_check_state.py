@@ -291,3 +291,19 @@ def test_digests_follow_values_and_not_their_pickles():
     ]
     assert all(object_digest(one) == object_digest(other) for one, other in equal)
     assert all(object_digest(one) != object_digest(other) for one, other in different)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.eye(2).to_sparse_csr(),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged),
+        lambda: torch.nn.LazyLinear(2).weight,
+    ],
+)
+def test_a_tensor_that_dcp_cannot_write(tmp_path, make):
+    assert errors(di.check_state({"x": make()})) == {("unpicklable-value", "x")}
+    with pytest.raises(dcp.CheckpointException):
+        dcp.save({"x": make()}, checkpoint_id=tmp_path)

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from dcp_inspect.live.records import Holding
 from dcp_inspect.values.in_memory.leaves import Leaf
 from dcp_inspect.values.in_memory.pieces import global_shape, local_part, on_cpu, raw_bytes
-from dcp_inspect.values.torch_private import local_tensor
+from dcp_inspect.values.torch_private import ShardedTensor, local_tensor, own_hooks
 from dcp_inspect.wording import describe_error
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -28,8 +29,11 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 def holding(leaf: Leaf, digests: bool) -> Holding:
     value = leaf.value
     is_tensor = isinstance(value, torch.Tensor)
-    shape = global_shape(value) if is_tensor else None
     dtype = str(value.dtype).removeprefix("torch.") if is_tensor else None
+    if is_tensor and (form := _unwritable_form(value)):
+        defect = "unpicklable-value", f"is {form}, which DCP cannot write,"
+        return Holding((), dtype, form, defect=defect)
+    shape = global_shape(value) if is_tensor else None
     code, failure = "unpicklable-value", "cannot be pickled"
     try:
         if not is_tensor:
@@ -45,6 +49,17 @@ def holding(leaf: Leaf, digests: bool) -> Holding:
         return Holding(shape, dtype, type(value).__name__, defect=(code, detail))
     boxes = tuple(piece.box for piece in local.pieces)
     return Holding(shape, dtype, local.layout, boxes, sums, local.defect)
+
+
+def _unwritable_form(tensor: torch.Tensor) -> str | None:
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if is_lazy(local):
+        return "a lazy parameter that has no shape yet"
+    if isinstance(local, ShardedTensor) or own_hooks(local):
+        return None
+    if local.is_nested:
+        return "a nested tensor"
+    return None if local.layout == torch.strided else "a sparse tensor"
 
 
 def _object_holding(leaf: Leaf) -> Holding:
