@@ -166,15 +166,16 @@ def _shared_score(pair: NamePair) -> tuple[int, int]:
 
 
 def _keeps_numbers(pair: NamePair) -> bool:
-    """Layer 3 is never layer 4, nor `rank_0` `rank_1`. A list around the whole may add a number."""
+    """Layer 3 is never layer 4. A list around the whole may add a number."""
+    fewer, more = sorted((pair.saved.numbers, pair.wanted.numbers), key=len)
+    return more[len(more) - len(fewer) :] == fewer
+
+
+def _is_renumbered(pair: NamePair) -> bool:
+    """As from `rank_0` to `rank_1`, or from `conv1` to `conv2`."""
     old, new = pair
-    if old.parts == new.parts:
-        return True
-    fewer, more = sorted((old.numbers, new.numbers), key=len)
-    if more[len(more) - len(fewer) :] != fewer:
-        return False
     stems = {_DIGITS.sub("", part) for part in old.bag - new.bag}
-    return not any(_DIGITS.sub("", part) in stems for part in new.bag - old.bag)
+    return any(_DIGITS.sub("", part) in stems for part in new.bag - old.bag)
 
 
 @dataclass
@@ -220,6 +221,9 @@ class _Pairing:
         )
         for _, equals in groupby(pairs, score):
             level = [p for p in equals if self.taken.isdisjoint(p) and _keeps_numbers(p)]
+            # If `conv1` is not `conv2`, it is still less `bn2`, which that refusal would leave it.
+            self.taken.update(*[p for p in level if p.fits and _is_renumbered(p)])
+            level = [p for p in level if self.taken.isdisjoint(p) and not _is_renumbered(p)]
             uses = Counter(name for pair in level for name in pair)
             for pair in level:
                 if uses[pair.saved] == uses[pair.wanted] == 1:

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 _GROUPS = re.compile(r"(?:^|\.)param_groups(?:$|\.)")
 _STATE = re.compile(r"(?:^|\.)state\.")
 _USUAL_SLOT = re.compile(r"\.(exp_avg|exp_avg_sq|momentum_buffer|square_avg)(?:$|\.)")
+_FLAT_OPTION = re.compile(r"(?:^|\.)param_groups\.(?!\d+\.[^.]+$).+\.")
 PARAMETER_LISTS = re.compile(r"(?:^|\.)param_groups(?:\.\d+\.(?:params|param_names))?$")
 """The objects that say which parameters an optimizer has. Up to torch 2.3 they were one."""
+BASE_RATES = "base_lrs"
+"""The entry in which a scheduler has each group's first learning rate."""
 
 
 class StateKey(NamedTuple):
@@ -27,6 +30,11 @@ class StateKey(NamedTuple):
 def group_prefix(key: str) -> str | None:
     found = _GROUPS.search(key) if "param_groups" in key else None
     return key[: found.start() + found[0].startswith(".")] if found else None
+
+
+def is_flat_option(key: str) -> bool:
+    """With `flatten_optimizer_state_dict`, options lie under a parameter's name, not a number."""
+    return bool(_FLAT_OPTION.search(key))
 
 
 def prefixes(keys: Iterable[str]) -> set[str]:

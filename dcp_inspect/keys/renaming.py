@@ -54,7 +54,7 @@ def _names(side: KeySet, other: KeySet) -> dict[str, Name]:
             if name := proven.get(state.prefix, {}).get(state.parameter):
                 spelled, kind = f"{state.prefix}state.{name}.{state.slot}", "named"
         elif "param_groups" in key:
-            kind = "group"
+            kind = "flat option" if optimizer_keys.is_flat_option(key) else "option"
         kind += " object" if shape is None else " tensor"
         names[key] = Name(key, unwrapped(spelled), kind, shape)
     return names

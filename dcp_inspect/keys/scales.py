@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 _AFTER_THE_KEY = ("_scale_inv", "_scale", "_scales", ".scale", "._scale", ".scale_inv")
-_INSTEAD_OF_WEIGHT = ("scale_weight", "scale_inv", "scale", "scales")
+_INSTEAD_OF_WEIGHT = ("scale_weight", "scale_inv", "scale", "scales", "SCB")
 
 
 def scales(tensors: Mapping[str, Any]) -> dict[str, str]:
-    """The key of each scaled weight's scale. The true values are the product of the two."""
+    """The key of each scaled weight's scale. Most are simply multiplied with it."""
     found = {}
     for key, tensor in tensors.items():
         if tensor.dtype.startswith("float8") or tensor.dtype == "int8":
@@ -20,3 +20,10 @@ def scales(tensors: Mapping[str, Any]) -> dict[str, str]:
             if scale := next((name for name in names if name in tensors), None):
                 found[key] = scale
     return found
+
+
+def is_plain_factor(scale: str, keys: Container[str]) -> bool:
+    """Not with a zero point beside it, nor as bitsandbytes' SCB, which is 127 times the factor."""
+    start, found, _ = scale.rpartition("scale")
+    shifts = (f"{start}zero_point", f"{start}zeros", f"{start}weight_zero_point")
+    return bool(found) and not any(shift in keys for shift in shifts)

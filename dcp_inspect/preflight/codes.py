@@ -71,8 +71,8 @@ CODES = Codes(
         ),
         "parameter-group-mismatch": Code(
             "error",
-            "groups are regrouped, empty or saved for other parameters. A warning if parameters "
-            "only get other options",
+            "groups, or a scheduler's rates, are regrouped, empty, saved for other parameters or "
+            "flattened on one side. A warning if parameters only get other options",
             "warning",
         ),
         "optimizer-numbering": Code(
@@ -149,8 +149,9 @@ CODES = Codes(
         "object-replaced": Code("warning", "tensors in a tuple are replaced, not filled"),
         "target-invalid": Code(
             "error",
-            "torch cannot load into this: `Partial` or lone strided placements, sparse, expanded "
-            "or lazy tensors, colliding keys, read-only mappings, a `state_dict()` that raises",
+            "torch cannot load into this: `Partial` or lone strided placements, sparse, nested, "
+            "expanded or lazy tensors, colliding keys, read-only mappings, a `state_dict()` that "
+            "raises",
         ),
         "meta-target": Code("info", "meta tensors are judged as if they were allocated"),
         "bare-target": Code("info", "`dcp.load` takes a dict, and not this object itself"),

@@ -14,7 +14,7 @@ from typing import Any
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.matching import Matches, Shape
-from dcp_inspect.keys.scales import scales
+from dcp_inspect.keys.scales import is_plain_factor, scales
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.joins import find_joins
 from dcp_inspect.preflight.load import Load
@@ -112,8 +112,8 @@ def _scaled(load: Load, goes: Mapping[str, str]) -> Iterator[Edit]:
             f"{quoted(scale)}, which nothing reads. {quoted(key)} would get the unscaled numbers."
         )
         blocks = _blocks(stored.shape, factors.shape)
-        shifted = weight.removesuffix("weight") + "weight_zero_point" in names
-        if blocks is None or shifted or factors.dtype.startswith(("int", "uint")):
+        is_factor = is_plain_factor(scale, names) and not factors.dtype.startswith(("int", "uint"))
+        if blocks is None or not is_factor:
             advice = "Dequantize it with the library that wrote it, or give the target the scale."
             yield Edit("scale-needed", [key], [names[scale]], reason, advice)
             continue
@@ -181,7 +181,7 @@ def _adapters(load: Load, goes: Mapping[str, str], matches: Matches) -> Iterator
     for key in load.unread:
         found = "lora_" in key and key not in goes and key not in tied and ADAPTER.fullmatch(key)
         # An adapter's name may follow, but no slot of an optimizer.
-        if found and load.shape(key) and re.fullmatch(r"(\.\w+)??(\.weight)?", found[3]):
+        if found and load.shape(key) and re.fullmatch(r"(\.\w+)??(\.weight|\.bias)?", found[3]):
             modules[found[1] + "." * bool(found[1])].append(key)
     config = _adapter_config(load) if modules else {}
     lacking = bool(modules) and not set(goes.values()).issuperset(load.missing)

@@ -29,7 +29,7 @@ from dcp_inspect.wording import counted, describe_error, printable, quoted, some
 Slots = Mapping[str, Mapping[str, str]]
 """parameter -> slot -> key"""
 
-_AS_SAVED = "Build the optimizer with the parameters, groups and order of the run that saved."
+AS_SAVED = "Build the optimizer with the parameters, groups and order of the run that saved."
 _NOT_EMPTY = "Build the optimizer without its empty parameter groups."
 _TRANSLATE = (
     "If that is the same group under other names, load with "
@@ -127,7 +127,7 @@ def _nested(optimizer: OptimizerLoad) -> Iterator[_Fault]:
     try:
         origins = _rehearse(optimizer, list(own.values()), loaded)
     except Exception as error:
-        yield _refusal(own, loaded, stateless, error)
+        yield _refusal(optimizer, own, loaded, stateless, error)
         return
     present = {name for names in own.values() for name in names}
     homes = {name: number for number, names in saved.items() for name in names}
@@ -140,11 +140,25 @@ def _nested(optimizer: OptimizerLoad) -> Iterator[_Fault]:
             )
             theirs = saved.get(number, [])
             stale = len(theirs) == len(listed) and present.isdisjoint(theirs)
-            fix = _NOT_EMPTY if not listed else _TRANSLATE if stale else _AS_SAVED
+            fix = _NOT_EMPTY if not listed else _TRANSLATE if stale else AS_SAVED
             yield f".{number}.params", what, fix, "error"
+        elif _is_numbered_state_lost(optimizer, listed, loaded[origin]):
+            what = (
+                f"group {number} is saved with the names {some(loaded[origin], 3)}, and its state "
+                "with numbers, so that load_state_dict gives that state to no parameter"
+            )
+            yield f".{number}.params", what, _TRANSLATE, "error"
         else:
             own_homes = {name: homes[name] for name in listed if name in homes}
             yield from _changed_options(optimizer, number, own_homes, [origin])
+
+
+def _is_numbered_state_lost(optimizer: OptimizerLoad, own: list[Any], loaded: list[Any]) -> bool:
+    """torch looks for a parameter's state under what the loaded group has in its position."""
+    return any(
+        type(number) is int and type(name) is str and str(number) in optimizer.saved
+        for number, name in zip(own, loaded, strict=False)
+    )
 
 
 def _trainable_without_state(optimizer: OptimizerLoad) -> list[str]:
@@ -204,6 +218,7 @@ def _twins(optimizer: OptimizerLoad) -> Iterator[tuple[str, str]]:
 
 
 def _refusal(
+    optimizer: OptimizerLoad,
     own: Mapping[str, list[Any]],
     loaded: Mapping[str, list[Any]],
     stateless: list[str],
@@ -211,10 +226,7 @@ def _refusal(
 ) -> _Fault:
     if stateless and not isinstance(error, ValueError):
         what = f"{some(stateless)} can be trained but has no state, which set_state_dict refuses"
-        fix = (
-            "Freeze it. Or load into a new optimizer, with "
-            "DefaultLoadPlanner(allow_partial_load=True)."
-        )
+        fix = f"Freeze it. Or load into a new optimizer, with {optimizer.load.partial_planner}."
         return "", what, fix, "error"
     raises = f"torch raises {describe_error(error)}".rstrip(".")
     for number in dict.fromkeys([*own, *loaded]):
@@ -224,10 +236,10 @@ def _refusal(
                 f"group {number} has {counted(len(now), 'parameter')} and was saved with "
                 f"{len(before):,}"
             )
-            return f".{number}.params", f"{what}, so {raises}", _AS_SAVED, "error"
+            return f".{number}.params", f"{what}, so {raises}", AS_SAVED, "error"
     if not all(own.values()):
         return "", f"several groups have no parameters, so {raises}", _NOT_EMPTY, "error"
-    return "", f"the groups hold other parameters than were saved, so {raises}", _AS_SAVED, "error"
+    return "", f"the groups hold other parameters than were saved, so {raises}", AS_SAVED, "error"
 
 
 def _changed_options(
@@ -247,11 +259,11 @@ def _changed_options(
     }
     if changes:
         what = (
-            f"{some(changes)} was saved with other options than group {number} gets: "
+            f"group {number} gets other options than were saved for {some(changes)}: "
             f"{next(iter(changes.values()))}"
         )
         ending = f".{number}.params" if optimizer.groups else f".{next(iter(changes))}"
-        yield ending, what, f"If that is not meant: {_AS_SAVED}", "warning"
+        yield ending, what, f"If that is not meant: {AS_SAVED}", "warning"
 
 
 def _other_parameters(optimizer: OptimizerLoad) -> Iterator[_Fault]:
@@ -274,5 +286,5 @@ def _other_parameters(optimizer: OptimizerLoad) -> Iterator[_Fault]:
                     f"group {number} has other parameters, or has them in another order, so that "
                     f"{quoted(now[n])} gets the state of {quoted(before[n])}"
                 )
-                yield f".{number}.params", what, _AS_SAVED, "error"
+                yield f".{number}.params", what, AS_SAVED, "error"
                 break

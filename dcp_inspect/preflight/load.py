@@ -145,6 +145,13 @@ class Load:
     def unread(self) -> list[str]:
         return [key for key in self.source if key not in self.wanted]
 
+    @property
+    def partial_planner(self) -> str:
+        """What to advise for a partial load. torch's own planner would lose the rename."""
+        if self.translates:
+            return "dcp_inspect.RenamingPlanner(report.rename, allow_partial_load=True)"
+        return "DefaultLoadPlanner(allow_partial_load=True)"
+
     def tensor(self, key: str) -> TensorEntry | None:
         return self.index.tensors.get(self.source[key])
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.matching import endings
+from dcp_inspect.keys.optimizer_keys import BASE_RATES, group_prefix, is_flat_option
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight.groups import OptimizerLoad, review_groups
+from dcp_inspect.preflight.groups import AS_SAVED, OptimizerLoad, review_groups
 from dcp_inspect.preflight.load import Explained, Load, explained
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
@@ -21,6 +22,8 @@ _CREATE_BY_NUMBER = (
     "before the load. get_optimizer_state_dict(model, optimizer) also does that, but it names the "
     "parameters, which this checkpoint numbers."
 )
+# LambdaLR, CosineAnnealingWarmRestarts and CyclicLR. torch's others scale the present rate.
+_OF_SCHEDULERS_THAT_USE_BASE_RATES = ("lr_lambdas", "T_0", "max_lrs")
 
 
 def review_optimizers(load: Load, with_groups: bool) -> Iterator[Explained]:
@@ -35,6 +38,8 @@ def review_optimizers(load: Load, with_groups: bool) -> Iterator[Explained]:
         optimizer_keys.state_keys(load.source, prefixes | saved_prefixes)
     )
     for prefix in sorted(prefixes):
+        if prefix not in origins and (unpaired := _unpaired(load, prefix, origins)):
+            yield unpaired
         origin = origins.get(prefix, prefix)
         if origin not in saved_prefixes and prefix not in saved:
             continue
@@ -48,12 +53,68 @@ def review_optimizers(load: Load, with_groups: bool) -> Iterator[Explained]:
         start, refused = f"{prefix}param_groups.", any(f.severity == "error" for f in faults)
         options = [k for k in (*load.missing, *load.unread) if refused and k.startswith(start)]
         yield from (Explained(finding, options) for finding in faults)
+    yield from _review_schedulers(load)
 
 
 def _origins(load: Load) -> dict[str, str]:
     """The saved prefix of each optimizer whose groups are loaded."""
-    pairs = (map(optimizer_keys.group_prefix, (key, load.source[key])) for key in load.matched)
+    pairs = (map(group_prefix, (key, load.source[key])) for key in load.matched)
     return {new: old for new, old in pairs if new is not None and old is not None}
+
+
+def _unpaired(load: Load, prefix: str, origins: Mapping[str, str]) -> Explained | None:
+    """An optimizer that gets no saved options, while some saved options go to no optimizer."""
+    wanted = [key for key in load.missing if group_prefix(key) == prefix]
+    unread = {key: group_prefix(key) for key in load.unread}
+    spare = {key: owner for key, owner in unread.items() if owner not in (None, *origins.values())}
+    if not wanted or not spare:
+        return None
+    saved = [key for key, owner in spare.items() if owner == prefix] or list(spare)
+    wants_flat, is_flat = (all(map(is_flat_option, keys)) for keys in (wanted, saved))
+    if wants_flat != is_flat:
+        sides = ("checkpoint", "target") if is_flat else ("target", "checkpoint")
+        message = (
+            f"The {sides[0]} has an optimizer's options for each parameter, and the {sides[1]} for "
+            f"each group. So nothing reads {some(saved, 2)}, and nothing fills {some(wanted, 2)}."
+        )
+        fix = (
+            f"Get and set the optimizer's state with "
+            f"options=StateDictOptions(flatten_optimizer_state_dict={is_flat}), as it was saved."
+        )
+        return explained("parameter-group-mismatch", message, fix, wanted + saved)
+    if prefix in spare.values() or any(key.startswith(f"{prefix}state.") for key in load.matched):
+        return None
+    names = sorted({str(owner)[:-1] for owner in spare.values()})
+    message = (
+        f"The checkpoint has nothing for the optimizer {quoted(prefix[:-1])}, and nothing reads "
+        f"the saved optimizer {some(names)}. A partial load would start it afresh."
+    )
+    fix = "Give it the name that it was saved under. If it is new, remove it from the target."
+    keys = [key for key in load.missing if key.startswith(f"{prefix}state.")]
+    return explained("key-missing", message, fix, wanted + keys)
+
+
+def _review_schedulers(load: Load) -> Iterator[Explained]:
+    """A scheduler lists a rate for each group by position, however the optimizer finds its own."""
+    for key in (key for key in load.matched if key.endswith(BASE_RATES)):
+        own, saved = load.wanted[key].value, load.objects.get(load.source[key])
+        if not (isinstance(own, list) and isinstance(saved, list)) or own == saved:
+            continue
+        if len(own) != len(saved):
+            what = f"{counted(len(saved), 'group')}, and the optimizer now has {len(own):,}"
+        elif sorted(map(repr, own)) == sorted(map(repr, saved)):
+            what = "the groups in another order"
+        else:
+            continue
+        root = key.removesuffix(BASE_RATES)
+        harmed = any(root + entry in load.wanted for entry in _OF_SCHEDULERS_THAT_USE_BASE_RATES)
+        message = (
+            f"The scheduler's {quoted(key)} was saved for {what}. A step that uses those rates "
+            "raises, or gives a group the wrong one."
+        )
+        yield explained(
+            "parameter-group-mismatch", message, AS_SAVED, [key], "error" if harmed else "warning"
+        )
 
 
 def _review_state(optimizer: OptimizerLoad) -> Iterator[Explained]:
@@ -138,7 +199,7 @@ def _never_trained(optimizer: OptimizerLoad, title: str, keys: list[str]) -> Exp
         if optimizer.saved
         else "No parameter has any: it was saved before its first step, or keeps no state."
     )
-    fix = "To start it afresh, load with DefaultLoadPlanner(allow_partial_load=True). Or freeze it."
+    fix = f"To start it afresh, load with {optimizer.load.partial_planner}. Or freeze it."
     return explained(
         "parameter-state-missing", message, fix, keys, optimizer.load.target.lacking(keys)
     )

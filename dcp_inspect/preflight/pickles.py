@@ -25,7 +25,7 @@ from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import STORAGE
 from dcp_inspect.formats.torchzip.archive import LOCAL_HEADER, Archive
-from dcp_inspect.keys.optimizer_keys import PARAMETER_LISTS
+from dcp_inspect.keys.optimizer_keys import BASE_RATES, PARAMETER_LISTS
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, RESTORE, Contents, Explained, Load, explained
 from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode, object_form, unpickled
@@ -53,7 +53,7 @@ def read_objects(load: Load) -> None:
     index, known, plain = load.index, dict[bytes, Contents](), dict[bytes, Any]()
     valued = {load.source[key] for key in load.matched if load.wanted[key].odd_key}
     if any("param_groups" in key for key in load.target.entries):
-        valued.update(key for key in index.objects if "param_groups" in key)
+        valued.update(k for k in index.objects if "param_groups" in k or k.endswith(BASE_RATES))
     chosen = {*valued, *map(load.source.__getitem__, load.matched)}
     items = {key: index.items(key)[0] for key in index.objects if key in chosen}
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Finding
@@ -58,6 +59,7 @@ def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
         except RecursionError:
             raise UsageError("The target contains itself, or is nested too deeply.") from None
         holders = {"" if bare else f"{k}.": held(v) for k, v in top.items() if _is_stateful(v)}
+        findings += _review_inference(top)
         findings += review_meta(target, chain.from_iterable(holders.values()))
     running = dist.is_available() and dist.is_initialized()
     return replace(
@@ -103,6 +105,16 @@ def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]
             message = f"state_dict() of {quoted(key)} raised {describe_error(error)}"
             findings.append(_invalid(message, "dcp.load makes the same call. Repair it.", str(key)))
     return state
+
+
+def _review_inference(top: Mapping[Any, Any]) -> Iterator[Finding]:
+    """dcp.load itself fills inference tensors, but the load_state_dict that it calls may not."""
+    for key, module in () if torch.is_inference_mode_enabled() else top.items():
+        if isinstance(module, torch.nn.Module) and any(
+            not is_lazy(parameter) and parameter.is_inference() for parameter in module.parameters()
+        ):
+            message = f"{quoted(key)} was built in inference mode, so its load_state_dict raises."
+            yield _invalid(message, "Build it outside inference mode, or load inside.", str(key))
 
 
 def _as_state_dict(given: Any, state: dict[Any, Any], findings: list[Finding]) -> dict[Any, Any]:
@@ -253,9 +265,12 @@ def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
 
 def _describe_tensor(key: str, tensor: torch.Tensor) -> Wanted:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    if torch.nn.parameter.is_lazy(tensor):
+    if is_lazy(tensor):
         message = f"{quoted(key)} belongs to a lazy module, and has no shape yet."
         return Wanted((), dtype, defect=_invalid(message, "Run a batch through it first.", key))
+    if tensor.is_nested:
+        message = f"{quoted(key)} is a nested tensor, which has no one shape."
+        return Wanted((), dtype, defect=_invalid(message, "Use its values and offsets.", key))
     shape = global_shape(tensor)
     try:
         outside = isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None

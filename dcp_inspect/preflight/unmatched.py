@@ -18,12 +18,9 @@ from dcp_inspect.preflight.optimizers import review_optimizers
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
-_LEAVE_OUT = (
-    "If it is new, remove it from the target, or keep its present value with "
-    "DefaultLoadPlanner(allow_partial_load=True)."
-)
 _WHATEVER_THE_NAMES = ("optimizer-state-unread", "parameter-group-mismatch")
 
+_PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\..*")  # stands for one weight
 _RANK = re.compile(r"(?<![a-z])(?P<group>[a-z]{1,2}p_?|local_?)?rank(?:s|_id)?[_.-]?(?P<n>\d{1,7})")
 # Any other number is a rank's only if each rank wrote the keys with its own, and is no layer's.
 _NUMBER = re.compile(r"(?<!\d)(?P<n>\d{1,7})(?!\d)")
@@ -110,21 +107,25 @@ def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
 def _ambiguous(ties: Mapping[str, list[str]]) -> Finding:
     key, saved = next(iter(ties.items()))
     if len(saved) > 1:
+        pairs = [(source, key) for source in saved]
         choice = f"{quoted(key)} could come from {some(saved)}"
     else:
-        rivals = [other for other, sources in ties.items() if saved[0] in sources]
-        choice = f"{quoted(saved[0])} could go to {some(rivals)}"
-    old, new = (
-        "".join(f"{part}." for part in root)
-        for root in roots(tuple(saved[0].split(".")), tuple(key.split(".")))
-    )
+        pairs = [(saved[0], other) for other, sources in ties.items() if saved[0] in sources]
+        choice = f"{quoted(saved[0])} could go to {some([new for _, new in pairs])}"
+    # To name only one would be the very guess that was refused.
+    options = " or ".join(_prefix_change(*pair) for pair in pairs[:3]) + " or …" * bool(pairs[3:])
     return CODES.finding(
         "rename-ambiguous",
         f"{counted(len(ties), 'key')} with equally good matches got no rename: {choice}.",
-        f"Choose, with a rename that turns (say) the prefix {quoted(old)} into {quoted(new)}. "
-        "Pass it as rename= here, and to RenamingPlanner.",
+        f"Choose the right one, with a rename that turns the prefix {options}. Pass it as rename= "
+        "here, and to RenamingPlanner.",
         key,
     )
+
+
+def _prefix_change(saved: str, key: str) -> str:
+    both = roots(tuple(saved.split(".")), tuple(key.split(".")))
+    return " into ".join(quoted("".join(f"{part}." for part in root)) for root in both)
 
 
 def _nothing_matches(load: Load) -> Finding:
@@ -160,6 +161,7 @@ def _review_missing(
     sources = {new: old for old, new in matches.rename.items()}
     branches = {parent for key in load.unread for parent in ancestors(key)} if load.missing else ()
     elsewhere = () if load.everything is load.index else set(load.everything.keys)
+    planner = load.after(matches.rename).partial_planner
     for key in keys:
         severity = load.target.lacking([key])
         effect = "keeps its present value" if severity == "warning" else "is left without a value"
@@ -183,10 +185,7 @@ def _review_missing(
         ]:
             hint, severity = f" It is tied to {quoted(twins[0])}.", load.target.lacking([])
             effect = "is filled through its tie"
-            fix = (
-                "Load with DefaultLoadPlanner(allow_partial_load=True). After to_empty, tie them "
-                "again."
-            )
+            fix = f"Load with {planner}. After to_empty, tie them again."
         elif load.wanted[key].shape and (others := beside.get(_surroundings(key))):
             hint = (
                 f" Nothing reads {some(others, 3)} beside it, which may hold its values in another "
@@ -203,7 +202,11 @@ def _review_missing(
                 "allow_partial_load=True."
             )
         else:
-            hint, fix = "", _LEAVE_OUT
+            hint = ""
+            fix = (
+                "If it is new, remove it from the target, or keep its present value with "
+                f"{planner}."
+            )
         effect = effect if load.target.partial else "makes the load raise"
         message = f"The checkpoint lacks {quoted(key)}, which {effect}.{hint}"
         yield CODES.finding("key-missing", message, fix, key, severity=severity)
@@ -211,7 +214,7 @@ def _review_missing(
 
 def _surroundings(key: str) -> tuple[str, ...]:
     """A key's layer or, if it is in none, the module around its own."""
-    parts = unwrapped(key)
+    parts = unwrapped(_PARAMETRIZED.sub(r"\1", key))
     layers = (parts[: at + 1] for at, part in enumerate(parts[:-2]) if part.isdecimal())
     return next(layers, parts[:-2])
 

@@ -277,3 +277,26 @@ def test_a_quantized_target_needs_a_saved_scale(tmp_path):
     }
     assert codes(ckpt.preflight(target, planner=PARTIAL)) == {"scale-needed"}
     assert not ckpt.preflight(target).findings.fix.str.contains("allow_partial_load").any()
+
+
+def test_a_partial_load_is_not_advised_for_a_weight_that_is_now_parametrized(tmp_path):
+    ckpt = saved({"model": torch.nn.Sequential(torch.nn.Linear(2, 3))}, tmp_path)
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 4))
+    report = ckpt.preflight({"model": torch.nn.Sequential(normed)})
+    assert "'model.0.weight' beside it" in message(report, "key-missing")
+    assert not report.findings.fix.str.contains("allow_partial_load").any()
+
+
+@pytest.mark.parametrize("beside", [["SCB"], ["scale", "zero_point"], ["scales", "zeros"]])
+def test_a_scale_that_is_no_plain_factor_gets_no_lines(tmp_path, beside):
+    state = {f"fc.{name}": torch.ones(2) for name in beside}
+    ckpt = saved(state | {"fc.weight": torch.ones(2, 3, dtype=torch.int8)}, tmp_path)
+    report = ckpt.preflight({"fc.weight": torch.ones(2, 3)})
+    assert codes(report) == {"scale-needed"} and not report.edit
+
+
+def test_no_merge_leaves_out_an_adapters_bias(tmp_path):
+    old, new = adapted("base_layer.", "lora_A.default.weight", "lora_B.default.weight")
+    old |= {f"model.layers.{n}.q.lora_B.default.bias": torch.ones(4) for n in range(3)}
+    report = saved(old, tmp_path).preflight(new)
+    assert "lora-unmerged" in codes(report) and not report.edit

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 
@@ -22,6 +23,8 @@ from tests.preflight.support import (
     statuses,
     trained,
 )
+
+PARTIAL = DefaultLoadPlanner(allow_partial_load=True)
 
 
 def named(model, optimizer, **options):
@@ -368,3 +371,69 @@ def test_groups_that_still_list_the_names_from_before_a_rename(tmp_path):
     assert ckpt.preflight({"app": app}, planner=planner).findings.empty
     assert load({"app": app}, ckpt, planner=planner) is None
     assert [group["lr"] for group in trained(app.model, app.optimizer).param_groups] == [1, 0.5]
+
+
+@pytest.mark.parametrize("name", ["optim", "optimizer"])
+@pytest.mark.parametrize("flat", [False, True])
+def test_options_that_only_one_side_flattens(tmp_path, flat, name):
+    def target(flatten):
+        state = named(*fresh(), flatten_optimizer_state_dict=flatten)
+        return {"model": state["model"], name: state["optim"]}
+
+    ckpt = saved(named(*fresh(lr=0.5), flatten_optimizer_state_dict=flat), tmp_path)
+    findings = ckpt.preflight(target(not flat), planner=PARTIAL).findings
+    (fault,) = findings[findings.key.str.contains("param_groups", na=False)].itertuples()
+    assert fault.severity == "error" and f"flatten_optimizer_state_dict={flat}" in fault.fix
+    cured = target(flat)
+    assert ckpt.preflight(cured, rename=ckpt.preflight(cured).rename).findings.empty
+
+
+def test_a_partial_load_does_not_hide_an_optimizer_under_another_name(numbered):
+    state = named(*fresh())
+    target = {"model": state["model"], "optim0": state["optim"]}
+    for planner in (None, PARTIAL):
+        report = numbered.preflight(target, planner=planner)
+        assert not report.ok and "the saved optimizer 'optim'" in message(report, "key-missing")
+        assert not report.findings.fix.str.contains("allow_partial_load").any()
+
+
+def test_numbered_state_in_groups_that_list_names(tmp_path):
+    old = trained(network())
+    state = old.state_dict()
+    state["param_groups"][0]["params"] = list("abcdef")
+    ckpt = saved({"optim": state}, tmp_path)
+    for planner in (None, di.RenamingPlanner({})):
+        optimizer = trained(network(1))
+        report = ckpt.preflight({"optim": optimizer}, planner=planner)
+        assert load({"optim": optimizer}, ckpt, planner=planner) is None
+        restored = all(p in optimizer.state for p in optimizer.param_groups[0]["params"])
+        assert report.ok == restored == bool(planner)
+    assert_same_training_state(optimizer, old)
+
+
+@pytest.mark.parametrize("multiplies", [False, True])
+@pytest.mark.parametrize("layers", [[(0,), (1, 2)], [(1, 2), (0,)], [(0,), (1,), (2,)]])
+def test_a_scheduler_that_was_saved_for_other_groups(tmp_path, layers, multiplies):
+    def job(groups):
+        model = network()
+        optimizer = torch.optim.Adam(
+            {"params": [p for n in own for p in model[n].parameters()], "lr": 0.5 if own[0] else 1}
+            for own in groups
+        )
+        scheduler = (
+            torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+            if multiplies
+            else torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        )
+        return named(model, optimizer, flatten_optimizer_state_dict=True) | {"lr": scheduler}
+
+    ckpt, target = saved(job([(0,), (1, 2)]), tmp_path), job(layers)
+    report = ckpt.preflight(target)
+    assert load(target, ckpt) is None
+    with contextlib.suppress(ValueError):  # newer releases refuse lists of different lengths
+        target["lr"].step()
+    rates = [group["lr"] for group in target["lr"].optimizer.param_groups]
+    assert report.ok == (rates == [0.25 if own[0] else 0.5 for own in layers])
+    assert ("lr.base_lrs" in message(report, "parameter-group-mismatch")) == (
+        layers != [(0,), (1, 2)]
+    )

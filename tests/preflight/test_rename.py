@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 from collections.abc import Mapping
 
 import pytest
@@ -65,6 +66,8 @@ def test_model_against_ema_is_never_guessed(count):
     [
         (["layers.3.weight"], ["layers.4.weight"]),
         (["block_3.weight"], ["block_4.weight"]),
+        (["m.conv1.bias", "m.bn1.bias"], ["m.conv2.bias", "m.bn2.bias"]),
+        (["m.a.x_1.w", "m.b.y_1.w"], ["m.a.x_2.w", "m.b.y_2.w"]),
         (["m.fc.weight:2"], ["fc.weight:3"]),
         (["m.a.weight", "m.b.weight"], ["m.c.weight", "m.d.weight"]),
         (["module.w", "_orig_mod.w"], ["w"]),
@@ -221,3 +224,21 @@ def test_a_bad_rename_is_refused(tmp_path):
         di.RenamingPlanner("module.")
     with pytest.raises(di.CheckpointError, match="not both"):
         ckpt.preflight(target, rename={}, planner=di.RenamingPlanner({}))
+
+
+def test_the_fix_for_a_tie_favours_no_match(tmp_path):
+    ckpt = saved({f"{name}.weight": torch.ones(2) for name in "qk"}, tmp_path)
+    findings = ckpt.preflight({f"{name}_proj.weight": torch.ones(2) for name in "qk"}).findings
+    (fix,) = findings.fix[findings.code == "rename-ambiguous"]
+    assert "'q.' into 'k_proj.'" in fix and "'k.' into 'k_proj.'" in fix
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_advised_partial_load_keeps_the_rename(tmp_path, tied):
+    ckpt = saved({"module.embed.weight": torch.ones(2, 3)}, tmp_path)
+    target = {"embed.weight": torch.zeros(2, 3)}
+    target["new.weight"] = target["embed.weight"] if tied else torch.zeros(5)
+    report = ckpt.preflight(target)
+    (fix,) = report.findings.fix[report.findings.key == "new.weight"]
+    planner = eval(re.search(r"\S+Planner\(.*?\)", fix)[0], {"dcp_inspect": di, "report": report})
+    assert load(target, ckpt, planner=planner) is None and target["embed.weight"].all()

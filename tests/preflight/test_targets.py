@@ -186,3 +186,18 @@ def test_an_empty_frame_keeps_its_dtypes(tmp_path):
     full = saved({"w": torch.ones(2)}, tmp_path / "full").preflight({"w": torch.ones(2)})
     empty = saved({}, tmp_path / "empty").preflight({})
     assert empty.keys.empty and empty.keys.dtypes.equals(full.keys.dtypes)
+
+
+def test_a_module_that_was_built_in_inference_mode(tmp_path):
+    ckpt = saved({"model": torch.nn.Linear(2, 2)}, tmp_path)
+    with torch.inference_mode():
+        target = {"model": torch.nn.Linear(2, 2)}
+        assert ckpt.preflight(target).ok and load(target, ckpt) is None
+    assert codes(ckpt.preflight(target)) == {"target-invalid"} and load(target, ckpt)
+
+
+def test_a_nested_tensor_is_refused_by_name(tmp_path):
+    ckpt = saved({"w": torch.ones(2, 2)}, tmp_path)
+    target = {"w": torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)}
+    assert "'w' is a nested" in message(ckpt.preflight(target), "target-invalid")
+    assert load(target, ckpt)
