@@ -32,6 +32,11 @@ def group_prefix(key: str) -> str | None:
     return key[: found.start() + found[0].startswith(".")] if found else None
 
 
+def is_of_optimizer(key: str) -> bool:
+    """By its name alone: state, an option or a list of parameters."""
+    return bool(_STATE.search(key) or _GROUPS.search(key))
+
+
 def is_flat_option(key: str) -> bool:
     """With `flatten_optimizer_state_dict`, options lie under a parameter's name, not a number."""
     return bool(_FLAT_OPTION.search(key))
@@ -92,6 +97,11 @@ def parameter_groups(objects: Mapping[str, Any]) -> dict[str, Groups]:
             if isinstance(names, list) and all(type(name) in (int, str) for name in names):
                 found[prefix][number][field] = names
     return {prefix: dict(groups) for prefix, groups in found.items()}
+
+
+def members(groups: Groups) -> dict[str, list[Any]]:
+    """Each group's parameters, as numbers or names."""
+    return {number: group["params"] for number, group in groups.items() if "params" in group}
 
 
 def recorded_names(groups: Groups) -> dict[str, str]:

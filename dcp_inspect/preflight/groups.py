@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.keys.matching import endings
-from dcp_inspect.keys.optimizer_keys import Groups, recorded_names
+from dcp_inspect.keys.optimizer_keys import Groups, members, recorded_names
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Load, Parameter
@@ -36,7 +36,7 @@ _TRANSLATE = (
     "planner=dcp_inspect.RenamingPlanner(report.rename), which puts the target's names in it."
 )
 _Fault = tuple[str, str, str, Severity]
-"""The end of a key, what is wrong, and the fix."""
+"""The end of a key, what is wrong, the fix and the severity."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,12 @@ class OptimizerLoad:
 
     @cached_property
     def live(self) -> dict[str, Parameter]:
-        groups = self.load.target.optimizers.get(self.prefix, ())
-        return {name: parameter for group in groups for name, parameter in group.items()}
+        return self.load.target.live_parameters(self.prefix)
 
     @cached_property
     def names(self) -> dict[str, str]:
         """Of numbered parameters."""
-        live = {number: p.name for number, p in self.live.items() if p.name and number.isdecimal()}
-        return recorded_names(self.groups) | live
+        return recorded_names(self.groups) | self.load.target.live_names(self.prefix)
 
     @cached_property
     def options(self) -> dict[str, dict[str, Any]]:
@@ -83,9 +81,8 @@ class OptimizerLoad:
 
 
 def review_groups(optimizer: OptimizerLoad) -> Iterator[Finding]:
-    for ending, what, fix, severity in (
-        _flat(optimizer) if not optimizer.groups else _nested(optimizer)
-    ):
+    review = _nested if optimizer.groups else _flat
+    for ending, what, fix, severity in review(optimizer):
         key = f"{optimizer.prefix}param_groups{ending}"
         message = f"In {optimizer.label}, {what}."
         yield CODES.finding("parameter-group-mismatch", message, fix, key, severity=severity)
@@ -108,10 +105,7 @@ def _flat(optimizer: OptimizerLoad) -> Iterator[_Fault]:
 
 
 def _nested(optimizer: OptimizerLoad) -> Iterator[_Fault]:
-    own = {
-        number: group["params"] for number, group in optimizer.groups.items() if "params" in group
-    }
-    saved = {n: group["params"] for n, group in optimizer.saved_groups.items() if "params" in group}
+    own, saved = members(optimizer.groups), members(optimizer.saved_groups)
     if not saved or not own:
         return
     if optimizer.load.translates:
@@ -272,19 +266,18 @@ def _other_parameters(optimizer: OptimizerLoad) -> Iterator[_Fault]:
     changed = [n for n in now if n in before and unwrapped(before[n]) != unwrapped(now[n])]
     # A name that the target does not know at all may just be the parameter's old one.
     known = endings([*optimizer.load.wanted, *now.values()]) if changed else set()
-    for number, group in optimizer.groups.items():
-        listed = set(map(str, group.get("params", ())))
-        for n in (n for n in changed if n in listed and unwrapped(before[n]) in known):
-            keys = optimizer.wanted.get(n, {}).values()
-            same = all(f"state.{n}." in optimizer.load.source.get(key, "") for key in keys)
-            if (
-                keys
-                and same
-                and unwrapped(now[n])[-len(unwrapped(before[n])) :] != unwrapped(before[n])
-            ):
-                what = (
-                    f"group {number} has other parameters, or has them in another order, so that "
-                    f"{quoted(now[n])} gets the state of {quoted(before[n])}"
-                )
-                yield f".{number}.params", what, AS_SAVED, "error"
-                break
+
+    def gets_anothers_state(n: str) -> bool:
+        old, keys = unwrapped(before[n]), optimizer.wanted.get(n, {}).values()
+        keeps_number = all(f"state.{n}." in optimizer.load.source.get(key, "") for key in keys)
+        is_only_wrapped = unwrapped(now[n])[-len(old) :] == old
+        return old in known and bool(keys) and keeps_number and not is_only_wrapped
+
+    for number, parameters in members(optimizer.groups).items():
+        listed = set(map(str, parameters))
+        if wrong := next((n for n in changed if n in listed and gets_anothers_state(n)), None):
+            what = (
+                f"group {number} has other parameters, or has them in another order, so that "
+                f"{quoted(now[wrong])} gets the state of {quoted(before[wrong])}"
+            )
+            yield f".{number}.params", what, AS_SAVED, "error"

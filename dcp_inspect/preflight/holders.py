@@ -82,10 +82,8 @@ def live_groups(
 def _listed_parameters(target: Target) -> dict[str, list[str]]:
     """In the order of the groups, which flatten_optimizer_state_dict keeps too."""
     listed: dict[str, dict[str, None]] = defaultdict(dict)
-    for prefix, groups in target.groups.items():
-        listed[prefix] = {
-            str(n): None for group in groups.values() for n in group.get("params", ())
-        }
+    for prefix in target.groups:
+        listed[prefix] = dict.fromkeys(map(str, target.listed_parameters(prefix)))
     for key in target.entries:
         if (found := group_prefix(key)) is not None and found not in target.groups:
             listed[found][key[len(f"{found}param_groups.") :].rpartition(".")[0]] = None

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from dcp_inspect.keys.matching import Parts, Shape, roots
+from dcp_inspect.keys.optimizer_keys import is_of_optimizer
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.load import Load
 from dcp_inspect.preflight.script import EACH, Edit, Statement, numbers_text
@@ -21,8 +22,15 @@ from dcp_inspect.wording import counted, quoted, shape_text, some
 _NUMBERED = re.compile(r"([a-z]+_|weight|bias)?(0|[1-9][0-9]{0,5})")
 _FILLER = re.compile(r"proj(ection)?|linear|lin|layer|dense|to|and|w(?=$|[qkv]+$|[0-9]+$)")
 _SHORT = {"query": "q", "key": "k", "value": "v"}
-_SYNONYMS = {"1": "gate", "2": "down", "3": "up", "13": "gateup", "cattn": "qkv", "in": "qkv"}
-_SYNONYMS["fc1"] = "gateup"
+_SYNONYMS = {
+    "1": "gate",
+    "2": "down",
+    "3": "up",
+    "13": "gateup",
+    "fc1": "gateup",
+    "cattn": "qkv",
+    "in": "qkv",
+}
 _BY_HEAD = ("query_key_value", "linear_qkv")  # GPT-NeoX, BLOOM, Falcon and Megatron interleave them
 _IN_ORDER = "They take the parts to lie one after another, in that order, and not head by head."
 _BY_HAND = (
@@ -32,6 +40,7 @@ _BY_HAND = (
 )
 
 _Keys = dict[Parts, tuple[str, Shape | None]]
+"""Each key and its shape, by its `_words`."""
 
 
 class _JoinedPart(NamedTuple):
@@ -54,6 +63,7 @@ class _Join(NamedTuple):
     dim: int | None  # of a part. None for a step count or an option, which all have alike
     transposed: bool
     certain: bool
+    joining: bool  # the whole is the target's
 
     @property
     def keys(self) -> list[str]:
@@ -71,22 +81,20 @@ def find_joins(load: Load, rename: Mapping[str, str]) -> list[Edit]:
     wanted = {_words(unwrapped(key)): (key, load.wanted[key].shape) for key in missing}
     saved = {_words(_translated(unwrapped(k), prefixes)): (k, load.shape(k)) for k in unread}
     joins = _both_ways(saved, wanted)
-    taken = {key for join, _ in joins for key in (join.whole, *join.keys)}
+    taken = {key for join in joins for key in (join.whole, *join.keys)}
     saved, wanted = (
         {w: v for w, v in side.items() if v[0] not in taken} for side in (saved, wanted)
     )
     if counterparts := _counterparts(saved, wanted):
         joins += _both_ways({_translated(w, counterparts): v for w, v in saved.items()}, wanted)
-    if all(join.dim is None for join, _ in joins):
+    if all(join.dim is None for join in joins):
         return []
-    doubtful = {join.name for join, _ in joins if not join.certain}
-    return [_edit(load, join, joining, join.name not in doubtful) for join, joining in joins]
+    doubtful = {join.name for join in joins if not join.certain}
+    return [_edit(load, join, join.name not in doubtful) for join in joins]
 
 
-def _both_ways(saved: _Keys, wanted: _Keys) -> list[tuple[_Join, bool]]:
-    """Each join, and whether the whole is the target's."""
-    sides = ((wanted, saved, True), (saved, wanted, False))
-    return [(join, side[2]) for side in sides for join in _joins(*side)]
+def _both_ways(saved: _Keys, wanted: _Keys) -> list[_Join]:
+    return [*_joins(wanted, saved, joining=True), *_joins(saved, wanted, joining=False)]
 
 
 def _prefixes(rename: Mapping[str, str]) -> dict[Parts, Parts]:
@@ -147,15 +155,19 @@ def _parts(keys: _Keys) -> Iterator[tuple[Parts, _JoinedPart]]:
     for words, (key, shape) in keys.items():
         yield words, _JoinedPart(key, shape)
         spelled = key.split(".")
-        own, plain = ([*filter(lambda p: _NUMBERED.fullmatch(p[1]), enumerate(side))][::-1]
-                      for side in (spelled, words))  # fmt: skip
-        for (place, word), (at, _) in zip(own, plain, strict=False):
+        for place, at in zip(_numbered_places(spelled), _numbered_places(words), strict=False):
+            word = spelled[place]
             stem = word.rstrip("0123456789")
             pattern = ".".join([*spelled[:place], stem + EACH, *spelled[place + 1 :]])
             name = words[:at] + ("bias",) * (stem == "bias") + words[at + 1 :]
             series[name, pattern, shape].append(int(word[len(stem) :]))
     for (name, pattern, shape), numbers in series.items():
         yield name, _JoinedPart(pattern, shape, tuple(sorted(numbers)))
+
+
+def _numbered_places(words: Sequence[str]) -> list[int]:
+    """From the end, since a rename may have changed the start."""
+    return [at for at in reversed(range(len(words))) if _NUMBERED.fullmatch(words[at])]
 
 
 def _meanings(word: str) -> list[str]:
@@ -189,9 +201,8 @@ def _join(
     if len(parts) == 1 and not (numbers and words):
         return None
     if not shape:
-        of_optimizer = re.search(r"(^|\.)(state|param_groups)\.", key)
-        alike = words and of_optimizer and all(part.shape == shape for part in parts)
-        return _Join(key, shape, parts, name, None, False, True) if alike else None
+        alike = words and is_of_optimizer(key) and all(part.shape == shape for part in parts)
+        return _Join(key, shape, parts, name, None, False, True, joining) if alike else None
     # One stage of a pipeline may take only its own layers out of a stack.
     if numbers and (numbers[-1] >= shape[0] or (joining and len(numbers) != shape[0])):
         return None
@@ -201,7 +212,8 @@ def _join(
             # Square parts side by side may be transposed too, as in GPT-2's Conv1D.
             square = dim and all(part and part[0] == part[-1] for part in shapes)
             certain = len(parts) == 1 or not (transposed or square or name in _BY_HEAD)
-            return _Join(key, shape, parts, name, dim, transposed, bool(words) and certain)
+            certain = certain and bool(words)
+            return _Join(key, shape, parts, name, dim, transposed, certain, joining)
     return None
 
 
@@ -217,8 +229,8 @@ def _sum_along(whole: Shape, parts: Sequence[Shape | None]) -> int | None:
     return None
 
 
-def _edit(load: Load, join: _Join, joining: bool, certain: bool) -> Edit:
-    keys, first = join.keys, join.parts[0]
+def _edit(load: Load, join: _Join, certain: bool) -> Edit:
+    keys, first, joining = join.keys, join.parts[0], join.joining
     how = ["fused"] * (len(join.parts) > 1) + ["stacked"] * bool(first.numbers)
     sides = ("target", "checkpoint") if joining else ("checkpoint", "target")
     size = f" ({shape_text(join.shape)})" if join.shape else ""

@@ -14,7 +14,7 @@ from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.keys.matching import Shape
-from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
+from dcp_inspect.keys.optimizer_keys import Groups, members, parameter_groups
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.storage_reader import VerifyingReader
@@ -34,9 +34,7 @@ class Wanted(NamedTuple):
     value: Any = None  # an object's present value
     defect: Finding | None = None  # what goes wrong if this entry is loaded
     odd_key: bool = False  # a dict key on the way to it is not a string
-    memory: torch.Tensor | None = (
-        None  # what is copied into on this rank, if it is one dense tensor
-    )
+    memory: torch.Tensor | None = None  # the one dense tensor that this rank copies into
     is_meta: bool = False
 
 
@@ -98,6 +96,18 @@ class Target:
     @cached_property
     def groups(self) -> dict[str, Groups]:
         return parameter_groups({key: entry.value for key, entry in self.entries.items()})
+
+    def listed_parameters(self, prefix: str) -> list[Any]:
+        """The numbers or names in an optimizer's groups, in order."""
+        return [one for group in members(self.groups.get(prefix, {})).values() for one in group]
+
+    def live_parameters(self, prefix: str) -> dict[str, Parameter]:
+        return {key: one for group in self.optimizers.get(prefix, ()) for key, one in group.items()}
+
+    def live_names(self, prefix: str) -> dict[str, str]:
+        """What the target's modules call the parameters that an optimizer numbers."""
+        live = self.live_parameters(prefix).items()
+        return {number: one.name for number, one in live if one.name and number.isdecimal()}
 
     def flattened_for(self, saved: Collection[str]) -> Mapping[str, Wanted]:
         """torch flattens the old way if that gives a saved key which the new way does not."""

@@ -151,8 +151,8 @@ def _review_state(optimizer: OptimizerLoad) -> Iterator[Explained]:
 def _endings(load: Load) -> set[tuple[str, ...]]:
     """Whatever could be the name of a parameter that the target has."""
     names = [key for key, entry in load.wanted.items() if entry.shape is not None]
-    for groups in load.target.groups.values():
-        names += [str(name) for group in groups.values() for name in group.get("params", ())]
+    for prefix in load.target.groups:
+        names += map(str, load.target.listed_parameters(prefix))
     return endings(names)
 
 

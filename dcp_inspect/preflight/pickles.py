@@ -144,10 +144,11 @@ def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
 
 def _is_present(location: str) -> bool:
     kind, _, number = location.partition(":")
-    backend = vars(torch).get(kind)
-    if kind in ("cpu", "meta") or not hasattr(backend, "device_count"):
-        return kind in ("cpu", "meta") or f"torch_{kind}" in sys.modules
-    return bool(backend.device_count() > (int(number) if number.isdecimal() else 0))  # type: ignore[union-attr]
+    if kind in ("cpu", "meta"):
+        return True
+    if device_count := getattr(vars(torch).get(kind), "device_count", None):
+        return bool(device_count() > (int(number) if number.isdecimal() else 0))
+    return f"torch_{kind}" in sys.modules
 
 
 def _odd_key(key: str, unchanged: bool) -> Finding:

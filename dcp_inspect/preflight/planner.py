@@ -79,13 +79,12 @@ class RenamingPlanner(DefaultLoadPlanner):
         prefix = optimizer_keys.group_prefix(key) or ""
         # The flat dict still holds the target's own list.
         saved, own = (
-            optimizer_keys.parameter_groups({key: value}).get(prefix, {})
+            optimizer_keys.members(optimizer_keys.parameter_groups({key: value}).get(prefix, {}))
             for value in (loaded, self.state_dict[key])
         )
         names = parameter_names(self._saved_keys, self.state_dict, prefix)
-        for number, group in saved.items():
-            if "params" in group and "params" in own.get(number, {}):
-                group["params"][:] = translated(group["params"], own[number]["params"], names)
+        for number in saved.keys() & own.keys():
+            saved[number][:] = translated(saved[number], own[number], names)
 
 
 def parameter_names(

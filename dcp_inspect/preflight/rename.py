@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
 from dcp_inspect.keys.matching import Matches
 from dcp_inspect.keys.optimizer_keys import recorded_names
 from dcp_inspect.keys.renaming import KeySet, rules, search
+from dcp_inspect.preflight.adapters import rename_candidates
 from dcp_inspect.preflight.load import Load, Target, Wanted
 from dcp_inspect.wording import counted
-
-ADAPTER = re.compile(r"(.*?)(?:^|\.)lora_(?:embedding_)?(A|B|a|b|down|up|magnitude_vector)\b(.*)")
 
 
 def find_rename(load: Load, apart: Container[str] = ()) -> Matches:
@@ -23,7 +21,9 @@ def find_rename(load: Load, apart: Container[str] = ()) -> Matches:
     if not load.missing or not load.unread:
         return Matches()
     names = {prefix: recorded_names(groups) for prefix, groups in load.groups.items()}
-    saved = KeySet({key: load.shape(key) for key in _candidates(load) if key not in apart}, names)
+    saved = KeySet(
+        {key: load.shape(key) for key in rename_candidates(load) if key not in apart}, names
+    )
     found = _search(saved, load.wanted, load.target, apart)
     left = [key for key in load.after(found.rename).missing if key not in apart]
     if load.wanted is load.target.entries and any(
@@ -39,20 +39,13 @@ def find_rename(load: Load, apart: Container[str] = ()) -> Matches:
     return found
 
 
-def _candidates(load: Load) -> Iterable[str]:
-    """Of a PEFT save, a plain model takes neither adapters nor what a trained copy replaced."""
-    if any("lora_" in key for key in load.wanted) or not any("lora_" in k for k in load.unread):
-        return load.source
-    return (k for k in load.source if not ADAPTER.match(k) and ".original_module." not in k)
-
-
 def _search(
     saved: KeySet, entries: Mapping[str, Wanted], target: Target, apart: Container[str]
 ) -> Matches:
-    names = {prefix: recorded_names(groups) for prefix, groups in target.groups.items()}
-    for prefix, groups in target.optimizers.items():
-        live = {n: p.name for group in groups for n, p in group.items() if p.name and n.isdecimal()}
-        names[prefix] = live | names.get(prefix, {})
+    names = {
+        prefix: target.live_names(prefix) | recorded_names(groups)
+        for prefix, groups in target.groups.items()
+    }
     wanted = KeySet({key: entry.shape for key, entry in entries.items() if key not in apart}, names)
     return search(saved, wanted)
 

@@ -21,12 +21,12 @@ from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.selecting import Rename, renamed
 from dcp_inspect.preflight import pickles, stored, torch_reader
-from dcp_inspect.preflight.edits import Repair, find_repair
 from dcp_inspect.preflight.load import Load, Status, Wanted
 from dcp_inspect.preflight.memory import review_ties
 from dcp_inspect.preflight.own_reader import review_own_reader
 from dcp_inspect.preflight.planner import RenamingPlanner
 from dcp_inspect.preflight.rename import KeyRename
+from dcp_inspect.preflight.repair import Repair, find_repair
 from dcp_inspect.preflight.target import describe_target
 from dcp_inspect.preflight.tensors import compare
 from dcp_inspect.preflight.unmatched import review_unmatched
@@ -131,18 +131,11 @@ def preflight(
             raise UsageError("Pass either `rename` or a RenamingPlanner, not both.")
         rename = planner.rename
     target = describe_target(state_dict, planner)
-    if not isinstance(storage_reader, bool | VerifyingReader):
-        raise UsageError(
-            "`storage_reader` takes True, or what this checkpoint's storage_reader() gave."
-        )
-    needs_ours = reader.index.dialect.files_are_archives or reader.origins() is not None
-    ours = storage_reader if isinstance(storage_reader, VerifyingReader) else None
-    if ours is None and (storage_reader or needs_ours):
-        ours = VerifyingReader(reader)
-    own = reader if ours else torch_reader.reader_for_rank(reader, target.rank)
-    names = renamed(own.index.keys, rename, {*reader.index.keys, *own.index.keys})
+    ours = _own_storage_reader(reader, storage_reader)
+    visible = reader if ours else torch_reader.reader_for_rank(reader, target.rank)
+    names = renamed(visible.index.keys, rename, {*reader.index.keys, *visible.index.keys})
     source = {new: old for old, new in names.items()}
-    load = Load(own, target, source, reader.index, translates=rename is not None, own_reader=ours)
+    load = Load(visible, target, source, reader.index, rename is not None, ours)
     pickles.read_objects(load)
     repair = find_repair(load)
     whole = found = KeyRename(repair.matches.rename)
@@ -161,6 +154,18 @@ def preflight(
     unknown = tuple(_not_checked(load, type(planner)))
     outcome = Outcome(f"loading {reader.store.quoted()}", findings, _CHECKED, unknown, _facts(rows))
     return PreflightReport(outcome, rows, whole, repair.lines)
+
+
+def _own_storage_reader(reader: Reader, given: object) -> VerifyingReader | None:
+    """The one that the load goes through, by choice or because torch has none for the format."""
+    if isinstance(given, VerifyingReader):
+        return given
+    if not isinstance(given, bool):
+        raise UsageError(
+            "`storage_reader` takes True, or what this checkpoint's storage_reader() gave."
+        )
+    is_needed = reader.index.dialect.files_are_archives or reader.origins() is not None
+    return VerifyingReader(reader) if given or is_needed else None
 
 
 def _review_matched(
@@ -213,8 +218,8 @@ def _row(load: Load, key: str, status: Status, loads: bool, source: str | None) 
         return _KeyFate(key, status, loads, nbytes, None, None, wanted.shape, None, wanted.dtype)
     tensor = load.tensor(source)
     shape, dtype = (tensor.shape, tensor.dtype) if tensor else (None, None)
-    saved = load.nbytes(source), load.source[source]
-    return _KeyFate(key, status, loads, *saved, shape, wanted.shape, dtype, wanted.dtype)
+    nbytes, saved_key = load.nbytes(source), load.source[source]
+    return _KeyFate(key, status, loads, nbytes, saved_key, shape, wanted.shape, dtype, wanted.dtype)
 
 
 def _facts(rows: list[_KeyFate]) -> tuple[tuple[str, str], ...]:
@@ -238,8 +243,8 @@ def _not_checked(load: Load, planner: type) -> Iterator[Aspect]:
     if unseen:
         yield Aspect("classes", f"the classes inside {some(unseen)}")
     for prefix in optimizer_keys.prefixes(load.matched):
-        groups, where = load.target.groups.get(prefix, {}), quoted(prefix[:-1])
-        numbered = any(type(n) is int for group in groups.values() for n in group.get("params", ()))
+        where = quoted(prefix[:-1])
+        numbered = any(type(n) is int for n in load.target.listed_parameters(prefix))
         if numbered and not optimizer_keys.recorded_names(load.groups.get(prefix, {})):
             yield Aspect(
                 "order", f"that {where} has its parameters in the saved order: no names are saved"

@@ -35,6 +35,7 @@ from dcp_inspect.values.torch_private import (
     local_tensor,
     spell_placement,
 )
+from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import counted, describe_error, quoted, shape_text, some
 
 
@@ -110,9 +111,8 @@ def _unpacked(top: Mapping[Any, Any], findings: list[Finding]) -> dict[Any, Any]
 def _review_inference(top: Mapping[Any, Any]) -> Iterator[Finding]:
     """dcp.load itself fills inference tensors, but the load_state_dict that it calls may not."""
     for key, module in () if torch.is_inference_mode_enabled() else top.items():
-        if isinstance(module, torch.nn.Module) and any(
-            not is_lazy(parameter) and parameter.is_inference() for parameter in module.parameters()
-        ):
+        parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()
+        if any(own is not None and own.is_inference() for own in map(own_memory, parameters)):
             message = f"{quoted(key)} was built in inference mode, so its load_state_dict raises."
             yield _invalid(message, "Build it outside inference mode, or load inside.", str(key))
 
@@ -149,27 +149,29 @@ def _flattened(
     }
     values |= idle
     findings += _review_values(values)
+    # Up to torch 2.3, a dict without tensors was one object.
+    old_leaves = list(leaves(state, stays_whole=lambda leaf: not _holds_tensor(leaf.value)))
+    odd = {leaf.key for leaf in (*found, *old_leaves) if leaf.odd_key}
     branches = dict(_branches(state))
-    obstacles = _Obstacles(branches, {leaf.key for leaf in found if leaf.odd_key})
-    entries = {key: obstacles.wanted(key, value) for key, value in values.items()}
+    read_only = tuple(f"{k}." for k, v in branches.items() if not isinstance(v, MutableMapping))
+
+    def describe(key: str, value: Any) -> Wanted:
+        if isinstance(value, torch.Tensor):
+            return _describe_tensor(key, value)
+        return Wanted(value=value, defect=_object_fault(key, value, read_only), odd_key=key in odd)
+
+    entries = {key: describe(key, value) for key, value in values.items()}
     if not planner.flatten_state_dict:
         return Target(_unflattened(entries, planner), {})
-    old = {
-        key: entries[key] if key in entries else obstacles.wanted(key, value)
-        for key, value in _old_leaves(state)
-    }
+    old = {leaf.key: entries.get(leaf.key) or describe(leaf.key, leaf.value) for leaf in old_leaves}
     empty = tuple(key for key, branch in branches.items() if not branch)
     return Target(entries, old, frozenset(idle), empty)
 
 
-def _children(prefix: str, branch: Any) -> Iterator[tuple[str, Any]]:
-    pairs = branch.items() if isinstance(branch, Mapping) else enumerate(branch)
-    return ((f"{prefix}{name}", child) for name, child in pairs)
-
-
 def _branches(branch: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
     """Every dict below the top."""
-    for key, child in _children(prefix, branch):
+    for name, child in branch.items() if isinstance(branch, Mapping) else enumerate(branch):
+        key = f"{prefix}{name}"
         if isinstance(child, Mapping):
             yield key, child
         if isinstance(child, Mapping | list):
@@ -181,15 +183,6 @@ def _holds_tensor(value: Any, containers: Any = Mapping | list) -> bool:
         children = value.values() if isinstance(value, Mapping) else value
         return any(_holds_tensor(child, containers) for child in children)
     return isinstance(value, torch.Tensor)
-
-
-def _old_leaves(branch: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Up to torch 2.3, a dict without tensors was one object."""
-    for key, child in _children(prefix, branch):
-        if isinstance(child, Mapping | list) and _holds_tensor(child):
-            yield from _old_leaves(child, f"{key}.")
-        else:
-            yield key, child
 
 
 def _unflattened(entries: dict[str, Wanted], planner: DefaultLoadPlanner) -> dict[str, Wanted]:
@@ -229,34 +222,18 @@ def _is_meta(value: object) -> bool:
     )
 
 
-class _Obstacles:
+def _object_fault(key: str, value: Any, read_only: tuple[str, ...]) -> Finding | None:
     """torch writes a loaded object back along its path, which some containers defeat."""
-
-    def __init__(self, branches: Mapping[str, Mapping[Any, Any]], odd: set[str]) -> None:
-        self._read_only = tuple(
-            f"{key}." for key, branch in branches.items() if not isinstance(branch, MutableMapping)
-        )
-        self._odd = odd | {
-            f"{key}.{name}"
-            for key, b in branches.items()
-            for name in b
-            if not isinstance(name, str)
-        }
-
-    def wanted(self, key: str, value: Any) -> Wanted:
-        if isinstance(value, torch.Tensor):
-            return _describe_tensor(key, value)
-        defect = None
-        if key.startswith(self._read_only):
-            defect = _invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
-        elif _holds_tensor(value, Mapping | list | tuple):
-            message = (
-                f"{quoted(key)} is loaded as one object, which replaces it. The tensors that are "
-                "in it now are not filled."
-            )
-            fix = "Take the values from the dict after the load."
-            defect = CODES.finding("object-replaced", message, fix, key)
-        return Wanted(value=value, defect=defect, odd_key=key in self._odd)
+    if key.startswith(read_only):
+        return _invalid(f"{quoted(key)} is in a read-only mapping.", "Use a dict.", key)
+    if not _holds_tensor(value, Mapping | list | tuple):
+        return None
+    message = (
+        f"{quoted(key)} is loaded as one object, which replaces it. The tensors that are in it "
+        "now are not filled."
+    )
+    fix = "Take the values from the dict after the load."
+    return CODES.finding("object-replaced", message, fix, key)
 
 
 def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
@@ -264,11 +241,11 @@ def _invalid(message: str, fix: str, key: str | None = None) -> Finding:
 
 
 def _describe_tensor(key: str, tensor: torch.Tensor) -> Wanted:
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     if is_lazy(tensor):
         message = f"{quoted(key)} belongs to a lazy module, and has no shape yet."
         return Wanted((), dtype, defect=_invalid(message, "Run a batch through it first.", key))
-    if tensor.is_nested:
+    if not isinstance(tensor, ShardedTensor) and tensor.is_nested:
         message = f"{quoted(key)} is a nested tensor, which has no one shape."
         return Wanted((), dtype, defect=_invalid(message, "Use its values and offsets.", key))
     shape = global_shape(tensor)

@@ -38,6 +38,12 @@ def reader_for_rank(reader: Reader, rank: int) -> Reader:
 
 
 def review_dialect(load: Load) -> Iterator[Finding]:
+    yield from _review_reader(load)
+    yield from _review_metadata(load)
+
+
+def _review_reader(load: Load) -> Iterator[Finding]:
+    """Which reader the load needs, and which files that one would take."""
     index, rank = load.index, load.target.rank
     if index.dialect.needs_hugging_face_reader:
         yield from _hugging_face(load)
@@ -60,6 +66,11 @@ def review_dialect(load: Load) -> Iterator[Finding]:
             file=names.METADATA,
             severity="error" if times[0] < times[1] else "warning",
         )
+
+
+def _review_metadata(load: Load) -> Iterator[Finding]:
+    """Whether torch can unpickle the metadata, and use what it gets."""
+    index = load.index
     if any(name.startswith(_TORCH_1_13) for name in index.classes):
         message = "torch 1.13 wrote this checkpoint, with classes that today's torch cannot use."
         yield CODES.finding("format-unloadable", message, EXPORT)
@@ -93,12 +104,8 @@ def _foreign_records(load: Load) -> str:
     name, fields = record
     module, _, last = name.rpartition(".")
     loaded = vars(sys.modules[module]).get(last) if module in sys.modules else None
-    needed = [
-        "relative_path",
-        "offset",
-        "length",
-        *["transform_descriptors"] * load.target.reads_zstd,
-    ]
+    needed = ["relative_path", "offset", "length"]
+    needed += ["transform_descriptors"] if load.target.reads_zstd else []
     for field in needed:
         if field not in fields and inspect.getattr_static(loaded, field, ...) is ...:
             unknown = (

@@ -12,72 +12,62 @@ from dcp_inspect.keys.matching import edits, roots
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.edits import Repair
-from dcp_inspect.preflight.load import EXPORT, Explained, Load
+from dcp_inspect.preflight.load import EXPORT, Load
 from dcp_inspect.preflight.optimizers import review_optimizers
-from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
+from dcp_inspect.preflight.rank_keys import names_a_rank, review_ranks
+from dcp_inspect.preflight.repair import Repair
+from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
 _WHATEVER_THE_NAMES = ("optimizer-state-unread", "parameter-group-mismatch")
 
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\..*")  # stands for one weight
-_RANK = re.compile(r"(?<![a-z])(?P<group>[a-z]{1,2}p_?|local_?)?rank(?:s|_id)?[_.-]?(?P<n>\d{1,7})")
-# Any other number is a rank's only if each rank wrote the keys with its own, and is no layer's.
-_NUMBER = re.compile(r"(?<!\d)(?P<n>\d{1,7})(?!\d)")
-_TRAINED = re.compile(r"weight|bias|param_groups|(?:^|\.)(?:model|layers|experts|optim\w*)\.")
-_SAME_RANKS = (
-    "Resume on the old number of ranks, or leave these keys out of the target and rebuild that "
-    "state: read(key) gives each old rank's."
-)
-
-_Families = dict[str, dict[int, list[str]]]
-"""A key up to its number -> the number -> the keys"""
 
 
-def ancestors(key: str) -> Iterator[str]:
+def _ancestors(key: str) -> Iterator[str]:
     """'a.b' and 'a', for 'a.b.c'."""
     at = len(key)
     while (at := key.rfind(".", 0, at)) > 0:
         yield key[:at]
 
 
+def _branches(keys: Iterable[str]) -> set[str]:
+    return {parent for key in keys for parent in _ancestors(key)}
+
+
 def review_unmatched(load: Load, repair: Repair, rules: Sequence[str]) -> Iterator[Finding]:
     """`rules` tells the repair's rename in words."""
     matches = repair.matches
-    yield from _review_names(load, repair, rules)
     repaired = load.after(matches.rename)
-    # These have a counterpart, so that they are not lost, whatever else they look like.
-    placed = {*matches.ties, *matches.misfits, *matches.misfits.values(), *repair.by_key}
-    placed.update(*matches.ties.values(), *(edit.used for edit in repair.edits))
-    explained: set[str] = set()
-    optimizers = review_optimizers(repaired, with_groups=not repair.regroups)
-    for finding, covered in (*optimizers, *_review_ranks(repaired)):
-        if placed.isdisjoint(covered) or finding.code in _WHATEVER_THE_NAMES:
-            yield finding
-            explained.update(covered)
-    unread = [key for key in repaired.unread if key not in explained and key not in placed]
-    missing = [key for key in load.missing if key not in explained]
-    yield from _review_missing(load, missing, repair, unread)
-    yield from _review_unread(repaired, unread)
-
-
-def _review_names(load: Load, repair: Repair, rules: Sequence[str]) -> Iterator[Finding]:
-    """What is to be said of the names as a whole."""
-    matches = repair.matches
     if matches.rename:
-        left = len(load.after(matches.rename).missing)
-        changes = "; ".join(rules[:4]) + ("; …" if rules[4:] else "")
-        rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
-        message = f"The checkpoint has {counted(len(matches.rename), 'key')} under other names"
-        yield CODES.finding("rename-needed", f"{message} ({changes}); {rest}.", _renaming(repair))
+        yield _rename_needed(repair, rules, len(repaired.missing))
         yield from _uncertain(load, matches.rename)
     if matches.ties:
         yield _ambiguous(matches.ties)
     if not load.matched:
         yield _nothing_matches(load)
-    whole = [key for key in load.missing if key not in load.target.entries]
-    if whole and (split := set(whole) & {a for key in load.unread for a in ancestors(key)}):
-        yield _fallback(load, sorted(split))
+    yield from _review_flattening(load)
+    # These have a counterpart, so that they are not lost, whatever else they look like.
+    placed = {*matches.ties, *matches.misfits, *matches.misfits.values(), *repair.by_key}
+    placed.update(*matches.ties.values(), *(edit.used for edit in repair.edits))
+    explained: set[str] = set()
+    optimizers = review_optimizers(repaired, with_groups=not repair.regroups)
+    for finding, covered in (*optimizers, *review_ranks(repaired)):
+        if placed.isdisjoint(covered) or finding.code in _WHATEVER_THE_NAMES:
+            yield finding
+            explained.update(covered)
+    unread = [key for key in repaired.unread if key not in explained and key not in placed]
+    missing = [key for key in load.missing if key not in explained]
+    if missing:
+        yield from _review_missing(load, missing, repair, unread, repaired.partial_planner)
+    yield from _review_unread(repaired, unread)
+
+
+def _rename_needed(repair: Repair, rules: Sequence[str], left: int) -> Finding:
+    changes = "; ".join(rules[:4]) + ("; …" if rules[4:] else "")
+    rest = f"{counted(left, 'key')} would still be missing" if left else "none is then missing"
+    message = f"The checkpoint has {counted(len(repair.matches.rename), 'key')} under other names"
+    return CODES.finding("rename-needed", f"{message} ({changes}); {rest}.", _renaming(repair))
 
 
 def _renaming(repair: Repair) -> str:
@@ -86,15 +76,15 @@ def _renaming(repair: Repair) -> str:
 
 def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
     """One module with a new name looks just like a new module, such as a fresh head."""
+    if not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1:
+        return  # the target is only that module
     modules: dict[object, dict[str, tuple[str, str]]] = defaultdict(dict)
     for saved, key in rename.items():
-        of_optimizer = ".state." in f".{key}" or "param_groups" in key
-        for edit in () if of_optimizer else edits(unwrapped(saved), unwrapped(key)):
-            if all(edit):
-                modules[edit].setdefault(key.rpartition(".")[0], (saved, key))
-    is_everything = not load.matched and len({key.rpartition(".")[0] for key in load.wanted}) == 1
+        if not optimizer_keys.is_of_optimizer(key):
+            for replacement in filter(all, edits(unwrapped(saved), unwrapped(key))):
+                modules[replacement].setdefault(key.rpartition(".")[0], (saved, key))
     lone = (next(iter(found.values())) for found in modules.values() if len(found) == 1)
-    for saved, key in () if is_everything else dict.fromkeys(lone):
+    for saved, key in dict.fromkeys(lone):
         yield CODES.finding(
             "rename-uncertain",
             f"The rename takes {quoted(key)} from {quoted(saved)}, on no more evidence than that "
@@ -138,7 +128,11 @@ def _nothing_matches(load: Load) -> Finding:
     )
 
 
-def _fallback(load: Load, split: list[str]) -> Finding:
+def _review_flattening(load: Load) -> Iterator[Finding]:
+    dicts = {key for key in load.missing if key not in load.target.entries}
+    split = sorted(dicts & _branches(load.unread)) if dicts else []
+    if not split:
+        return
     idle = [key for key in load.matched if key in load.target.idle_keys]
     if idle:
         cause = f"this rank has no shard of {some(idle, 2)}"
@@ -151,21 +145,20 @@ def _fallback(load: Load, split: list[str]) -> Finding:
         f"Because {cause}, torch takes this for a checkpoint of torch 2.3. It then asks for "
         f"{some(split, 3)} whole, and not entry by entry as saved."
     )
-    return CODES.finding("flattening-fallback", message, fix)
+    yield CODES.finding("flattening-fallback", message, fix)
 
 
 def _review_missing(
-    load: Load, keys: Sequence[str], repair: Repair, unread: Sequence[str]
+    load: Load, keys: Sequence[str], repair: Repair, unread: Sequence[str], planner: str
 ) -> Iterator[Finding]:
-    matches, beside = repair.matches, _near(load, unread) if keys else {}
+    matches, beside = repair.matches, _near(load, unread)
     sources = {new: old for old, new in matches.rename.items()}
-    branches = {parent for key in load.unread for parent in ancestors(key)} if load.missing else ()
+    branches = _branches(load.unread)
     elsewhere = () if load.everything is load.index else set(load.everything.keys)
-    planner = load.after(matches.rename).partial_planner
-    for key in keys:
+    for key in keys:  # the first cause that applies is the most certain
         severity = load.target.lacking([key])
         effect = "keeps its present value" if severity == "warning" else "is left without a value"
-        objects = (p for p in ancestors(key) if p in load.source and load.tensor(p) is None)
+        objects = (p for p in _ancestors(key) if p in load.source and load.tensor(p) is None)
         if key in sources:
             hint, fix = f" It is saved as {quoted(load.source[sources[key]])}.", _renaming(repair)
         elif edit := repair.by_key.get(key):
@@ -241,9 +234,9 @@ def _review_unread(load: Load, keys: Sequence[str]) -> Iterator[Finding]:
     groups = defaultdict(list)
     for key in keys:
         is_model = roles.get(load.source[key]) == "model" or key.endswith("_extra_state")
-        if not hollow.isdisjoint(ancestors(key)):
+        if not hollow.isdisjoint(_ancestors(key)):
             groups["hollow", ""].append(key)
-        elif _RANK.search(key.lower()) or key.startswith(whole):
+        elif names_a_rank(key) or key.startswith(whole):
             groups["apart", ""].append(key)
         elif is_model and loads_model:
             groups["inside", ""].append(key)
@@ -275,71 +268,3 @@ def _unread(load: Load, group: str, keys: list[str]) -> Finding:
     subject = "This rank will not" if (load.target.world_size or 1) > 1 else "Nothing will"
     message = f"{subject} read {amount} {cause}: {some(keys)}."
     return CODES.finding("keys-unread", message, fix, keys[0])
-
-
-def _review_ranks(load: Load) -> Iterator[Explained]:
-    """Keys that carry a rank's number, when the number of ranks has changed."""
-    wanted, everything = _families(load.wanted), load.everything
-    saved = (
-        _families(load.source if everything is load.index else everything.keys) if wanted else {}
-    )
-    for stem, own in wanted.items():
-        old = saved.get(stem, {})
-        named = _RANK.search(f"{stem.lower()}0")
-        one_each = len(old) == everything.world_size
-        # Ranks count from 0, which the rank of a low-rank adapter does not.
-        if 0 not in old or not (named or (one_each and _is_per_rank(load, own, old))):
-            continue
-        keys = [key for side in (own, old) for numbered in side.values() for key in numbered]
-        keys = [key for key in keys if (key in load.wanted) != (key in load.source)]
-        of_world = not (named and named["group"]) and (one_each or everything.world_size == 1)
-        if finding := _changed(load, own, max(old) + 1, of_world):
-            yield Explained(finding, keys)
-
-
-def _families(keys: Iterable[str]) -> _Families:
-    families: _Families = defaultdict(lambda: defaultdict(list))
-    for key in keys:
-        lowered = key.lower()
-        found = _RANK.search(lowered) or (not _TRAINED.search(lowered) and _NUMBER.search(lowered))
-        if found and len(lowered) == len(key):
-            families[key[: found.start("n")]][int(found["n"])].append(key)
-    return families
-
-
-def _is_per_rank(load: Load, own: dict[int, list[str]], old: dict[int, list[str]]) -> bool:
-    if len(old) == 1 or (load.target.world_size and own.keys() != {load.target.rank}):
-        return False
-    return all(
-        item.rank == number
-        for number, keys in old.items()
-        for item in load.everything.items(load.source.get(keys[0], keys[0]))
-    )
-
-
-def _changed(load: Load, own: dict[int, list[str]], count: int, of_world: bool) -> Finding | None:
-    """`count` is how many ranks the saved keys tell of: all, or a group, as with dp_rank."""
-    highest, world, writers = max(own), load.target.world_size, load.everything.world_size or 0
-    old_world = count if of_world else max(count, writers)
-    if world is None and len(own) <= highest < count:
-        return None  # one rank's target, looked at outside its job
-    new_world = max(world or 0, highest + 1)
-    if highest < count and new_world in (old_world, count, writers if world else 0):
-        return None
-    bound = "at least " if new_world != world and len(own) <= highest else ""
-    fails = highest >= count or (of_world and new_world > count)
-    if fails:
-        effect = f"The load fails on {rank_list(range(count, new_world))}, for want of a key."
-    elif of_world or new_world < count:
-        effect = f"The state of {rank_list(range(new_world, count))} is silently dropped."
-    else:
-        effect = "Unless that group has kept its size, keys will be missing or silently dropped."
-    return CODES.finding(
-        "world-size-changed",
-        f"Keys such as {quoted(own[highest][0])} carry a rank number, and are saved for "
-        f"{rank_list(range(count))}. The world size was {old_world} and is now {bound}{new_world}. "
-        f"{effect}",
-        _SAME_RANKS,
-        own[highest][0],
-        severity="error" if fails and not load.target.partial else "warning",
-    )

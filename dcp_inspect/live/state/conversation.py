@@ -64,6 +64,10 @@ class Conversation:
     def count(self, name: str) -> int:
         return int(self.store.get(name)) if self.store.check([name]) else 0
 
+    def sign(self, name: str) -> None:
+        self.store.set(f"{name}/{self.rank}", "1")
+        self.store.add(name, 1)
+
     def signed(self, name: str, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if self.store.check([f"{name}/{rank}"])]
 
@@ -79,15 +83,17 @@ class Conversation:
             raise AbsentError(sorted(set(self.ranks) - set(self.signed(topic, self.ranks))))
         if self.rank == leader:
             self._close()
-            verdict = judge({rank: self._get(f"{topic}/{rank}", True) for rank in self.ranks})
+            verdict = judge(
+                {rank: self._get(f"{topic}/{rank}", discard=True) for rank in self.ranks}
+            )
             self._put(answer, verdict)
             # The store may live in this process, which must not end before all have read.
             self.wait(lambda: self.count(f"{topic}/read") == len(self.ranks) - 1)
-            self._get(answer, True)
+            self._get(answer, discard=True)
             return verdict
         if not self.wait(lambda: self.store.check([answer])):
             raise AbsentError([leader])
-        verdict = self._get(answer, False)
+        verdict = self._get(answer, discard=False)
         self.store.add(f"{topic}/read", 1)
         return verdict
 
@@ -166,18 +172,17 @@ class _CollectiveGuard(TorchDispatchMode):
             self.passed["point to point"] += 1
             return None
         self.passed[name] += 1
-        meeting = f"collective/{self._turn}/{name}/{self.passed[name]}/{operation}"
-        absent = self._meet(meeting, members)
+        place = f"collective/{self._turn}/{name}/{self.passed[name]}"
+        absent = self._meet(place, operation, members)
         return HeldCollective(operation, tuple(absent)) if absent else None
 
-    def _meet(self, meeting: str, members: list[int]) -> list[int]:
+    def _meet(self, place: str, operation: str, members: list[int]) -> list[int]:
         """The members that will not come."""
-        talk, (place, _, operation) = self._talk, meeting.rpartition("/")
+        talk, meeting = self._talk, f"{place}/{operation}"
         first = talk.store.compare_set(place, "", operation).decode()
         if first != operation:
             return [rank for rank in members if rank != talk.rank]
-        talk.store.set(f"{meeting}/{talk.rank}", "1")
-        talk.store.add(meeting, 1)
+        talk.sign(meeting)
 
         def complete() -> bool:
             return talk.count(meeting) == len(members)
@@ -214,8 +219,7 @@ def resolve(state: Mapping[Any, Any], talk: Conversation, mine: RankState) -> di
             del resolved[key]
             if not guard.stop:
                 mine.raised[name] = describe_error(error)
-        talk.store.set(f"left/{turn}/{talk.rank}", "1")
-        talk.store.add(f"left/{turn}", 1)
+        talk.sign(f"left/{turn}")
         if guard.stop:
             mine.stopped[name] = guard.stop
         if guard.passed:

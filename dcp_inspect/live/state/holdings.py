@@ -19,36 +19,39 @@ from torch.nn.parameter import is_lazy
 
 from dcp_inspect.live.records import Holding
 from dcp_inspect.values.in_memory.leaves import Leaf
-from dcp_inspect.values.in_memory.pieces import global_shape, local_part, on_cpu, raw_bytes
+from dcp_inspect.values.in_memory.pieces import Defect, global_shape, local_part, on_cpu, raw_bytes
 from dcp_inspect.values.torch_private import ShardedTensor, local_tensor, own_hooks
+from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import describe_error
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
 def holding(leaf: Leaf, digests: bool) -> Holding:
-    value = leaf.value
-    is_tensor = isinstance(value, torch.Tensor)
-    dtype = str(value.dtype).removeprefix("torch.") if is_tensor else None
-    if is_tensor and (form := _unwritable_form(value)):
-        defect = "unpicklable-value", f"is {form}, which DCP cannot write,"
-        return Holding((), dtype, form, defect=defect)
-    shape = global_shape(value) if is_tensor else None
-    code, failure = "unpicklable-value", "cannot be pickled"
+    if isinstance(leaf.value, torch.Tensor):
+        return _tensor_holding(leaf.key, leaf.value, digests)
+    return _object_holding(leaf)
+
+
+def _tensor_holding(key: str, tensor: torch.Tensor, digests: bool) -> Holding:
+    shape: tuple[int, ...] = ()
+    dtype = dtype_name(tensor.dtype)
     try:
-        if not is_tensor:
-            pickle.dumps(value)
-        code, failure = "unreadable-value", "cannot be read"
-        if not is_tensor:
-            return _object_holding(leaf)
-        local = local_part(leaf.key, value)
+        if form := _unwritable_form(tensor):
+            defect = "unpicklable-value", f"is {form}, which DCP cannot write,"
+            return Holding(shape, dtype, form, defect=defect)
+        shape = global_shape(tensor)
+        local = local_part(key, tensor)
         wanted = digests and not local.exclusive
         sums = tuple(tensor_digest(piece.tensor) if wanted else None for piece in local.pieces)
     except Exception as error:  # a subclass can refuse any operation
-        detail = f"{failure} ({describe_error(error)})"
-        return Holding(shape, dtype, type(value).__name__, defect=(code, detail))
+        return Holding(shape, dtype, type(tensor).__name__, defect=_unreadable(error))
     boxes = tuple(piece.box for piece in local.pieces)
     return Holding(shape, dtype, local.layout, boxes, sums, local.defect)
+
+
+def _unreadable(error: Exception) -> Defect:
+    return "unreadable-value", f"cannot be read ({describe_error(error)})"
 
 
 def _unwritable_form(tensor: torch.Tensor) -> str | None:
@@ -63,14 +66,23 @@ def _unwritable_form(tensor: torch.Tensor) -> str | None:
 
 
 def _object_holding(leaf: Leaf) -> Holding:
-    value, defect = leaf.value, None
+    value, kind = leaf.value, type(leaf.value).__name__
+    try:
+        pickle.dumps(value)
+    except Exception as error:
+        detail = f"cannot be pickled ({describe_error(error)})"
+        return Holding(None, None, kind, defect=("unpicklable-value", detail))
+    defect = None
     if isinstance(value, Stateful):
-        defect = "nested-stateful", f"is a {type(value).__name__} below the top level"
+        defect = "nested-stateful", f"is a {kind} below the top level"
     elif leaf.odd_key:
         defect = "non-string-key", "lies under a dict key that is not a string"
     plain = object.__repr__ is type(value).__repr__  # type: ignore[comparison-overlap]
-    brief = f"a {type(value).__name__}" if plain else reprlib.repr(value)
-    return Holding(None, None, brief, (((), ()),), (object_digest(value),), defect)
+    try:
+        brief, digest = f"a {kind}" if plain else reprlib.repr(value), object_digest(value)
+    except Exception as error:
+        return Holding(None, None, kind, defect=_unreadable(error))
+    return Holding(None, None, brief, (((), ()),), (digest,), defect)
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

@@ -72,8 +72,8 @@ def review(state: object, talk: Conversation, purpose: Purpose) -> RankReview:
 
 
 def _judge(purpose: Purpose, ranks: dict[int, RankState]) -> StateVerdict:
-    findings = list(faults.stateful_faults(ranks))
-    if purpose != "load":  # which sorts its keys
+    findings, saving = list(faults.stateful_faults(ranks)), purpose != "load"
+    if saving:  # a load sorts its keys
         findings += faults.order_faults(ranks)
     blocked = bool(findings)
     # Where a Stateful failed on one rank, the shards of the others would seem to have gaps.
@@ -81,15 +81,15 @@ def _judge(purpose: Purpose, ranks: dict[int, RankState]) -> StateVerdict:
     table = by_key({rank: own.holdings for rank, own in ranks.items()})
     table = {key: held for key, held in table.items() if not key.startswith(failed)}
     first_holder: dict[str, int] = {}
-    shards = {} if purpose == "load" else suspected_shards(table)
+    shards = suspected_shards(table) if saving else {}
     for key, held in table.items():
         findings += faults.defects(key, held)
-        if purpose != "load":
+        if saving:
             findings += faults.disagreements(key, held, shards.get(key))
         for rank, own in held.items():
             for digest in filter(None, own.digests):
                 first_holder[digest] = min(rank, first_holder.get(digest, rank))
-    if purpose != "load":
+    if saving:
         findings += faults.uneven_keys(table, len(ranks))
     relevant = tuple(finding for finding in findings if finding.code not in _HARMLESS[purpose])
     return StateVerdict(relevant, blocked, len(table), first_holder)
