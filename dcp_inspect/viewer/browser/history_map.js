@@ -1,6 +1,6 @@
 // A run's heat map of layers against steps; see runs/explorer.py. A cell stands for one tensor at one step.
 
-import { div, fill, html, liveCaption, span, svg, widgetRoot } from "./dom.js";
+import { div, fill, html, liveCaption, svg, widgetRoot } from "./dom.js";
 import { swatch } from "./paint.js";
 
 const MAP = { width: 1000, left: 230, right: 10, head: 22, rates: 60, ticks: 14 };
@@ -61,7 +61,7 @@ export function historyMap(container, data, open, status = null) {
   let marked = null;
 
   function tell(about = marked) {
-    fill(caption, about?.text, " ", about === marked && span("faint", MAP_HINT));
+    fill(caption, about?.text);
   }
 
   function watch(box, cell) {
@@ -89,7 +89,6 @@ export function historyMap(container, data, open, status = null) {
   const legend = div("legend", "○ anomaly", data.swatches.map(([name, color]) => swatch("solid", name, color)));
   const masthead = div("masthead", html("b", {}, data.title), legend);
   const drawing = svg("svg", { viewBox: `0 0 ${MAP.width} ${top}` }, parts, outline);
-  container.append(widgetRoot("history", masthead, status, div("side", drawing, caption)));
-  tell();
+  container.append(widgetRoot("history", masthead, status, div("side", drawing, caption, div("faint", MAP_HINT))));
   return { mark };
 }
