@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import dcp_inspect as di
 from dcp_inspect.check.recovery import evidence
-from dcp_inspect.check.recovery.closeness import placing
+from dcp_inspect.check.recovery.closeness import Items, placing
 from dcp_inspect.cli import main
 from tests import corpus, versions
 
@@ -207,6 +207,47 @@ def test_small_tensors_that_moved_put_the_order_in_doubt(tmp_path):
     assert not report.intact_keys and "changed places" in "".join(report.findings.message)
 
 
+def recovered_numbers(folder, wrap, before, now):
+    """The values of the keys that are proven."""
+    for step, numbers in enumerate((before, now)):
+        path = corpus.save({key: wrap(n) for key, n in numbers.items()}, folder / f"step_{step}")
+    (path / ".metadata").unlink()
+    ckpt = di.recover(path, keep_unproven=False)
+    return {key: ckpt.read(key) for key in ckpt.check().intact_keys}
+
+
+ADAM_STEPS = [f"step{number}" for number in range(9)]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda n: n, lambda n: [n], torch.tensor, lambda n: torch.full((99,), n)]
+)
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        ({"step": 100, "samples": 200}, {"samples": 400, "step": 200}),
+        ({"loss": 2.0, "val": 3.0}, {"val": 2.1, "loss": 2.9}),
+        ({"last": 2.5, "best": 2.5, "previous": 2.7}, {"previous": 2.5, "best": 2.5, "last": 2.69}),
+        (
+            dict.fromkeys(ADAM_STEPS, 100) | {"samples": 200},
+            {"samples": 400} | dict.fromkeys(ADAM_STEPS[::-1], 200),
+        ),
+    ],
+    ids=["counters", "losses", "copies", "among steps"],
+)
+def test_a_swapped_number_that_lands_near_another_is_not_proven(wrap, before, now, tmp_path):
+    proven = recovered_numbers(tmp_path, wrap, before, now)
+    torch.testing.assert_close(proven, {key: wrap(now[key]) for key in proven}, rtol=0, atol=0)
+
+
+def test_numbers_that_cannot_be_confused_are_proven(tmp_path):
+    def numbers(step):
+        steps = dict.fromkeys(ADAM_STEPS, torch.tensor(float(step)))
+        return steps | {"tokens": torch.tensor(5e3 * step), "step": step, "lr": 1e-3, "eps": 1e-8}
+
+    assert recovered_numbers(tmp_path, lambda n: n, numbers(10), numbers(11)) == numbers(11)
+
+
 def test_no_permutation_of_a_real_run_is_called_proven(trained):
     rng = random.Random(0)
     states = [di.open(trained / f"step_{step}").state_dict(flat=True) for step in STEPS]
@@ -216,7 +257,8 @@ def test_no_permutation_of_a_real_run_is_called_proven(trained):
         for _ in range(30):
             order, moved = np.arange(len(keys)), rng.sample(range(len(keys)), rng.choice([2, 3]))
             order[moved] = moved[1:] + moved[:1]
-            proven = placing(found.numpy()[order], old.numpy(), order).proven
+            sides = (Items(s.numpy(), np.full(len(keys), "")) for s in (found[order], old))
+            proven = placing(*sides, order).proven
             assert not proven[moved].any() and (proven.any() or len(keys) == 3)
 
 

@@ -3,6 +3,8 @@
 Values are compared by their distance. Samples that are large enough are also compared by their
 direction, which survives a change of scale as in Adam's moments; and by their pattern, which says
 of each element whether it is above the median, so that one outlier cannot decide it.
+
+Closeness proves nothing of a few numbers: a counter or a loss often lands just where another was.
 """
 
 from __future__ import annotations
@@ -18,8 +20,10 @@ from dcp_inspect.check.examination import Mask
 from dcp_inspect.geometry.boxes import Ints
 
 Samples = NDArray[np.float64]
+Labels = NDArray[np.str_]
 
 PATTERN_ELEMENTS = 32
+TELLING_ELEMENTS = 8
 # The share of the next distance that an item's own may be, from this many different values on.
 _CLOSER = {0: 0.25, 8: 0.5, 24: 0.7}
 _ROUNDS = 3
@@ -43,26 +47,56 @@ class _Nearest(NamedTuple):
     claimant: Samples  # from the predecessor of its place to the nearest other item
 
 
-def placing(found: Samples, before: Samples, contents: Ints) -> Placing:
+class Items(NamedTuple):
+    """`small_types` has the type of each item too small to be recognised, and else is empty."""
+
+    samples: Samples
+    small_types: Labels
+
+    def at(self, places: Ints) -> Items:
+        return Items(self.samples[places], self.small_types[places])
+
+
+def placing(found: Items, before: Items, contents: Ints) -> Placing:
     """A row for each item. `before` goes on with the predecessors of the items that are lost.
 
     `contents` is equal for items with equal bytes, whose places it does not matter to tell apart.
     """
-    count = len(found)
+    count = len(contents)
     result = Placing(np.zeros(count, bool), np.full(count, -1))
     # A place that is settled is no longer a rival for the others.
     for _ in range(_ROUNDS):
         left = np.flatnonzero(~result.proven)
-        places = np.append(left, np.arange(count, len(before)))
+        places = np.append(left, np.arange(count, len(before.samples)))
         # Equal items in all the places that are left cannot be in the wrong ones.
         if len(set(contents[left].tolist())) <= 1 and (len(left) != 1 or len(places) == 1):
             return Placing(np.ones(count, bool), np.full(count, -1))
-        proven, belongs_at = _round(found[left], before[places], contents[left])
+        now, then = found.at(left), before.at(places)
+        proven, belongs_at = _round(now.samples, then.samples, contents[left])
+        proven &= ~_are_confusable(now, then)
         result.proven[left] = proven
         result.belongs_at[left] = np.where(belongs_at < 0, -1, places[belongs_at])
         if not proven.any():
             break
     return result
+
+
+def _are_confusable(found: Items, before: Items) -> Mask:
+    """Small items of one type are, unless all are equal or none has changed."""
+    confusable = np.zeros(len(found.samples), bool)
+    for small_type in set(found.small_types.tolist()) - {""}:
+        here = np.flatnonzero(found.small_types == small_type)
+        places = np.union1d(here, np.flatnonzero(before.small_types == small_type))
+        now, then = found.samples[here], before.samples[places]
+        if len(here) < len(places) or not ((now == now[0]).all() or (now == then).all()):
+            confusable[here] = ~(_in_majority(now) & _in_majority(then)[np.isin(places, here)])
+    return confusable
+
+
+def _in_majority(samples: Samples) -> Mask:
+    """Many that are equal, as an optimizer's steps are, show any other that comes among them."""
+    agrees: Mask = (samples == np.median(samples, axis=0)).all(axis=1)
+    return agrees & (agrees.sum() >= max(TELLING_ELEMENTS, len(samples) // 2 + 1))
 
 
 def _round(found: Samples, before: Samples, contents: Ints) -> Placing:

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dcp_inspect.check.examination import Examination, Mask
-from dcp_inspect.check.recovery.closeness import PATTERN_ELEMENTS, Samples, placing
+from dcp_inspect.check.recovery.closeness import (
+    PATTERN_ELEMENTS,
+    TELLING_ELEMENTS,
+    Items,
+    Samples,
+    placing,
+)
 from dcp_inspect.compare.numbers import NUMERIC, decode
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats.index_builder import Malformed, Pool
@@ -32,7 +38,7 @@ from dcp_inspect.wording import quoted, shape_text
 _CROWD = 4096
 _SAMPLED, _SAMPLED_IN_A_CROWD = 1024, 256
 _OBJECT_TYPES = (type(None), bool, int, float, str, dict)
-_PICKLE_BYTES = 2**16
+_PICKLE_BYTES, _TELLING_PICKLE_BYTES = 2**16, 64
 
 
 @dataclass
@@ -55,6 +61,7 @@ class _Sample(NamedTuple):
     kind: str  # a dtype, "an object", what else is there, or empty for a damaged item
     values: Samples | None = None  # None if the item cannot be read
     contents: Hashable = None
+    small_type: str = ""  # of an item that is too small to be recognised
 
 
 class _Probe(NamedTuple):
@@ -124,8 +131,8 @@ def _weigh_group(
     evidence: Evidence, before: Examination, samples: Mapping[int, Sequence[_Sample]]
 ) -> None:
     """Each row has the sample of its predecessor and, if it was found, its own."""
-    old = {row: s.values for row, (s, *_) in samples.items() if s.values is not None}
-    new = {row: s.values for row, (_, *own) in samples.items() for s in own if s.values is not None}
+    old = {row: s for row, (s, *_) in samples.items() if s.values is not None}
+    new = {row: s for row, (_, *own) in samples.items() for s in own if s.values is not None}
     evidence.unproven[[row for row in new if row not in old]] = True
     parts: dict[Hashable, list[int]] = {}
     for row in old:
@@ -137,9 +144,9 @@ def _weigh_group(
             continue
         places = here + [row for row in rows if row not in new]
         result = placing(
-            np.array([new[row] for row in here]),
-            np.array([old[row] for row in places]),
-            np.array([contents[samples[row][1].contents or row] for row in here]),
+            _items([new[row] for row in here]),
+            _items([old[row] for row in places]),
+            np.array([contents[new[row].contents or row] for row in here]),
         )
         evidence.unproven[here] |= ~result.proven
         moves = zip(here, result.belongs_at.tolist(), strict=True)
@@ -149,9 +156,13 @@ def _weigh_group(
     proven = len(new) - int(evidence.unproven[list(new)].sum())
     evidence.rivals += len(new)
     evidence.proven += proven
-    if any(len(values) >= PATTERN_ELEMENTS for values in new.values()):
+    if any(np.size(sample.values) >= PATTERN_ELEMENTS for sample in new.values()):
         evidence.large += len(new)
         evidence.large_proven += proven
+
+
+def _items(samples: Sequence[_Sample]) -> Items:
+    return Items(np.array([s.values for s in samples]), np.array([s.small_type for s in samples]))
 
 
 def _sample_all(unit: Unit[_Probe, Any], reading: Reading) -> Sequence[_Sample]:
@@ -181,7 +192,9 @@ def _of_tensor(stored: StoredItem, numel: int, reading: Reading) -> _Sample:
     numbers = decode(raw, shard.dtype) if shard.dtype in NUMERIC else raw
     values = np.nan_to_num(numbers.real.astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
     is_known = chunk.crc is not None or shard.is_whole
-    return _Sample(chunk.spec.dtype, values, (chunk.crc, raw.tobytes()) if is_known else None)
+    contents = (chunk.crc, raw.tobytes()) if is_known else None
+    is_small = len(values) < TELLING_ELEMENTS or (values == values[0]).all()
+    return _Sample(chunk.spec.dtype, values, contents, "tensor" if is_small else "")
 
 
 def _of_object(stored: StoredItem, reading: Reading) -> _Sample:
@@ -203,4 +216,5 @@ def _of_object(stored: StoredItem, reading: Reading) -> _Sample:
         codes, bins = np.frombuffer(pickled, np.uint8).astype(int), len(features) - 8
         pairs = np.bincount((codes[:-1] * 257 + codes[1:]) % bins, minlength=bins)
         features[7], features[8:] = log(1 + record.length), np.sqrt(pairs / max(1, pairs.sum()))
-    return _Sample(kind, features, contents)
+    small_type = type(value).__name__ if record.length < _TELLING_PICKLE_BYTES else ""
+    return _Sample(kind, features, contents, small_type)
