@@ -35,6 +35,9 @@ _NUMPY_START, _DEFLATED = b"\x93NUMPY", b"\x08\x00"
 _DIRECTORY_BYTES = 2**16
 _PIECE_OF_ANOTHER = re.compile(r"\.(distcp|safetensors|json|bin|ckpt|pkl|pth|pt)(?![a-z]|\.tar$).")
 _MODEL_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
+_MARKER = re.compile(r"_?(save_)?(done|finished|completed?|success|ready)(_?(rank_?)?\d+)?\.\w+")
+# Python's own .pth files list folders. An error page that a failed download saved does not.
+_PATH_LINE = re.compile(rb"|#.*|import .*|[\w:~-]*[./\\][\w./\\:~-]*")
 _NO_ARCHIVE = "it is no whole torch.save archive"
 
 
@@ -126,6 +129,8 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
     head = store.read(name, 0, signatures.POINTER_BYTES)
     if named and signatures.is_lfs_pointer(head):
         return Flawed("lfs-pointer", "")
+    if size == len(head) and _is_note(lower, head):
+        return "unknown"
     if named and not size:
         return _damaged("it is empty")
     if lower.endswith(".json"):
@@ -147,6 +152,13 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
     compressed = signatures.is_packed(head) and not head.startswith(b"PK")
     long_pickle = head.startswith(b"\x80") and size > BLOCK_BYTES
     return "unknown" if compressed or long_pickle else "torch"
+
+
+def _is_note(name: str, data: bytes) -> bool:
+    """An empty marker, or a list of paths. Any other empty or text file may be a failed write."""
+    if not data.strip():
+        return bool(_MARKER.fullmatch(name))
+    return name.endswith(".pth") and all(map(_PATH_LINE.fullmatch, data.splitlines()))
 
 
 def _json(data: bytes) -> _Verdict:

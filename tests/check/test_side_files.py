@@ -47,11 +47,19 @@ def test_a_lost_block_of_a_side_file_is_not_sealed(trainer, new, name, start):
         di.open(path).seal()
 
 
+@pytest.mark.parametrize("text", ["", "Forbidden", "Entry not found.", "<html>\n</html>\n"])
+def test_what_a_failed_download_leaves_is_no_note(step10, new, text):
+    (path := testing.copy(step10, new()) / "model_complete.pth").write_text(text)
+    assert the(check(path.parent, deep=True), "side-file-damaged")["file"] == path.name
+
+
 def test_other_files_are_listed_and_are_no_faults(trainer, new):
     path = testing.copy(trainer, new())
     (path / "log.json").write_text('{"step": 1}\n{"step": 2}\n')
     others = {
         "notes.txt": b"",
+        "done.pt": b"",
+        "paths.pth": b"# for the job\n/opt/code\n../lib\nimport hooks\n",
         "tokens.bin": bytes(5000),
         "optimizer.pt.part": (path / "optimizer.pt").read_bytes()[:999],
     }
