@@ -1,6 +1,5 @@
 """Is a checkpoint intact and, if not, what exactly is lost?"""
 
-from dcp_inspect.check.examination import Casualty
-from dcp_inspect.check.run import Diagnosis, examine
+from dcp_inspect.check.run import examine
 
-__all__ = ["Casualty", "Diagnosis", "examine"]
+__all__ = ["examine"]

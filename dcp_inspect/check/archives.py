@@ -7,13 +7,13 @@ from concurrent.futures import Executor
 import numpy as np
 
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name, only
+from dcp_inspect.check.sums import summed
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.index import UNKNOWN, Embedded, Storage
 from dcp_inspect.formats.torchzip.archive import Archive, promised_crc
 from dcp_inspect.formats.torchzip.saved_file import whole_file
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.progress import progress
-from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.storage.checksums import Span
 from dcp_inspect.storage.store import Store, files_kept_open
 from dcp_inspect.tasks import run_tasks
 from dcp_inspect.wording import counted
@@ -49,8 +49,7 @@ def check_archives(exam: Examination, executor: Executor | None) -> None:
                 if type(storage) is Storage and storage.crc is not None:
                     recorded[span := Span(name, storage.start, storage.length)] = storage.crc
                     users.setdefault(span, []).append(row)
-    with progress("Checking", sum(span.length for span in recorded)) as advance:
-        crcs = span_crcs(store, list(recorded), executor, advance)
+    crcs = summed(store, list(recorded), "Checking", executor)
     wrong: dict[str, list[Span]] = {}
     for (span, expected), crc in zip(recorded.items(), crcs, strict=True):
         if crc != expected:

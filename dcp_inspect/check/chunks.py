@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.check.examination import Casualty, Examination, Fault, file_name, place
+from dcp_inspect.check.examination import Casualty, Examination, Fault, file_name
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
 from dcp_inspect.wording import counted, quoted, region, shape_text
@@ -112,7 +112,7 @@ def _check_storage_entries(exam: Examination) -> None:
             continue
         for of_key in np.split(rows, np.flatnonzero(np.diff(exam.key_of_row[rows])) + 1):
             first = exam.casualty(of_key.item(0))
-            what = f"The metadata {problem.format(place(*first[:3]))}."
+            what = f"The metadata {problem.format(first.place)}."
             exam.add(Fault(code, what, _BAD_METADATA, key=first.key, rows=of_key))
 
 

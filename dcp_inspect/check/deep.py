@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from itertools import chain
@@ -20,23 +19,22 @@ from dcp_inspect.check.examination import (
     only,
     place,
 )
+from dcp_inspect.check.foreign_files import foreign_files
 from dcp_inspect.check.items import (
     WRONG_CRC,
     Flawed,
     Inspected,
     Sound,
     inspect_item,
-    is_misplaced,
     odd_copies,
 )
-from dcp_inspect.check.seal_file import sample_crc
+from dcp_inspect.check.sums import summed
 from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.progress import progress
-from dcp_inspect.storage.checksums import Span, span_crcs
+from dcp_inspect.storage.checksums import Span
 from dcp_inspect.values.prefetch import PREFETCHED_BYTES
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.scanning import Unit, scan
@@ -44,9 +42,6 @@ from dcp_inspect.wording import counted, quoted, rank_list, some
 
 _MAYBE_FOREIGN = "If the file is from another rank or save, its other items are wrong too."
 _SEPARATE_ITEMS = 8
-_SEAM = re.compile(b"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)
-_EDGE_BYTES = 2**16
-_WITNESSES = 8
 
 
 class _Answers:
@@ -93,15 +88,12 @@ def inspected(
         for unit, answer in answers:
             if isinstance(answer, Sound) and answer.promised != UNKNOWN:
                 item = unit.inputs[0].stored.item
-                large.append((unit.detail, answer, Span(str(item.file), *item[3:5])))
+                span = Span(str(item.file), item.file_offset, item.file_length)
+                large.append((unit.detail, answer, span))
             else:
-                yield (
-                    unit.detail,
-                    Flawed.of(answer) if isinstance(answer, CheckpointError) else answer,
-                )
-    spans = [span for *_, span in large]
-    with progress("Summing", sum(span.length for span in spans)) as advance:
-        crcs = span_crcs(reader.store, spans, executor, advance)
+                verdict = Flawed.of(answer) if isinstance(answer, CheckpointError) else answer
+                yield unit.detail, verdict
+    crcs = summed(reader.store, [span for *_, span in large], "Summing", executor)
     for (number, sound, _), crc in zip(large, crcs, strict=True):
         wrong = Flawed("checksum-mismatch", WRONG_CRC)
         yield number, sound._replace(crc=crc) if crc == sound.promised else wrong
@@ -171,7 +163,9 @@ def _judge_other_dtypes(found: _Answers) -> None:
     for key in exam.keys_of(np.fromiter(others, np.int64)):
         tensor = exam.index.tensors[key]
         rows = (tensor.first_row + np.flatnonzero(passed[tensor.rows])).tolist()
-        for row in filter(others.get, rows) if len({*map(others.get, rows)}) > 1 else ():
+        if len({others.get(row) for row in rows}) <= 1:
+            continue
+        for row in filter(others.get, rows):
             reason = f"it holds {others.pop(row)}, but the metadata declares {tensor.dtype}"
             found.note_flaw(row, Flawed("item-mismatch", reason))
 
@@ -204,82 +198,32 @@ def _report_flaws(found: _Answers) -> None:
             misfits.setdefault(names[file], []).extend(rows)
     for row in found.other_dtypes:
         misfits.setdefault(names[exam.index.file[row]], []).append(row)
-    foreign = _foreign_files(exam, misfits)
+    foreign = foreign_files(exam, misfits)
     for name in (name for name in misfits if name in foreign):
         what = (
             f"The items in {file_name(name)} are not what the metadata describes, though it has "
             "the right size: it is from another rank or another save."
         )
-        rows_of_file = exam.sound(exam.file_rows[name])
-        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows_of_file))
+        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=exam.sound_in(name)))
     for (file, code), rows in found.flaws.items():
         if (name := names[file]) in foreign:
             continue
-        groups: Iterable[list[int]] = [rows] if len(rows) > _SEPARATE_ITEMS else ([r] for r in rows)
-        for group in groups:
-            item = exam.item(group[0])
-            named = place(item.key, item.offsets, item.sizes)
-            state = "not what the metadata describes" if code == "item-mismatch" else "damaged"
-            what = (
-                f"{named} in {file_name(name)} is {state}"
-                if len(group) == 1
-                else f"{len(group):,} items in {file_name(name)} are {state}. The first is {named}"
-            )
-            key = item.key if len(group) == 1 else None
-            what = f"{what}: {found.reasons[group[0]]}."
-            fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
-            exam.add(Fault(code, what, fix, key=key, file=name, rows=np.array(group)))
+        for group in [rows] if len(rows) > _SEPARATE_ITEMS else [[row] for row in rows]:
+            exam.add(_flawed_items(found, name, code, group))
 
 
-def _foreign_files(exam: Examination, misfits: Mapping[str, Sequence[int]]) -> set[str]:
-    """Tell a file of another rank or save, which has the right size, from one with damaged items.
-
-    Damage costs only the items that it hits. In a foreign file, those that fit are wrong too.
-    `misfits` has each file's rows that hold no archive of the declared form.
-    """
-    witnesses = {
-        name: [exam.item(row) for row in sorted(rows)[:_WITNESSES]]
-        for name, rows in misfits.items()
-    }
-    return {
-        name
-        for name, items in witnesses.items()
-        if any(_has_seam(exam, item) for item in items) or _is_anothers(exam, items, witnesses)
-    }
-
-
-def _has_seam(exam: Examination, item: Item) -> bool:
-    """Whether one archive ends and the next begins inside the item's range."""
-    length = min(item.file_length, _EDGE_BYTES)
-    starts = {item.file_offset, item.file_offset + item.file_length - length}
-    edges = exam.store.read_ranges(str(item.file), [(start, length) for start in starts])
-    return any(map(_SEAM.search, edges))
-
-
-def _is_anothers(exam: Examination, items: list[Item], misfits: Mapping[str, object]) -> bool:
-    """Whether these are the items of a file that was swapped with this one, or copied over it."""
-    name = str(items[0].file)
-    size = exam.listing[name].size
-    for other, rows in exam.file_rows.items():
-        if other == name or other not in exam.listing or exam.listing[other].size != size:
-            continue
-        starts = exam.index.file_offset[rows]
-        places = starts.searchsorted([item.file_offset for item in items]).clip(max=len(rows) - 1)
-        theirs = [exam.item(row)._replace(file=name) for row in rows[places].tolist()]
-        if all(map(_differ_in_form_alone, items, theirs)):
-            related = other in misfits or _are_alike(exam, name, other, size)
-            if related and not any(is_misplaced(exam.store, item) for item in theirs):
-                return True
-    return False
-
-
-def _differ_in_form_alone(one: Item, other: Item) -> bool:
-    same_bytes = (one.file_offset, one.file_length) == (other.file_offset, other.file_length)
-    return same_bytes and (one.sizes, one.dtype) != (other.sizes, other.dtype)
-
-
-def _are_alike(exam: Examination, name: str, other: str, size: int) -> bool:
-    return sample_crc(exam.store, name, size) == sample_crc(exam.store, other, size)
+def _flawed_items(found: _Answers, name: str, code: str, rows: list[int]) -> Fault:
+    item = found.exam.item(rows[0])
+    named = place(item.key, item.offsets, item.sizes)
+    state = "not what the metadata describes" if code == "item-mismatch" else "damaged"
+    if len(rows) == 1:
+        what = f"{named} in {file_name(name)} is {state}"
+    else:
+        what = f"{len(rows):,} items in {file_name(name)} are {state}. The first is {named}"
+    what = f"{what}: {found.reasons[rows[0]]}."
+    fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
+    key = item.key if len(rows) == 1 else None
+    return Fault(code, what, fix, key=key, file=name, rows=np.array(rows))
 
 
 def _report_unreadable(found: _Answers) -> None:

@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from dcp_inspect.check.examination import Casualty, Examination, Fault
+from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask
 from dcp_inspect.errors import UNREADABLE
 from dcp_inspect.values.reader import Origin, Reader
 from dcp_inspect.wording import counted, some
+
+_Users = dict[str, list[tuple[str, Origin]]]
+"""By a source's key, the edit's keys that are made from it."""
 
 # These are about how a folder loads with stock torch, which an edit does not go through.
 _CURED = ("rank-local-save", "unreferenced-files")
@@ -23,7 +26,7 @@ def examine_edit(
 ) -> Examination:
     """A fault of a source is an error here only if the edit reads what it damaged."""
     exam = Examination(reader)
-    users: dict[Reader, dict[str, list[tuple[str, Origin]]]] = {}
+    users: dict[Reader, _Users] = {}
     for key, origins in made_from.items():
         for origin in origins:
             users.setdefault(origin.reader, {}).setdefault(origin.key, []).append((key, origin))
@@ -33,18 +36,7 @@ def examine_edit(
         own = examine(source)
         lost = own.lost()
         for fault in own.faults:
-            # A rank's own copy counts where it was asked for, whatever other copies survive.
-            casualties = [(own.casualty(row), lost[row]) for row in fault.rows.tolist()]
-            hit = {
-                key
-                for casualty, is_lost in (*casualties, *((one, True) for one in fault.regions))
-                for key, origin in used.get(casualty.key, ())
-                if is_lost or (origin.rank is not None and origin.rank == casualty.rank)
-                if _reads(reader, key, source, casualty)
-            }
-            is_global = fault.severity == "error" and fault.file in source.index.metadata_files
-            if is_global and fault.file not in source.index.unreadable_files:
-                hit = {key for of_key in used.values() for key, _ in of_key}
+            hit = _keys_hit(reader, own, fault, lost, used)
             is_of_others = fault.key is not None and fault.key not in used
             if hit or (fault.severity != "error" and fault.code not in _CURED and not is_of_others):
                 exam.add(_passed_on(exam, fault, source, hit))
@@ -68,6 +60,23 @@ def examine_edit(
     return exam
 
 
+def _keys_hit(reader: Reader, own: Examination, fault: Fault, lost: Mask, used: _Users) -> set[str]:
+    """The edit's keys that read what this fault of a source has damaged."""
+    is_in_metadata = fault.severity == "error" and fault.file in own.index.metadata_files
+    if is_in_metadata and fault.file not in own.index.unreadable_files:
+        return {key for of_key in used.values() for key, _ in of_key}
+    casualties = [(own.casualty(row), lost[row]) for row in fault.rows.tolist()]
+    casualties += [(region, True) for region in fault.regions]
+    return {
+        key
+        for casualty, is_lost in casualties
+        for key, origin in used.get(casualty.key, ())
+        # A rank's own copy counts where it was asked for, whatever other copies survive.
+        if is_lost or (origin.rank is not None and origin.rank == casualty.rank)
+        if _reads(reader, key, own.reader, casualty)
+    }
+
+
 def _reads(reader: Reader, key: str, source: Reader, casualty: Casualty) -> bool:
     if casualty.offsets is None or key in reader.index.objects:
         return True
@@ -80,6 +89,6 @@ def _reads(reader: Reader, key: str, source: Reader, casualty: Casualty) -> bool
 
 
 def _passed_on(exam: Examination, fault: Fault, source: Reader, hit: set[str]) -> Fault:
-    rows = np.flatnonzero(np.array([key in hit for key in exam.row_keys], bool)[exam.key_of_row])
+    rows = np.flatnonzero(exam.holds(hit))
     what = f"In {source.store.quoted()}: {fault.what}"
     return replace(fault, what=what, key=None, rows=rows, regions=())

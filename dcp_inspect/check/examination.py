@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Collection, Container, Iterator
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.errors import DamageError
-from dcp_inspect.findings import Finding, Severity
+from dcp_inspect.findings import Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Item
 from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import counted, quoted, rank_list, region, some
+from dcp_inspect.wording import quoted, region
 
 Mask = NDArray[np.bool_]
 T = TypeVar("T")
@@ -26,11 +25,10 @@ T = TypeVar("T")
 SEPARATE_FINDINGS = 16
 """More faults of one code than this become one finding."""
 
-NAMED_CASUALTIES = 8
 RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
-LFS_PULL = "Run `git lfs pull` in the clone."
+_LFS_PULL = "Run `git lfs pull` in the clone."
 _RECOVER = "Copy it from where it was saved or, if it was never written, use recover(path)."
-_CURES = {"lfs-pointer": LFS_PULL, "metadata-missing": _RECOVER, "metadata-unfinished": _RECOVER}
+_CURES = {"lfs-pointer": _LFS_PULL, "metadata-missing": _RECOVER, "metadata-unfinished": _RECOVER}
 
 
 class Casualty(NamedTuple):
@@ -42,6 +40,10 @@ class Casualty(NamedTuple):
     code: str
     file: str | None = None
     rank: int | None = None
+
+    @property
+    def place(self) -> str:
+        return place(self.key, self.offsets, self.sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,13 @@ class Examination:
 
     def rows_in(self, file: str) -> Ints:
         return self.file_rows.get(file, np.empty(0, np.int64))
+
+    def sound_in(self, file: str) -> Ints:
+        return self.sound(self.rows_in(file))
+
+    def holds(self, keys: Container[str]) -> Mask:
+        """Which rows belong to these keys."""
+        return np.array([key in keys for key in self.row_keys], bool)[self.key_of_row]
 
     def key(self, row: int) -> str:
         key: str = self.row_keys[self.key_of_row.item(row)]
@@ -188,67 +197,10 @@ def file_name(name: str) -> str:
     return quoted(name) + ("" if rank is None else f" (rank {rank})")
 
 
+def lfs_pointer(name: str, **losses: Any) -> Fault:
+    what = f"{file_name(name)} is a Git LFS pointer, not the file itself."
+    return Fault("lfs-pointer", what, _LFS_PULL, file=name, **losses)
+
+
 def place(key: str, offsets: tuple[int, ...] | None, sizes: tuple[int, ...] | None) -> str:
     return quoted(key) + (f" {region(offsets, sizes)}" if offsets and sizes else "")
-
-
-def findings(exam: Examination) -> tuple[Finding, ...]:
-    lost = exam.lost()
-    keys = len(exam.index.keys) + len(exam.index.lost_keys)
-    intact = len(exam.whole_keys())
-    remains = f"{intact:,} of {counted(keys, 'key')} {'is' if intact == 1 else 'are'} still whole."
-    return tuple(_finding(exam, fault, lost, remains) for fault in _grouped(exam.faults))
-
-
-def _grouped(faults: list[Fault]) -> Iterator[Fault]:
-    by_code: dict[tuple[str, str], list[Fault]] = {}
-    for fault in faults:
-        by_code.setdefault((fault.code, fault.severity), []).append(fault)
-    for alike in by_code.values():
-        yield from alike if len(alike) <= SEPARATE_FINDINGS else [_merged(alike)]
-
-
-def _merged(faults: list[Fault]) -> Fault:
-    files = dict.fromkeys(fault.file for fault in faults if fault.file)
-    ranks = {rank for rank in map(writing_rank, files) if rank is not None}
-    keys = dict.fromkeys(fault.key for fault in faults if fault.key)
-    where = some(files or keys, 3) + (f", of {rank_list(ranks)}" if ranks else "")
-    return replace(
-        faults[0],
-        what=f"{len(faults):,} faults of this kind, in {where}. The first: {faults[0].what}",
-        key=only(keys) if all(fault.key for fault in faults) else None,
-        file=only(files),
-        rank=None,
-        rows=np.concatenate([fault.rows for fault in faults]),
-        regions=tuple(chain.from_iterable(fault.regions for fault in faults)),
-    )
-
-
-def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Finding:
-    rows = np.sort(fault.rows[lost[fault.rows]])
-    count = len(rows) + len(fault.regions)
-    casualties = chain(map(exam.casualty, rows[:NAMED_CASUALTIES].tolist()), fault.regions)
-    named = list(islice(casualties, NAMED_CASUALTIES))
-    sentences = [fault.what]
-    if count and not (count == 1 and place(*named[0][:3]) in fault.what):
-        sentences.append(_losses(named, count))
-    if copied := int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum()):
-        sentences.append(f"Another file has a copy of {counted(copied, 'affected item')}.")
-    if count or len(fault.rows):
-        sentences.append(remains)
-    key = fault.key or only({*exam.keys_of(rows), *(casualty.key for casualty in fault.regions)})
-    rank = writing_rank(fault.file) if fault.rank is None and fault.file else fault.rank
-    message = " ".join(sentences)
-    return CODES.finding(
-        fault.code, message, fault.fix, key, fault.file, rank, severity=fault.severity
-    )
-
-
-def _losses(named: list[Casualty], count: int) -> str:
-    listed = ", ".join(place(*casualty[:3]) for casualty in named)
-    more = (
-        f" and {count - len(named):,} more, listed among the casualties"
-        if count > len(named)
-        else ""
-    )
-    return f"Lost: {listed}{more}."

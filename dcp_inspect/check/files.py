@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.check.examination import (
-    LFS_PULL,
     RESTORE,
     SEPARATE_FINDINGS,
     Examination,
     Fault,
     file_name,
+    lfs_pointer,
     only,
 )
 from dcp_inspect.check.items import is_misplaced
@@ -133,7 +133,7 @@ def _blob_end(exam: Examination, name: str, rows: Ints, may_read: bool) -> int:
 
 def _look_into(suspect: _Suspect) -> str:
     """The finding code for a file of the wrong size."""
-    store, name, size = suspect[:3]
+    store, name, size = suspect.store, suspect.name, suspect.size
     if 0 < size <= POINTER_BYTES and is_lfs_pointer(store.read(name, 0, size)):
         return "lfs-pointer"
     if any(is_misplaced(store, item) for item in suspect.items):
@@ -165,11 +165,10 @@ def _strays(exam: Examination, suspects: list[_Suspect], codes: list[str]) -> se
 
 
 def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
-    name, size, needed = suspect[1:4]
-    rows, named = exam.sound(exam.file_rows[name]), file_name(name)
+    name, size, needed = suspect.name, suspect.size, suspect.needed
+    rows, named = exam.sound_in(name), file_name(name)
     if code == "lfs-pointer":
-        what = f"{named} is a Git LFS pointer, not the file itself."
-        exam.add(Fault(code, what, LFS_PULL, file=name, rows=rows))
+        exam.add(lfs_pointer(name, rows=rows))
     elif code == "item-mismatch":
         what = (
             f"The items in {named} are not what the metadata describes, and it has {size:,} bytes "
@@ -197,10 +196,9 @@ def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
 
 def _ends_in_empty_blob(suspect: _Suspect) -> bool:
     """SerializationFormat.SAFETENSORS appends a blob also to a file that has only objects."""
-    store, name, size, needed = suspect[:4]
-    tail = store.read(name, needed, _EMPTY_BLOB_BYTES)
-    is_all_header = size - needed == len(tail) == 8 + int.from_bytes(tail[:8], "little")
-    return is_all_header and tail[8:9] == b"{"
+    tail = suspect.store.read(suspect.name, suspect.needed, _EMPTY_BLOB_BYTES)
+    header_bytes = 8 + int.from_bytes(tail[:8], "little")
+    return suspect.size - suspect.needed == len(tail) == header_bytes and tail[8:9] == b"{"
 
 
 def _has_unindexed_items(exam: Examination, name: str) -> bool:

@@ -44,9 +44,11 @@ def _report_unreadable(exam: Examination) -> None:
         )
         if name in index.unreadable_files:
             keys += keys_of_unknown_extent(exam, name)
-        rank = names.writing_rank(name)
-        regions = tuple(Casualty(key, None, None, error.code, name, rank) for key in keys)
-        exam.add(Fault.of(error, name, regions=regions))
+        exam.add(Fault.of(error, name, regions=lost_with_file(keys, error.code, name)))
+
+
+def lost_with_file(keys: list[str], code: str, name: str) -> tuple[Casualty, ...]:
+    return tuple(Casualty(key, None, None, code, name, names.writing_rank(name)) for key in keys)
 
 
 def keys_of_unknown_extent(exam: Examination, lost: str) -> list[str]:

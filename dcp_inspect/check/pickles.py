@@ -49,7 +49,8 @@ def _check_names(exam: Examination, file: str | None) -> None:
     index, unknown = exam.index, []
     for name in sorted(index.classes - KNOWN_NAMES):
         if (meant := near_miss(name, KNOWN_NAMES)) is None:
-            unknown += [name] * name.startswith("torch.")
+            if name.startswith("torch."):
+                unknown.append(name)
             continue
         what = f"The metadata is damaged: it has {quoted(name)} for '{meant}'."
         if meant.removeprefix("torch.") not in dtypes.NAMES:

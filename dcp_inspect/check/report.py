@@ -9,8 +9,9 @@ from itertools import islice
 from typing import Any
 
 from dcp_inspect.check.codes import CODES
-from dcp_inspect.check.examination import NAMED_CASUALTIES, Casualty, Fault
-from dcp_inspect.check.run import Diagnosis, examine, examine_to_seal
+from dcp_inspect.check.diagnosis import NAMED_CASUALTIES, Diagnosis
+from dcp_inspect.check.examination import Casualty, Fault
+from dcp_inspect.check.run import examine, examine_to_seal
 from dcp_inspect.check.seal_file import NAME, require_writable, write_seal
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table

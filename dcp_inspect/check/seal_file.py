@@ -17,7 +17,6 @@ import numpy as np
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError, UsageError
 from dcp_inspect.formats.index_builder import BAD_JSON
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import LocalStore, Store, stays_inside
 from dcp_inspect.wording import printable
 
@@ -30,7 +29,6 @@ ROLES = ("metadata", "data", "side")
 
 _PACKAGE = Path(__file__).parents[1]
 _PART = np.dtype([("end", "<i8"), ("crc", "<u4")])
-_WINDOWS, _WINDOW_BYTES = 16, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +49,6 @@ class SealedFile:
 class Seal:
     save_id: str | None
     files: Mapping[str, SealedFile]
-
-
-def sample_crc(store: Store, name: str, size: int) -> int:
-    """The CRC-32 of windows spread evenly over a file, or of all of a small one."""
-    if size <= _WINDOWS * _WINDOW_BYTES:
-        return crc32(store.read(name, 0, size))
-    starts = ((size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS))
-    return crc32(b"".join(store.read_ranges(name, [(at, _WINDOW_BYTES) for at in starts])))
 
 
 def encode(seal: Seal) -> bytes:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
 
 from dcp_inspect import limits
-from dcp_inspect.check.examination import RESTORE, Casualty, Examination, Fault, Mask, file_name
-from dcp_inspect.check.metadata_files import keys_of_unknown_extent
-from dcp_inspect.check.seal_file import NAME, Seal, SealedFile, decode, sample_crc
+from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name
+from dcp_inspect.check.metadata_files import keys_of_unknown_extent, lost_with_file
+from dcp_inspect.check.seal_file import NAME, Seal, SealedFile, decode
 from dcp_inspect.check.side_files import sealed_side_files
+from dcp_inspect.check.sums import sample_crcs, summed
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import UNKNOWN
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.progress import progress
-from dcp_inspect.storage.checksums import Span, span_crcs
-from dcp_inspect.storage.store import Store
-from dcp_inspect.tasks import run_tasks
+from dcp_inspect.storage.checksums import Span
 from dcp_inspect.wording import quoted, some
 
 _FRAMEWORK_FILES = ("common.pt", "meta.pt", "metadata.json")
@@ -36,7 +34,7 @@ def take_seal(exam: Examination, executor: Executor | None) -> Seal:
     roles |= {name: "data" for name in index.file_names if name in listing}
     roles |= dict.fromkeys(index.metadata_files, "metadata")
     cuts = {name: _cuts(exam, name) for name in roles}
-    crcs, samples = _part_crcs(exam, cuts, executor), _samples(exam, roles)
+    crcs, samples = _part_crcs(exam, cuts, executor), sample_crcs(exam, roles)
     files = {n: SealedFile(role, samples[n], cuts[n], crcs[n]) for n, role in roles.items()}
     return Seal(_save_id(exam), files)
 
@@ -98,7 +96,7 @@ def _compare(
     fitting = [n for n, file in files.items() if n in listing and listing[n].size == file.size]
     told = {fault.file for fault in exam.faults if fault.severity == "error"}
     told |= {name for name, rows in exam.file_rows.items() if exam.damaged[rows].any()}
-    changed = {name: _all_rows(exam, name) for name in {*files} - {*fitting} - told}
+    changed = {name: exam.sound_in(name) for name in {*files} - {*fitting} - told}
     if every_byte:
         # What is left of a truncated file may be the start of another save's.
         cuts = {
@@ -111,9 +109,9 @@ def _compare(
             if wrong.any() and (name in exam.file_rows or name not in told):
                 changed[name] = _rows_in_parts(exam, name, cuts[name], wrong)
     elif not exam.store.is_remote:
-        samples = _samples(exam, (name for name in fitting if name not in told))
-        changed |= {n: _all_rows(exam, n) for n in samples if samples[n] != files[n].sample}
-    samples = _samples(exam, (name for name in changed if name in listing))
+        samples = sample_crcs(exam, (name for name in fitting if name not in told))
+        changed |= {n: exam.sound_in(n) for n in samples if samples[n] != files[n].sample}
+    samples = sample_crcs(exam, (name for name in changed if name in listing))
     owners = {(file.size, file.sample): name for name, file in seal.files.items()}
     faults = [
         _mismatch(exam, name, files[name], changed[name], owners, samples.get(name))
@@ -126,7 +124,7 @@ def _compare(
 def _remnants(exam: Examination, files: Mapping[str, SealedFile]) -> list[str]:
     """Files of another size than was sealed, in which some items still seem sound."""
     resized = (n for n, info in exam.listing.items() if n in files and info.size != files[n].size)
-    return [name for name in resized if len(_all_rows(exam, name))]
+    return [name for name in resized if len(exam.sound_in(name))]
 
 
 def _mismatch(
@@ -150,8 +148,7 @@ def _mismatch(
         )
     needed = sealed.role != "side" or name in _FRAMEWORK_FILES
     cut_short = keys_of_unknown_extent(exam, name) if sample is None else []
-    rank = names.writing_rank(name)
-    regions = tuple(Casualty(key, None, None, "seal-mismatch", name, rank) for key in cut_short)
+    regions = lost_with_file(cut_short, "seal-mismatch", name)
     severity: Severity = "error" if needed else "warning"
     return Fault(
         "seal-mismatch", what, fix, instead=severity, file=name, rows=rows, regions=regions
@@ -167,7 +164,7 @@ def _unsealed(exam: Examination, seal: Seal) -> list[Fault]:
     what = "{} was no part of the checkpoint when it was sealed."
     fix = f"Take it out of the folder. {_RESEAL}"
     return [
-        Fault("seal-mismatch", what.format(file_name(n)), fix, file=n, rows=_all_rows(exam, n))
+        Fault("seal-mismatch", what.format(file_name(n)), fix, file=n, rows=exam.sound_in(n))
         for n in added
     ]
 
@@ -181,16 +178,12 @@ def _rewritten_without_an_id(exam: Examination, seal: Seal, faults: list[Fault])
     times = [info.modified or 0 if info else 0 for info in data.values()]
     in_order = (exam.listing[NAME].modified or 0) < min(times) and max(times) <= max(metadata)
     sealed_samples = {file.sample for file in seal.files.values()}
-    return in_order and sealed_samples.isdisjoint(_samples(exam, data).values())
+    return in_order and sealed_samples.isdisjoint(sample_crcs(exam, data).values())
 
 
 def _save_id(exam: Examination) -> str | None:
     save_id = exam.index.attributes.get("save_id")
     return save_id if isinstance(save_id, str) else None
-
-
-def _all_rows(exam: Examination, name: str) -> Ints:
-    return exam.sound(exam.rows_in(name))
 
 
 def _extents(exam: Examination, rows: Ints) -> tuple[Ints, Ints]:
@@ -199,13 +192,13 @@ def _extents(exam: Examination, rows: Ints) -> tuple[Ints, Ints]:
 
 def _cuts(exam: Examination, name: str) -> Ints:
     size = exam.listing[name].size
-    edges = np.unique(np.concatenate([*_extents(exam, _all_rows(exam, name)), [size]]))
+    edges = np.unique(np.concatenate([*_extents(exam, exam.sound_in(name)), [size]]))
     return edges[(edges > 0) & (edges <= size)]
 
 
 def _rows_in_parts(exam: Examination, name: str, ends: Ints, chosen: Mask) -> Ints:
     """The sound rows in the chosen parts. A change outside all items may affect any of them."""
-    rows = _all_rows(exam, name)
+    rows = exam.sound_in(name)
     if exam.index.dialect.files_are_archives:  # whose items overlap, and share one description
         return rows
     parts = np.searchsorted(ends, exam.start[rows], "right").clip(max=len(ends) - 1)
@@ -232,19 +225,7 @@ def _part_crcs(
             unread.append(
                 (part, Span(name, starts.item(part), ends.item(part) - starts.item(part)))
             )
-    spans = [span for _, span in unread]
-    with progress("Summing", sum(span.length for span in spans)) as advance:
-        sums = span_crcs(exam.store, spans, executor, advance)
+    sums = summed(exam.store, [span for _, span in unread], "Summing", executor)
     for (part, span), crc in zip(unread, sums, strict=True):
         crcs[span.file][part] = crc
     return crcs
-
-
-def _samples(exam: Examination, files: Iterable[str]) -> dict[str, int]:
-    tasks = [(exam.store, name, exam.listing[name].size) for name in files]
-    answers = run_tasks(_sample, tasks, lambda _: 0)
-    return {name: crc for (_, name, _), crc in zip(tasks, answers, strict=True)}
-
-
-def _sample(task: tuple[Store, str, int]) -> int:
-    return sample_crc(*task)

@@ -11,7 +11,7 @@ from typing import Literal
 
 from dcp_inspect import limits
 from dcp_inspect.check.deep import inspected
-from dcp_inspect.check.examination import LFS_PULL, RESTORE, Examination, Fault
+from dcp_inspect.check.examination import RESTORE, Examination, Fault, lfs_pointer
 from dcp_inspect.check.items import Flawed, Sound
 from dcp_inspect.check.seal_file import NAME as SEAL
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError
@@ -57,8 +57,7 @@ def check_side_files(exam: Examination, executor: Executor | None) -> None:
     verdicts |= {f"../{name}": verdict for name, verdict in _of_the_step(exam, executor).items()}
     for name, flaw in verdicts.items():
         if isinstance(flaw, Flawed) and flaw.code == "lfs-pointer":
-            what = f"{quoted(name)} is a Git LFS pointer, not the file itself."
-            exam.add(Fault("lfs-pointer", what, LFS_PULL, file=name))
+            exam.add(lfs_pointer(name))
         elif isinstance(flaw, Flawed):
             what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
             exam.add(Fault("side-file-damaged", what, RESTORE, file=name))

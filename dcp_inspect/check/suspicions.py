@@ -36,7 +36,10 @@ _SETTINGS = re.compile(r"(^|[./])(args|cfg|configs?|hparams|hyper_parameters|par
 def suspect_killed_overwrite(exam: Examination) -> None:
     listing = exam.listing
     if exam.index.metadata_files != (names.METADATA,):
-        _suspect_two_saves(exam)
+        # Where each rank writes for itself, no file marks the end of a save.
+        own = (*exam.file_rows, *exam.index.metadata_files)
+        of_ranks = [name for name in own if names.writing_rank(name) is not None]
+        _suspect_two_bursts(exam, _dated(exam, of_ranks))
         return
     if names.METADATA not in listing:
         return
@@ -47,30 +50,28 @@ def suspect_killed_overwrite(exam: Examination) -> None:
         )
         exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=unfinished))
     dated = _dated(exam, (*exam.file_rows, names.METADATA))
-    if names.METADATA in dated and (found := written_after_a_pause(dated)):
-        newer, pause = found
-        what = (
-            f"{counted(len(newer), 'data file')} ({some(newer, 3)}{_of_ranks(newer)}) changed "
-            f"{_duration(pause)} after `.metadata` and the other {len(dated) - 1 - len(newer):,}, "
-            "though a save writes `.metadata` last. Unless you restored them from a copy, a save "
-            "over this checkpoint was probably killed, and it is now a mix of two steps."
-        )
-        exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=only(newer)))
+    if names.METADATA in dated:
+        _suspect_two_bursts(exam, dated)
 
 
-def _suspect_two_saves(exam: Examination) -> None:
-    """Where each rank writes for itself, no file marks the end of a save."""
-    own = (*exam.file_rows, *exam.index.metadata_files)
-    dated = _dated(exam, [name for name in own if names.writing_rank(name) is not None])
-    if found := written_after_a_pause(dated):
-        newer, pause = found
-        what = (
-            f"{counted(len(newer), 'file')} ({some(newer, 3)}{_of_ranks(newer)}) changed "
-            f"{_duration(pause)} after the other {len(dated) - len(newer):,}. Unless you copied "
-            "them here later, a save over this checkpoint was probably killed, and it is now a mix "
-            "of two steps."
+def _suspect_two_bursts(exam: Examination, dated: Mapping[str, tuple[float, int]]) -> None:
+    if not (found := written_after_a_pause(dated)):
+        return
+    newer, pause = found
+    noun, unless = "file", "copied them here later"
+    older = f"the other {len(dated) - len(newer):,}"
+    if names.METADATA in dated:
+        noun, unless = "data file", "restored them from a copy"
+        older = (
+            f"`.metadata` and the other {len(dated) - 1 - len(newer):,}, though a save writes "
+            "`.metadata` last"
         )
-        exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=only(newer)))
+    what = (
+        f"{counted(len(newer), noun)} ({some(newer, 3)}{_of_ranks(newer)}) changed "
+        f"{_duration(pause)} after {older}. Unless you {unless}, a save over this checkpoint was "
+        "probably killed, and it is now a mix of two steps."
+    )
+    exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=only(newer)))
 
 
 def _dated(exam: Examination, files: Iterable[str]) -> dict[str, tuple[float, int]]:

@@ -69,8 +69,7 @@ def index_like(
     unproven = {key: why for key, why in doubts.items() if key not in withheld}
     transforms = Pool(*index.transform_sets)
     if withheld:
-        is_withheld = np.array([key in withheld for key in now.row_keys])[now.key_of_row]
-        marked = np.where(is_withheld & found, transforms[(WITHHELD,)], index.transform)
+        marked = np.where(now.holds(withheld) & found, transforms[(WITHHELD,)], index.transform)
         index = replace(index, transform=marked)
 
     named = int(before.in_blob.sum())
@@ -78,11 +77,11 @@ def index_like(
         f"Recovered without metadata, in the order of {like.store.quoted()}: {found.sum():,} of "
         f"{counted(len(found) - named, 'item')} were found, and their kinds, shapes and dtypes "
         "line up in every file.",
-        f"Safetensors blobs name {counted(named, 'other item')}." * bool(named),
+        f"Safetensors blobs name {counted(named, 'other item')}." if named else "",
         f"{evidence.rivals:,} share their shape with others, and {evidence.proven:,} of those are "
         "shown by their values to be in their own places.",
-        f"Unproven: {some(unproven)}." * bool(unproven),
-        f"Withheld: {some(withheld)}." * bool(withheld),
+        f"Unproven: {some(unproven)}." if unproven else "",
+        f"Withheld: {some(withheld)}." if withheld else "",
     )
     recovery = Recovery(" ".join(filter(None, sentences)), unproven, withheld)
     return replace(index, transform_sets=tuple(transforms), recovery=recovery)

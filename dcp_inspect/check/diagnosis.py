@@ -1,0 +1,176 @@
+"""What a finished check says: its worded findings, and what is lost and what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dcp_inspect.check.codes import CODES
+from dcp_inspect.check.current import same_rows
+from dcp_inspect.check.examination import (
+    SEPARATE_FINDINGS,
+    Casualty,
+    Examination,
+    Fault,
+    Mask,
+    only,
+)
+from dcp_inspect.errors import DamageError
+from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.names import writing_rank
+from dcp_inspect.keys.roles import share_by_role
+from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
+
+NAMED_CASUALTIES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """`damaged` and `codes` have an entry for each row of the index that was passed in."""
+
+    outcome: Outcome
+    damaged: Mask  # the item cannot be read or trusted, though a copy of it may be sound
+    codes: NDArray[np.object_]  # the finding code of a damaged row, and otherwise None
+    _exam: Examination
+
+    @property
+    def checked(self) -> tuple[Aspect, ...]:
+        return self.outcome.checked
+
+    @property
+    def not_checked(self) -> tuple[Aspect, ...]:
+        return self.outcome.not_checked
+
+    def casualties(self) -> Iterator[Casualty]:
+        """Damaged items that have no sound copy, then gaps, overlaps and keys that have no row."""
+        return self._exam.casualties()
+
+    def casualty_count(self) -> int:
+        exam = self._exam
+        return int(exam.lost().sum()) + sum(len(fault.regions) for fault in exam.faults)
+
+    def intact_keys(self) -> tuple[str, ...]:
+        """The keys that have no casualty and one value, so that `read` gives it. In saved order."""
+        faults = self._exam.faults
+        several = {f.key for f in faults if f.code in ("copies-differ", "key-conflict")}
+        return tuple(key for key in self._exam.whole_keys() if key not in several)
+
+    def lost_keys(self, rank: int | None = None) -> dict[str, DamageError]:
+        """Why each key with a casualty cannot be read, in saved order.
+
+        `rank` asks for that rank's copies, so another's sound one does not make up for them.
+        """
+        exam = self._exam
+        lost = (
+            exam.lost() if rank is None else exam.lost() | exam.damaged & (exam.index.rank == rank)
+        )
+        causes: dict[str, Fault] = {}
+        for fault in exam.faults:
+            for key in (
+                *exam.keys_of(fault.rows[lost[fault.rows]]),
+                *(r.key for r in fault.regions),
+            ):
+                causes.setdefault(key, fault)
+        return {
+            key: DamageError(f"{_named(key, cause)} {cause.fix}", cause.code)
+            for key in (*exam.index.keys, *exam.index.lost_keys)
+            if (cause := causes.get(key))
+        }
+
+
+def _named(key: str, cause: Fault) -> str:
+    return cause.what if cause.key == key else f"Cannot read {quoted(key)}: {cause.what}"
+
+
+def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
+    index = exam.index
+    size = sum(exam.listing[name].size for name in exam.file_rows if name in exam.listing)
+    contents = (
+        f"{counted(len(index.tensors), 'tensor')} and {counted(len(index.objects), 'object')} "
+        f"in {byte_size(size)} of data files"
+    )
+    facts = [("Contents", contents)]
+    if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.whole_keys())):
+        facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
+    outcome = Outcome(
+        f"{kind} of {exam.reader.label}",
+        _findings(exam),
+        _aspects(exam.checked),
+        _aspects(exam.not_checked),
+        tuple(facts),
+    )
+    if same_rows(opened, index):
+        return Diagnosis(outcome, exam.damaged, exam.codes, exam)
+    rows = len(opened.file)
+    return Diagnosis(outcome, np.ones(rows, bool), np.full(rows, "index-stale", object), exam)
+
+
+def _aspects(texts: Mapping[str, str]) -> tuple[Aspect, ...]:
+    return tuple(Aspect(*pair) for pair in texts.items())
+
+
+def _findings(exam: Examination) -> tuple[Finding, ...]:
+    lost = exam.lost()
+    keys = len(exam.index.keys) + len(exam.index.lost_keys)
+    intact = len(exam.whole_keys())
+    remains = f"{intact:,} of {counted(keys, 'key')} {'is' if intact == 1 else 'are'} still whole."
+    return tuple(_finding(exam, fault, lost, remains) for fault in _grouped(exam.faults))
+
+
+def _grouped(faults: list[Fault]) -> Iterator[Fault]:
+    by_code: dict[tuple[str, str], list[Fault]] = {}
+    for fault in faults:
+        by_code.setdefault((fault.code, fault.severity), []).append(fault)
+    for alike in by_code.values():
+        yield from alike if len(alike) <= SEPARATE_FINDINGS else [_merged(alike)]
+
+
+def _merged(faults: list[Fault]) -> Fault:
+    files = dict.fromkeys(fault.file for fault in faults if fault.file)
+    ranks = {rank for rank in map(writing_rank, files) if rank is not None}
+    keys = dict.fromkeys(fault.key for fault in faults if fault.key)
+    where = some(files or keys, 3) + (f", of {rank_list(ranks)}" if ranks else "")
+    return replace(
+        faults[0],
+        what=f"{len(faults):,} faults of this kind, in {where}. The first: {faults[0].what}",
+        key=only(keys) if all(fault.key for fault in faults) else None,
+        file=only(files),
+        rank=None,
+        rows=np.concatenate([fault.rows for fault in faults]),
+        regions=tuple(chain.from_iterable(fault.regions for fault in faults)),
+    )
+
+
+def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Finding:
+    rows = np.sort(fault.rows[lost[fault.rows]])
+    count = len(rows) + len(fault.regions)
+    casualties = chain(map(exam.casualty, rows[:NAMED_CASUALTIES].tolist()), fault.regions)
+    named = list(islice(casualties, NAMED_CASUALTIES))
+    sentences = [fault.what]
+    if count and not (count == 1 and named[0].place in fault.what):
+        sentences.append(_losses(named, count))
+    if copied := int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum()):
+        sentences.append(f"Another file has a copy of {counted(copied, 'affected item')}.")
+    if count or len(fault.rows):
+        sentences.append(remains)
+    key = fault.key or only({*exam.keys_of(rows), *(casualty.key for casualty in fault.regions)})
+    rank = writing_rank(fault.file) if fault.rank is None and fault.file else fault.rank
+    message = " ".join(sentences)
+    return CODES.finding(
+        fault.code, message, fault.fix, key, fault.file, rank, severity=fault.severity
+    )
+
+
+def _losses(named: list[Casualty], count: int) -> str:
+    listed = ", ".join(casualty.place for casualty in named)
+    more = (
+        f" and {count - len(named):,} more, listed among the casualties"
+        if count > len(named)
+        else ""
+    )
+    return f"Lost: {listed}{more}."
