@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from dcp_inspect import __version__
 from dcp_inspect.cli import browse, compare, diagnose, export, lab, report, runs
-from dcp_inspect.cli.common import COULD_NOT_RUN, print_json
+from dcp_inspect.cli.common import COULD_NOT_RUN, print_json, print_remark
 from dcp_inspect.cli.flags import in_flags
 from dcp_inspect.errors import CheckpointError
-from dcp_inspect.wording import SPELLING, prose
+from dcp_inspect.wording import SPELLING
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN
     except (CheckpointError, OSError) as error:
-        print(f"dcp-inspect: {prose(error)}", file=sys.stderr)
+        print_remark(error)
         if getattr(args, "json", False):
             print_json({"error": str(error)})
         return COULD_NOT_RUN

@@ -13,6 +13,7 @@ from dcp_inspect.cli.common import (
     add_path,
     opened,
     print_json,
+    print_result,
 )
 from dcp_inspect.errors import UsageError
 from dcp_inspect.wording import printable, quoted
@@ -51,11 +52,7 @@ def register(commands: Commands) -> None:
 
 def _summary(args: argparse.Namespace) -> int:
     checkpoint = opened(args)
-    summary = checkpoint.summary()
-    if args.json:
-        print_json(summary.to_dict())
-    else:
-        print(summary)
+    print_result(checkpoint.summary(), args)
     _save_plot(checkpoint, None, args)
     return FINE
 

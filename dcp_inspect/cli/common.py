@@ -9,8 +9,11 @@ import argparse
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dcp_inspect.wording import prose
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
@@ -39,18 +42,36 @@ def add_path(parser: argparse.ArgumentParser, mesh: bool = False) -> None:
 
 
 def add_keys(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--keys", action="extend", nargs="+", metavar="GLOB", help="only the keys that match"
-    )
+    add_list(parser, "--keys", "GLOB", "only the keys that match")
+
+
+def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    parser.add_argument(flag, action="extend", nargs="+", metavar=metavar, help=help)
 
 
 def opened(args: argparse.Namespace, path: str | None = None) -> Checkpoint:
+    """The command's own checkpoint, which --mesh describes, or another at `path`."""
     from dcp_inspect import checkpoint
 
-    path = args.path if path is None else path
+    path, mesh = (args.path, args.mesh) if path is None else (path, None)
     if path == "sample" and not os.path.lexists(path):
-        return checkpoint.sample(mesh=args.mesh)
-    return checkpoint.open(path, args.mesh, args.storage_options)
+        return checkpoint.sample(mesh=mesh)
+    return checkpoint.open(path, mesh, args.storage_options)
+
+
+def exit_status(is_fine: bool) -> int:
+    return FINE if is_fine else FAULTS_FOUND
+
+
+def print_result(result: Any, args: argparse.Namespace) -> None:
+    if args.json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+
+
+def print_remark(message: object) -> None:
+    print(f"dcp-inspect: {prose(message)}", file=sys.stderr)
 
 
 def print_json(value: Any) -> None:

@@ -6,14 +6,15 @@ import argparse
 
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
-    FAULTS_FOUND,
     FINE,
     Commands,
     add_command,
     add_keys,
     add_path,
+    exit_status,
     opened,
     print_json,
+    print_result,
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
 
@@ -43,7 +44,7 @@ def _stats(args: argparse.Namespace) -> int:
         print_json({"ok": found.ok, "faults": found.faults, "stats": found.rows})
     else:
         print(found.page.text())
-    return FINE if found.ok else FAULTS_FOUND
+    return exit_status(found.ok)
 
 
 def _diff(args: argparse.Namespace) -> int:
@@ -60,10 +61,7 @@ def _diff(args: argparse.Namespace) -> int:
         metadata_only=args.metadata_only,
         check_dtype=not args.ignore_dtype,
     )
-    if args.json:
-        print_json(result.to_dict())
-    else:
-        print(result)
+    print_result(result, args)
     if result.equal is None:
         return FINE if args.metadata_only else COULD_NOT_RUN
-    return FINE if result.equal else FAULTS_FOUND
+    return exit_status(result.equal)

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
-    FAULTS_FOUND,
-    FINE,
     Commands,
     add_command,
     add_path,
+    exit_status,
     opened,
     print_json,
+    print_remark,
+    print_result,
 )
 from dcp_inspect.errors import CheckpointError, DamageError
-from dcp_inspect.wording import printable, prose
+from dcp_inspect.wording import printable
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
@@ -52,7 +52,7 @@ def _check(args: argparse.Namespace) -> int:
         try:
             report = _judged(args, path, job)
         except CheckpointError as error:  # the other paths are still worth checking
-            print(f"dcp-inspect: {prose(error)}", file=sys.stderr)
+            print_remark(error)
             statuses.append(COULD_NOT_RUN)
             found.append({"path": path, "ok": False, "error": str(error)})
             continue
@@ -74,10 +74,7 @@ def _seal(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Report]) -> int:
     report = _judged(args, path, job)
-    if args.json:
-        print_json(report.to_dict())
-    else:
-        print(report)
+    print_result(report, args)
     return _status(args, report)
 
 
@@ -94,4 +91,4 @@ def _judged(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Rep
 
 def _status(args: argparse.Namespace, report: Report) -> int:
     warned = args.strict and report._outcome.count("warning")
-    return FINE if report.ok and not warned else FAULTS_FOUND
+    return exit_status(report.ok and not warned)

@@ -7,14 +7,14 @@ import warnings
 from typing import TYPE_CHECKING
 
 from dcp_inspect.cli.common import (
-    FAULTS_FOUND,
-    FINE,
     Commands,
     add_command,
     add_keys,
+    add_list,
     add_path,
+    exit_status,
     opened,
-    print_json,
+    print_result,
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
 from dcp_inspect.cli.setting import replacements
@@ -30,7 +30,7 @@ def register(commands: Commands) -> None:
     add("dest", help="a new file or folder; safetensors is one file if it ends in .safetensors")
     add("--format", choices=("safetensors", "torch", "dcp"), default="safetensors")
     add_keys(parser)
-    add("--exclude", action="extend", nargs="+", metavar="GLOB", help="leave out these keys")
+    add_list(parser, "--exclude", "GLOB", "leave out these keys")
     add_renaming(parser)
     add("--like", metavar="BASE", help="a Hugging Face model's folder, for from_pretrained")
     add(
@@ -73,7 +73,7 @@ def register(commands: Commands) -> None:
 
 def _export(args: argparse.Namespace) -> int:
     from dcp_inspect.export.options import ExportOptions, target_dtype
-    from dcp_inspect.export.run import export
+    from dcp_inspect.export.run import CastOverflowWarning, export
 
     checkpoint = opened(args)
     options = ExportOptions(
@@ -93,7 +93,7 @@ def _export(args: argparse.Namespace) -> int:
         replaced=replacements(checkpoint, args) if args.set else {},
     )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The cast to")  # the report says it
+        warnings.simplefilter("ignore", CastOverflowWarning)  # the report says it
         report = export(checkpoint._reader, args.dest, options, None)
     return _shown(report, args)
 
@@ -108,11 +108,8 @@ def _recover(args: argparse.Namespace) -> int:
 
 
 def _shown(report: ExportReport, args: argparse.Namespace) -> int:
-    if args.json:
-        print_json(report.to_dict())
-    else:
-        print(report)
-    return FINE if report.complete else FAULTS_FOUND
+    print_result(report, args)
+    return exit_status(report.complete)
 
 
 def _placement_rule(text: str) -> tuple[str, str]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 
 from dcp_inspect.cli.common import (
-    FAULTS_FOUND,
-    FINE,
     Commands,
     add_command,
     add_path,
+    exit_status,
     opened,
     print_json,
 )
@@ -40,8 +39,7 @@ def _report(args: argparse.Namespace) -> int:
         raise UsageError("Name the page once: after the checkpoint, or with --output.")
     page = next((name for name in (args.page, args.output) if name is not None), _DEFAULT_PAGE)
     checkpoint = opened(args)
-    meshless = argparse.Namespace(**vars(args) | {"mesh": None})
-    against = None if args.against is None else opened(meshless, args.against)
+    against = None if args.against is None else opened(args, args.against)
     content = checkpoint._viewed(against, args.deep)
     written = write_page(content, page, args.key, args.values)
     outcome = content.faults.outcome()
@@ -50,4 +48,4 @@ def _report(args: argparse.Namespace) -> int:
     else:
         verdict = "" if outcome.ok else f"{content.faults.headline().sentence}\n"
         print(f"{verdict}Wrote {printable(page)}")
-    return FINE if outcome.ok else FAULTS_FOUND
+    return exit_status(outcome.ok)

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
-from dcp_inspect.cli.common import FAULTS_FOUND, FINE, Commands, add_command, add_keys, print_json
+from dcp_inspect.cli.common import (
+    Commands,
+    add_command,
+    add_keys,
+    add_list,
+    exit_status,
+    print_json,
+    print_remark,
+)
 from dcp_inspect.errors import UsageError
-from dcp_inspect.wording import prose, quoted
+from dcp_inspect.wording import quoted
 
 _RUN = "the folder or URL that a run saves into"
 
@@ -19,16 +26,8 @@ def register(commands: Commands) -> None:
     scan.add_argument(
         "--strict", action="store_true", help="read everything; NaN or a missing part is unsound"
     )
-    scan.add_argument(
-        "--keys", action="extend", nargs="+", metavar="GLOB", help="follow these tensors' values"
-    )
-    scan.add_argument(
-        "--stats",
-        action="extend",
-        nargs="+",
-        metavar="NAME",
-        help="which to follow: norm, nan, ...",
-    )
+    add_list(scan, "--keys", "GLOB", "follow these tensors' values")
+    add_list(scan, "--stats", "NAME", "which to follow: norm, nan, ...")
     scan.add_argument(
         "--newest", action="store_true", help="print only the path of the newest sound step"
     )
@@ -68,7 +67,7 @@ def _scan(args: argparse.Namespace) -> int:
         print_json({**verdict, **tables, "stats": found.stats, **bounds})
     else:
         print(found._page(len(found)).text())
-    return FINE if ok else FAULTS_FOUND
+    return exit_status(ok)
 
 
 def _newest(args: argparse.Namespace) -> int:
@@ -84,12 +83,12 @@ def _newest(args: argparse.Namespace) -> int:
     elif found.path is None:
         remarks.append(f"No step in {root.quoted()} is sound.")
     for remark in remarks:
-        print(f"dcp-inspect: {prose(remark)}", file=sys.stderr)
+        print_remark(remark)
     if args.json:
         print_json({"newest_sound": found.path})
     elif found.path is not None:
         print(found.path)
-    return FINE if found.path or found.is_empty else FAULTS_FOUND
+    return exit_status(found.path is not None or found.is_empty)
 
 
 def _history(args: argparse.Namespace) -> int:
@@ -105,4 +104,4 @@ def _history(args: argparse.Namespace) -> int:
     if args.html:
         found.to_html(args.html)
     is_damaged = found.steps["status"].isin(["damaged", "unfinished"]).any()
-    return FAULTS_FOUND if is_damaged or len(found.anomalies) else FINE
+    return exit_status(not is_damaged and found.anomalies.empty)

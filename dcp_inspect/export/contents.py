@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from math import prod
 from typing import NamedTuple
@@ -15,14 +15,15 @@ from dcp_inspect.errors import (
     UsageError,
 )
 from dcp_inspect.export.base_model import BaseModel
+from dcp_inspect.export.nesting import new_paths
 from dcp_inspect.export.optimizers import Optimizers
 from dcp_inspect.export.options import CASTABLE, ExportOptions
 from dcp_inspect.export.survey import survey
 from dcp_inspect.formats import dtypes
-from dcp_inspect.keys.selecting import KeyPath, nest, renamed, select
+from dcp_inspect.keys.selecting import renamed, select
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.source import Source
-from dcp_inspect.wording import quoted, some
+from dcp_inspect.wording import quoted
 
 
 class ExportedTensor(NamedTuple):
@@ -130,48 +131,3 @@ def _selected(keys: Sequence[str], options: ExportOptions) -> list[str]:
         cause = "`exclude` leaves out every selected key" if excluded else "the checkpoint is empty"
         raise UsageError(f"There is nothing to export: {cause}.")
     return chosen
-
-
-def new_paths(names: Mapping[str, str], paths: Mapping[str, KeyPath]) -> dict[str, KeyPath]:
-    """Paths by new name. Renamed keys go to the top level if they cannot stay nested."""
-    kept = {key: paths.get(key, (key,)) for key, name in names.items() if key == name}
-    if len(kept) == len(names):
-        return kept
-    moved = {name: _moved(paths.get(key, (key,)), name) for key, name in names.items()}
-    for candidate in (moved | kept, {name: (name,) for name in moved} | kept):
-        try:
-            nest(dict.fromkeys(candidate, True), candidate)
-        except DamageError:
-            continue
-        return candidate
-    nest(dict.fromkeys(kept, True), kept)
-    branches = {path[0] for path in kept.values()}
-    raise UsageError(
-        f"`rename` makes {some([name for name in moved if name in branches and name not in kept])} "
-        "collide with the dictionary of that name, which holds other keys. Give another name."
-    )
-
-
-def _moved(path: KeyPath, name: str) -> KeyPath:
-    first, *rest = _levels(path, name)
-    return (str(first), *rest)
-
-
-def _levels(path: KeyPath, name: str) -> KeyPath:
-    """Keep the levels that the new name still has. Each stretch that changed becomes one level."""
-    first, last = str(path[0]), str(path[-1])
-    if len(path) == 1:
-        return path if name == first else (name,)
-    # A stripped prefix comes first: in ("model", "model.norm"), the outer "model" is what went.
-    if "".join(f".{part}" for part in path[1:]).endswith(f".{name}"):
-        return _levels(path[1:], name)
-    if name.startswith(f"{first}."):
-        return (path[0], *_levels(path[1:], name.removeprefix(f"{first}.")))
-    if name.endswith(f".{last}"):
-        return (*_levels(path[:-1], name.removesuffix(f".{last}")), path[-1])
-    for at in range(1, len(path) - 1):
-        before, found, after = f".{name}".partition(f".{path[at]}.")
-        if found:
-            outer = _levels(path[:at], before[1:]) if before else ()
-            return (*outer, path[at], *_levels(path[at + 1 :], after))
-    return (name,)

@@ -17,11 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.export import archives
-from dcp_inspect.export.archives import Pickled, ZipLayout, call, dump, instance, named
+from dcp_inspect.export import archives, pickling
+from dcp_inspect.export.archives import ZipLayout
 from dcp_inspect.export.contents import ExportContents, ExportedTensor
 from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
+from dcp_inspect.export.pickling import Pickled, call, dump, instance, named
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints
@@ -111,7 +112,7 @@ def write(contents: ExportContents, output: Output) -> Path:
 @lru_cache(maxsize=1024)
 def _chunk_archive(dtype: str, sizes: tuple[int, ...]) -> tuple[ZipLayout, int]:
     """The layout of one chunk's item, and its length."""
-    description = archives.whole_pickle(archives.pickled_tensor(dtype, sizes, "0"))
+    description = pickling.whole_pickle(pickling.pickled_tensor(dtype, sizes, "0"))
     layout = archives.item_layout(description, {_STORAGE: prod(sizes) * item_size(dtype)})
     return layout, layout.length
 
@@ -175,7 +176,7 @@ def _metadata(
     attributes: Mapping[str, object],
 ) -> Iterator[bytes]:
     """All are by new name, and `paths` gives the order."""
-    yield archives.START
+    yield pickling.START
     for slot, value in enumerate(_SHARED.values()):
         yield value + pickle.BINPUT + bytes([slot]) + pickle.POP
     yield instance(named(f"{_MODULE}.Metadata")) + pickle.EMPTY_DICT + pickle.MARK
@@ -200,7 +201,7 @@ def _metadata(
     }
     for name, field in fields.items():
         yield dump(name) + dump(field)
-    yield pickle.SETITEMS + pickle.BUILD + archives.STOP
+    yield pickle.SETITEMS + pickle.BUILD + pickling.STOP
 
 
 def _description(tensor: ExportedTensor | None, items: Sequence[_WrittenItem]) -> Pickled:

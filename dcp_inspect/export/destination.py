@@ -97,8 +97,9 @@ def require_space(folder: Path, nbytes: int) -> None:
 
 def publish(finished: Path, path: Path, label: str, sync: bool) -> None:
     """Give a file or a folder its name. With `sync`, its bytes reach the disk first."""
-    for file in (finished.rglob("*") if finished.is_dir() else [finished]) if sync else ():
-        _flush(file)
+    if sync:
+        for file in finished.rglob("*") if finished.is_dir() else [finished]:
+            _flush(file)
     try:
         _rename_if_absent(finished, path)
     except OSError:

@@ -1,10 +1,9 @@
-"""Keep an optimizer in step with its parameters: follow renames and drops, and notice misfits."""
+"""Keep an optimizer in step with its parameters, through renames and drops."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -16,12 +15,9 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.optimizer_keys import PARAMETER_LISTS, Groups, parameter_groups
 from dcp_inspect.keys.roles import tensor_roles
-from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import quoted, shape_text, some
+from dcp_inspect.wording import quoted
 
-# Others may have any shape: a step counter, or one factor of a second moment.
-_PARAMETER_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
 # With `flatten_optimizer_state_dict`, each parameter has its own copy of its group's settings.
 _FLAT_SETTING = re.compile(r"((?:.*\.)?param_groups\.)(.+)(\.[^.]+)")
 
@@ -38,72 +34,25 @@ class Optimizers:
         known = optimizer_keys.prefixes(index.keys)
         self._slots = optimizer_keys.by_parameter(optimizer_keys.state_keys(index.keys, known))
         new_keys = names.values() if known else ()
-        self._new_states = optimizer_keys.state_keys(new_keys, optimizer_keys.prefixes(new_keys))
+        self.new_states = optimizer_keys.state_keys(new_keys, optimizer_keys.prefixes(new_keys))
         roles = tensor_roles(index) if known else {}
         weights = [key for key, role in roles.items() if role == "model"]
-        self._weights = weights or [key for key, role in roles.items() if role != "optimizer"]
-        self._is_weight_exported = any(key in names for key in self._weights)
-        self._lists: dict[str, Any] = {}
+        self.weights = weights or [key for key, role in roles.items() if role != "optimizer"]
+        self._is_weight_exported = any(key in names for key in self.weights)
+        self.lists: dict[str, Any] = {}  # the objects that list parameters, by key
         for key in names if known else ():
             if key in index.objects and PARAMETER_LISTS.search(key):
                 with suppress(*UNREADABLE):  # copying it will tell
-                    self._lists |= reader.read([key], rank)
+                    self.lists |= reader.read([key], rank)
         if known and any(names.get(key) != key for key in index.keys):
-            self._weight_of = {end: keys[0] for end, keys in _by_ending(self._weights).items()}
+            self._weight_of = {end: keys[0] for end, keys in by_ending(self.weights).items()}
             self._follow_in_lists()
             self._follow_in_keys(reader, rank)
 
-    def misfits(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Finding]:
-        """`shapes` has the tensors that are exported, by their old keys."""
-        weights = {_plain(self.names[key]): shapes[key] for key in self._weights if key in shapes}
-        if not weights:
-            return
-        named = _by_ending(weights)
-        groups = parameter_groups({self.names[key]: value for key, value in self._lists.items()})
-        recorded = {prefix: optimizer_keys.recorded_names(g) for prefix, g in groups.items()}
-        lists = (names for g in groups.values() for group in g.values() for names in group.values())
-        wanted = [name for names in lists for name in names if isinstance(name, str)]
-        of_shape, claimed = Counter(weights.values()), Counter[tuple[str, str, tuple[int, ...]]]()
-        reshaped: dict[str, tuple[str, tuple[int, ...], str]] = {}
-        for key, shape in shapes.items():
-            if not (state := self._new_states.get(self.names[key])):
-                continue
-            name = recorded.get(state.prefix, {}).get(state.parameter, state.parameter)
-            if state.slot not in _PARAMETER_SHAPED:
-                continue
-            if name.isdecimal():
-                # Only the count of each shape tells. Flat state never has a weight's shape.
-                claimed[kind := (state.prefix, state.slot, shape)] += 1
-                if len(shape) > 1 and claimed[kind] > of_shape[shape]:
-                    cause = f"no {'further ' * (shape in of_shape)}weight has that shape"
-                    reshaped.setdefault(name, (self.names[key], shape, cause))
-                continue
-            wanted.append(name)
-            own = [weights[weight] for weight in named.get(_plain(name), ())]
-            if own and shape not in own:
-                cause = f"its parameter is {shape_text(own[0])}"
-                reshaped.setdefault(name, (self.names[key], shape, cause))
-        if strays := [name for name in dict.fromkeys(wanted) if _plain(name) not in named]:
-            yield CODES.finding(
-                "optimizer-misfit",
-                f"The optimizer has {some(strays)} among its parameters, but the export has no "
-                "weight of such a name. A job that resumes from it would not find its state.",
-                "Rename or drop the optimizer's state together with the weights, and the names in "
-                "`param_groups` with it. To start the optimizer afresh, `exclude` all of its keys.",
-            )
-        for key, shape, cause in reshaped.values():
-            yield CODES.finding(
-                "optimizer-misfit",
-                f"{quoted(key)} is {shape_text(shape)}, but {cause}.",
-                "Edit the parameter's state as you edited the weight. To start the optimizer "
-                "afresh, `exclude` all of its keys.",
-                key,
-            )
-
     def _follow_in_lists(self) -> None:
-        groups = parameter_groups(self._lists)
+        groups = parameter_groups(self.lists)
         changed = {prefix: self._followed(prefix, old) for prefix, old in groups.items()}
-        for key, value in self._lists.items():
+        for key, value in self.lists.items():
             new = changed.get(optimizer_keys.group_prefix(key) or "", {})
             if all(
                 new[number] == groups[prefix][number]
@@ -120,7 +69,7 @@ class Optimizers:
                 _, number, field = key.rsplit(".", 2)
                 value = new[number][field]
             try:
-                self.rewritten[key], self._lists[key] = archives.saved_object(value), value
+                self.rewritten[key], self.lists[key] = archives.saved_object(value), value
             except TypeError:
                 message = f"{quoted(key)} holds more than plain values, so it has its old names."
                 fix = "Change them yourself, in state_dict(lazy=True)."
@@ -210,15 +159,11 @@ class Optimizers:
 
     def _state_name(self, prefix: str, parameter: str) -> str | None:
         keys = self._slots.get(prefix, {}).get(parameter, {}).values()
-        states = (self._new_states.get(self.names.get(key, "")) for key in keys)
+        states = (self.new_states.get(self.names.get(key, "")) for key in keys)
         return next((state.parameter for state in states if state), None)
 
 
-def _plain(key: str) -> str:
-    return ".".join(unwrapped(key))
-
-
-def _by_ending(keys: Iterable[str]) -> dict[str, list[str]]:
+def by_ending(keys: Iterable[str]) -> dict[str, list[str]]:
     """Keys by each name that they could have inside a model, the shortest first."""
     endings: dict[str, list[str]] = {}
     for key in sorted(keys, key=len):

@@ -14,6 +14,7 @@ from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.contents import ExportContents, damage_code
 from dcp_inspect.export.copying import Output
+from dcp_inspect.export.misfits import misfits
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys.roles import share_by_role
@@ -68,24 +69,24 @@ class ExportReport(Report):
             *_casts(contents, output),
             *_unscaled(contents),
             *contents.optimizers.findings,
-            *contents.optimizers.misfits({key: shape for key, (shape, _) in kinds.items()}),
+            *misfits(contents.optimizers, {key: shape for key, (shape, _) in kinds.items()}),
             *(contents.base.findings if contents.base else ()),
             *output.findings,
             *_omissions(contents, side_files),
             *survey.findings,
             *_surroundings(contents.options.format, path, label, leftovers),
         )
-        objects = len(self._keys) - len(kinds)
-        written = (
-            counted(len(kinds), "tensor") + bool(objects) * f" and {counted(objects, 'object')}"
-        )
+        written = counted(len(kinds), "tensor")
+        if objects := len(self._keys) - len(kinds):
+            written += f" and {counted(objects, 'object')}"
         size = f"{byte_size(sum(self._files.values()))} in {counted(len(files), 'file')}"
         bare = f"the bytes of {counted(output.unverified, 'stored item')} without a checksum"
+        unverified = [Aspect("no-checksums", bare)] if output.unverified else []
         outcome = Outcome(
             f"exported {written} to {quoted(label)}",
             findings,
             (*_CHECKED, *survey.checked),
-            (*[Aspect("no-checksums", bare)] * bool(output.unverified), *survey.not_checked),
+            (*unverified, *survey.not_checked),
             (("source", reader.label), ("format", contents.options.format), ("size", size)),
         )
         super().__init__(outcome)

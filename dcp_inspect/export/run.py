@@ -25,6 +25,10 @@ _WRITERS = {
 }
 
 
+class CastOverflowWarning(RuntimeWarning):
+    """Exported values did not fit `dtype`."""
+
+
 def export(
     reader: Reader, dest: PathLike, options: ExportOptions, executor: Executor | None
 ) -> ExportReport:
@@ -38,7 +42,7 @@ def export(
     # A script may never look at the report, and these values are wrong.
     if overflowed := [key for key, count in output.overflows.items() if count]:
         message = f"The cast to {options.dtype} overflowed in {some(overflowed)}. See the report."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, CastOverflowWarning, stacklevel=3)
     return ExportReport(contents, output, path, label, leftovers)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dcp_inspect.errors import UnsupportedError
-from dcp_inspect.export.archives import Pickled, dump
+from dcp_inspect.export.pickling import Pickled, dump
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine

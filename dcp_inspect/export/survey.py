@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import NamedTuple
 
 from dcp_inspect.check import examine
@@ -49,6 +50,8 @@ def survey(
     lost = {key: unreadable[key] for key in keys if key in unreadable}
     blind_spots = {} if _all_named(options, keys) else _blind_spots(index, errors)
     notes = [finding for finding in outcome.findings if finding.code in _PASSED_ON]
+    # The cure for a recovered save is this very export.
+    notes = [replace(note, fix="") if note.code == "recovered" else note for note in notes]
     if errors and not lost and not blind_spots:
         notes.append(_damage_elsewhere(errors))
     sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]

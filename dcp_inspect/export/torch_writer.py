@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from dcp_inspect.errors import UNREADABLE, UnsupportedError
-from dcp_inspect.export import archives
-from dcp_inspect.export.archives import Pickled, ZipLayout
+from dcp_inspect.export import archives, pickling
+from dcp_inspect.export.archives import ZipLayout
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.contents import ExportContents
 from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
+from dcp_inspect.export.pickling import Pickled
 from dcp_inspect.export.splicing import Spliced, splice
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import ItemBytes
@@ -39,7 +40,7 @@ def write(contents: ExportContents, output: Output) -> Path:
 
     records, targets = {}, {}
     for number, tensor in enumerate(contents.tensors(), len(crcs)):
-        values[tensor.name] = archives.pickled_tensor(tensor.dtype, tensor.shape, str(number))
+        values[tensor.name] = pickling.pickled_tensor(tensor.dtype, tensor.shape, str(number))
         records[tensor.key] = f"data/{number}"
         start = layout.add(records[tensor.key], tensor.nbytes)
         targets[tensor.key] = Targets.whole(tensor.shape, _FILE, start)
@@ -47,7 +48,7 @@ def write(contents: ExportContents, output: Output) -> Path:
     crcs |= {records[key]: crc for key, (crc,) in output.copy_tensors(targets, True).items()}
 
     state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
-    layout.add("data.pkl", archives.whole_pickle(state))
+    layout.add("data.pkl", pickling.whole_pickle(state))
     layout.add(f".data/{VERSION_NAME}", str(VERSION).encode())
     for start, data in layout.frame(crcs):
         output.write(_FILE, start, data)
@@ -68,7 +69,7 @@ def _carried(
             f'{byte_size(_LARGEST_BYTES)} for those. Try weights_only=False, or format="dcp".'
         )
     output.findings.append(_as_bytes(key, spliced))
-    return Spliced(archives.byte_string(stored.read(0, stored.length)), {}, ())
+    return Spliced(pickling.byte_string(stored.read(0, stored.length)), {}, ())
 
 
 def _as_bytes(key: str, spliced: Spliced | None) -> Finding:

@@ -150,7 +150,7 @@ def test_the_command_and_the_findings_that_lead_to_it(run, trained, tmp_path, ca
     assert main(["check", str(run / "step_11")]) == 1
     assert "recover" in capsys.readouterr().out and "recover" in repr(di.scan(run))
     assert main(["recover", str(run / "step_11"), str(tmp_path / "new")]) == 0
-    assert "Recovered" in capsys.readouterr().out
+    assert "Recovered" in (told := capsys.readouterr().out) and "only as a copy" not in told
     assert di.diff(tmp_path / "new", trained / "step_11").equal
     os.truncate(run / "step_11" / "__1_1.distcp", 9000)
     assert main(["recover", str(run / "step_11"), str(tmp_path / "part")]) == 1

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.export import archives, copying
+from dcp_inspect.export import archives, copying, pickling
 from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
 from tests import corpus
@@ -162,10 +162,10 @@ def test_joined_crc_equals_zlib():
 def test_archives_past_4_gib_open(tmp_path):
     """The large record is a hole in the file, so this writes almost nothing."""
     size = 2**32 + 64
-    state = {"large": archives.pickled_tensor("uint8", (size,), "0")}
-    state["after"] = archives.pickled_tensor("uint8", (3,), "1")
+    state = {"large": pickling.pickled_tensor("uint8", (size,), "0")}
+    state["after"] = pickling.pickled_tensor("uint8", (3,), "1")
     layout = archives.ZipLayout({"version": b"3\n", "data/0": size, "data/1": b"\x01\x02\x03"})
-    layout.add("data.pkl", archives.whole_pickle(state))
+    layout.add("data.pkl", pickling.whole_pickle(state))
     with open(tmp_path / "large.pt", "wb") as file:
         for start, data in layout.frame({"data/0": 0}):
             file.seek(start)
