@@ -95,8 +95,9 @@ def _are_confusable(found: Items, before: Items) -> Mask:
 
 def _in_majority(samples: Samples) -> Mask:
     """Many that are equal, as an optimizer's steps are, show any other that comes among them."""
-    agrees: Mask = (samples == np.median(samples, axis=0)).all(axis=1)
-    return agrees & (agrees.sum() >= max(TELLING_ELEMENTS, len(samples) // 2 + 1))
+    agrees = (samples == np.median(samples, axis=0)).all(axis=1)
+    in_majority: Mask = agrees & (agrees.sum() >= max(TELLING_ELEMENTS, len(samples) // 2 + 1))
+    return in_majority
 
 
 def _round(found: Samples, before: Samples, contents: Ints) -> Placing:

@@ -156,7 +156,7 @@ def _weigh_group(
     proven = len(new) - int(evidence.unproven[list(new)].sum())
     evidence.rivals += len(new)
     evidence.proven += proven
-    if any(np.size(sample.values) >= PATTERN_ELEMENTS for sample in new.values()):
+    if any(s.values is not None and len(s.values) >= PATTERN_ELEMENTS for s in new.values()):
         evidence.large += len(new)
         evidence.large_proven += proven
 
