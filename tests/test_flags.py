@@ -15,6 +15,7 @@ from dcp_inspect.errors import UsageError
         ("Run check(deep=True).", "Run `dcp-inspect check --deep`."),
         ("(stats(by='shard') shows it)", "(`dcp-inspect stats --by shard` shows it)"),
         ('ckpt.export(dest, format="dcp") helps', "`dcp-inspect export --format dcp` helps"),
+        ("Use recover(path) or `dcp-inspect recover`.", "Use `dcp-inspect recover`."),
         ("Seal again with overwrite=True.", "Seal again with --overwrite."),
         ("`max_shard_size` is a size", "--max-shard-size is a size"),
         ("Others are in `.findings`.", "Others are in the --json output."),

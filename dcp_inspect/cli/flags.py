@@ -17,6 +17,7 @@ _MENTION = re.compile(
     rf"""(?<![^\s(\[])(?:
         '.*?'(?!\w)
       | (?:(?:ckpt|di)\.)?(?P<function>[\w.]+)\((?P<arguments>(?:[^()]|\([^()]*\))*)\)
+        (?:\ or\ `dcp-inspect\ (?P=function)`)?  # a message may name both ways itself
       | (?P<argument>[a-z_]+=(?:{_VALUE}(?![\w/])|(?=[.,;)]?(?:\s|$))))
       | `(?P<parameter>[a-z_]+)`
       | (?P<attribute>`?\.(?:findings|casualties|keys|left_out|anomalies)\b`?)
