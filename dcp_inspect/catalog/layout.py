@@ -198,7 +198,7 @@ def whole_note(seen: Observation, world_size: int) -> str:
     if not writers:
         return "It is stored whole. If it was merged from shards, no trace of them is left."
     if world_size == 1:
-        return "It is stored whole, by the only rank that left a file."
+        return "It is stored whole, and there is no trace of a second rank."
     if seen.every_holder_wrote:
         return (
             f"It is stored whole, by {rank_list(writers)}. In a rank-local save all holders write."

@@ -294,10 +294,12 @@ class Layouts(Mapping[str, TensorLayout]):
             sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
         if evidence == "unsharded":
             sentences.append(whole_note(seen, self._search.world_size))
+        elif layout.likeliest is None and (sharding := self._index.dialect.sharding):
+            sentences.append(f"No mesh describes how it was saved ({sharding}).")
         elif layout.likeliest is None:
             sentences.append(why_irregular(seen, self._search.ranking))
         elif evidence == "recorded" and not self._megatron:
-            sentences.append("RecordingPlanner stored this layout, and it reproduces the chunks.")
+            sentences.append("The save recorded this layout, and it reproduces the chunks.")
         else:
             sentences += candidate_note(layout.likeliest, self._support(layout))
         if evidence != "unsharded" and (mesh := self.suggested_mesh()):

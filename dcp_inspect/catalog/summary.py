@@ -79,6 +79,7 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     numbers, tied = SavedNumbers(reader, inventory.roles), tied_weights(reader, inventory.roles)
     step, step_source = numbers.step() or (None, None)
     suggested = layouts.suggested_mesh()
+    files = index.listing if reader.origins() is None else {}  # a state dict has none
     return {
         "path": reader.label,
         "parallelism": index.dialect.sharding
@@ -93,8 +94,8 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "tied": tied,
         "format": _format(index),
         "producer": "; ".join(filter(None, [framework, _torch_release(index)])),
-        "size": sum(info.size for info in index.listing.values()),
-        "files": len(index.listing),
+        "size": sum(info.size for info in files.values()),
+        "files": len(files),
         "side_files": reader.side_files(),
         "tensors": len(index.tensors),
         "shards": index.chunk_count,
@@ -123,6 +124,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
     per_rank, layers = _listed(facts["per_rank_state"], 4), facts["layers"].items()
     evidence = Counter(facts["evidence"])
     evidence["inferred"] += evidence.pop("ambiguous", 0)  # the mesh's line says where that matters
+    size = f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}"
     top_level = [fold.label for fold in fold_keys(facts["top_level_keys"])]
     return {
         "saved as": facts["parallelism"],
@@ -132,7 +134,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
         "layers": _listed([f"{count:,} in {name or 'the top level'}" for name, count in layers], 3),
         "top level": _listed(top_level, 10),
         "per rank": per_rank and f"{per_rank}; such state ties it to the world size that saved it",
-        "size": f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}",
+        "size": size if facts["files"] else "",
         "contents": "{} in {}, {}; {} of values".format(*counts, byte_size(facts["nbytes"])),
         "roles": roles and f"{roles} (told from key names)",
         "dtypes": sizes(facts["dtypes"]),

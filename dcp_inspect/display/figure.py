@@ -40,6 +40,7 @@ _CAPTIONS_HEIGHT = 80.0
 _ALIGNMENTS: dict[float, Any] = {0: "left", 0.5: "center", 1: "right"}
 LITERAL: dict[str, Any] = {"usetex": False, "parse_math": False}
 """Text properties for whatever a checkpoint says, which must never be run as TeX."""
+LEGEND_BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
 
 
 class Plot(NamedTuple):

@@ -72,6 +72,8 @@ class HistoryViewer(ipywidgets.VBox):  # type: ignore[misc]
         rows = self._heat.tensors.loc[[row]]
         content, earlier = _content(self._places, rows, whole=True), self.viewer
         viewer = Viewer(content, content.opening(rows["stored_key"].item()))
+        place = rows["place"].item()
+        viewer.observe(lambda change: self._follow(place, change["new"]), "key")
         with self.hold_trait_notifications():
             self.set_trait("step", self._heat.saves[rows["at"].item()].step)
             self.set_trait("key", rows["key"].item())
@@ -79,6 +81,13 @@ class HistoryViewer(ipywidgets.VBox):  # type: ignore[misc]
         self.children, self._map._row = (self._map, viewer), row
         if earlier is not None:
             earlier.close()
+
+    def _follow(self, place: int, stored_key: str | None) -> None:
+        """Another key was chosen in the viewer below."""
+        rows = self._heat.tensors
+        own = rows[(rows["place"] == place) & (rows["stored_key"] == stored_key)]
+        self.set_trait("key", own["key"].item() if len(own) else stored_key)
+        self._map._row = int(own.index[0]) if len(own) else -1
 
     def __repr__(self) -> str:
         return repr(self._map)
@@ -150,7 +159,7 @@ def _content(places: Sequence[Place], rows: pd.DataFrame, whole: bool) -> Viewer
         against = _reopened(places[earlier.iloc[0]]) if len(earlier) else None
     if not reader.index.tensors.keys() >= set(keys):
         raise ChangedError(f"{reader.store.quoted()} has other keys now. Take the history again.")
-    inventory = Inventory(reader.index, None)
+    inventory = Inventory(reader.index, None, reader)
     content = ViewerContent(reader, inventory, against, False, None if whole else keys)
     for name in content.faults.measures:
         content.faults.measure(name, keys)

@@ -18,7 +18,7 @@ from matplotlib.patches import Patch
 from dcp_inspect.compare.stats import NUMBERS
 from dcp_inspect.display.colors import DAMAGE_COLOR, INK, PAPER, UNKNOWN_COLOR
 from dcp_inspect.display.drawing import Room
-from dcp_inspect.display.figure import LITERAL, Chart, byte_ticks, new_figure
+from dcp_inspect.display.figure import LEGEND_BESIDE, LITERAL, Chart, byte_ticks, new_figure
 from dcp_inspect.display.text import elided
 from dcp_inspect.errors import UsageError
 from dcp_inspect.runs.heat import HeatMap, HeatPanel
@@ -27,7 +27,6 @@ from dcp_inspect.wording import printable
 _ZERO_COLOR = "#555555"
 FILLS = {"NaN, Inf or damage": DAMAGE_COLOR, "exactly 0": _ZERO_COLOR, "none": UNKNOWN_COLOR}
 _RING: dict[str, Any] = {"marker": "o", "ls": "", "mfc": PAPER, "mec": INK, "ms": 5}
-_BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
 _ROW_INCHES, _MOST_LABELS, _MOST_TICKS = 0.17, 16, 12
 
 
@@ -55,7 +54,7 @@ def scan_axes(rows: pd.DataFrame, newest: Sequence[str], ax: Axes | None) -> Axe
     ax.set_xlabel("step" if numbered else "checkpoint")
     ax.locator_params("x", integer=True, min_n_ticks=1)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(**_BESIDE)
+        ax.legend(**LEGEND_BESIDE)
     chart.finish("Size on disk" if column == "nbytes" else f"{column} of the followed tensors")
     return ax
 

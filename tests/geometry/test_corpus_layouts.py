@@ -7,6 +7,7 @@ import dcp_inspect as di
 from dcp_inspect.geometry.placements import format_placements
 from tests import corpus
 from tests.geometry.oracle import torch_boxes
+from tests.reading import dialects
 
 # In these, no placements give the stored chunks: see the tests at the end.
 UNRECOVERABLE = {"hf_consolidated", "local_shards_wrapper"}
@@ -100,3 +101,11 @@ def test_what_cannot_be_recovered_is_said(case, key, evidence, words):
     assert layout.evidence == evidence
     assert words in layout.note
     assert all(mesh_shape == (1,) for mesh_shape, _ in layout.candidates)
+
+
+def test_other_kinds_of_checkpoint_are_described_as_what_they_are():
+    zero = di.open(dialects.path("deepspeed_zero3"))
+    irregular = zero.tensors.query("evidence == 'irregular'")["key"].iloc[0]
+    assert "ZeRO stage 3" in zero.layout(irregular).note
+    summary = di.open(di.sample().state_dict(lazy=True)).summary()
+    assert summary.to_dict()["files"] == 0 and " files" not in repr(summary)

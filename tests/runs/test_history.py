@@ -214,3 +214,9 @@ def test_the_padding_of_megatrons_buckets_is_no_anomaly(tmp_path):
     rows, stats = di.history(tmp_path).tensors, di.open(tmp_path / name).stats().set_index("key")
     assert not rows["nan"].any()
     assert rows["norm"].tolist() == pytest.approx(stats["norm"][rows["key"]].tolist())
+
+
+def test_the_map_follows_a_key_chosen_in_the_viewer(tmp_path):
+    widget = run_of(tmp_path, spike).explore()
+    widget.viewer.key = "model.layers.0.w"
+    assert (widget.step, widget.key) == (40, "model.layers.0.w")

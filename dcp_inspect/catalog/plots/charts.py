@@ -16,7 +16,7 @@ from dcp_inspect.compare.survey import FAULTS
 from dcp_inspect.display.abbreviating import Abbreviator
 from dcp_inspect.display.colors import CONTENT_COLORS, DAMAGE_COLOR
 from dcp_inspect.display.drawing import Floats, Room
-from dcp_inspect.display.figure import LITERAL, Chart, byte_ticks
+from dcp_inspect.display.figure import LEGEND_BESIDE, LITERAL, Chart, byte_ticks
 from dcp_inspect.display.text import elided
 from dcp_inspect.keys.folding import fold_keys, module_names
 from dcp_inspect.keys.roles import ROLES
@@ -30,7 +30,6 @@ _ROW = 15.0  # points, for a bar or an entry of a legend
 _CAPTIONS = 130.0  # points, around the axes of a figure of our own
 _LARGEST_DRAWN = 1e150  # matplotlib overflows as it spaces ticks beyond this
 _FAULT_MARK: dict[str, Any] = {"color": DAMAGE_COLOR, "marker": "X", "ls": "", "clip_on": False}
-_BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
 
 
 def ranks_figure(inventory: Inventory, ax: Axes | None) -> Figure:
@@ -61,7 +60,7 @@ def ranks_figure(inventory: Inventory, ax: Axes | None) -> Figure:
         ax.set_xticks([*ticks, middles[-1]], [*map(str, ticks), "unknown"])
     ax.yaxis.set_major_formatter(byte_ticks())
     if ax.containers:
-        ax.legend(**_BESIDE)
+        ax.legend(**LEGEND_BESIDE)
     notes = [f"Each bar is the fullest of {group:,} neighbouring ranks."] if group > 1 else []
     return chart.finish(
         "Bytes written by each rank", [*totals.balance(), *notes], [*totals.warnings()], share=0.75
@@ -99,7 +98,7 @@ def modules_figure(modules: Mapping[str, Floats], ax: Axes | None) -> Figure:
     ax.xaxis.set_major_formatter(byte_ticks())
     ax.spines[["top", "right"]].set_visible(False)
     if ax.containers:
-        ax.legend(**_BESIDE)
+        ax.legend(**LEGEND_BESIDE)
     facts = [f"{byte_size(total)} of tensors, each counted once"]
     notes = ["Modules and roles are read from the keys. Optimizer state goes with its parameter."]
     return chart.finish("Bytes by module", facts, notes=notes, share=0.55)
@@ -156,7 +155,7 @@ def layers_figure(frame: pd.DataFrame, stat: str, ax: Axes | None) -> Figure:
     ax.set(xlabel="layer", ylabel=stat)
     ax.locator_params("x", integer=True, min_n_ticks=1)
     # Handles are given, because matplotlib leaves out labels that start with "_", as keys can.
-    legend = ax.legend(ax.lines, ["" for _ in ax.lines], **_BESIDE)
+    legend = ax.legend(ax.lines, ["" for _ in ax.lines], **LEGEND_BESIDE)
     for text, line in zip(legend.get_texts(), ax.lines, strict=True):
         text.set(text=line.get_label(), **LITERAL)
     warnings = [f"NaN, infinite or damaged values in {some(faulty, 2)}."] if faulty else []
