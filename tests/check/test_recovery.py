@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import dcp_inspect as di
 from dcp_inspect.check.recovery import evidence
-from dcp_inspect.check.recovery.closeness import Items, placing
+from dcp_inspect.check.recovery.closeness import TELLING_ELEMENTS, Items, placing
 from dcp_inspect.cli import main
 from tests import corpus, versions
 
@@ -260,6 +260,14 @@ def test_no_permutation_of_a_real_run_is_called_proven(trained):
             sides = (Items(s.numpy(), np.full(len(keys), "")) for s in (found[order], old))
             proven = placing(*sides, order).proven
             assert not proven[moved].any() and (proven.any() or len(keys) == 3)
+
+
+@pytest.mark.parametrize("width", [TELLING_ELEMENTS, 24, 32])
+def test_short_noise_is_not_proven_by_chance(width):
+    rng = np.random.default_rng(0)
+    for _ in range(500):
+        found, before = (Items(rng.normal(size=(2, width)), np.full(2, "")) for _ in "ab")
+        assert not placing(found, before, np.arange(2)).proven.any()
 
 
 def test_crowds_are_compared_by_rank_and_by_key(run, trained, monkeypatch):

@@ -23,7 +23,8 @@ Samples = NDArray[np.float64]
 Labels = NDArray[np.str_]
 
 PATTERN_ELEMENTS = 32
-TELLING_ELEMENTS = 8
+TELLING_ELEMENTS = 16
+_LEAST_MAJORITY = 8
 # The share of the next distance that an item's own may be, from this many different values on.
 _CLOSER = {0: 0.25, 8: 0.5, 24: 0.7}
 _ROUNDS = 3
@@ -96,7 +97,7 @@ def _are_confusable(found: Items, before: Items) -> Mask:
 def _in_majority(samples: Samples) -> Mask:
     """Many that are equal, as an optimizer's steps are, show any other that comes among them."""
     agrees = (samples == np.median(samples, axis=0)).all(axis=1)
-    in_majority: Mask = agrees & (agrees.sum() >= max(TELLING_ELEMENTS, len(samples) // 2 + 1))
+    in_majority: Mask = agrees & (agrees.sum() >= max(_LEAST_MAJORITY, len(samples) // 2 + 1))
     return in_majority
 
 
@@ -108,7 +109,9 @@ def _round(found: Samples, before: Samples, contents: Ints) -> Placing:
     values = _nearest(found - centre, before - centre, contents, _distances)
     variety = 1 + np.count_nonzero(np.diff(np.sort(found)), axis=1)
     closer = np.array([*_CLOSER.values()])[np.searchsorted([*_CLOSER], variety, "right") - 1]
-    proven = values.own < closer * np.minimum(values.rival, values.claimant)
+    # Short samples of noise pass that by chance about once in a hundred, too often for a proof.
+    proving = closer**2 if width < 2 * PATTERN_ELEMENTS else closer
+    proven = values.own < proving * np.minimum(values.rival, values.claimant)
     # Where one item fits another's place better than its own, neither place is certain.
     proven &= ~np.isin(places, values.rival_place[values.rival < closer * values.own])
     belongs_at = _cycles(np.where(values.rival < closer * values.own, values.rival_place, -1))
@@ -120,7 +123,7 @@ def _round(found: Samples, before: Samples, contents: Ints) -> Placing:
         proven |= lead > 2 / sqrt(width)
         # Unrelated directions are about 1.4 apart.
         angles = _nearest(_directions(found), _directions(before), contents, _distances)
-        proven |= angles.own < closer * np.minimum(np.minimum(angles.rival, angles.claimant), 1.3)
+        proven |= angles.own < proving * np.minimum(np.minimum(angles.rival, angles.claimant), 1.3)
         taken = np.isin(shapes.rival_place, places[proven])
         by_pattern = 1 - shapes.rival > np.maximum(_SAME_PATTERN, abs(1 - shapes.own) + chance)
         by_pattern &= ~proven & ~taken
