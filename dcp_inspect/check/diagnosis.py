@@ -46,6 +46,19 @@ class Diagnosis:
     def not_checked(self) -> tuple[Aspect, ...]:
         return self.outcome.not_checked
 
+    def by_key(self) -> dict[str, list[Finding]]:
+        """The outcome joins many faults of a kind into one finding. Here each key has its own."""
+        found: dict[str, list[Finding]] = {}
+        for finding in self.outcome.worst_first():
+            if finding.key is not None:
+                found.setdefault(finding.key, []).append(finding)
+        told = {(key, finding.code) for key, findings in found.items() for finding in findings}
+        for one in self._exam.faults:
+            if one.key is not None and (one.key, one.code) not in told:
+                own = CODES.finding(one.code, one.what, one.fix, one.key, severity=one.severity)
+                found.setdefault(one.key, []).append(own)
+        return found
+
     def casualties(self) -> Iterator[Casualty]:
         """Damaged items that have no sound copy, then gaps, overlaps and keys that have no row."""
         return self._exam.casualties()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from dcp_inspect.check.examination import Casualty, Examination, Fault, Mask
-from dcp_inspect.errors import UNREADABLE
+from dcp_inspect.values.lazy.unreadable import UnreadableSource
 from dcp_inspect.values.reader import Origin, Reader
 from dcp_inspect.wording import counted, some
 
@@ -36,10 +36,10 @@ def examine_edit(
         own = examine(source)
         lost = own.lost()
         for fault in own.faults:
-            hit = _keys_hit(reader, own, fault, lost, used)
+            hit = _rows_hit(reader, own, fault, lost, used)
             is_of_others = fault.key is not None and fault.key not in used
             if hit or (fault.severity != "error" and fault.code not in _CURED and not is_of_others):
-                exam.add(_passed_on(exam, fault, source, hit))
+                exam.add(_passed_on(fault, source, hit))
             elif fault.severity == "error":
                 harmless.append(fault.code)
         all_sealed &= "seal" in own.checked
@@ -60,35 +60,39 @@ def examine_edit(
     return exam
 
 
-def _keys_hit(reader: Reader, own: Examination, fault: Fault, lost: Mask, used: _Users) -> set[str]:
-    """The edit's keys that read what this fault of a source has damaged."""
+def _rows_hit(reader: Reader, own: Examination, fault: Fault, lost: Mask, used: _Users) -> set[int]:
+    """The edit's rows that read what this fault of a source has damaged."""
     is_in_metadata = fault.severity == "error" and fault.file in own.index.metadata_files
     if is_in_metadata and fault.file not in own.index.unreadable_files:
-        return {key for of_key in used.values() for key, _ in of_key}
+        keys = {key for of_key in used.values() for key, _ in of_key}
+        return {row for key in keys for row in _rows(reader, key)}
     casualties = [(own.casualty(row), lost[row]) for row in fault.rows.tolist()]
     casualties += [(region, True) for region in fault.regions]
-    return {
-        key
-        for casualty, is_lost in casualties
-        for key, origin in used.get(casualty.key, ())
-        # A rank's own copy counts where it was asked for, whatever other copies survive.
-        if is_lost or (origin.rank is not None and origin.rank == casualty.rank)
-        if _reads(reader, key, own.reader, casualty)
-    }
+    met: dict[str, list[Casualty]] = {}
+    for casualty, is_lost in casualties:
+        for key, origin in used.get(casualty.key, ()):
+            # A rank's own copy counts where it was asked for, whatever other copies survive.
+            if is_lost or (origin.rank is not None and origin.rank == casualty.rank):
+                met.setdefault(key, []).append(casualty)
+    return {row for key in met for row in _reading(reader, key, own.reader, met[key])}
 
 
-def _reads(reader: Reader, key: str, source: Reader, casualty: Casualty) -> bool:
-    if casualty.offsets is None or key in reader.index.objects:
-        return True
-    try:
-        items = reader.source(key).stored_items()
-    except UNREADABLE:
-        return True
-    place = source.store, casualty.key, casualty.offsets
-    return any((snapshot.store, item.key, item.offsets) == place for snapshot, item, _ in items)
+def _rows(reader: Reader, key: str) -> Sequence[int]:
+    tensor = reader.index.tensors.get(key)
+    return range(len(reader.index.file))[tensor.rows] if tensor else reader.index.objects[key]
 
 
-def _passed_on(exam: Examination, fault: Fault, source: Reader, hit: set[str]) -> Fault:
-    rows = np.flatnonzero(exam.holds(hit))
+def _reading(reader: Reader, key: str, source: Reader, casualties: list[Casualty]) -> Iterator[int]:
+    if key in reader.index.objects or any(one.offsets is None for one in casualties):
+        yield from _rows(reader, key)
+        return
+    places = {(source.store, one.key, one.offsets) for one in casualties}
+    for row, shard in zip(_rows(reader, key), reader.shards(key), strict=True):
+        read = ((snapshot.store, one.key, one.offsets) for snapshot, one, _ in shard.stored_items())
+        if isinstance(shard, UnreadableSource) or not places.isdisjoint(read):
+            yield row
+
+
+def _passed_on(fault: Fault, source: Reader, hit: set[int]) -> Fault:
     what = f"In {source.store.quoted()}: {fault.what}"
-    return replace(fault, what=what, key=None, rows=rows, regions=())
+    return replace(fault, what=what, key=None, rows=np.array(sorted(hit), np.int64), regions=())

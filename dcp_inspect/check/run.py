@@ -22,8 +22,6 @@ from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted
 
-__all__ = ["Diagnosis", "examine", "examine_to_seal"]
-
 
 def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
     def examination(reader: Reader) -> Examination:

@@ -89,7 +89,7 @@ class Optimizers:
                 kept = [self._weight_of.get(str(label)) in self.names for _, label in pairs]
             followed[number] = {
                 field: [
-                    self._new_name(prefix, name) if isinstance(name, str) else name
+                    self._new_member(prefix, field, name)
                     for name, keep in zip(names, kept, strict=False)
                     if keep
                 ]
@@ -140,6 +140,15 @@ class Optimizers:
                 return True
         weight = self._weight_of.get(label)
         return self._is_weight_exported and weight is not None and weight not in self.names
+
+    def _new_member(self, prefix: str, field: str, member: object) -> object:
+        """A plain optimizer lists its parameters by number, and finds no state under "0"."""
+        if not isinstance(member, str | int):
+            return member
+        name = self._new_name(prefix, str(member))
+        if name == str(member) or (name.isdecimal() and field == "param_names"):
+            return member
+        return int(name) if name.isdecimal() else name
 
     def _new_name(self, prefix: str, parameter: str) -> str:
         """It follows its state or, if it has none, its weight."""

@@ -10,8 +10,6 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from dcp_inspect.check import examine
-from dcp_inspect.check.codes import CODES
-from dcp_inspect.check.run import Diagnosis
 from dcp_inspect.display.page import Tone
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.geometry.boxes import Box, Ints
@@ -53,7 +51,7 @@ class Faults:
         self.keys = [*self._index.keys, *self._index.lost_keys]
         self.measures: dict[MeasureName, dict[str, Measure]] = {"nan": {}}
         """Has "diff" only if there is another checkpoint."""
-        self._of_check = _by_key(self.diagnosis)
+        self._of_check = self.diagnosis.by_key()
         self.marks = self._marks_of_check()
         """Of the keys of which anything bad is known."""
         self._lost = {key for key, marks in self.marks.items() if "error" in marks}
@@ -224,22 +222,6 @@ class Faults:
         rows = tensor.rows if tensor else self._index.objects.get(key, range(0))
         damaged: Ints = rows.start + np.flatnonzero(self.diagnosis.damaged[rows.start : rows.stop])
         return damaged
-
-
-def _by_key(diagnosis: Diagnosis) -> dict[str, list[Finding]]:
-    """A check joins many faults of a kind into one finding. Here each key has its own again."""
-    found: dict[str, list[Finding]] = {}
-    for finding in diagnosis.outcome.worst_first():
-        if finding.key is not None:
-            found.setdefault(finding.key, []).append(finding)
-    told = {(key, finding.code) for key, findings in found.items() for finding in findings}
-    for fault in diagnosis._exam.faults:
-        if fault.key is not None and (fault.key, fault.code) not in told:
-            own = CODES.finding(
-                fault.code, fault.what, fault.fix, fault.key, severity=fault.severity
-            )
-            found.setdefault(fault.key, []).append(own)
-    return found
 
 
 def _mark_of(finding: Finding) -> Mark:

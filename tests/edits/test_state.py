@@ -148,7 +148,7 @@ def test_a_lost_part_can_be_taken_from_elsewhere(copied, tmp_path):
     whole, last = copied.read(key), copied.shards.query("key == @key").iloc[-1]
     Path(copied.path, last.file).unlink()
     lazy = di.open(copied.path).state_dict(key, lazy=True, flat=True)[key]
-    assert not di.open({key: lazy}).check().ok
+    assert di.open({key: lazy}).check().casualties["offsets"].tolist() == [last.offsets]
     repaired = di.open({key: torch.cat([lazy[: last.offsets[0]], whole[last.offsets[0] :]])})
     assert repaired.check(deep=True).ok
     assert torch.equal(di.open(repaired.export(tmp_path / "new").path).read(key), whole)

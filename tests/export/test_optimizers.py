@@ -178,3 +178,29 @@ def test_state_of_another_shape_is_pointed_out(numbered, tmp_path):
     ckpt = di.open(corpus.save(state, tmp_path / "ckpt"))
     (finding,) = ckpt.export(tmp_path / "new", "dcp").findings.itertuples()
     assert finding.code == "optimizer-misfit" and finding.key.endswith("exp_avg")
+
+
+@pytest.mark.parametrize("to_numbers", [True, False])
+def test_names_and_numbers_are_exchanged_in_the_groups_too(to_numbers, tmp_path):
+    def state(job, numbered):
+        plain = {"model": job.model.state_dict(), "optim": job.optimizer.state_dict()}
+        return plain if numbered else job.state()
+
+    source, target = Job(), Job()
+    for job in (source, target, target):
+        job.model["layers"][0].bias.requires_grad_(True)
+        job.step()
+    names = [name for group in source.state()["optim"]["param_groups"] for name in group["params"]]
+    pairs = [(f"optim.state.{name}.", f"optim.state.{n}.") for n, name in enumerate(names)]
+    moves = dict(pair if to_numbers else pair[::-1] for pair in pairs)
+    ckpt = di.open(corpus.save(state(source, not to_numbers), tmp_path / "ckpt"))
+    rename = {
+        key: key.replace(old, new) for key in ckpt for old, new in moves.items() if old in key
+    }
+    path = ckpt.export(tmp_path / "new", "dcp", rename=rename).path
+    if to_numbers:
+        dcp.load(loaded := state(target, True), checkpoint_id=path)
+        target.optimizer.load_state_dict(loaded["optim"])
+    else:
+        target.resume(path)
+    assert_steps_alike(target, source.step())
