@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 CKPT ?=
 export CKPT
+# Installs skip compiling, so Python must be free to cache: or each rank compiles its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test lint bench
 
