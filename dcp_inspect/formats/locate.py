@@ -142,9 +142,11 @@ def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
         if listing and name == names.METADATA and is_checkpoint(listing.files):
             return folder, listing, name
         near = near_names(name, [*listing.folders, *listing.files]) if listing else []
-        hint = (
-            f"Did you mean {some([folder.join(n) for n in near])}?" if near else "Check the path."
-        )
+        hint = "Check the path."
+        if near:
+            hint = f"Did you mean {some([folder.join(n) for n in near])}?"
+        elif listing is None and store.label.startswith(("http://", "https://")):
+            hint = "Or its folder has no index page, which is needed to open anything in it."
         raise NotFoundError(f"{store.quoted()} does not exist, or is a broken link. {hint}")
     beside_metadata = any(map(names.is_metadata, listing.files))
     if beside_metadata or is_checkpoint([name]) or loose_entries({name: listing.files[name]}):

@@ -99,6 +99,8 @@ class RemoteStore(Store):
             with self._asking(self.quoted()):
                 self.filesystem.invalidate_cache(self.root)
                 entries = self.filesystem.ls(self.root, detail=True)
+                if not entries and self._is_file():
+                    return None
         except FileNotFoundError:
             return None
         below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
@@ -116,6 +118,12 @@ class RemoteStore(Store):
             asked = zip(unknown, pool.map(self._asked_info, unknown), strict=True)
             files |= {name: info for name, info in asked if info}
         return Listing(files, [_name(entry) for entry in below if entry["type"] == "directory"])
+
+    def _is_file(self) -> bool:
+        """Web servers and archives list nothing for a file. A web page counts as a folder."""
+        if not self.filesystem.isfile(self.root):
+            return False
+        return bool(self.filesystem.info(self.root).get("mimetype") != "text/html")
 
     def _asked_info(self, name: str) -> FileInfo | None:
         try:

@@ -91,6 +91,27 @@ def test_a_listing_that_hides_the_metadata(web):
         ckpt.read("rows")
 
 
+def test_a_file_on_the_web_is_no_empty_folder(server, tmp_path):
+    torch.save({"rows": EXPECTED}, tmp_path / "model.pt")
+    files = {f"/ckpt/{name}": body for name, body in FILES.items()}
+    files["/one/model.pt"] = files["/unlisted/model.pt"] = (tmp_path / "model.pt").read_bytes()
+    folders = {"/ckpt": FILES, "/one": ["model.pt"], "/empty": []}
+
+    def answer(request):
+        if (path := request.path.rstrip("/")) in folders:
+            links = "".join(f'<a href="{name}">x</a>' for name in folders[path])
+            return 200, f"<html>{links}</html>".encode(), {}
+        status = 200 if path in files else 404
+        return status, files.get(path, b""), {"Content-Type": "application/octet-stream"}
+
+    server.answer = answer
+    for path in ("one/model.pt", "ckpt/.metadata", "ckpt/__0_0.distcp"):
+        assert torch.equal(di.open(f"{server.url}/{path}").read("rows"), EXPECTED)
+    for path, cause in {"empty": "empty folder", "unlisted/model.pt": "no index page"}.items():
+        with pytest.raises(FileNotFoundError, match=cause):
+            di.open(f"{server.url}/{path}")
+
+
 @pytest.mark.parametrize("status", [503, 429, 403, None])
 @pytest.mark.parametrize("only_ranges", [False, True])
 def test_no_status_is_damage(status, only_ranges, web, tmp_path):
