@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import posixpath
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -37,6 +38,8 @@ _ABSENT, _PAST_THE_END = (404, 410), 416
 # Web servers and Hadoop leave such names out of a listing, but serve them.
 _HIDDEN = ".metadata"
 _NOT_DAMAGE = "This says nothing about the checkpoint itself."
+# fsspec's caches hand a second thread the file that the first is still downloading.
+_CACHE_LOCK = threading.Lock()
 
 
 def connect(url: str, options: Mapping[str, Any]) -> RemoteStore:
@@ -93,6 +96,10 @@ class RemoteStore(Store):
     secrets: tuple[str, ...] = field(repr=False)
     gap_bytes: int = 64 * 1024
     is_remote: ClassVar[bool] = True
+
+    @property
+    def _is_cached(self) -> bool:
+        return isinstance(self.filesystem, CachingFileSystem)
 
     def list(self) -> Listing | None:
         try:
@@ -177,7 +184,7 @@ class RemoteStore(Store):
         self._require_inside(name)
         path = self._path(name)
         try:
-            with self._asking(self.quoted(name)):
+            with self._asking(self.quoted(name)), _CACHE_LOCK if self._is_cached else nullcontext():
                 parts = self._fetch(path, ranges)
                 if fault := _fault(parts, ranges):
                     if _status(fault) not in (None, *_ABSENT, _PAST_THE_END):
@@ -213,7 +220,7 @@ class RemoteStore(Store):
 
     def _fetch_one(self, path: str, start: int, end: int) -> Any:
         # These filesystems open a file for it, which reads megabytes ahead, as only a cache should.
-        options = {} if isinstance(self.filesystem, CachingFileSystem) else {"cache_type": "none"}
+        options = {} if self._is_cached else {"cache_type": "none"}
         try:
             return self.filesystem.cat_file(path, start, end, **options)
         except Exception as error:  # each filesystem has its own exceptions

@@ -7,13 +7,16 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from time import sleep
 from urllib.parse import parse_qs, urlparse
 
 import pytest
 import torch
 from distributed import Client
+from fsspec.implementations.local import LocalFileSystem
 
 import dcp_inspect as di
 from tests import corpus
@@ -227,6 +230,24 @@ def test_a_path_in_an_archive_opens_again(url, tmp_path):
 def test_reading_through_a_cache(cache):
     ckpt = di.open(f"{cache}::file://{corpus.path('thread_count_2')}")
     assert torch.equal(ckpt.read("rows"), EXPECTED) and ckpt.check(deep=True).ok
+
+
+@pytest.mark.parametrize("cache", ["filecache", "simplecache"])
+def test_threads_never_read_a_half_filled_cache(cache, tmp_path, monkeypatch):
+    def slow_download(_, source, dest, **options):
+        Path(dest).write_bytes(b"")
+        sleep(0.05)
+        shutil.copyfile(source, dest)
+
+    def read(turn):
+        sleep(0.01 * turn)
+        return ckpt.read("rows")
+
+    monkeypatch.setattr(LocalFileSystem, "get_file", slow_download)
+    options = {cache: {"cache_storage": str(tmp_path)}}
+    ckpt = di.open(f"{cache}::file://{corpus.path('thread_count_2')}", storage_options=options)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(rows, EXPECTED) for rows in pool.map(read, range(4)))
 
 
 def test_data_files_under_prefixes_belong_to_their_checkpoint(tmp_path):
