@@ -106,12 +106,10 @@ class RemoteStore(Store):
             with self._asking(self.quoted()):
                 self.filesystem.invalidate_cache(self.root)
                 entries = self.filesystem.ls(self.root, detail=True)
-                if not entries and self._is_file():
+                below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
+                if not below and self._is_file(entries):
                     return None
         except FileNotFoundError:
-            return None
-        below = [e for e in entries if e["name"].strip("/") != self.root.strip("/")]
-        if not below and any(entry["type"] == "file" and entry["size"] for entry in entries):
             return None
         # A web server's index gives no sizes, and has links that only sort it.
         listed = {_name(e): e for e in below if e["type"] != "directory" and _name(e)[:1] != "?"}
@@ -126,8 +124,10 @@ class RemoteStore(Store):
             files |= {name: info for name, info in asked if info}
         return Listing(files, [_name(entry) for entry in below if entry["type"] == "directory"])
 
-    def _is_file(self) -> bool:
-        """Web servers and archives list nothing for a file. A web page counts as a folder."""
+    def _is_file(self, listed: Sequence[Mapping[str, Any]]) -> bool:
+        """A file lists as itself or, on the web and in archives, as nothing. A page is a folder."""
+        if listed:
+            return any(entry["type"] == "file" and entry["size"] for entry in listed)
         if not self.filesystem.isfile(self.root):
             return False
         return bool(self.filesystem.info(self.root).get("mimetype") != "text/html")
