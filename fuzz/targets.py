@@ -18,10 +18,10 @@ import numpy as np
 
 import dcp_inspect as di
 from dcp_inspect.catalog.layouts import Layouts
-from dcp_inspect.check import seal_file as seal
 from dcp_inspect.check.recovery.rebuild import index_like
-from dcp_inspect.export.splicing import splice
+from dcp_inspect.export.writers.splicing import splice
 from dcp_inspect.formats import recorded
+from dcp_inspect.formats import seal_file as seal
 from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.item_bytes import ItemBytes

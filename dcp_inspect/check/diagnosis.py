@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.check.codes import CODES
-from dcp_inspect.check.current import same_rows
 from dcp_inspect.check.examination import (
     SEPARATE_FINDINGS,
     Casualty,
@@ -19,6 +18,7 @@ from dcp_inspect.check.examination import (
     Mask,
     only,
 )
+from dcp_inspect.check.listing.current import same_rows
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.index import Index

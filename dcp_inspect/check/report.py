@@ -12,12 +12,12 @@ from dcp_inspect.check.codes import CODES
 from dcp_inspect.check.diagnosis import NAMED_CASUALTIES, Diagnosis
 from dcp_inspect.check.examination import Casualty, Fault
 from dcp_inspect.check.run import examine, examine_to_seal
-from dcp_inspect.check.seal_file import NAME, require_writable, write_seal
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Aspect, Outcome
+from dcp_inspect.formats.seal_file import NAME, require_writable, write_seal
 from dcp_inspect.hints import DataFrame
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, region

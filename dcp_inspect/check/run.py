@@ -6,18 +6,21 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from dcp_inspect.check import files, pickles, seals, side_files, suspicions
-from dcp_inspect.check.chunks import check_chunks
-from dcp_inspect.check.current import begin
-from dcp_inspect.check.deep import check_items
+from dcp_inspect.check import suspicions
+from dcp_inspect.check.contents import side_files
+from dcp_inspect.check.contents.deep import check_items
 from dcp_inspect.check.diagnosis import Diagnosis, diagnosis
 from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Examination, Fault
-from dcp_inspect.check.metadata_files import check_metadata_files
+from dcp_inspect.check.listing import files, pickles
+from dcp_inspect.check.listing.chunks import check_chunks
+from dcp_inspect.check.listing.current import begin
+from dcp_inspect.check.listing.metadata_files import check_metadata_files
 from dcp_inspect.check.recovery.rebuild import report_recovery
-from dcp_inspect.check.seal_file import Seal
+from dcp_inspect.check.seals.comparing import check_seal, take_seal
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dialects import dcp_metadata
+from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted
@@ -47,7 +50,7 @@ def examine_to_seal(
     exam = begin(reader)
     with _from_one_save(exam, *side_files.sealed_side_files(exam)):
         _run(exam, True, executor, use_seal=not overwrite)
-        seal = None if exam.has_errors else seals.take_seal(exam, executor)
+        seal = None if exam.has_errors else take_seal(exam, executor)
     if seal and "one-save" in exam.not_checked:
         earlier = "whether the files were already a mix of saves before they were sealed"
         exam.not_checked["one-save"] = earlier
@@ -75,7 +78,7 @@ def _run(exam: Examination, deep: bool, executor: Executor | None, use_seal: boo
         side_files.check_side_files(exam, executor)
     _check_conflicting_items(exam, deep, executor)
     if use_seal:
-        seals.check_seal(exam, deep, executor)
+        check_seal(exam, deep, executor)
     suspicions.suspect_killed_overwrite(exam)
     suspicions.suspect_shared_state(exam)
     files.note_leftovers(exam)

@@ -46,7 +46,7 @@ def replacements(source: Checkpoint, args: argparse.Namespace) -> dict[str, Sour
 
 
 def _object_like(key: str, old: Any, text: str) -> bytes:
-    from dcp_inspect.export.archives import saved_object
+    from dcp_inspect.writing.archives import saved_object
 
     value = _value_like(key, old, text)
     try:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dcp_inspect.check import seal_file as seal
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.contents import ExportContents, damage_code
-from dcp_inspect.export.copying import Output
-from dcp_inspect.export.misfits import misfits
+from dcp_inspect.export.selection.contents import ExportContents, damage_code
+from dcp_inspect.export.selection.misfits import misfits
+from dcp_inspect.export.writers.copying import Output
 from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.formats import seal_file as seal
 from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys.roles import share_by_role
 from dcp_inspect.keys.scales import scales

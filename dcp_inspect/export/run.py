@@ -8,20 +8,21 @@ from concurrent.futures import Executor
 from contextlib import closing
 from pathlib import Path
 
-from dcp_inspect.export import dcp_writer, destination, safetensors_writer, torch_writer
-from dcp_inspect.export.contents import ExportContents
-from dcp_inspect.export.copying import LayoutOutdated, Output
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.export.report import ExportReport
+from dcp_inspect.export.selection.contents import ExportContents
+from dcp_inspect.export.writers import dcp_folder, safetensors_files, torch_file
+from dcp_inspect.export.writers.copying import LayoutOutdated, Output
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import some
+from dcp_inspect.writing import destination
 
 # Each fills the output's folder, and returns what to publish: that folder, or one file in it.
 _WRITERS = {
-    "safetensors": safetensors_writer.write,
-    "torch": torch_writer.write,
-    "dcp": dcp_writer.write,
+    "safetensors": safetensors_files.write,
+    "torch": torch_file.write,
+    "dcp": dcp_folder.write,
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from dcp_inspect.check.files import replaced_files
+from dcp_inspect.check.listing.files import replaced_files
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, UNKNOWN, Index, TensorEntry
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints, clip, coverage

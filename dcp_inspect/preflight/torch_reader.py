@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from dcp_inspect.check.examination import Examination
-from dcp_inspect.check.pickles import check_pickles
+from dcp_inspect.check.listing.pickles import check_pickles
 from dcp_inspect.errors import UNREADABLE, DamageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats import names

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from dcp_inspect.check.seal_file import NAME as SEAL
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index, Item
+from dcp_inspect.formats.seal_file import NAME as SEAL
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import stays_inside
 from dcp_inspect.wording import counted, quoted, some

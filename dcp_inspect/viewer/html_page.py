@@ -18,7 +18,6 @@ from dcp_inspect.check.report import casualty_table
 from dcp_inspect.display.page import Note, Page, Table
 from dcp_inspect.display.report import finding_note, outcome_page
 from dcp_inspect.errors import UsageError
-from dcp_inspect.export.destination import work_folder
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dialects import is_checkpoint
 from dcp_inspect.storage.paths import PathLike, store_at
@@ -31,6 +30,7 @@ from dcp_inspect.viewer.measures import MeasureName
 from dcp_inspect.viewer.payload import Data
 from dcp_inspect.viewer.settings import Shown
 from dcp_inspect.wording import counted, printable, prose, quoted
+from dcp_inspect.writing.destination import work_folder
 
 # Characters of JSON.
 CATALOG_BUDGET = 4_000_000

@@ -16,8 +16,9 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
 from dcp_inspect import testing
-from dcp_inspect.check import examine, items
-from dcp_inspect.check.items import Inspected, Sound, inspect_item
+from dcp_inspect.check import examine
+from dcp_inspect.check.contents import items
+from dcp_inspect.check.contents.items import Inspected, Sound, inspect_item
 from dcp_inspect.errors import ChangedError, DamageError
 from dcp_inspect.formats import item_bytes
 from dcp_inspect.formats.index import Item

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 
 import dcp_inspect as di
-from dcp_inspect.export import copying, destination
+from dcp_inspect.export.writers import copying
 from dcp_inspect.tasks import stop_if_abandoned
+from dcp_inspect.writing import destination
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, export, stock_tensors
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
-from dcp_inspect.export.nesting import new_paths
+from dcp_inspect.export.selection.nesting import new_paths
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, export, stock_tensors
 

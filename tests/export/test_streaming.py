@@ -13,9 +13,10 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.export import archives, copying, pickling
+from dcp_inspect.export.writers import copying
 from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
+from dcp_inspect.writing import archives, pickling
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, digests, export, stock_tensors
 from tests.reading.crafting import random_storage, random_tiling, save_tiled

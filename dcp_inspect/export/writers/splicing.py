@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dcp_inspect.errors import UnsupportedError
-from dcp_inspect.export.pickling import Pickled, dump
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.torchzip.archive import Archive
 from dcp_inspect.values.objects import object_form
+from dcp_inspect.writing.pickling import Pickled, dump
 
 # What torch.load(weights_only=True) accepts in every release from 2.6 on.
 _PLAIN_NAMES = frozenset(

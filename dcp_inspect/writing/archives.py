@@ -10,7 +10,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dcp_inspect.export.pickling import whole_pickle
 from dcp_inspect.formats.torchzip.archive import (
     DESCRIPTORS,
     DIRECTORY_ENTRY,
@@ -20,6 +19,7 @@ from dcp_inspect.formats.torchzip.archive import (
     LOCAL_HEADER,
 )
 from dcp_inspect.storage.checksums import crc32
+from dcp_inspect.writing.pickling import whole_pickle
 
 TORCH_RECORDS = {"byteorder": b"little", "version": b"3\n"}
 

@@ -6,8 +6,8 @@ from concurrent.futures import Executor
 
 import numpy as np
 
+from dcp_inspect.check.contents.sums import summed
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name, only
-from dcp_inspect.check.sums import summed
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.index import UNKNOWN, Embedded, Storage
 from dcp_inspect.formats.torchzip.archive import Archive, promised_crc

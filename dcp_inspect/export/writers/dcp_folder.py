@@ -17,12 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.export import archives, pickling
-from dcp_inspect.export.archives import ZipLayout
-from dcp_inspect.export.contents import ExportContents, ExportedTensor
-from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.export.pickling import Pickled, call, dump, instance, named
+from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints
@@ -36,6 +33,9 @@ from dcp_inspect.geometry.placements import (
 )
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.wording import quoted
+from dcp_inspect.writing import archives, pickling
+from dcp_inspect.writing.archives import ZipLayout
+from dcp_inspect.writing.pickling import Pickled, call, dump, instance, named
 
 _STORAGE = "data/0"
 _MODULE = "torch.distributed.checkpoint.metadata"

@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Literal
 
 from dcp_inspect import limits
-from dcp_inspect.check.deep import inspected
+from dcp_inspect.check.contents.deep import inspected
+from dcp_inspect.check.contents.items import Flawed, Sound
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, lfs_pointer
-from dcp_inspect.check.items import Flawed, Sound
-from dcp_inspect.check.seal_file import NAME as SEAL
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError
 from dcp_inspect.formats import names, signatures
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.seal_file import NAME as SEAL
 from dcp_inspect.formats.step_names import is_part, is_part_of
 from dcp_inspect.storage.snapshot import require_unchanged
 from dcp_inspect.storage.store import BLOCK_BYTES, Store, stays_inside

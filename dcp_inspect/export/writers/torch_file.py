@@ -5,18 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 from dcp_inspect.errors import UNREADABLE, UnsupportedError
-from dcp_inspect.export import archives, pickling
-from dcp_inspect.export.archives import ZipLayout
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.contents import ExportContents
-from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.export.pickling import Pickled
-from dcp_inspect.export.splicing import Spliced, splice
+from dcp_inspect.export.selection.contents import ExportContents
+from dcp_inspect.export.writers.copying import Output, Targets
+from dcp_inspect.export.writers.splicing import Spliced, splice
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.keys.selecting import nest
 from dcp_inspect.wording import byte_size, quoted, some
+from dcp_inspect.writing import archives, pickling
+from dcp_inspect.writing.archives import ZipLayout
+from dcp_inspect.writing.pickling import Pickled
 
 _FILE = "state.pt"
 # A pickle of protocol 2 holds bytes as text, in up to two bytes each, with a 32-bit length.

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from dcp_inspect import limits
+from dcp_inspect.check.contents.side_files import sealed_side_files
+from dcp_inspect.check.contents.sums import sample_crcs, summed
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name
-from dcp_inspect.check.metadata_files import keys_of_unknown_extent, lost_with_file
-from dcp_inspect.check.seal_file import NAME, Seal, SealedFile, decode
-from dcp_inspect.check.side_files import sealed_side_files
-from dcp_inspect.check.sums import sample_crcs, summed
+from dcp_inspect.check.listing.metadata_files import keys_of_unknown_extent, lost_with_file
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import UNKNOWN
+from dcp_inspect.formats.seal_file import NAME, Seal, SealedFile, decode
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.checksums import Span
 from dcp_inspect.wording import quoted, some

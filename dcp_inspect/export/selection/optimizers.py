@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 from dcp_inspect.errors import UNREADABLE
-from dcp_inspect.export import archives
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
@@ -17,6 +16,7 @@ from dcp_inspect.keys.optimizer_keys import PARAMETER_LISTS, Groups, parameter_g
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted
+from dcp_inspect.writing import archives
 
 # With `flatten_optimizer_state_dict`, each parameter has its own copy of its group's settings.
 _FLAT_SETTING = re.compile(r"((?:.*\.)?param_groups\.)(.+)(\.[^.]+)")

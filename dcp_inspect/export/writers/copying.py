@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, WorkerError
-from dcp_inspect.export.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.item_bytes import ItemBytes

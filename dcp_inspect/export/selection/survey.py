@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dcp_inspect.check import examine
-from dcp_inspect.check import seal_file as seal
 from dcp_inspect.errors import DamageError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.formats import names
+from dcp_inspect.formats import seal_file as seal
 from dcp_inspect.formats.index import Index
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, some

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dcp_inspect.check.contents.items import is_misplaced
 from dcp_inspect.check.examination import (
     RESTORE,
     SEPARATE_FINDINGS,
@@ -17,7 +18,6 @@ from dcp_inspect.check.examination import (
     lfs_pointer,
     only,
 )
-from dcp_inspect.check.items import is_misplaced
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects.safetensors_files import read_header

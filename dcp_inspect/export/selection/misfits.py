@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.optimizers import Optimizers, by_ending
+from dcp_inspect.export.selection.optimizers import Optimizers, by_ending
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups

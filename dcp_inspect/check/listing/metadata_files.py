@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dcp_inspect.check.archives import report_damaged_files
+from dcp_inspect.check.contents.archives import report_damaged_files
 from dcp_inspect.check.examination import Casualty, Examination, Fault, only
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity

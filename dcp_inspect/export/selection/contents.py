@@ -14,11 +14,11 @@ from dcp_inspect.errors import (
     UnsupportedError,
     UsageError,
 )
-from dcp_inspect.export.base_model import BaseModel
-from dcp_inspect.export.nesting import new_paths
-from dcp_inspect.export.optimizers import Optimizers
+from dcp_inspect.export.hugging_face.base_model import BaseModel
 from dcp_inspect.export.options import CASTABLE, ExportOptions
-from dcp_inspect.export.survey import survey
+from dcp_inspect.export.selection.nesting import new_paths
+from dcp_inspect.export.selection.optimizers import Optimizers
+from dcp_inspect.export.selection.survey import survey
 from dcp_inspect.formats import dtypes
 from dcp_inspect.keys.selecting import renamed, select
 from dcp_inspect.values.reader import Reader

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError, UsageError
-from dcp_inspect.export.contents import ExportContents, ExportedTensor
-from dcp_inspect.export.copying import Output, Targets
 from dcp_inspect.export.options import VERSION, VERSION_NAME
+from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.wording import byte_size, quoted, some

@@ -10,7 +10,17 @@ from itertools import chain
 
 import numpy as np
 
-from dcp_inspect.check.archives import check_archives, settle_storages
+from dcp_inspect.check.contents.archives import check_archives, settle_storages
+from dcp_inspect.check.contents.foreign_files import foreign_files
+from dcp_inspect.check.contents.items import (
+    WRONG_CRC,
+    Flawed,
+    Inspected,
+    Sound,
+    inspect_item,
+    odd_copies,
+)
+from dcp_inspect.check.contents.sums import summed
 from dcp_inspect.check.examination import (
     RESTORE,
     Examination,
@@ -19,16 +29,6 @@ from dcp_inspect.check.examination import (
     only,
     place,
 )
-from dcp_inspect.check.foreign_files import foreign_files
-from dcp_inspect.check.items import (
-    WRONG_CRC,
-    Flawed,
-    Inspected,
-    Sound,
-    inspect_item,
-    odd_copies,
-)
-from dcp_inspect.check.sums import summed
 from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from dcp_inspect.check.contents.items import is_misplaced
+from dcp_inspect.check.contents.sums import sample_crcs
 from dcp_inspect.check.examination import Examination
-from dcp_inspect.check.items import is_misplaced
-from dcp_inspect.check.sums import sample_crcs
 from dcp_inspect.formats.index import Item
 
 _SEAM = re.compile(b"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)

@@ -1,0 +1,1 @@
+"""The checks that read what is in the files."""

@@ -1,0 +1,1 @@
+"""The checks that need only the metadata and the list of files."""

@@ -1,0 +1,1 @@
+"""Sealing a checkpoint, and comparing a checkpoint with its seal."""

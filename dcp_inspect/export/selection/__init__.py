@@ -1,0 +1,1 @@
+"""What goes into an export, and under which names."""

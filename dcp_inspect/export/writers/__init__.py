@@ -1,0 +1,1 @@
+"""A writer for each format, and the copying that they share."""
