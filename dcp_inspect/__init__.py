@@ -28,7 +28,6 @@ if _TYPE_CHECKING:
     from dcp_inspect.formats.pickle.placeholder import Placeholder
     from dcp_inspect.live.launcher.launch import RankValues, launch
     from dcp_inspect.live.playground import Playground, playground
-    from dcp_inspect.live.recording import RecordingPlanner
     from dcp_inspect.live.state.review import check_state
     from dcp_inspect.live.trips.matrix import MatrixReport, roundtrip_matrix
     from dcp_inspect.live.trips.resume import ResumeReport, check_resume
@@ -37,6 +36,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.preflight.report import PreflightReport
     from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
+    from dcp_inspect.training.recording import RecordingPlanner
     from dcp_inspect.values.reader import StoredTensor
     from dcp_inspect.viewer.explorer import Viewer
 
@@ -97,7 +97,7 @@ _HOMES = {
     "formats.pickle.placeholder": ("Placeholder",),
     "live.launcher.launch": ("RankValues", "launch"),
     "live.playground": ("Playground", "playground"),
-    "live.recording": ("RecordingPlanner",),
+    "training.recording": ("RecordingPlanner",),
     "live.state.review": ("check_state",),
     "live.trips.matrix": ("MatrixReport", "roundtrip_matrix"),
     "live.trips.resume": ("ResumeReport", "check_resume"),

@@ -52,3 +52,8 @@ def item_size(dtype: str) -> int:
 def are_one_kind(first: str, second: str) -> bool:
     """Whether both are floats, both complex or both integers, with one number in each element."""
     return any(first in kind and second in kind for kind in _KINDS)
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a `torch.dtype`, such as "float32"."""
+    return str(dtype).removeprefix("torch.")

@@ -13,13 +13,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from dcp_inspect.findings import Finding
+from dcp_inspect.holdings.untouched import all_instances
 from dcp_inspect.keys.matching import endings
 from dcp_inspect.keys.optimizer_keys import group_prefix
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Parameter, Target
 from dcp_inspect.preflight.memory import own_memory, place
-from dcp_inspect.values.in_memory.untouched import all_instances
 from dcp_inspect.wording import quoted
 
 _DEPTH = 4

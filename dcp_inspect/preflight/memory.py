@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from dcp_inspect.errors import UNREADABLE, DamageError
 from dcp_inspect.geometry.selection import Selection, span
+from dcp_inspect.holdings.torch_private import ShardedTensor, local_tensor
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Explained, Load, Wanted
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.values.source import Source, row_major_slabs
-from dcp_inspect.values.torch_private import ShardedTensor, local_tensor
 from dcp_inspect.values.torch_values import as_tensor
 from dcp_inspect.wording import some
 

@@ -25,13 +25,13 @@ from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import STORAGE
 from dcp_inspect.formats.torchzip.archive import LOCAL_HEADER, Archive
+from dcp_inspect.holdings.torch_private import unsafe_globals
 from dcp_inspect.keys.optimizer_keys import BASE_RATES, PARAMETER_LISTS
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, RESTORE, Contents, Explained, Load, explained
 from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode, object_form, unpickled
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, scan
-from dcp_inspect.values.torch_private import unsafe_globals
 from dcp_inspect.wording import printable, quoted, some
 
 _PICKLE_BYTES = 2**16

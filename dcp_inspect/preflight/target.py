@@ -18,16 +18,11 @@ from torch.nn.parameter import is_lazy
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Finding
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.geometry.placements import is_scattered
-from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.holders import held, live_groups, review_meta
-from dcp_inspect.preflight.load import Target, Wanted
-from dcp_inspect.preflight.memory import own_memory, shared_memory
-from dcp_inspect.preflight.planner import RenamingPlanner
-from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.pieces import global_shape
-from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
-from dcp_inspect.values.torch_private import (
+from dcp_inspect.holdings.leaves import leaves
+from dcp_inspect.holdings.pieces import global_shape
+from dcp_inspect.holdings.torch_private import (
     ShardedTensor,
     flatten_sharded_tensors,
     flatten_state_dict,
@@ -35,7 +30,12 @@ from dcp_inspect.values.torch_private import (
     local_tensor,
     spell_placement,
 )
-from dcp_inspect.values.torch_values import dtype_name
+from dcp_inspect.holdings.untouched import optimizers_untouched, without_routine_notices
+from dcp_inspect.preflight.codes import CODES
+from dcp_inspect.preflight.holders import held, live_groups, review_meta
+from dcp_inspect.preflight.load import Target, Wanted
+from dcp_inspect.preflight.memory import own_memory, shared_memory
+from dcp_inspect.preflight.planner import RenamingPlanner
 from dcp_inspect.wording import counted, describe_error, quoted, shape_text, some
 
 

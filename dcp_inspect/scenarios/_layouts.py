@@ -18,10 +18,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dcp_inspect.geometry.placements import shard_boxes
+from dcp_inspect.holdings import torch_private
 from dcp_inspect.live.trips.phases import rank_local_obstacle
 from dcp_inspect.live.trips.tensors import counting, distributed
 from dcp_inspect.scenarios._report import Case, Scenario, case
-from dcp_inspect.values import torch_private
 from dcp_inspect.wording import shape_text
 
 _SHAPE = (10, 12)

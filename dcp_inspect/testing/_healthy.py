@@ -37,7 +37,7 @@ def healthy(
 
     >>> good = testing.healthy("good", ranks=4, step=10)
     """
-    from dcp_inspect.values.torch_private import flatten_state_dict
+    from dcp_inspect.holdings.torch_private import flatten_state_dict
 
     if ranks < 1:
         raise UsageError(f"`ranks` must be 1 or more, not {ranks}.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from dcp_inspect.checkpoint import Checkpoint, as_checkpoint
 from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.formats.index import Embedded, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded
 from dcp_inspect.formats.torchzip.archive import Archive
@@ -22,7 +23,6 @@ from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.storage.store import Store
 from dcp_inspect.testing._files import Source, copied, edited, folder_of, item_of
 from dcp_inspect.values.chunk import Chunk, open_chunk
-from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:

@@ -132,7 +132,7 @@ def _rewrite(checkpoint: Checkpoint, items: dict[str, list[Item]], dtypes: dict[
 
 
 def _storage_info(item: Item) -> Any:
-    from dcp_inspect.values.torch_private import StorageInfo
+    from dcp_inspect.holdings.torch_private import StorageInfo
 
     info = StorageInfo(str(item.file), item.file_offset, item.file_length)
     if item.transforms not in ((), (IN_SAFETENSORS,)):

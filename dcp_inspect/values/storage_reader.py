@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from dcp_inspect.errors import NoOneValueError, UnsupportedError, UsageError
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, slices
@@ -24,7 +25,7 @@ from dcp_inspect.values.reader import Reader, read_objects, read_tensors
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, fill, natural_parts, scan
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import as_raw, as_tensor, dtype_name
+from dcp_inspect.values.torch_values import as_raw, as_tensor
 from dcp_inspect.wording import quoted, some
 
 _BUFFERED_BYTES = 256 * 2**20

@@ -11,6 +11,7 @@ import numpy as np
 
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.wording import byte_size, quoted
 
@@ -80,7 +81,3 @@ def as_raw(tensor: torch.Tensor) -> Raw:
     width = tensor.element_size()
     carrier = torch.complex128 if width == 16 else getattr(torch, f"int{8 * width}")
     return tensor.view(carrier).numpy().view(raw_dtype(dtype_name(tensor.dtype)))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import dcp_inspect as di
+from dcp_inspect.holdings.torch_private import StridedShard
 from dcp_inspect.live.state.holdings import object_digest
-from dcp_inspect.values.torch_private import StridedShard
 from tests.live.processes import errors
 
 

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_inspect as di
+from dcp_inspect.holdings import torch_private
 from dcp_inspect.live.launcher import devices, pickling
 from dcp_inspect.live.launcher.devices import backend_config, choose
 from dcp_inspect.live.records import TripSettings
 from dcp_inspect.live.trips import phases, runner
-from dcp_inspect.values import torch_private
 
 
 @pytest.mark.parametrize(

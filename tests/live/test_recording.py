@@ -16,8 +16,8 @@ import dcp_inspect as di
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import recorded
 from dcp_inspect.formats.recorded import RecordedLayout
-from dcp_inspect.live import recording
 from dcp_inspect.live.trips.tensors import counting, distributed
+from dcp_inspect.training import recording
 from tests import versions
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "formats" / "recorded_v1"

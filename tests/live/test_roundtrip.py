@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import dcp_inspect as di
+from dcp_inspect.holdings.pieces import local_part
+from dcp_inspect.holdings.torch_private import StridedShard
 from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
-from dcp_inspect.values.in_memory.pieces import local_part
-from dcp_inspect.values.torch_private import StridedShard
 from tests import versions
 from tests.live.processes import errors
 

@@ -14,7 +14,7 @@ from tests.preflight.support import codes, message, saved
 
 
 def job(root):
-    from dcp_inspect.values import torch_private as private
+    from dcp_inspect.holdings import torch_private as private
 
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
     whole = torch.arange(20.0).reshape(5, 4)

@@ -9,7 +9,7 @@ import torch
 import zstandard
 from torch.distributed.checkpoint import metadata as md
 
-from dcp_inspect.values.torch_private import StorageInfo
+from dcp_inspect.holdings.torch_private import StorageInfo
 from tests import corpus
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from dcp_inspect.values.torch_private import dcp_errors_noted
+from dcp_inspect.holdings.torch_private import dcp_errors_noted
 from dcp_inspect.wording import describe_error
 
 _ATTRIBUTE = "dcp_inspect_cause"

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from dcp_inspect.errors import UsageError
+from dcp_inspect.holdings.torch_private import functional_gathers_replaced
 from dcp_inspect.live.launcher.protocol import Device, Devices, LaunchOrder
-from dcp_inspect.values.torch_private import functional_gathers_replaced
 
 _TORCH_TIMEOUT_SECONDS = 1800
 _rerouted = Lock()

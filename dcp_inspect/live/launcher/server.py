@@ -19,9 +19,9 @@ from typing import Any
 
 import torch.multiprocessing as mp
 
+from dcp_inspect.holdings.torch_private import import_dynamo
 from dcp_inspect.live.launcher.protocol import Event, Exited, LaunchOrder, Printed, Started, Stream
 from dcp_inspect.live.launcher.rank import run_rank
-from dcp_inspect.values.torch_private import import_dynamo
 
 _TICK_SECONDS = 0.25
 _PRELOAD = (

@@ -17,11 +17,11 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
+from dcp_inspect.formats.dtypes import dtype_name
+from dcp_inspect.holdings.leaves import Leaf
+from dcp_inspect.holdings.pieces import Defect, global_shape, local_part, on_cpu, raw_bytes
+from dcp_inspect.holdings.torch_private import ShardedTensor, local_tensor, own_hooks
 from dcp_inspect.live.records import Holding
-from dcp_inspect.values.in_memory.leaves import Leaf
-from dcp_inspect.values.in_memory.pieces import Defect, global_shape, local_part, on_cpu, raw_bytes
-from dcp_inspect.values.torch_private import ShardedTensor, local_tensor, own_hooks
-from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import describe_error
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+from dcp_inspect.holdings.pieces import WHOLE
 from dcp_inspect.live.records import Holding
-from dcp_inspect.values.in_memory.pieces import WHOLE
 
 _Held = Mapping[int, Holding]
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")

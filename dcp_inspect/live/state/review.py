@@ -12,14 +12,14 @@ import torch.distributed as dist
 from dcp_inspect.display.report import Report
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.holdings.leaves import leaves
+from dcp_inspect.holdings.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.records import Holding, by_key
 from dcp_inspect.live.state import faults
 from dcp_inspect.live.state.conversation import AbsentError, Conversation, RankState, resolve
 from dcp_inspect.live.state.holdings import holding
 from dcp_inspect.live.state.local_shards import suspected_shards
-from dcp_inspect.values.in_memory.leaves import leaves
-from dcp_inspect.values.in_memory.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.wording import counted, rank_list
 
 Purpose = Literal["save", "rank-local save", "load"]

@@ -22,6 +22,8 @@ from torch.distributed.tensor import DTensor
 from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
+from dcp_inspect.holdings.leaves import leaves, rebuilt
+from dcp_inspect.holdings.untouched import without_routine_notices
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.launcher.causes import causes_kept, hidden_cause
 from dcp_inspect.live.launcher.devices import gathers_that_work
@@ -32,8 +34,6 @@ from dcp_inspect.live.state.review import Purpose, RankReview, review
 from dcp_inspect.live.trips import truth
 from dcp_inspect.live.trips.scramble import scramble
 from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
-from dcp_inspect.values.in_memory.leaves import leaves, rebuilt
-from dcp_inspect.values.in_memory.untouched import without_routine_notices
 from dcp_inspect.wording import describe_error, quoted, rank_list
 
 _PATIENCE_SECONDS = 1800.0

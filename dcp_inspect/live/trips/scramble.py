@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
+from dcp_inspect.holdings.leaves import Leaf, leaves, rebuilt
+from dcp_inspect.holdings.pieces import local_part
 from dcp_inspect.live.state.holdings import object_digest
 from dcp_inspect.live.trips.truth import Truth, comparable, scrambled
-from dcp_inspect.values.in_memory.leaves import Leaf, leaves, rebuilt
-from dcp_inspect.values.in_memory.pieces import local_part
 
 _NOT_LOADED = "<not loaded>"
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dcp_inspect.geometry.placements import parse_placements
-from dcp_inspect.values.torch_private import StridedShard
+from dcp_inspect.holdings.torch_private import StridedShard
 
 
 def counting(shape: Sequence[int], start: int = 0) -> torch.Tensor:

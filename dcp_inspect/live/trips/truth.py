@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 
 from dcp_inspect.geometry.boxes import Box, Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
+from dcp_inspect.holdings.leaves import Leaf, leaves
+from dcp_inspect.holdings.pieces import LocalPiece, local_part, on_cpu, raw_bytes
 from dcp_inspect.live.records import Drift, Holding, KeyDifference
 from dcp_inspect.live.state.holdings import holding, object_digest
 from dcp_inspect.live.state.review import RankReview
-from dcp_inspect.values.in_memory.leaves import Leaf, leaves
-from dcp_inspect.values.in_memory.pieces import LocalPiece, local_part, on_cpu, raw_bytes
 
 _Name = str | tuple[int, str, Box]
 """A piece's digest, so that equal copies are stored once, or else (rank, key, box)."""

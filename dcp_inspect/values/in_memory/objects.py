@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_inspect.formats.pickle.placeholder import Placeholder
-from dcp_inspect.values.in_memory.pieces import on_cpu, raw_bytes
+from dcp_inspect.holdings.pieces import on_cpu, raw_bytes
 
 
 class Likeness(NamedTuple):

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.selection import Selection, slices
+from dcp_inspect.holdings.pieces import on_cpu
 from dcp_inspect.tasks import stop_if_abandoned
-from dcp_inspect.values.in_memory.pieces import on_cpu
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import as_raw, dtype_name
+from dcp_inspect.values.torch_values import as_raw
 
 
 @dataclass(eq=False)

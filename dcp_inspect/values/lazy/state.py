@@ -16,24 +16,23 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_inspect.errors import UNREADABLE, CheckpointError, UnsupportedError, UsageError
 from dcp_inspect.formats import recorded
-from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.formats.dtypes import dtype_name, item_size
 from dcp_inspect.formats.index import RAW, Dialect, Index
 from dcp_inspect.formats.index_builder import NO_BOX, IndexBuilder
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.holdings.leaves import Leaf, leaves
+from dcp_inspect.holdings.pieces import WHOLE, local_part
+from dcp_inspect.holdings.untouched import optimizers_untouched
 from dcp_inspect.storage.memory import MemoryStore
-from dcp_inspect.values.in_memory.leaves import Leaf, leaves
 from dcp_inspect.values.in_memory.objects import likeness, serialized
-from dcp_inspect.values.in_memory.pieces import WHOLE, local_part
 from dcp_inspect.values.in_memory.tensors import source_of_values
-from dcp_inspect.values.in_memory.untouched import optimizers_untouched
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
 from dcp_inspect.values.lazy.unreadable import UnreadableSource, readable, stored_part
 from dcp_inspect.values.objects import whole_bytes
 from dcp_inspect.values.reader import Origin, Reader, read_objects
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import dtype_name
 from dcp_inspect.wording import printable, quoted, some
 
 STATE_DICT = Dialect("state dict")

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.geometry.selection import Selection
-from dcp_inspect.values import torch_private
+from dcp_inspect.holdings import torch_private
 from dcp_inspect.values.in_memory.tensors import InMemory, source_of_values
 from dcp_inspect.values.lazy import moves
 from dcp_inspect.values.lazy.calls import (
@@ -26,7 +27,7 @@ from dcp_inspect.values.lazy.unreadable import stored_part
 from dcp_inspect.values.lazy.views import RESHAPES, SPLITS, View, moving_views
 from dcp_inspect.values.reader import Origin, read_tensors
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import dtype_name, plain_dtype
+from dcp_inspect.values.torch_values import plain_dtype
 from dcp_inspect.wording import counted, printable, quoted, shape_text
 
 _CONSTANTS = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "zero_": 0}

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
-from dcp_inspect.values.torch_private import (
+from dcp_inspect.holdings.torch_private import (
     ShardedTensor,
     local_chunks,
     local_tensor,

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_inspect.formats import recorded
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.values.torch_private import own_hooks, spell_placement
+from dcp_inspect.holdings.torch_private import own_hooks, spell_placement
 
 # Of a larger mesh only the first rank reports, or the coordinator would get ranks² numbers.
 _ALL_REPORT_UP_TO = 64
