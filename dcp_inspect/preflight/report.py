@@ -20,14 +20,15 @@ from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.selecting import Rename, renamed
-from dcp_inspect.preflight import pickles, stored, torch_reader
 from dcp_inspect.preflight.load import Load, Status, Wanted
-from dcp_inspect.preflight.memory import review_ties
-from dcp_inspect.preflight.own_reader import review_own_reader
 from dcp_inspect.preflight.planner import RenamingPlanner
-from dcp_inspect.preflight.rename import KeyRename
-from dcp_inspect.preflight.repair import Repair, find_repair
-from dcp_inspect.preflight.target import describe_target
+from dcp_inspect.preflight.repair.rename import KeyRename
+from dcp_inspect.preflight.repair.search import Repair, find_repair
+from dcp_inspect.preflight.stored import files as stored
+from dcp_inspect.preflight.stored import pickles, torch_reader
+from dcp_inspect.preflight.stored.own_reader import review_own_reader
+from dcp_inspect.preflight.target.describe import describe_target
+from dcp_inspect.preflight.target.memory import review_ties
 from dcp_inspect.preflight.tensors import compare
 from dcp_inspect.preflight.unmatched import review_unmatched
 from dcp_inspect.values.reader import Reader

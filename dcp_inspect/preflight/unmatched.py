@@ -13,9 +13,9 @@ from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, Load
-from dcp_inspect.preflight.optimizers import review_optimizers
+from dcp_inspect.preflight.optimizers.state import review_optimizers
 from dcp_inspect.preflight.rank_keys import names_a_rank, review_ranks
-from dcp_inspect.preflight.repair import Repair
+from dcp_inspect.preflight.repair.search import Repair
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."

@@ -8,8 +8,8 @@ from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
 from dcp_inspect.keys.matching import Matches
 from dcp_inspect.keys.optimizer_keys import recorded_names
 from dcp_inspect.keys.renaming import KeySet, rules, search
-from dcp_inspect.preflight.adapters import rename_candidates
 from dcp_inspect.preflight.load import Load, Target, Wanted
+from dcp_inspect.preflight.repair.adapters import rename_candidates
 from dcp_inspect.wording import counted
 
 

@@ -9,14 +9,14 @@ from functools import cached_property
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.matching import Matches
 from dcp_inspect.keys.optimizer_keys import members
-from dcp_inspect.preflight.adapters import adapter_edits
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.joins import find_joins
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.quantized import scale_edits
-from dcp_inspect.preflight.rename import find_rename
-from dcp_inspect.preflight.script import Edit, Statement, script
-from dcp_inspect.preflight.shapes import head_edits, shape_edits
+from dcp_inspect.preflight.repair.adapters import adapter_edits
+from dcp_inspect.preflight.repair.joins import find_joins
+from dcp_inspect.preflight.repair.quantized import scale_edits
+from dcp_inspect.preflight.repair.rename import find_rename
+from dcp_inspect.preflight.repair.script import Edit, Statement, script
+from dcp_inspect.preflight.repair.shapes import head_edits, shape_edits
 
 
 @dataclass(frozen=True)

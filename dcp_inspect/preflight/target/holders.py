@@ -19,7 +19,7 @@ from dcp_inspect.keys.optimizer_keys import group_prefix
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Parameter, Target
-from dcp_inspect.preflight.memory import own_memory, place
+from dcp_inspect.preflight.target.memory import own_memory, place
 from dcp_inspect.wording import quoted
 
 _DEPTH = 4

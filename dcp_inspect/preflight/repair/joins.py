@@ -16,7 +16,7 @@ from dcp_inspect.keys.matching import Parts, Shape, roots
 from dcp_inspect.keys.optimizer_keys import is_of_optimizer
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.script import EACH, Edit, Statement, numbers_text
+from dcp_inspect.preflight.repair.script import EACH, Edit, Statement, numbers_text
 from dcp_inspect.wording import counted, quoted, shape_text, some
 
 _NUMBERED = re.compile(r"([a-z]+_|weight|bias)?(0|[1-9][0-9]{0,5})")

@@ -13,7 +13,7 @@ from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.keys.matching import Matches
 from dcp_inspect.keys.optimizer_keys import is_of_optimizer
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.script import Edit, Statement
+from dcp_inspect.preflight.repair.script import Edit, Statement
 from dcp_inspect.wording import quoted, some
 
 _ADAPTER = re.compile(

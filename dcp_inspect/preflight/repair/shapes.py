@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dcp_inspect.keys.matching import Shape
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.script import Edit, Statement
+from dcp_inspect.preflight.repair.script import Edit, Statement
 from dcp_inspect.wording import quoted, shape_text, some
 
 _EMBEDDING = re.compile(

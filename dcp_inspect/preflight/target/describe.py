@@ -32,10 +32,10 @@ from dcp_inspect.holdings.torch_private import (
 )
 from dcp_inspect.holdings.untouched import optimizers_untouched, without_routine_notices
 from dcp_inspect.preflight.codes import CODES
-from dcp_inspect.preflight.holders import held, live_groups, review_meta
 from dcp_inspect.preflight.load import Target, Wanted
-from dcp_inspect.preflight.memory import own_memory, shared_memory
 from dcp_inspect.preflight.planner import RenamingPlanner
+from dcp_inspect.preflight.target.holders import held, live_groups, review_meta
+from dcp_inspect.preflight.target.memory import own_memory, shared_memory
 from dcp_inspect.wording import counted, describe_error, quoted, shape_text, some
 
 

@@ -8,7 +8,7 @@ from dcp_inspect.formats.index import TensorEntry
 from dcp_inspect.keys.matching import Shape
 from dcp_inspect.keys.scales import is_plain_factor, scales
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.script import Edit, Statement
+from dcp_inspect.preflight.repair.script import Edit, Statement
 from dcp_inspect.wording import printable, quoted
 
 _USUAL_BLOCK = 128

@@ -17,7 +17,7 @@ from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Index
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, Load
-from dcp_inspect.preflight.pickles import unimportable
+from dcp_inspect.preflight.stored.pickles import unimportable
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.scanning import Unit, scan
 from dcp_inspect.wording import quoted, some

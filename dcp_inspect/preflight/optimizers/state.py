@@ -8,8 +8,8 @@ from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.matching import endings
 from dcp_inspect.keys.optimizer_keys import BASE_RATES, group_prefix, is_flat_option
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.preflight.groups import AS_SAVED, OptimizerLoad, review_groups
 from dcp_inspect.preflight.load import Explained, Load, explained
+from dcp_inspect.preflight.optimizers.groups import AS_SAVED, OptimizerLoad, review_groups
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _CREATE_BY_NAME = (

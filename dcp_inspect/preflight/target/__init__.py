@@ -1,0 +1,1 @@
+"""The target of a load: what it holds, and what would go wrong on its side."""
