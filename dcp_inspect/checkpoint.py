@@ -16,7 +16,7 @@ from dcp_inspect.catalog.layout import Layout
 from dcp_inspect.catalog.plots import PlotKind
 from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.errors import UsageError
-from dcp_inspect.export.options import ExportOptions, Format, target_dtype
+from dcp_inspect.export.options import ExportOptions, takes_fields_of
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import find_folder, open_index
 from dcp_inspect.geometry.mesh import MeshSpec
@@ -27,7 +27,6 @@ from dcp_inspect.hints import (
     DefaultLoadPlanner,
     Figure,
     StorageReader,
-    TorchDtype,
     deferred,
 )
 from dcp_inspect.keys.selecting import Keys, Rename, nest, select
@@ -415,25 +414,8 @@ class Checkpoint:
 
         return plan_load(self._index, mesh, placements, keys=keys)
 
-    def export(
-        self,
-        dest: PathLike,
-        format: Format = "safetensors",
-        keys: Keys = None,
-        rename: Rename = None,
-        dtype: TorchDtype | str | None = None,
-        *,
-        like: PathLike | None = None,
-        exclude: Keys = None,
-        salvage: bool = False,
-        rank: int | None = None,
-        max_shard_size: int | str | None = None,
-        mesh: MeshSpec | None = None,
-        placements: PlacementsSpec | None = None,
-        weights_only: bool = True,
-        sync: bool = False,
-        executor: Executor | None = None,
-    ) -> ExportReport:
+    @takes_fields_of(ExportOptions)
+    def export(self, options: ExportOptions) -> ExportReport:
         """Write a copy, or a part of one. It streams, and appears whole or not at all.
 
             ckpt.export("weights.safetensors", keys="model.*", dtype="bfloat16")
@@ -443,7 +425,8 @@ class Checkpoint:
         Args:
             dest: A new file or folder on a local or mounted disk.
             format: "safetensors" is one file if `dest` ends in .safetensors, and else a folder.
-                "torch" is one `torch.save` file, and "dcp" a standard checkpoint.
+                "torch" is one `torch.save` file, and "dcp" a standard checkpoint. The default is
+                "torch" if `dest` ends in .pt, .pth or .ckpt, and else "safetensors".
             keys: What to take: globs, keys or compiled regexes.
             rename: A mapping from keys to new keys, such as `preflight(...).rename`, or a function.
             dtype: Cast floating tensors to this: float64, float32, bfloat16, float16, or a kind of
@@ -451,6 +434,8 @@ class Checkpoint:
             like: A Hugging Face model's folder. Write that model's weights, with its configuration
                 and tokenizer, as a folder that `from_pretrained` loads.
             exclude: What to leave out of `keys`.
+            replace: New values, by their keys in this checkpoint: a tensor of the same shape for a
+                tensor, and a plain value, such as a learning rate, for an object.
             salvage: Leave out and list the keys that are damaged. Otherwise damage is an error.
             rank: Whose copy to take where a rank-local save's copies differ.
             max_shard_size: Of each file in a safetensors folder: bytes, or text such as "2GB". The
@@ -459,27 +444,13 @@ class Checkpoint:
             placements: For `mesh`, as `plan_load` takes them. Patterns match the new keys.
             weights_only: Keep a "torch" export to what `torch.load` opens by default. Other
                 objects are then carried as bytes.
-            sync: Wait for the disk, so that the result also survives a power cut.
+            sync: Wait for the disk. False returns sooner, but a power cut soon after may then
+                leave files with wrong contents.
             executor: Runs the copying. Its workers must mount `dest`'s disk at the same path.
         """
         from dcp_inspect.export.run import export
 
-        options = ExportOptions(
-            format,
-            keys=keys,
-            exclude=exclude,
-            rename=rename,
-            dtype=target_dtype(dtype),
-            salvage=salvage,
-            rank=rank,
-            max_shard_size=max_shard_size,
-            mesh=mesh,
-            placements=placements,
-            weights_only=weights_only,
-            sync=sync,
-            like=like,
-        )
-        return export(self._reader, dest, options, executor)
+        return export(self._reader, options)
 
     def __getitem__(self, key: str) -> Any:
         """A tensor to slice, as in `ckpt[key][10:20]`, or else what `read` gives."""

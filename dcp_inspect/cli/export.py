@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from dcp_inspect.cli.common import (
@@ -18,6 +19,7 @@ from dcp_inspect.cli.common import (
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
 from dcp_inspect.cli.setting import replacements
+from dcp_inspect.export.options import FORMATS, ExportOptions, default_format
 
 if TYPE_CHECKING:
     from dcp_inspect.export.report import ExportReport
@@ -28,7 +30,11 @@ def register(commands: Commands) -> None:
     add_path(parser)
     add = parser.add_argument
     add("dest", help="a new file or folder; safetensors is one file if it ends in .safetensors")
-    add("--format", choices=("safetensors", "torch", "dcp"), default="safetensors")
+    add(
+        "--format",
+        choices=FORMATS,
+        help="by default torch for .pt, .pth and .ckpt, else safetensors",
+    )
     add_keys(parser)
     add_list(parser, "--exclude", "GLOB", "leave out these keys")
     add_renaming(parser)
@@ -56,7 +62,11 @@ def register(commands: Commands) -> None:
         action="store_false",
         help="in the torch format, keep objects that need torch.load(weights_only=False)",
     )
-    add("--sync", action="store_true", help="wait for the disk, so that a power cut loses nothing")
+    add(
+        "--sync",
+        action=argparse.BooleanOptionalAction,
+        help="wait for the disk, so that a power cut loses nothing (the default)",
+    )
 
     about = "rebuild a save that died before its metadata was written"
     parser = add_command(commands, "recover", _recover, about)
@@ -72,29 +82,25 @@ def register(commands: Commands) -> None:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from dcp_inspect.export.options import ExportOptions, target_dtype
-    from dcp_inspect.export.run import CastOverflowWarning, export
+    from dcp_inspect.export.run import CastOverflowWarning
 
     checkpoint = opened(args)
-    options = ExportOptions(
-        args.format,
-        keys=args.keys,
-        exclude=args.exclude,
-        rename=renaming(args, checkpoint.keys()),
-        dtype=target_dtype(args.dtype),
-        salvage=args.salvage,
-        rank=args.rank,
-        max_shard_size=args.max_shard_size,
-        mesh=args.target_mesh,
-        placements=dict(map(_placement_rule, args.placements)) if args.placements else None,
-        weights_only=args.weights_only,
-        sync=args.sync,
-        like=args.like,
-        replaced=replacements(checkpoint, args) if args.set else {},
-    )
+    # A flag has the name of its option. One that is not given leaves the library's default.
+    options = {}
+    for field in fields(ExportOptions):
+        value = getattr(args, field.name, None)
+        if value is not None:
+            options[field.name] = value
+    options["rename"] = renaming(args, checkpoint.keys())
+    options["mesh"] = args.target_mesh
+    if args.placements:
+        options["placements"] = dict(map(_placement_rule, args.placements))
+    if args.set:
+        format = args.format or default_format(args.dest, bool(args.like or args.max_shard_size))
+        options["replace"] = replacements(checkpoint, args, format != "safetensors")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CastOverflowWarning)  # the report says it
-        report = export(checkpoint._reader, args.dest, options, None)
+        report = checkpoint.export(**options)
     return _shown(report, args)
 
 
@@ -104,7 +110,7 @@ def _recover(args: argparse.Namespace) -> int:
     checkpoint = recover(
         args.path, args.like, keep_unproven=args.keep_unproven, storage_options=args.storage_options
     )
-    return _shown(checkpoint.export(args.dest, "dcp", salvage=True, sync=True), args)
+    return _shown(checkpoint.export(args.dest, "dcp", salvage=True), args)
 
 
 def _shown(report: ExportReport, args: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,9 +52,22 @@ def _require_change(names: dict[str, str], changed: dict[str, str], text: str) -
 
 
 def _read_names(file: str) -> dict[str, str]:
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        # JSON readers keep the last of a repeated name, which would drop a rename unseen.
+        counts = Counter(key for key, _ in pairs)
+        repeated = [key for key, count in counts.items() if count > 1]
+        if repeated:
+            raise UsageError(
+                f"{quoted(file)} names {some(repeated)} more than once. Keep one line for each key."
+            )
+        return dict(pairs)
+
+    data = Path(file).expanduser().read_bytes()
     try:
-        names = json.loads(Path(file).expanduser().read_bytes())
-    except ValueError as error:
+        names = json.loads(data, object_pairs_hook=without_repeats)
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{quoted(file)} is not JSON: {error}.") from None
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise UsageError(f'{quoted(file)} must hold one object, as in {{"old.key": "new.key"}}.')

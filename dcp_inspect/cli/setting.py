@@ -1,4 +1,4 @@
-"""`export --set KEY=VALUE`."""
+"""Turns the text of `export --set KEY=VALUE` into the values of `export(replace=...)`."""
 
 from __future__ import annotations
 
@@ -13,46 +13,42 @@ from dcp_inspect.wording import printable, quoted
 
 if TYPE_CHECKING:
     from dcp_inspect.checkpoint import Checkpoint
-    from dcp_inspect.values.source import Source
 
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 _PLAIN = (type(None), bool, int, float, str, tuple, list)
 
 
-def replacements(source: Checkpoint, args: argparse.Namespace) -> dict[str, Source | bytes]:
+def replacements(
+    source: Checkpoint, args: argparse.Namespace, holds_objects: bool
+) -> dict[str, Any]:
     """Each KEY is a key or a glob of the source. One that would change nothing is an error."""
-    index = source._index
-    exported = {*source.keys(args.keys)} - {*(source.keys(args.exclude) if args.exclude else ())}
-    exported -= index.objects.keys() if args.format == "safetensors" else set()
-    replaced: dict[str, Source | bytes] = {}
+    tensors = source._index.tensors
+    exported = set(source.keys(args.keys))
+    if args.exclude:
+        exported -= set(source.keys(args.exclude))
+    if not holds_objects:
+        exported &= tensors.keys()
+    values: dict[str, Any] = {}
     for rule in args.set:
         pattern, equals, text = (part.strip() for part in rule.partition("="))
         if not pattern or not equals:
             raise UsageError(f"--set takes KEY=VALUE, and not {quoted(rule)}.")
-        if not (keys := [key for key in source.keys(pattern) if key in exported]):
+        keys = [key for key in source.keys(pattern) if key in exported]
+        if not keys:
             raise UsageError(
                 f"--set would change nothing, since {quoted(pattern)} is not exported. Select it, "
                 "and for a value that is no tensor use --format dcp or torch."
             )
         for key in keys:
-            if key in index.tensors and (count := prod(index.tensors[key].shape)) != 1:
+            count = prod(tensors[key].shape) if key in tensors else 1
+            if count != 1:
                 raise UsageError(
                     f"{quoted(key)} is a tensor of {count:,} values, and --set changes single "
                     "ones. Edit state_dict(lazy=True) instead."
                 )
-            change = _scalar_like if key in index.tensors else _object_like
-            replaced[key] = change(key, source.read(key, rank=args.rank), text)
-    return replaced
-
-
-def _object_like(key: str, old: Any, text: str) -> bytes:
-    from dcp_inspect.writing.archives import saved_object
-
-    value = _value_like(key, old, text)
-    try:
-        return saved_object(value)
-    except (TypeError, ValueError):
-        raise UsageError(f"{quoted(text)} is no plain value, so --set cannot store it.") from None
+            parse = _scalar_like if key in tensors else _value_like
+            values[key] = parse(key, source.read(key, rank=args.rank), text)
+    return values
 
 
 def _value_like(key: str, old: Any, text: str) -> Any:
@@ -78,13 +74,12 @@ def _value_like(key: str, old: Any, text: str) -> Any:
     )
 
 
-def _scalar_like(key: str, old: Any, text: str) -> Source:
+def _scalar_like(key: str, old: Any, text: str) -> Any:
     import torch
 
-    from dcp_inspect.values.in_memory.tensors import InMemory
-
-    value = _value_like(key, before := old.item(), text)
+    before = old.item()
+    value = _value_like(key, before, text)
     with suppress(RuntimeError, TypeError):  # too large for the dtype
         if type(value) is type(before):
-            return InMemory.of(torch.full(old.shape, value, dtype=old.dtype))
+            return torch.full(old.shape, value, dtype=old.dtype)
     raise UsageError(f"{quoted(key)} is a {old.dtype} tensor, which cannot hold {quoted(text)}.")

@@ -74,7 +74,7 @@ class ExportReport(Report):
             *output.findings,
             *_omissions(contents, side_files),
             *survey.findings,
-            *_surroundings(contents.options.format, path, label, leftovers),
+            *_surroundings(contents.options.output_format, path, label, leftovers),
         )
         written = counted(len(kinds), "tensor")
         if objects := len(self._keys) - len(kinds):
@@ -87,7 +87,7 @@ class ExportReport(Report):
             findings,
             (*_CHECKED, *survey.checked),
             (*unverified, *survey.not_checked),
-            (("source", reader.label), ("format", contents.options.format), ("size", size)),
+            (("source", reader.label), ("format", contents.options.output_format), ("size", size)),
         )
         super().__init__(outcome)
 
@@ -174,7 +174,7 @@ def _casts(contents: ExportContents, output: Output) -> Iterator[Finding]:
         yield CODES.finding(
             "step-counter-cast",
             f"{some(counters, 2)} look like an optimizer's step counters. They were cast to "
-            f"{contents.options.dtype}, in which large counts are rounded and stop growing.",
+            f"{contents.options.cast_dtype}, in which large counts are rounded and stop growing.",
             "Export the optimizer's state without `dtype` if you will resume from it.",
         )
 
@@ -214,7 +214,7 @@ def _omissions(contents: ExportContents, side_files: Sequence[str]) -> Iterator[
         )
     fields = contents.reader.index.attributes.get("fields")
     if (
-        contents.options.format == "dcp"
+        contents.options.output_format == "dcp"
         and isinstance(fields, frozenset)
         and "mcore_data" in fields
     ):

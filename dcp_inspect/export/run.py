@@ -13,7 +13,6 @@ from dcp_inspect.export.report import ExportReport
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers import dcp_folder, safetensors_files, torch_file
 from dcp_inspect.export.writers.copying import LayoutOutdated, Output
-from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import some
 from dcp_inspect.writing import destination
@@ -30,10 +29,9 @@ class CastOverflowWarning(RuntimeWarning):
     """Exported values did not fit `dtype`."""
 
 
-def export(
-    reader: Reader, dest: PathLike, options: ExportOptions, executor: Executor | None
-) -> ExportReport:
-    path, label = destination.resolve_destination(dest, reader.stores())
+def export(reader: Reader, options: ExportOptions) -> ExportReport:
+    executor = options.executor
+    path, label = destination.resolve_destination(options.dest, reader.stores())
     contents = ExportContents(reader, options, executor)
     leftovers = destination.leftovers(path)
     with destination.work_folder(path, label) as work:
@@ -41,9 +39,10 @@ def export(
         output, finished = _write_what_reads(contents, work / "export", path.name, executor)
         destination.publish(finished, path, label, options.sync)
     # A script may never look at the report, and these values are wrong.
-    if overflowed := [key for key, count in output.overflows.items() if count]:
-        message = f"The cast to {options.dtype} overflowed in {some(overflowed)}. See the report."
-        warnings.warn(message, CastOverflowWarning, stacklevel=3)
+    overflowed = [key for key, count in output.overflows.items() if count]
+    if overflowed:
+        message = f"The cast to {options.cast_dtype} overflowed in {some(overflowed)}."
+        warnings.warn(f"{message} See the report.", CastOverflowWarning, stacklevel=4)
     return ExportReport(contents, output, path, label, leftovers)
 
 
@@ -55,6 +54,6 @@ def _write_what_reads(
         folder.mkdir()
         try:
             with closing(Output(contents, folder, name, executor)) as output:
-                return output, _WRITERS[contents.options.format](contents, output)
+                return output, _WRITERS[contents.options.output_format](contents, output)
         except LayoutOutdated:
             shutil.rmtree(folder)

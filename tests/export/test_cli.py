@@ -69,6 +69,22 @@ def test_bad_renames(options, words, capsys):
     assert words in capsys.readouterr().err and not os.listdir()
 
 
+def test_a_rename_file_that_names_a_key_twice_is_refused(tmp_path, capsys):
+    (tmp_path / "names.json").write_text('{"model.position": "a", "model.position": "b"}')
+    assert main(["export", SOURCE, "out", "--rename-file", "names.json"]) == 2
+    assert "'model.position'" in capsys.readouterr().err and not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "waits"), [([], True), (["--sync"], True), (["--no-sync"], False)]
+)
+def test_it_waits_for_the_disk_unless_told(flags, waits, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", flushed.append)
+    assert main(["export", SOURCE, "out.pt", "--keys", "model.position", *flags]) == 0
+    assert bool(flushed) == waits
+
+
 def test_set_changes_values_and_nothing_else():
     changes = {"lr": "1e-5", "betas": "[0.5, 0.75]", "amsgrad": "true", "weight_decay": "0"}
     rules = [f"--set=optim.param_groups.*.{name}={text}" for name, text in changes.items()]
@@ -115,8 +131,10 @@ def test_set_reads_only_what_it_changes(format, tmp_path):
 
 def test_set_on_a_torch_file():
     torch.save({"lr": 0.5, "step": torch.tensor(3), "deep": [torch.ones(2)]}, "in.pt")
-    assert main(["export", "in.pt", "out", "--format=torch", "--set=lr=2", "--set=step=0"]) == 0
-    assert repr(torch.load("out")) == "{'lr': 2.0, 'step': tensor(0), 'deep': [tensor([1., 1.])]}"
+    assert main(["export", "in.pt", "out.pt", "--set=lr=2", "--set=step=0"]) == 0
+    assert (
+        repr(torch.load("out.pt")) == "{'lr': 2.0, 'step': tensor(0), 'deep': [tensor([1., 1.])]}"
+    )
 
 
 def test_an_export_without_a_cast_imports_neither_torch_nor_pandas():

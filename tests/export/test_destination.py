@@ -199,7 +199,7 @@ def test_permissions_follow_the_umask(ckpt, tmp_path):
     assert modes == {(True, 0o750), (False, 0o640)}
 
 
-def test_sync_flushes_every_file_before_it_appears(ckpt, tmp_path, monkeypatch):
+def test_every_file_is_flushed_before_it_appears(ckpt, tmp_path, monkeypatch):
     flushed, fsync = set(), os.fsync
 
     def noted(descriptor):
@@ -208,5 +208,7 @@ def test_sync_flushes_every_file_before_it_appears(ckpt, tmp_path, monkeypatch):
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", noted)
-    path = export(ckpt, tmp_path, "dcp", sync=True).path
+    ckpt.export(tmp_path / "quick", "dcp", sync=False)
+    assert not flushed
+    path = export(ckpt, tmp_path, "dcp").path
     assert flushed == {file.stat().st_ino for file in path.iterdir()}

@@ -201,7 +201,24 @@ def test_a_folder_is_cut_at_the_shard_size(ckpt, tmp_path):
 
 
 def test_a_name_of_another_format_is_pointed_out(ckpt, tmp_path):
-    assert "misleading-name" in set(ckpt.export(tmp_path / "model.pt").findings.code)
+    assert "misleading-name" in set(ckpt.export(tmp_path / "model.pt", "safetensors").findings.code)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.pth", "last.CKPT"])
+def test_a_name_of_torch_gets_its_format(ckpt, tmp_path, name):
+    report = ckpt.export(f"'{tmp_path / name}' ")
+    assert torch.load(report.path).keys() == ckpt.state_dict().keys()
+    assert "misleading-name" not in set(report.findings.code)
+
+
+def test_replace_changes_the_values_of_exported_keys(tmp_path):
+    source = di.open({"lr": 0.5, "w": torch.ones(2), "b": torch.ones(3)})
+    report = source.export(tmp_path / "a.pt", replace={"lr": 2.0, "w": torch.zeros(2)})
+    expected = {"lr": 2.0, "w": torch.zeros(2), "b": torch.ones(3)}
+    assert repr(torch.load(report.path)) == repr(expected)
+    for wrong in ({"w": torch.zeros(3)}, {"w": 0}, {"lr": object()}, {"b": torch.ones(3)}, ["w"]):
+        with pytest.raises(ValueError):
+            source.export(tmp_path / "b.pt", exclude="b", replace=wrong)
 
 
 class Trap:

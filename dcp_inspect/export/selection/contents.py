@@ -18,6 +18,7 @@ from dcp_inspect.export.hugging_face.base_model import BaseModel
 from dcp_inspect.export.options import CASTABLE, ExportOptions
 from dcp_inspect.export.selection.nesting import new_paths
 from dcp_inspect.export.selection.optimizers import Optimizers
+from dcp_inspect.export.selection.replacements import Replacements
 from dcp_inspect.export.selection.survey import survey
 from dcp_inspect.formats import dtypes
 from dcp_inspect.keys.selecting import renamed, select
@@ -49,7 +50,7 @@ class ExportContents:
         index = reader.index
         every_key = [*index.keys, *index.lost_keys]
         chosen = _selected(every_key, options)
-        holds_objects = options.format != "safetensors"
+        holds_objects = options.output_format != "safetensors"
         self.not_carried = [] if holds_objects else [k for k in chosen if k in index.objects]
         if len(self.not_carried) == len(chosen):
             raise UsageError(
@@ -67,6 +68,7 @@ class ExportContents:
         self.optimizers = Optimizers(reader, names, options.rank)
         self.names = self.optimizers.names  # by key, in saved order
         self.paths = new_paths(self.names, index.paths) if holds_objects else {}  # by new name
+        self.replacements = Replacements(options.replace, index, self.names)
         self.survey = survey(reader, options, list(self.names), executor)
         self.errors: dict[str, CheckpointError] = {}
         self.planned: list[ExportedTensor] = []
@@ -105,15 +107,15 @@ class ExportContents:
             raise self.survey.lost[key]
         if key in self.reader.index_for(key, self.options.rank).objects:
             return
-        source = self.options.replaced.get(key)
-        if not isinstance(source, Source):
+        source = self.replacements.tensors.get(key)
+        if source is None:
             source = self.reader.source(key, rank=self.options.rank)
         if source.dtype not in dtypes.NAMES or source.dtype.startswith(("qint", "quint")):
             raise UnsupportedError(
                 f"{quoted(key)} has the dtype {quoted(source.dtype)}, which is quantized or "
                 "unknown to this release, and cannot be exported."
             )
-        cast = self.options.dtype if source.dtype in CASTABLE else None
+        cast = self.options.cast_dtype if source.dtype in CASTABLE else None
         self.planned.append(ExportedTensor(key, self.names[key], source, cast or source.dtype))
 
 

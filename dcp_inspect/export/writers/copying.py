@@ -132,7 +132,7 @@ class Output(_OpenFiles):
     def sound_objects(self) -> Iterator[tuple[str, ItemBytes]]:
         """Each key with its bytes, which are decompressed and verified, but not decoded."""
         contents, rank = self._contents, self._contents.options.rank
-        rewritten = {**contents.optimizers.rewritten, **contents.options.replaced}
+        rewritten = {**contents.optimizers.rewritten, **contents.replacements.objects}
         units = [Unit([contents.reader.object(key, rank)], key) for key in contents.objects()]
         total = sum(unit.nbytes for unit in units)
         with scan(_verified_object, units, "Copying objects", total) as answers:
@@ -162,8 +162,10 @@ class Output(_OpenFiles):
         """Fill each tensor's targets, by key. Returns their CRCs."""
         contents, folder = self._contents, str(self.folder)
         tensors = contents.tensors()
-        if contents.options.dtype:
-            torch_dtype(contents.options.dtype)  # threads must not be the first to import torch
+        if contents.options.cast_dtype:
+            torch_dtype(
+                contents.options.cast_dtype
+            )  # threads must not be the first to import torch
         units = (
             Unit([source], _Band(tensor.key, tensor.dtype, folder, landings, needs_crcs))
             for tensor in tensors

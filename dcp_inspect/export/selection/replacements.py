@@ -1,0 +1,59 @@
+"""`replace=`: new values for some keys. `ExportContents` puts them in place of the stored ones."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.index import Index
+from dcp_inspect.values.source import Source
+from dcp_inspect.wording import quoted, shape_text
+from dcp_inspect.writing.archives import saved_object
+
+
+class Replacements:
+    def __init__(
+        self, values: Mapping[str, Any] | None, index: Index, exported: Collection[str]
+    ) -> None:
+        self.tensors: dict[str, Source] = {}
+        self.objects: dict[str, bytes] = {}
+        """What `torch.save` would write for each new value, by key."""
+        if values is None:
+            return
+        if not isinstance(values, Mapping):
+            raise UsageError(f"`replace` maps keys to values, and is no {type(values).__name__}.")
+        for key, value in values.items():
+            if key not in exported:
+                raise UsageError(
+                    f"Replacing {quoted(key)} would change nothing, since no key of that name is "
+                    'exported. Select it, and for a value that is no tensor use format="dcp" or '
+                    'format="torch".'
+                )
+            if key in index.tensors:
+                self.tensors[key] = _tensor_source(key, value, index.tensors[key].shape)
+            else:
+                self.objects[key] = _object_bytes(key, value)
+
+
+def _tensor_source(key: str, value: Any, shape: tuple[int, ...]) -> Source:
+    import torch
+
+    from dcp_inspect.values.lazy.state import read_state
+
+    if not isinstance(value, torch.Tensor) or tuple(value.shape) != shape:
+        raise UsageError(
+            f"{quoted(key)} is a tensor of the shape {shape_text(shape)}, and only another of that "
+            "shape can replace it. Edit state_dict(lazy=True) for anything else."
+        )
+    return read_state({key: value}).source(key)
+
+
+def _object_bytes(key: str, value: Any) -> bytes:
+    try:
+        return saved_object(value)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{quoted(key)} can be replaced only by a plain value, such as a number, text or a "
+            "list of those. Edit state_dict(lazy=True) for anything else."
+        ) from None
