@@ -41,7 +41,7 @@ def bytes_for_one_row(folder: Path) -> int:
     def so_far() -> int:
         return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
-    tensor = di.open(folder)["w0"]
+    tensor = di.open(folder).get_slice("w0", verify=False)
     tensor[0]  # so that no import is counted
     before = so_far()
     assert tensor[tensor.shape[0] // 2].shape == (COLUMNS,)
@@ -64,7 +64,7 @@ def run(work: Path, scale: float) -> list[Result]:
             at_least=5,
         ),
         Result(
-            "bytes read for one row of a shard",
+            "bytes read for one row of a shard, with `verify=False`",
             measure(bytes_for_one_row, large).value / 1e3,
             "kB",
             f"a row of {4 * COLUMNS / 1e3:.1f} kB in {4 * rows * COLUMNS / 1e9:.2f} GB",

@@ -63,7 +63,7 @@ class Checkpoint:
 
     ckpt = di.open("runs/step_1000")
     ckpt.tensors
-    ckpt["model.embed.weight"][10:20, ::2]  # reads only this slice
+    ckpt["model.embed.weight"][10:20, ::2]  # holds only this slice in memory
     """
 
     def __init__(self, store: Store, index: Index, mesh: MeshSpec | None = None) -> None:
@@ -160,6 +160,18 @@ class Checkpoint:
         if key not in self and key in self.side_files:
             return self._reader.side_file(key, raw)
         return self._reader.stored_bytes(key, rank) if raw else self._reader.read([key], rank)[key]
+
+    def get_slice(self, key: str, *, verify: bool = True) -> StoredTensor:
+        """A tensor to slice, as `ckpt[key]` gives, with a choice about its checksums.
+
+            ckpt.get_slice("model.embed.weight", verify=False)[1000]
+
+        Args:
+            key: A tensor's flat key.
+            verify: Stream through each shard that a slice touches, once for this open checkpoint,
+                to verify it. Otherwise a slice reads only its bytes, and may hold a flipped bit.
+        """
+        return StoredTensor(self._reader, key, verify)
 
     def state_dict(
         self, keys: Keys = None, *, flat: bool = False, rank: int | None = None, lazy: bool = False
@@ -346,7 +358,9 @@ class Checkpoint:
         """
         from dcp_inspect.check.report import seal
 
-        return seal(self._reader, overwrite, executor)
+        report = seal(self._reader, overwrite, executor)
+        self._reader.forget_seal()
+        return report
 
     def stats(
         self,

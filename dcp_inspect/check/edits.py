@@ -88,7 +88,7 @@ def _reading(reader: Reader, key: str, source: Reader, casualties: list[Casualty
         return
     places = {(source.store, one.key, one.offsets) for one in casualties}
     for row, shard in zip(_rows(reader, key), reader.shards(key), strict=True):
-        read = ((snapshot.store, one.key, one.offsets) for snapshot, one, _ in shard.stored_items())
+        read = ((s.snapshot.store, s.item.key, s.item.offsets) for s in shard.stored_items())
         if isinstance(shard, UnreadableSource) or not places.isdisjoint(read):
             yield row
 

@@ -21,6 +21,29 @@ crc32: Callable[..., int] = zlib_ng.crc32
 joined_crc: Callable[[int, int, int], int] = zlib_ng.crc32_combine
 """The CRC of two stretches in a row, from the CRC of each and the length of the second."""
 
+_CRC_PERIOD = 2**32 - 1
+"""Shifting a CRC-32 by this many bytes gives the same CRC again."""
+_SAMPLE_WINDOWS, _SAMPLE_WINDOW_BYTES = 16, 1024
+
+
+def middle_crc(whole: int, head: int, middle_length: int, tail: int, tail_length: int) -> int:
+    """The CRC of the middle one of three stretches, from those of the other two and of all three.
+
+    `joined_crc(a, b, n)` is `a`, shifted by `n` bytes, XOR `b`. Both steps can be undone.
+    """
+    head_and_middle = joined_crc(whole ^ tail, 0, -tail_length % _CRC_PERIOD)
+    return head_and_middle ^ joined_crc(head, 0, middle_length)
+
+
+def sample_crc(store: Store, name: str, size: int) -> int:
+    """The CRC-32 of windows spread evenly over a file, or of all of a small one."""
+    if size <= _SAMPLE_WINDOWS * _SAMPLE_WINDOW_BYTES:
+        return crc32(store.read(name, 0, size))
+    last_start = size - _SAMPLE_WINDOW_BYTES
+    starts = [last_start * window // (_SAMPLE_WINDOWS - 1) for window in range(_SAMPLE_WINDOWS)]
+    windows = store.read_ranges(name, [(start, _SAMPLE_WINDOW_BYTES) for start in starts])
+    return crc32(b"".join(windows))
+
 
 @dataclass
 class PartialCrc:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -11,7 +11,7 @@ from math import prod
 
 import numpy as np
 
-from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.dialects.safetensors_files import Stored, read_header
 from dcp_inspect.formats.index import IN_SAFETENSORS, RAW, Embedded, Storage
@@ -56,6 +56,8 @@ class Chunk:
     record: Record | None = None
     big_endian: bool = False
     is_verified: bool = False
+    wrong_crc: Callable[[ItemBytes, int, int], DamageError] = wrong_crc
+    """Makes the error from the found and the recorded CRC. One from a seal has its own."""
 
     def verify(self) -> None:
         if self.crc is not None and not self.is_verified:
@@ -63,7 +65,7 @@ class Chunk:
 
     def require_crc(self, found: int) -> None:
         if self.crc is not None and found != self.crc:
-            raise wrong_crc(self.source, found, self.crc)
+            raise self.wrong_crc(self.source, found, self.crc)
         self.is_verified = True
 
     def read_into(

@@ -24,6 +24,7 @@ from dcp_inspect.values.chunk import stored_tensor
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import judge
 from dcp_inspect.values.revive import Reviver
+from dcp_inspect.values.sealed import sealed_bytes
 from dcp_inspect.values.torch_values import as_raw, as_tensor, empty_raw, plain_dtype
 from dcp_inspect.wording import byte_size
 
@@ -55,8 +56,11 @@ class ObjectCopy:
     stored: StoredItem
 
     def opened(self, reading: Reading) -> ItemBytes:
-        """Its bytes, decompressed but not verified."""
-        source = untransformed(reading.bytes_of(self.stored))
+        """Its bytes, held against any seal and decompressed. Its own CRCs are not verified."""
+        fetched = reading.bytes_of(self.stored)
+        if self.stored.sealed is not None:
+            fetched = sealed_bytes(fetched, self.stored.sealed)
+        source = untransformed(fetched)
         if source.length <= _HELD_BYTES:
             source.hold()
         return source

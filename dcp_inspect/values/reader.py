@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from dcp_inspect.errors import SliceError, UsageError
+from dcp_inspect.errors import DamageError, SliceError, UsageError
 from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.names import is_data, is_metadata
@@ -15,12 +14,14 @@ from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
 from dcp_inspect.storage.snapshot import Snapshot, require_unchanged
 from dcp_inspect.storage.store import Store
+from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_file, whole_bytes
-from dcp_inspect.values.reading import Reading, StoredItem
+from dcp_inspect.values.reading import Reading, StoredItem, VerifiedItems
 from dcp_inspect.values.replicas import preferred
 from dcp_inspect.values.scanning import Unit, answered, fill, scan
+from dcp_inspect.values.sealed import SealBinding
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.stored import Shard, require_agreed, stored_source
+from dcp_inspect.values.stored import Shard, require_agreed, require_known_shape, stored_source
 from dcp_inspect.values.torch_values import as_tensor, empty_raw, require_room
 from dcp_inspect.wording import counted, printable, quoted, rank_list, shape_text
 
@@ -37,15 +38,18 @@ class Reader:
         self, key: str, selection: Selection | None = None, rank: int | None = None
     ) -> Source:
         """Raises for what the metadata shows: gaps, overlaps, and ranks that disagree in shape."""
-        return stored_source(self.index_for(key, rank), key, self.located, selection, rank)
+        index = self.index_for(key, rank)
+        if selection is None and self._lost_files:
+            require_known_shape(index, key, self._lost_files)
+        return stored_source(index, key, self._bound, selection, rank)
 
     def shards(self, key: str) -> Sequence[Source]:
         """A source for each of a tensor's rows in the index, whether or not they tile it."""
-        return [Shard.of(self.located(item)) for item in self.index.items(key)]
+        return [Shard.of(self._bound(item)) for item in self.index.items(key)]
 
     def object(self, key: str, rank: int | None = None) -> StoredObject:
         items = preferred(self.index_for(key, rank).items(key), rank)
-        return StoredObject([ObjectCopy(self.located(item)) for item in items])
+        return StoredObject([ObjectCopy(self._bound(item)) for item in items])
 
     def origins(self) -> Mapping[str, Sequence[Origin]] | None:
         """For a state dict, the stored keys that each of its keys is made from. Else None."""
@@ -66,7 +70,27 @@ class Reader:
         return self.store.join(self.index.entry) if self.index.entry else self.store.label
 
     def located(self, item: Item) -> StoredItem:
+        """An item as it is stored, whatever the seal says. `check` compares with that itself."""
         return StoredItem(self._snapshot, item, self.index.listing.get(item.file or ""))
+
+    def _bound(self, item: Item) -> StoredItem:
+        """An item whose reader holds it against the seal, if there is one."""
+        sealed = self._seal.for_item(item) if self._seal else None
+        return StoredItem(self._snapshot, item, self.index.listing.get(item.file or ""), sealed)
+
+    @cached_property
+    def _seal(self) -> SealBinding | None:
+        return SealBinding.of(self.store, self.index)
+
+    def forget_seal(self) -> None:
+        """After the seal was replaced."""
+        vars(self).pop("_seal", None)
+        vars(self).pop("_lost_files", None)
+
+    @cached_property
+    def _lost_files(self) -> Mapping[str, DamageError]:
+        sealed_and_gone = self._seal.lost_files() if self._seal else {}
+        return {**sealed_and_gone, **self.index.unreadable_files}
 
     @cached_property
     def _snapshot(self) -> Snapshot:
@@ -90,14 +114,24 @@ class Reader:
             if key in (self.index_for(key, rank) if key in doubtful else self.index).objects
         ]
 
-    def slice(self, key: str, subscript: Any) -> torch.Tensor:
+    def slice(self, key: str, subscript: Any, verify: bool = True) -> torch.Tensor:
         tensor = self.index.tensor(key)
         try:
             selection, shape = parse_index(subscript, tensor.shape)
         except SliceError as error:
             where = f"{quoted(key)} ({shape_text(tensor.shape)})"
             raise SliceError(f"Cannot index {where}: {error}.") from None
-        return read_tensors({key: self.source(key, selection)}, verify=False)[key].reshape(shape)
+        sources = {key: self.source(key, selection)}
+        if not verify:
+            return read_tensors(sources, verify=False)[key].reshape(shape)
+        verified = VerifiedItems(self._verified_by_slices)
+        values = read_tensors(sources, verified=verified)[key]
+        verified.commit()
+        return values.reshape(shape)
+
+    @cached_property
+    def _verified_by_slices(self) -> set[Any]:
+        return set()
 
     def stored_bytes(self, key: str, rank: int | None = None) -> bytes:
         if key not in self.index_for(key, rank).objects:
@@ -115,7 +149,8 @@ class Reader:
 
     def file_object(self, name: str) -> StoredObject:
         item = Item.of_file(name, self.index.listing[name].size)
-        return StoredObject([ObjectCopy(self.located(item))])
+        sealed = self._seal.for_side_file(name) if self._seal else None
+        return StoredObject([ObjectCopy(self.located(item)._replace(sealed=sealed))])
 
     def require_holder(self, key: str, rank: int | None) -> None:
         self.index.require(key)
@@ -156,11 +191,13 @@ class Origin:
         return self.reader.source(self.key, rank=self.rank)
 
 
-def read_tensors(sources: Mapping[str, Source], verify: bool = True) -> dict[str, torch.Tensor]:
+def read_tensors(
+    sources: Mapping[str, Source], verify: bool = True, verified: VerifiedItems | None = None
+) -> dict[str, torch.Tensor]:
     what = quoted(next(iter(sources))) if len(sources) == 1 else f"Reading {len(sources):,} keys"
     require_room(sum(source.nbytes for source in sources.values()), what)
     arrays = {key: empty_raw(s.shape, s.dtype, quoted(key)) for key, s in sources.items()}
-    fill([(source, arrays[key]) for key, source in sources.items()], verify)
+    fill([(source, arrays[key]) for key, source in sources.items()], verify, verified)
     return {key: as_tensor(arrays[key], source.dtype) for key, source in sources.items()}
 
 
@@ -186,11 +223,13 @@ class StoredTensor:
 
         ckpt["model.embed.weight"][10:20, ::2]
 
-    It takes integers, slices with a positive step, `...` and None.
+    It takes integers, slices with a positive step, `...` and None. The first slice that touches a
+    shard streams through all of that shard, to verify it. `Checkpoint.get_slice` can skip that.
     """
 
-    def __init__(self, reader: Reader, key: str) -> None:
+    def __init__(self, reader: Reader, key: str, verify: bool = True) -> None:
         self._reader = reader
+        self._verify = verify
         self._entry = reader.index.tensor(key)
 
     @property
@@ -214,7 +253,7 @@ class StoredTensor:
         return self._entry.dtype
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._reader.slice(self.key, index)
+        return self._reader.slice(self.key, index, self._verify)
 
     def __repr__(self) -> str:
         shards = counted(len(self._entry.chunks), "shard")

@@ -9,7 +9,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dcp_inspect.formats.index import Item
+from dcp_inspect.errors import DamageError
+from dcp_inspect.formats.index import Item, Storage
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes, clip, slabs
@@ -20,6 +21,7 @@ from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store
 from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.values.chunk import Chunk, Headers
 from dcp_inspect.values.prefetch import Prefetch
+from dcp_inspect.values.sealed import SealedParts, sealed_chunk
 from dcp_inspect.values.template import open_like_others
 
 T = TypeVar("T")
@@ -33,6 +35,33 @@ class StoredItem(NamedTuple):
     snapshot: Snapshot
     item: Item
     listed: FileInfo | None
+    sealed: SealedParts | None = None
+    """What the checkpoint's seal requires of its bytes."""
+
+
+class VerifiedItems:
+    """The items that one handle's slices have verified, so that later slices need not."""
+
+    def __init__(self, known: set[tuple[Snapshot, object]]) -> None:
+        self._known = known
+        self._being_read: set[tuple[Snapshot, object]] = set()
+
+    def __contains__(self, stored: StoredItem) -> bool:
+        return self._checksummed_place(stored) in self._known
+
+    def note_read(self, stored: StoredItem) -> None:
+        self._being_read.add(self._checksummed_place(stored))
+
+    def commit(self) -> None:
+        """Call it once the scan has ended without a fault."""
+        self._known |= self._being_read
+
+    @staticmethod
+    def _checksummed_place(stored: StoredItem) -> tuple[Snapshot, object]:
+        item = stored.item
+        if type(item.inside) is Storage:  # which has one checksum for all of its tensors
+            return stored.snapshot, (item.file, item.inside.start)
+        return stored.snapshot, (item.file, item.file_offset, item.key)
 
 
 class OpenChecksum(NamedTuple):
@@ -43,6 +72,8 @@ class OpenChecksum(NamedTuple):
     span: Span
     recorded: int
     summed: PartialCrc
+    wrong_crc: Callable[[ItemBytes, int, int], DamageError]
+    listed: FileInfo | None
 
 
 @dataclass
@@ -58,9 +89,14 @@ class Reading:
     """
 
     def __init__(
-        self, ahead: Iterable[StoredItem] = (), verify: bool = True, scratch: str | None = None
+        self,
+        ahead: Iterable[StoredItem] = (),
+        verify: bool = True,
+        scratch: str | None = None,
+        verified: VerifiedItems | None = None,
     ) -> None:
         self.verify = verify
+        self.verified = verified
         self.unverified: set[Item] = set()
         """The items read in this unit of work that have no checksum."""
         self._scratch_folder = scratch
@@ -68,8 +104,8 @@ class Reading:
         self._kept: dict[tuple[int, str], tuple[object, Any]] = {}
         self._open: dict[tuple[int, Span], OpenChecksum] = {}
         wanted: dict[Snapshot, list[Item]] = {}
-        for snapshot, item, _ in ahead:
-            wanted.setdefault(snapshot, []).append(item)
+        for stored in ahead:
+            wanted.setdefault(stored.snapshot, []).append(stored.item)
         self._folders = {s: _Folder(Prefetch(s.store, items), {}) for s, items in wanted.items()}
 
     def kept(self, owner: object, name: str, make: Callable[[], T]) -> T:
@@ -84,19 +120,30 @@ class Reading:
         return self._kept.pop((id(owner), name), (None, None))[1]
 
     def bytes_of(self, stored: StoredItem) -> ItemBytes:
+        """An item as it is stored. Nothing is verified yet."""
         return self._folder(stored.snapshot).fetched.bytes_of(stored.item)
 
     def chunk(self, stored: StoredItem, whole: bool) -> Chunk:
-        return open_like_others(self.bytes_of(stored), self._folder(stored.snapshot).headers, whole)
+        """Open a tensor's item. `whole` says that all of its values will be read."""
+        fetched, headers = self.bytes_of(stored), self._folder(stored.snapshot).headers
+        if stored.sealed is None:
+            return open_like_others(fetched, headers, whole)
+        return sealed_chunk(fetched, stored.sealed, headers, whole)
 
-    def summed(self, chunk: Chunk) -> PartialCrc:
+    def must_verify(self, stored: StoredItem) -> bool:
+        """Whether the rest of an item is to be read for its checksum, if only a part is wanted."""
+        return self.verify and (self.verified is None or stored not in self.verified)
+
+    def summed(self, stored: StoredItem, chunk: Chunk) -> PartialCrc:
         """Where the reads of a chunk's storage are added up."""
         assert chunk.crc is not None
         store, item = chunk.source.store, chunk.source.item
         place = Span(str(item.file), item.file_offset + chunk.start, chunk.length)
         if (id(store), place) not in self._open:
             summed = PartialCrc(chunk.length)
-            self._open[id(store), place] = OpenChecksum(store, item, place, chunk.crc, summed)
+            self._open[id(store), place] = OpenChecksum(
+                store, item, place, chunk.crc, summed, chunk.wrong_crc, stored.listed
+            )
         return self._open[id(store), place].summed
 
     def stage(self, tiles: Iterable[tuple[Box, Raw]]) -> Staged:

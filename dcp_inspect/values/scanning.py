@@ -15,16 +15,15 @@ import numpy as np
 
 from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
-from dcp_inspect.formats.torchzip.archive import wrong_crc
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import PartialCrc, Span, span_crcs
 from dcp_inspect.storage.snapshot import Watched, require_unchanged, unchanged
-from dcp_inspect.storage.store import BLOCK_BYTES, Store, files_kept_open
+from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, files_kept_open
 from dcp_inspect.tasks import batched_by_weight, run_tasks
-from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem
+from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem, VerifiedItems
 from dcp_inspect.values.source import Source
 
 BATCH_BYTES = BLOCK_BYTES
@@ -65,13 +64,17 @@ class _Batch:
     nbytes: int
     verify: bool
     scratch: str | None
+    verified: VerifiedItems | None
 
     def run(self) -> list[tuple[Any, list[OpenChecksum]]]:
         # Slices of items are not worth the whole items, unless those have to be verified.
         stored_bytes = sum(stored.item.file_length for stored in self.items)
-        worthwhile = self.verify or stored_bytes < 2 * self.nbytes + 2048 * len(self.units)
+        ahead = self.items
+        if stored_bytes >= 2 * self.nbytes + 2048 * len(self.units):
+            verified = self.verified or ()
+            ahead = [stored for stored in ahead if self.verify and stored not in verified]
         with files_kept_open():
-            reading = Reading(self.items if worthwhile else (), self.verify, self.scratch)
+            reading = Reading(ahead, self.verify, self.scratch, self.verified)
             try:
                 return [self._answer(unit, reading) for unit in self.units]
             finally:
@@ -95,6 +98,7 @@ def scan(
     executor: Executor | None = None,
     *,
     verify: bool = True,
+    verified: VerifiedItems | None = None,
     scratch: str | None = None,
     weight: Callable[[Unit[Input, Detail]], int] = lambda unit: unit.nbytes,
 ) -> Iterator[Iterator[tuple[Unit[Input, Detail], Answer | CheckpointError]]]:
@@ -112,14 +116,14 @@ def scan(
     def batches() -> Iterator[_Batch]:
         for group in batched_by_weight(units, weight, BATCH_BYTES):
             items = [s for unit in group for source in unit.inputs for s in source.stored_items()]
-            for snapshot, item, listed in items:
+            for snapshot, item, listed, _ in items:
                 if snapshot not in watched and is_long:
                     require_unchanged(snapshot.store, snapshot.metadata)  # before hours are spent
                 files = watched.setdefault(snapshot, {})
                 if item.file is not None:
                     files[item.file] = listed
             nbytes = sum(unit.nbytes for unit in group)
-            sent.append(_Batch(work, group, items, nbytes, verify, scratch))
+            sent.append(_Batch(work, group, items, nbytes, verify, scratch, verified))
             yield sent[-1]
 
     def results(advance: Callable[[int], None]) -> Generator[Any, None, None]:
@@ -164,7 +168,10 @@ def _wrong_checksums(
     wrong: dict[tuple[Store, Span], int] = {}
     for store, found in by_store.items():
         gaps = {span: list(_unread_pieces(span, one.summed)) for span, one in found.items()}
-        known = {span: _sound_pieces(span, one.recorded) for span, one in found.items()}
+        known = {
+            span: _sound_pieces(store, one.listed, span, one.recorded)
+            for span, one in found.items()
+        }
         unknown = [gap for span in found for gap in gaps[span] if gap not in known[span]]
         with progress("Verifying", sum(gap.length for gap in unknown)) as advance:
             read = dict(zip(unknown, span_crcs(store, unknown, executor, advance), strict=True))
@@ -186,7 +193,9 @@ def _unread_pieces(storage: Span, summed: PartialCrc) -> Iterator[Span]:
 
 
 @lru_cache(maxsize=4096)
-def _sound_pieces(storage: Span, recorded: int) -> dict[Span, int]:
+def _sound_pieces(
+    store: Store, listed: FileInfo | None, storage: Span, recorded: int
+) -> dict[Span, int]:
     """The CRCs of pieces that once added up to the recorded one, and so stand in for their bytes.
 
     Without them, each tensor of a large shared storage would cost a read of all of it.
@@ -195,7 +204,7 @@ def _sound_pieces(storage: Span, recorded: int) -> dict[Span, int]:
 
 
 def _fault(one: OpenChecksum, wrong: dict[tuple[Store, Span], int]) -> DamageError:
-    return wrong_crc(ItemBytes(one.store, one.item), wrong[one.store, one.span], one.recorded)
+    return one.wrong_crc(ItemBytes(one.store, one.item), wrong[one.store, one.span], one.recorded)
 
 
 def answered(answer: Answer | CheckpointError) -> Answer:
@@ -226,7 +235,11 @@ def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
     return Boxes(table[:, :, 0], table[:, :, 1])
 
 
-def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
+def fill(
+    targets: Sequence[tuple[Source, Raw]],
+    verify: bool = True,
+    verified: VerifiedItems | None = None,
+) -> None:
     """Read each source into its array."""
     units = [
         Unit([part], output if part is source else output[slices(box)])
@@ -237,7 +250,7 @@ def fill(targets: Sequence[tuple[Source, Raw]], verify: bool = True) -> None:
     # Small items that lie side by side are fetched together, whichever tensors they are of.
     units.sort(key=_place)
     total = sum(output.nbytes for _, output in targets)
-    with scan(_fill, units, "Reading", total, verify=verify) as answers:
+    with scan(_fill, units, "Reading", total, verify=verify, verified=verified) as answers:
         for _, answer in answers:
             answered(answer)
 

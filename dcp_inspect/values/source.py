@@ -226,6 +226,7 @@ class Tiled(Source):
     def _is_crowded(self) -> bool:
         """Half-read parts would each cost a decompressed copy, or a small request for each slab."""
         return self.abreast > 1 and any(
-            is_encoded(item) or (snapshot.store.is_remote and self.abreast > _REMOTE_COLUMNS)
-            for snapshot, item, _ in self.stored_items()
+            is_encoded(stored.item)
+            or (stored.snapshot.store.is_remote and self.abreast > _REMOTE_COLUMNS)
+            for stored in self.stored_items()
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -107,7 +107,7 @@ class Shard(Source):
 
     def fingerprint(self, reading: Reading) -> Hashable:
         chunk = self._chunk(reading)
-        if reading.verify or self.is_whole:
+        if self.is_whole or reading.must_verify(self.stored):
             chunk.verify()
         if self.is_whole and chunk.crc is not None and chunk.is_plain():
             return chunk.crc
@@ -128,8 +128,12 @@ class Shard(Source):
             reading.unverified.add(self.stored.item)
         elif chunk.source.held is not None or is_encoded(self.stored.item):
             chunk.verify()  # all of it is at hand
-        wanted = (reading.verify or self.is_whole) and chunk.crc is not None
-        summed = reading.summed(chunk) if wanted and not chunk.is_verified else None
+        is_to_be_summed = self.is_whole or reading.must_verify(self.stored)
+        summed = None
+        if is_to_be_summed and chunk.crc is not None and not chunk.is_verified:
+            summed = reading.summed(self.stored, chunk)
+        if reading.verified is not None:
+            reading.verified.note_read(self.stored)
         if summed and not summed.is_complete:
             chunk.read_into(output, part, summed)
         else:
@@ -182,7 +186,6 @@ def stored_source(
     """Raises unless the chunks cover the selection exactly once. `rank` chooses among copies."""
     tensor = index.tensor(key)
     if selection is None:
-        _require_known_shape(index, tensor)
         selection = _all_of(tensor.shape)
         if len(tensor.chunks) == 1 and all(tensor.shape):
             only = index.chunk_item(tensor, 0)
@@ -217,12 +220,13 @@ def require_agreed(index: Index, key: str) -> None:
         )
 
 
-def _require_known_shape(index: Index, tensor: TensorEntry) -> None:
+def require_known_shape(index: Index, key: str, lost_files: Mapping[str, DamageError]) -> None:
     """Safetensors shards do not say how large the tensor is, so a lost one may hide its end."""
-    if not index.dialect.self_describing_files or not index.unreadable_files or not tensor.shape:
+    tensor = index.tensor(key)
+    if not index.dialect.self_describing_files or not tensor.shape:
         return
     groups = {names.shard_group(index.file_names[file]) for file in index.file[tensor.rows]}
-    for name, cause in index.unreadable_files.items():
+    for name, cause in lost_files.items():
         if names.shard_group(name) in groups - {None}:
             raise DamageError(
                 f"{quoted(tensor.key)} may be larger than the {shape_text(tensor.shape)} that can "

@@ -115,12 +115,12 @@ def test_items_saved_without_checksums_read(tmp_path):
     assert (state["w"].tolist(), state["step"]) == ([0, 1, 2, 3, 4], 3)
 
 
-def test_reads_stay_inside_the_item_and_a_row_reads_kilobytes(tmp_path, requested):
+def test_reads_stay_inside_the_item_and_an_unverified_row_reads_kilobytes(tmp_path, requested):
     state = {"before": torch.ones(3), "w": torch.randn(2000, 500), "after": torch.ones(3)}
     ckpt = di.open(corpus.save(state, tmp_path))
     item = ckpt.shards.set_index("key").loc["w"]
     requested.clear()
-    assert torch.equal(ckpt["w"][1234], state["w"][1234])
+    assert torch.equal(ckpt.get_slice("w", verify=False)[1234], state["w"][1234])
     assert sum(length for _, length in requested) < 5000
     assert torch.equal(ckpt.read("w"), state["w"])
     end = item.file_offset + item.file_length

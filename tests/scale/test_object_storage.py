@@ -96,10 +96,10 @@ def test_small_items_are_fetched_with_one_request_for_each_file(bucket):
         assert 4 <= len(bucket.relay.data_reads()) <= 8
 
 
-def test_a_slice_fetches_little_more_than_its_bytes(bucket, tmp_path):
+def test_an_unverified_slice_fetches_little_more_than_its_bytes(bucket, tmp_path):
     weights = torch.randn(1000, 1000)
     ckpt = bucket.open(corpus.save({"w": weights}, tmp_path))
-    assert torch.equal(ckpt["w"][500:510], weights[500:510])
+    assert torch.equal(ckpt.get_slice("w", verify=False)[500:510], weights[500:510])
     assert 40_000 <= sum(bucket.relay.data_reads()) < 43_000
     # The two ends of the archive, the rows, and a look at whether the file has changed.
     assert sorted(bucket.relay.data_reads()) == [0, 1024, 1024, 40_000]

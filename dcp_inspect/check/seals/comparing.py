@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dcp_inspect import limits
 from dcp_inspect.check.contents.side_files import sealed_side_files
 from dcp_inspect.check.contents.sums import sample_crcs, summed
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name
@@ -17,9 +16,10 @@ from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import UNKNOWN
-from dcp_inspect.formats.seal_file import NAME, Seal, SealedFile, decode
+from dcp_inspect.formats.seal_file import NAME, Seal, SealedFile
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.checksums import Span
+from dcp_inspect.values.sealed import is_left_over, read_seal, save_id
 from dcp_inspect.wording import quoted, some
 
 _FRAMEWORK_FILES = ("common.pt", "meta.pt", "metadata.json")
@@ -36,7 +36,7 @@ def take_seal(exam: Examination, executor: Executor | None) -> Seal:
     cuts = {name: _cuts(exam, name) for name in roles}
     crcs, samples = _part_crcs(exam, cuts, executor), sample_crcs(exam, roles)
     files = {n: SealedFile(role, samples[n], cuts[n], crcs[n]) for n, role in roles.items()}
-    return Seal(_save_id(exam), files)
+    return Seal(save_id(index), files)
 
 
 def check_seal(exam: Examination, deep: bool, executor: Executor | None) -> None:
@@ -45,17 +45,16 @@ def check_seal(exam: Examination, deep: bool, executor: Executor | None) -> None
         return
     metadata = {name: file for name, file in seal.files.items() if file.role == "metadata"}
     faults = _compare(exam, seal, metadata, True, executor)
-    stale = seal.save_id != _save_id(exam) and len(faults) == len(metadata)
-    if not stale:
-        others = {name: file for name, file in seal.files.items() if name not in metadata}
-        faults += _compare(exam, seal, others, deep, executor) + _unsealed(exam, seal)
-    if stale or _rewritten_without_an_id(exam, seal, faults):
+    differing = {fault.file for fault in faults if fault.file}
+    if is_left_over(exam.store, exam.index, seal, differing):
         what = (
             f"{quoted(NAME)} is left over from an earlier save into this folder. It says nothing "
             "about the save that is here now."
         )
         exam.add(Fault("seal-stale", what, "Call seal() again.", file=NAME))
         return
+    others = {name: file for name, file in seal.files.items() if name not in metadata}
+    faults += _compare(exam, seal, others, deep, executor) + _unsealed(exam, seal)
     for fault in faults:
         exam.add(fault)
     if not deep and (remnants := _remnants(exam, seal.files)):
@@ -70,10 +69,7 @@ def _read_seal(exam: Examination) -> Seal | None:
     if NAME not in exam.listing:
         return None
     try:
-        size = exam.listing[NAME].size
-        if size > limits.METADATA_BYTES:
-            raise DamageError("is too large to be a seal", "seal-corrupt")
-        return decode(exam.store.read(NAME, 0, size))
+        return read_seal(exam.store, exam.listing[NAME])
     except DamageError as error:
         code, problem = "seal-corrupt", str(error)
         fix = "Restore it from a copy or, if you trust the files, seal again with overwrite=True."
@@ -167,23 +163,6 @@ def _unsealed(exam: Examination, seal: Seal) -> list[Fault]:
         Fault("seal-mismatch", what.format(file_name(n)), fix, file=n, rows=exam.sound_in(n))
         for n in added
     ]
-
-
-def _rewritten_without_an_id(exam: Examination, seal: Seal, faults: list[Fault]) -> bool:
-    """Before torch 2.4 a save has no id. A whole new one replaces all data, then the metadata."""
-    metadata = [exam.listing[name].modified or 0 for name in exam.index.metadata_files]
-    data = {name: exam.listing.get(name) for name in exam.file_rows}
-    if seal.save_id or not metadata or not data or not {*data} <= {f.file for f in faults}:
-        return False
-    times = [info.modified or 0 if info else 0 for info in data.values()]
-    in_order = (exam.listing[NAME].modified or 0) < min(times) and max(times) <= max(metadata)
-    sealed_samples = {file.sample for file in seal.files.values()}
-    return in_order and sealed_samples.isdisjoint(sample_crcs(exam, data).values())
-
-
-def _save_id(exam: Examination) -> str | None:
-    save_id = exam.index.attributes.get("save_id")
-    return save_id if isinstance(save_id, str) else None
 
 
 def _extents(exam: Examination, rows: Ints) -> tuple[Ints, Ints]:
