@@ -1,6 +1,7 @@
-"""Which elements of a tensor this rank holds.
+"""Which elements of a tensor this rank holds, and the memory that they lie in.
 
-Offsets are worked out here rather than asked of DCP, so that DCP's own can be judged by them.
+The walk makes a `Holding` from this. Round trips and `open(state)` also use the memory.
+A DTensor's offsets are worked out here as well as asked of DCP, so that DCP's can be judged.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.placements import is_scattered, shard_boxes
+from dcp_inspect.holdings.record import Defect, Kind
 from dcp_inspect.holdings.torch_private import (
     ShardedTensor,
     local_chunks,
@@ -28,14 +30,13 @@ from dcp_inspect.holdings.torch_private import (
 )
 from dcp_inspect.wording import describe_error, region, shape_text
 
-WHOLE = "whole"
-"""The layout of a plain tensor."""
-Defect = tuple[str, str]
-"""What is wrong with a value: a code, and words that complete "the key ..."."""
+# Torch lists every index of a sharded dimension to find a chunk, and most tensors repeat another.
+_chunks_by_layout: dict[object, tuple[Box, ...]] = {}
+_MAX_REMEMBERED = 1024
 
 
 class LocalPiece(NamedTuple):
-    """`tensor` shares memory with the state."""
+    """A box of the global tensor. `tensor` shares memory with the state."""
 
     offsets: tuple[int, ...]
     tensor: torch.Tensor
@@ -46,10 +47,13 @@ class LocalPiece(NamedTuple):
 
 
 class LocalPart(NamedTuple):
-    layout: str
-    pieces: list[LocalPiece]
+    """`kind`, `form` and `chunks` are those of a `Holding`."""
+
+    kind: Kind
+    form: str
+    chunks: tuple[Box, ...]
+    pieces: list[LocalPiece]  # none is empty
     defect: Defect | None = None
-    exclusive: bool = False  # no other rank holds these pieces, so digests are of no use
 
 
 def _is_checkpointable(tensor: torch.Tensor) -> bool:
@@ -66,86 +70,98 @@ def global_shape(tensor: Any) -> tuple[int, ...]:
 def local_part(key: str, tensor: Any) -> LocalPart:
     is_partial = isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
     if isinstance(tensor, ShardedTensor):
-        found = LocalPart("ShardedTensor", _shards(tensor, (0,) * len(tensor.size())))
+        shards = _shards(tensor, (0,) * len(tensor.size()))
+        part = LocalPart("chunked", "ShardedTensor", tuple(one.box for one in shards), shards)
     elif not is_partial and (own_hooks(tensor) or _is_checkpointable(tensor)):
-        found = _declared_part(key, tensor)
+        part = _declared_part(key, tensor)
     elif isinstance(tensor, DTensor):
-        found = _dtensor_part(tensor)
+        part = _dtensor_part(tensor)
     else:
-        found = LocalPart(WHOLE, [LocalPiece((0,) * tensor.ndim, tensor)])
-    if any(piece.tensor.is_meta for piece in found.pieces):
-        return LocalPart(found.layout, [], ("meta-tensor", "is on the meta device"))
-    return found._replace(pieces=[piece for piece in found.pieces if piece.tensor.numel()])
+        whole = LocalPiece((0,) * tensor.ndim, tensor)
+        part = LocalPart("plain", "whole", (whole.box,), [whole])
+    return part._replace(pieces=[piece for piece in part.pieces if piece.tensor.numel()])
 
 
 def _shards(tensor: Any, origin: tuple[int, ...]) -> list[LocalPiece]:
+    """Under FSDP1 with tensor parallelism, a shard is itself a ShardedTensor."""
     if not isinstance(tensor, ShardedTensor):
         return [LocalPiece(origin, tensor)]
-    return [
-        piece
-        for shard in tensor.local_shards()
-        for piece in _shards(
-            shard.tensor, tuple(map(sum, zip(origin, shard.metadata.shard_offsets, strict=True)))
-        )
-    ]
+    pieces = []
+    for shard in tensor.local_shards():
+        pairs = zip(origin, shard.metadata.shard_offsets, strict=True)
+        pieces += _shards(shard.tensor, tuple(outer + inner for outer, inner in pairs))
+    return pieces
 
 
 def _declared_part(key: str, tensor: Any) -> LocalPart:
     """Of a tensor that tells DCP its chunks. What it leaves unsaid, DCP assumes as usual."""
     hooks = own_hooks(tensor)
-    kind = type(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
-    layout = "chunks of its own" if kind in (torch.Tensor, torch.nn.Parameter) else kind.__name__
-
-    def written() -> list[Any]:
-        return [item.tensor_data.chunk for item in write_items(key, tensor) if item.tensor_data]
-
+    cls = type(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+    form = "chunks of its own" if cls in (torch.Tensor, torch.nn.Parameter) else cls.__name__
     try:
-        chunks = written() if "save" in hooks and "load" not in hooks else local_chunks(tensor)
-        with torch.no_grad():
-            pieces = [
-                LocalPiece(
-                    tuple(c.offsets), find_tensor_shard(tensor, MetadataIndex(key, c.offsets, n))
-                )
-                for n, c in enumerate(chunks)
-                if 0 not in c.sizes
-            ]
-        assumed = _boxes(written()) if "load" in hooks and "save" not in hooks else None
+        if "save" in hooks and "load" not in hooks:
+            chunks = _written_chunks(key, tensor)
+        else:
+            chunks = _boxes(local_chunks(tensor))
+        pieces = []
+        for number, (offsets, sizes) in enumerate(chunks):
+            if 0 not in sizes:
+                with torch.no_grad():
+                    shard = find_tensor_shard(tensor, MetadataIndex(key, offsets, number))
+                pieces.append(LocalPiece(offsets, shard))
+        only_loads = "load" in hooks and "save" not in hooks
+        written = _written_chunks(key, tensor) if only_loads else chunks
     except Exception as error:
-        detail = f"cannot name its chunks ({describe_error(error)})"
-        return LocalPart(layout, [], ("bad-chunks", detail))
-    for piece, (_, sizes) in zip(pieces, _boxes(chunks), strict=True):
+        defect = Defect("bad-chunks", f"cannot name its chunks ({describe_error(error)})")
+        return LocalPart("chunked", form, (), [], defect)
+
+    for piece, (_, sizes) in zip(pieces, _not_empty(chunks), strict=True):
         if piece.box[1] != sizes:
-            return LocalPart(layout, [], _wrong_shape(piece.box[1], sizes))
-    if assumed is None or assumed == _boxes(chunks):
-        return LocalPart(layout, pieces)
-    where = ", ".join(region(*box) for box in assumed) or "nothing"
+            return LocalPart("chunked", form, chunks, [], _wrong_shape(piece.box[1], sizes))
+    if _not_empty(written) == _not_empty(chunks):
+        return LocalPart("chunked", form, chunks, pieces)
+    where = ", ".join(region(*box) for box in _not_empty(written)) or "nothing"
     detail = f"lists its own chunks but no write items, so it would be saved as {where}"
-    return LocalPart(layout, pieces, ("bad-chunks", detail))
+    return LocalPart("chunked", form, chunks, pieces, Defect("bad-chunks", detail))
 
 
-def _boxes(chunks: list[Any]) -> list[Box]:
-    return [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks if 0 not in chunk.sizes]
+def _written_chunks(key: str, tensor: Any) -> tuple[Box, ...]:
+    return _boxes([item.tensor_data.chunk for item in write_items(key, tensor) if item.tensor_data])
+
+
+def _boxes(chunks: list[Any]) -> tuple[Box, ...]:
+    return tuple((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks)
+
+
+def _not_empty(boxes: tuple[Box, ...]) -> list[Box]:
+    return [(offsets, sizes) for offsets, sizes in boxes if 0 not in sizes]
 
 
 def _dtensor_part(tensor: DTensor) -> LocalPart:
     mesh, local = tensor.device_mesh, local_tensor(tensor)
     coordinate = mesh.get_coordinate()
-    layout, box, defect = _share(
+    layout = (
         tuple(tensor.shape),
         tuple(mesh.shape),
         tensor.placements,
         None if coordinate is None else tuple(coordinate),
     )
+    form, box, defect = _share(*layout)
     if box is None:
-        return LocalPart(layout, [], defect)
+        return LocalPart("dtensor", form, (), [], defect)
+    if layout not in _chunks_by_layout:
+        if len(_chunks_by_layout) >= _MAX_REMEMBERED:
+            _chunks_by_layout.clear()
+        _chunks_by_layout[layout] = _boxes(local_chunks(tensor))
+    chunks = _chunks_by_layout[layout]
     offsets, sizes = box
-    if tuple(local.shape) != sizes and (local.numel() or 0 not in sizes):
-        return LocalPart(layout, [], _wrong_shape(tuple(local.shape), sizes))
-    exclusive = "Replicate()" not in layout and mesh.size() == torch.distributed.get_world_size()
-    return LocalPart(layout, [LocalPiece(offsets, local)], defect, exclusive)
+    both_empty = local.numel() == 0 and 0 in sizes
+    if tuple(local.shape) != sizes and not both_empty:
+        return LocalPart("dtensor", form, chunks, [], _wrong_shape(tuple(local.shape), sizes))
+    return LocalPart("dtensor", form, chunks, [LocalPiece(offsets, local)], defect)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_REMEMBERED)
 def _share(
     shape: tuple[int, ...],
     mesh_shape: tuple[int, ...],
@@ -154,20 +170,20 @@ def _share(
 ) -> tuple[str, Box | None, Defect | None]:
     """The layout in words, and the box of the rank at `coordinate`."""
     spelled = tuple(spell_placement(placement, len(shape)) for placement in placements)
-    layout = f"[{', '.join(spelled)}] on mesh {shape_text(mesh_shape)}"
+    form = f"[{', '.join(spelled)}] on mesh {shape_text(mesh_shape)}"
     if coordinate is None:
-        return layout, None, None
+        return form, None, None
     if any(placement.is_partial() for placement in placements):
-        return layout, None, ("partial-placement", f"is {layout}")
+        return form, None, Defect("partial-placement", f"is {form}")
     row = int(np.ravel_multi_index(coordinate, mesh_shape))
     scattered = is_scattered(shape, mesh_shape, spelled)
-    defect = ("strided-shard", f"is {layout}") if scattered else None
-    return layout, shard_boxes(shape, mesh_shape, spelled).box(row), defect
+    defect = Defect("strided-shard", f"is {form}") if scattered else None
+    return form, shard_boxes(shape, mesh_shape, spelled).box(row), defect
 
 
 def _wrong_shape(actual: tuple[int, ...], declared: tuple[int, ...]) -> Defect:
     sizes = f"{shape_text(actual)} where its layout declares {shape_text(declared)}"
-    return ("local-shape", f"has a local tensor of {sizes}")
+    return Defect("local-shape", f"has a local tensor of {sizes}")
 
 
 def on_cpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from typing import IO, Any
 import torch
 import torch.distributed as dist
 from torch import _weights_only_unpickler as weights_only
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import (
     ShardedTensor,
@@ -36,6 +37,7 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
+    "FakeTensor",
     "LocalShard",
     "LocalShardsWrapper",
     "ShardMetadata",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import compress
 from typing import Any, TypeVar
@@ -17,24 +17,32 @@ from typing import Any, TypeVar
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from dcp_inspect.holdings.statefuls import is_stateful, wrapped_by
+
 T = TypeVar("T")
 
 
 @contextmanager
-def optimizers_untouched() -> Iterator[None]:
+def optimizers_untouched(state: Mapping[Any, Any]) -> Iterator[None]:
+    """Inside, call the Statefuls of `state`. Optimizers that were fresh are fresh again after."""
     with ExitStack() as undo:
-        # A wrapper can reach its optimizer in any way, and changes it before any hook would run.
-        for optimizer in all_instances(Optimizer):
-            if "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}:
-                undo.callback(_restorer(optimizer))
+        for stateful in filter(is_stateful, state.values()):
+            for part in wrapped_by(stateful):
+                if isinstance(part, Optimizer) and _is_fresh(part):
+                    undo.callback(_restorer(part))
 
         def note_first_step(optimizer: Optimizer, *_: object) -> None:
             if not optimizer.state:
                 undo.callback(optimizer.state.clear)
 
-        # This is for those that gc.freeze() hides from the search.
+        # This is for those that a Stateful reaches in another way, such as through a closure.
         undo.enter_context(register_optimizer_step_pre_hook(note_first_step))
         yield
+
+
+def _is_fresh(optimizer: Optimizer) -> bool:
+    # A container of optimizers may never have run Optimizer.__init__.
+    return "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}
 
 
 def all_instances(base: type[T]) -> list[T]:

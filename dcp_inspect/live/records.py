@@ -8,32 +8,17 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from dcp_inspect.findings import Finding
-from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import Placements
+from dcp_inspect.holdings.record import Holding
 from dcp_inspect.live.launcher.protocol import Device
-from dcp_inspect.wording import counted, shape_text
+from dcp_inspect.wording import counted
 
 _T = TypeVar("_T")
 Build = Callable[[Any], Any]
 """DeviceMesh -> state dict"""
 Storage = Callable[[str], Any] | None
 """path -> writer or reader"""
-
-
-class Holding(NamedTuple):
-    """One rank's part of one key. An object has no shape or dtype, and the one box `((), ())`."""
-
-    shape: tuple[int, ...] | None
-    dtype: str | None
-    layout: str  # for an object, the start of its repr
-    boxes: tuple[Box, ...] = ()
-    digests: tuple[str | None, ...] = ()  # None where no other rank can hold the same box
-    defect: tuple[str, str] | None = None  # a finding's code, and the detail
-
-    @property
-    def kind(self) -> str:
-        return "an object" if self.shape is None else f"{self.dtype} {shape_text(self.shape)}"
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan
-from torch.distributed.tensor import DTensor
 
 from dcp_inspect.formats import recorded
-from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.holdings.torch_private import own_hooks, spell_placement
+from dcp_inspect.formats.recorded import RecordedLayout
+from dcp_inspect.holdings.layouts import layouts_of
 
 # Of a larger mesh only the first rank reports, or the coordinator would get ranks² numbers.
 _ALL_REPORT_UP_TO = 64
@@ -37,7 +36,9 @@ class RecordingPlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
         # Also a cached, empty plan carries them: names can change while the chunks stay the same.
-        return replace(plan, planner_data=_Carried(plan.planner_data, self._layouts(False)))
+        return replace(
+            plan, planner_data=_Carried(plan.planner_data, self._layouts(by_coordinator=False))
+        )
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         texts, bare = [], []
@@ -47,27 +48,26 @@ class RecordingPlanner(DefaultSavePlanner):
                 plan = replace(plan, planner_data=plan.planner_data.planner_data)
             bare.append(plan)
         plans, metadata = super().create_global_plan(bare)
-        text = recorded.merge([self._layouts(True), *texts])
+        text = recorded.merge([self._layouts(by_coordinator=True), *texts])
         setattr(metadata, recorded.ATTRIBUTE, text)
         if _WRITER_DROPS_ATTRIBUTES:
             metadata.planner_data = {**(metadata.planner_data or {}), recorded.ATTRIBUTE: (text,)}
         return plans, metadata
 
-    def _layouts(self, everything: bool) -> str:
-        grids: dict[int, Ints] = {}
+    def _layouts(self, by_coordinator: bool) -> str:
         layouts = {}
-        for key, value in self.state_dict.items():
-            # A tensor with chunks of its own is not cut as the placements say.
-            if not isinstance(value, DTensor) or own_hooks(value):
-                continue
-            mesh = value.device_mesh
-            coordinate = mesh.get_coordinate()
-            if coordinate is None:
-                continue
-            if everything or mesh.size() <= _ALL_REPORT_UP_TO or not any(coordinate):
-                if id(mesh) not in grids:
-                    grids[id(mesh)] = np.array(mesh.mesh.tolist(), np.int64)
-                names = tuple(mesh.mesh_dim_names) if mesh.mesh_dim_names else None
-                placements = tuple(spell_placement(one, value.ndim) for one in value.placements)
-                layouts[key] = [recorded.RecordedLayout(grids[id(mesh)], names, placements)]
+        reports: dict[RecordedLayout, bool] = {}
+        for key, layout in layouts_of(self.state_dict).items():
+            if layout not in reports:
+                reports[layout] = _is_reported(layout, by_coordinator)
+            if reports[layout]:
+                layouts[key] = [layout]
         return recorded.encode(layouts)
+
+
+def _is_reported(layout: RecordedLayout, by_coordinator: bool) -> bool:
+    """Whether this rank passes the layout on."""
+    rank = dist.get_rank()
+    if rank not in layout.ranks:
+        return False
+    return by_coordinator or layout.ranks.size <= _ALL_REPORT_UP_TO or rank == layout.ranks.flat[0]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import dcp_inspect as di
 from dcp_inspect.holdings.torch_private import StridedShard
-from dcp_inspect.live.state.holdings import object_digest
+from dcp_inspect.live.state.digests import object_digest
 from tests.live.processes import errors
 
 

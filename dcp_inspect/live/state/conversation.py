@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
+from dcp_inspect.holdings.record import Holding
 from dcp_inspect.holdings.torch_private import TorchDispatchMode, collective_group, default_store
-from dcp_inspect.live.records import Holding
 from dcp_inspect.wording import describe_error
 
 _Mine = TypeVar("_Mine")

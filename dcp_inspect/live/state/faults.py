@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.boxes import Box, Boxes, coverage
-from dcp_inspect.holdings.pieces import WHOLE
+from dcp_inspect.holdings.record import DefectCode, Holding
 from dcp_inspect.live.codes import CODES
-from dcp_inspect.live.records import Holding, by_key
+from dcp_inspect.live.records import by_key
 from dcp_inspect.live.state.conversation import RankState
 from dcp_inspect.live.state.local_shards import ShardSuspicion
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
 
 # code: (consequence, fix)
-_DEFECTS: dict[str, tuple[str, str]] = {
+_DEFECTS: dict[DefectCode, tuple[str, str]] = {
     "partial-placement": (
         "Each rank holds only a summand, which DCP refuses or stores as if it were the value.",
         "Reduce it first: `tensor.redistribute(placements=[Replicate(), ...])`.",
@@ -114,11 +114,16 @@ def order_faults(ranks: Mapping[int, RankState]) -> Iterator[Finding]:
 
 
 def defects(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
-    faulty = {rank: holding.defect for rank, holding in held.items() if holding.defect}
-    for code, ranks in _ranks_by(faulty, lambda defect: defect[0]).items():
+    details: dict[DefectCode, dict[int, str]] = {}
+    for rank, holding in held.items():
+        for defect in holding.defects:
+            if defect.code in _DEFECTS:
+                details.setdefault(defect.code, {})[rank] = defect.detail
+    for code, by_rank in details.items():
         consequence, fix = _DEFECTS[code]
-        message = f"{quoted(key)} {faulty[ranks[0]][1]} on {rank_list(ranks)}. {consequence}"
-        yield CODES.finding(code, message, fix, key, rank=ranks[0])
+        first = min(by_rank)
+        message = f"{quoted(key)} {by_rank[first]} on {rank_list(by_rank)}. {consequence}"
+        yield CODES.finding(code, message, fix, key, rank=first)
 
 
 def disagreements(
@@ -128,7 +133,7 @@ def disagreements(
         yield _local_shard(key, held, shard)
         return
     clue = f" It has the size of each rank's shard of {quoted(shard.owner)}." if shard else ""
-    kinds = _ranks_by(held, lambda holding: holding.kind)
+    kinds = _ranks_by(held, lambda holding: holding.type_text)
     if len(kinds) > 1:
         listed = _first_few([f"{kind} on {rank_list(ranks)}" for kind, ranks in kinds.items()])
         message = f"{quoted(key)} is {listed}. DCP keeps one rank's and drops the others.{clue}"
@@ -144,7 +149,7 @@ def disagreements(
             yield _values_differ(key, held, box, list(_ranks_by(digests, str).values()), clue)
             break
     shape = next(iter(held.values())).shape
-    if shape is not None and not any(holding.defect for holding in held.values()):
+    if shape is not None and not any(holding.defect(*_DEFECTS) for holding in held.values()):
         yield from _tiling_faults(key, shape, Boxes.of(copies, len(shape)))
 
 
@@ -168,14 +173,14 @@ def _values_differ(
     key: str, held: Mapping[int, Holding], box: Box, groups: list[list[int]], clue: str
 ) -> Finding:
     shape = held[groups[0][0]].shape
-    listed = [f"{held[g[0]].layout if shape is None else 'one'} on {rank_list(g)}" for g in groups]
+    listed = [f"{held[g[0]].form if shape is None else 'one'} on {rank_list(g)}" for g in groups]
     where = f" in {region(*box)}" if shape and box[1] != shape else ""
     message = (
         f"{quoted(key)} has {len(groups)} different values{where}: {_first_few(listed)}. "
         f"DCP stores one of them, and every rank gets that one back.{clue}"
     )
     fix = "Put the rank or the pipeline stage in the key, or make the ranks agree before saving."
-    if shape and held[groups[0][0]].layout == WHOLE:
+    if shape and held[groups[0][0]].kind == "plain":
         fix = f"If these are shards of one tensor, make it a DTensor. If not: {fix}"
     return CODES.finding("values-differ", message, fix, key, rank=min(groups[::-1], key=len)[0])
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from dcp_inspect.holdings.pieces import WHOLE
-from dcp_inspect.live.records import Holding
+from dcp_inspect.holdings.record import Holding
 
 _Held = Mapping[int, Holding]
 _OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
@@ -60,7 +59,7 @@ def _is_part(state: _Held, parameter: _Held, differ: bool) -> bool:
 
 
 def _is_plain(held: _Held) -> bool:
-    return all(holding.layout == WHOLE for holding in held.values())
+    return all(holding.kind == "plain" for holding in held.values())
 
 
 def _total(held: _Held) -> int:

@@ -12,13 +12,14 @@ import torch.distributed as dist
 from dcp_inspect.display.report import Report
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
-from dcp_inspect.holdings.leaves import leaves
+from dcp_inspect.holdings.record import Holding
 from dcp_inspect.holdings.untouched import optimizers_untouched, without_routine_notices
+from dcp_inspect.holdings.walk import holdings_of
 from dcp_inspect.live.codes import CODES
-from dcp_inspect.live.records import Holding, by_key
+from dcp_inspect.live.records import by_key
 from dcp_inspect.live.state import faults
 from dcp_inspect.live.state.conversation import AbsentError, Conversation, RankState, resolve
-from dcp_inspect.live.state.holdings import holding
+from dcp_inspect.live.state.digests import examined_entries
 from dcp_inspect.live.state.local_shards import suspected_shards
 from dcp_inspect.wording import counted, rank_list
 
@@ -48,20 +49,22 @@ class RankReview(NamedTuple):
     holdings: dict[str, Holding]
 
 
-def review(state: object, talk: Conversation, purpose: Purpose) -> RankReview:
+def required_mapping(state: object) -> Mapping[Any, Any]:
     if not isinstance(state, Mapping):
         raise UsageError(
             f"A state dict is needed, not a {type(state).__name__}. Put modules and optimizers in "
             "a dict, as in {'model': model}."
         )
+    return state
+
+
+def review(state: object, talk: Conversation, purpose: Purpose) -> RankReview:
+    state = required_mapping(state)
     mine = RankState()
     try:
         resolved = resolve(state, talk, mine)
-        for leaf in leaves(resolved):
-            held = holding(leaf, digests=purpose != "load")
-            if leaf.key in mine.holdings:
-                held = held._replace(defect=("duplicate-key", "is the name of two values"))
-            mine.holdings[leaf.key] = held
+        holdings = holdings_of(state, resolved)
+        mine.holdings = examined_entries(holdings, resolved, digests=purpose != "load")
         verdict = talk.decide("state", mine, partial(_judge, purpose))
     except AbsentError as absent:
         message = f"No word from {rank_list(absent.ranks)} in {talk.timeout:g} s."
@@ -116,7 +119,7 @@ def check_state(
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     talk = Conversation(process_group, timeout)
-    with without_routine_notices(), optimizers_untouched():
+    with without_routine_notices(), optimizers_untouched(required_mapping(state_dict)):
         verdict = review(state_dict, talk, "save" if use_collectives else "rank-local save").verdict
     if any(finding.code == "rank-absent" for finding in verdict.findings):
         everything = (Aspect("state", "the state itself"),)

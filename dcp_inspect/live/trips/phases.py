@@ -24,12 +24,13 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.holdings.leaves import leaves, rebuilt
 from dcp_inspect.holdings.untouched import without_routine_notices
+from dcp_inspect.holdings.walk import holding_of
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.launcher.causes import causes_kept, hidden_cause
 from dcp_inspect.live.launcher.devices import gathers_that_work
 from dcp_inspect.live.records import Phase, RankResult, TripSettings
 from dcp_inspect.live.state.conversation import AbsentError, Conversation
-from dcp_inspect.live.state.holdings import holding
+from dcp_inspect.live.state.digests import examined
 from dcp_inspect.live.state.review import Purpose, RankReview, review
 from dcp_inspect.live.trips import truth
 from dcp_inspect.live.trips.scramble import scramble
@@ -177,7 +178,7 @@ class _RankPhase:
         if result.finished:
             resolved, result.holdings = _resolved(state), {}
             for leaf in leaves(resolved):  # of a repeated key, the first is the one that was built
-                result.holdings.setdefault(leaf.key, holding(leaf, digests=False))
+                result.holdings.setdefault(leaf.key, examined(leaf, holding_of(leaf)))
             result.differences = truth.differences(resolved, saved)
             result.findings += _ignored(offered, result)
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_inspect.holdings.leaves import Leaf, leaves, rebuilt
 from dcp_inspect.holdings.pieces import local_part
-from dcp_inspect.live.state.holdings import object_digest
+from dcp_inspect.live.state.digests import object_digest
 from dcp_inspect.live.trips.truth import Truth, comparable, scrambled
 
 _NOT_LOADED = "<not loaded>"

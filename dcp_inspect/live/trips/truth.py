@@ -19,8 +19,10 @@ from dcp_inspect.geometry.boxes import Box, Boxes, clip
 from dcp_inspect.geometry.selection import slices_from
 from dcp_inspect.holdings.leaves import Leaf, leaves
 from dcp_inspect.holdings.pieces import LocalPiece, local_part, on_cpu, raw_bytes
-from dcp_inspect.live.records import Drift, Holding, KeyDifference
-from dcp_inspect.live.state.holdings import holding, object_digest
+from dcp_inspect.holdings.record import Holding
+from dcp_inspect.holdings.walk import holding_of
+from dcp_inspect.live.records import Drift, KeyDifference
+from dcp_inspect.live.state.digests import examined, object_digest
 from dcp_inspect.live.state.review import RankReview
 
 _Name = str | tuple[int, str, Box]
@@ -64,7 +66,7 @@ class Truth:
             holdings, places = pickle.loads((folder / f"{saver}.index").read_bytes())
             self._places.update(places)
             for key, held in holdings.items():
-                if self._held.setdefault(key, held).kind == held.kind:
+                if self._held.setdefault(key, held).type_text == held.type_text:
                     pieces = self._pieces.setdefault(key, {})
                     for box, name in zip(held.boxes, _names(saver, key, held), strict=True):
                         pieces.setdefault(box, name)
@@ -111,7 +113,7 @@ def scrambled(expected: torch.Tensor) -> torch.Tensor:
 
 
 def comparable(leaf: Leaf, truth: Truth) -> bool:
-    held = holding(leaf, digests=False)
+    held = examined(leaf, holding_of(leaf))
     return bool(held.boxes) and truth.fits(leaf.key, held.shape)
 
 

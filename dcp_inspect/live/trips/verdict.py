@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dcp_inspect.findings import Aspect, Finding, Outcome
+from dcp_inspect.holdings.record import Holding
 from dcp_inspect.live.codes import CODES
-from dcp_inspect.live.records import Holding, KeyDifference, RankResults, Trip, by_key
+from dcp_inspect.live.records import KeyDifference, RankResults, Trip, by_key
 from dcp_inspect.wording import counted, quoted, rank_list, some
 
 BIT_FOR_BIT = "bit for bit, against the saving ranks' memory"
@@ -105,8 +106,8 @@ def _row(key: _BothSides, status: str, was_wrong: bool) -> TripKeyRow:
         status,
         either.shape,
         either.dtype,
-        saved and saved.layout,
-        loaded and loaded.layout,
+        saved and saved.form,
+        loaded and loaded.form,
         total.wrong if key.differences else None,
         total.max_abs if has_gap and not total.untouched else None,
         key.wrong_ranks,
@@ -126,7 +127,9 @@ def _key_findings(key: _BothSides, status: str) -> Iterator[Finding]:
         message = f"{name} was saved as {saved.dtype}; loading it as {loaded.dtype} changed values."
         yield CODES.finding("values-cast", message, "Load into the saved dtype.", key.name)
     else:
-        message = f"{name} was saved as {saved.kind}, but the destination is {loaded.kind}."
+        message = (
+            f"{name} was saved as {saved.type_text}, but the destination is {loaded.type_text}."
+        )
         fix = "Build the same global shape on both meshes."
         yield CODES.finding("shape-changed", message, fix, key.name)
 
@@ -138,7 +141,7 @@ def _differs(key: _BothSides, saved: Holding, loaded: Holding) -> Finding:
     elements = counted(total.wrong, "element")
     code, fix = "wrong-values", "Look at the saved values with `report.checkpoint.read(key)`."
     if saved.shape is None:
-        message = f"{start}: saved {saved.layout}, loaded {loaded.layout}."
+        message = f"{start}: saved {saved.form}, loaded {loaded.form}."
     elif total.untouched == total.wrong:
         code, message = "not-restored", f"{start}: the load never wrote {elements}{first}."
         fix = "Check that the planner reads this key, and that the saved chunks cover this layout."

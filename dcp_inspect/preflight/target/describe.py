@@ -49,7 +49,7 @@ def describe_target(given: Any, planner: DefaultLoadPlanner) -> Target:
         )
     top = {"": given} if bare else given
     custom = tuple(str(key) for key, value in top.items() if _is_custom(value))
-    guard = optimizers_untouched() if custom else nullcontext()
+    guard = optimizers_untouched(top) if custom else nullcontext()
     with without_routine_notices():
         with guard:
             state = _unpacked(top, findings)

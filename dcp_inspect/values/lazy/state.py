@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_inspect.errors import UNREADABLE, CheckpointError, UnsupportedError, UsageError
 from dcp_inspect.formats import recorded
@@ -23,7 +22,8 @@ from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.holdings.leaves import Leaf, leaves
-from dcp_inspect.holdings.pieces import WHOLE, local_part
+from dcp_inspect.holdings.pieces import local_part
+from dcp_inspect.holdings.statefuls import call_statefuls
 from dcp_inspect.holdings.untouched import optimizers_untouched
 from dcp_inspect.storage.memory import MemoryStore
 from dcp_inspect.values.in_memory.objects import likeness, serialized
@@ -106,7 +106,8 @@ class _PlacedBoxes(NamedTuple):
 
 
 def read_state(state: Mapping[Any, Any]) -> StateReader:
-    state = _with_statefuls_called(state)
+    with optimizers_untouched(state):
+        state = call_statefuls(state)
     lazy = (leaf.value for leaf in leaves(state) if isinstance(leaf.value, LazyTensor))
     readers = list(dict.fromkeys(origin.reader for one in lazy for origin in origins_of(one)))
 
@@ -139,22 +140,15 @@ def _stored(origins: Sequence[Origin]) -> Sequence[Origin]:
     return found
 
 
-def _with_statefuls_called(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    if not any(isinstance(value, Stateful) for value in state.values()):
-        return state
-    with optimizers_untouched():
-        return {k: v.state_dict() if isinstance(v, Stateful) else v for k, v in state.items()}
-
-
 def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
     if isinstance(tensor, LazyTensor):
         return origins_of(tensor)[0] if is_untouched(tensor) else source_of(tensor)
     shape, local = tuple(tensor.size()), local_part(key, tensor)
     whole = [piece.tensor for piece in local.pieces if piece.box[1] == shape]
     try:
-        if local.layout != WHOLE and not whole and all(shape):
+        if local.kind != "plain" and not whole and all(shape):
             raise UnsupportedError(
-                f"{quoted(key)} is {printable(local.layout)}, so this process does not hold its "
+                f"{quoted(key)} is {printable(local.form)}, so this process does not hold its "
                 "values. Gather it first, with full_tensor() or full_state_dict=True."
             )
         plain = tensor if all(shape) else torch.empty(shape, dtype=tensor.dtype)
