@@ -31,7 +31,7 @@ else:
 
 Format = Literal["safetensors", "torch", "dcp"]
 FORMATS: tuple[Format, ...] = get_args(Format)
-VERSION_NAME, VERSION = "dcp_inspect_export", 1
+VERSION_NAME, VERSION = "dcp_inspect_export", 2
 """Each format carries this where its own readers ignore it."""
 
 CASTABLE = (

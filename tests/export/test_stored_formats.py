@@ -20,25 +20,29 @@ TENSORS = {"model.weight": torch.arange(12.0).reshape(4, 3), "model.ids": torch.
 
 
 @pytest.mark.parametrize("kind", PATHS)
-def test_version_1_opens(kind):
-    assert_same(stock_tensors(V1 / PATHS[kind], kind), TENSORS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens(version, kind):
+    path = V1.with_name(f"export_v{version}") / PATHS[kind]
+    assert_same(stock_tensors(path, kind), TENSORS)
     if kind == "torch":
-        assert torch.load(V1 / PATHS[kind])["step"] == 7
-    else:
-        ckpt = di.open(V1 / PATHS[kind])
-        assert ckpt.check(deep=True).ok
-        assert_same(ckpt.state_dict("model.*", flat=True), TENSORS)
+        assert torch.load(path)["step"] == 7
+    ckpt = di.open(path)
+    report = ckpt.check(deep=True)
+    assert report.ok
+    lacks_crcs = version == 1 and kind in ("file", "folder")
+    assert ("without checksums" in str(report.not_checked)) == lacks_crcs
+    assert_same(ckpt.state_dict("model.*", flat=True), TENSORS)
 
 
 def test_each_format_carries_its_version(tmp_path):
     paths = {kind: export(di.open(V1 / "dcp"), tmp_path / kind, kind).path for kind in PATHS}
     name = "dcp_inspect_export"
     with safe_open(paths["file"], "pt") as file:
-        assert file.metadata() == {"format": "pt", name: "1"}
+        assert file.metadata().items() >= {"format": "pt", name: "2"}.items()
     index = json.loads((paths["folder"] / "model.safetensors.index.json").read_text())
-    assert index["metadata"][name] == 1
-    assert zipfile.ZipFile(paths["torch"]).read(f"archive/.data/{name}") == b"1"
-    assert getattr(pickle.loads((paths["dcp"] / ".metadata").read_bytes()), name) == 1
+    assert index["metadata"][name] == 2
+    assert zipfile.ZipFile(paths["torch"]).read(f"archive/.data/{name}") == b"2"
+    assert getattr(pickle.loads((paths["dcp"] / ".metadata").read_bytes()), name) == 2
 
 
 def described(value):

@@ -83,7 +83,9 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
     if not item.dtype:
         return _inspect_object(data, reading)
     chunk = reading.chunk(stored, True)
-    if item.inside:  # its file has been summed as a whole
+    if item.fills_storage and chunk.crc is not None:
+        sound = _summed(data, chunk.source, chunk.crc)
+    elif item.inside:  # its file has been summed as a whole
         sound = Sound(item.file_offset, UNKNOWN, chunk.crc is not None)
     elif chunk.archive:
         sound = _inspect_archive(data, chunk.archive)

@@ -13,11 +13,11 @@ from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
 from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.formats import dtypes, names
+from dcp_inspect.formats.safetensors_checksums import METADATA_KEY, header_with_crcs
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.wording import byte_size, quoted, some
 
 _TAGS = {dtype: tag for tag, dtype in dtypes.BY_SAFETENSORS_TAG.items()}
-_METADATA_KEY = "__metadata__"
 _LARGEST_HEADER = min(100_000_000, limits.HEADER_BYTES)  # the first is the library's limit
 
 
@@ -55,40 +55,44 @@ def write(contents: ExportContents, output: Output) -> Path:
 
 
 def _write_files(files: Mapping[str, Sequence[ExportedTensor]], output: Output) -> None:
-    headers, targets = {}, {}
-    for file, tensors in files.items():
-        output.create(file)
-        headers[file], offsets = _header(tensors)
-        output.allocate(file, len(headers[file]) + sum(tensor.nbytes for tensor in tensors))
-        for tensor in tensors:
-            start = len(headers[file]) + offsets[tensor.key]
-            targets[tensor.key] = Targets.whole(tensor.shape, file, start)
-    output.copy_tensors(targets, needs_crcs=False)
-    # Written last, so that what a killed export leaves behind does not open.
-    for file, header in headers.items():
-        output.write(file, 0, header)
-
-
-def _header(tensors: Sequence[ExportedTensor]) -> tuple[bytes, dict[str, int]]:
-    """The bytes before the data, and each key's offset in the data."""
-    entries: dict[str, object] = {_METADATA_KEY: {"format": "pt", VERSION_NAME: str(VERSION)}}
-    offsets, end = {}, 0
     # The format allows no padding. Widest first, every tensor is aligned without it.
-    for tensor in sorted(tensors, key=lambda tensor: -dtypes.item_size(tensor.dtype)):
-        offsets[tensor.key], end = end, end + tensor.nbytes
-        shape = list(tensor.shape)
-        if _TAGS[tensor.dtype] == "F4":  # safetensors counts values, torch counts pairs
+    ordered = {
+        file: sorted(tensors, key=lambda tensor: -dtypes.item_size(tensor.dtype))
+        for file, tensors in files.items()
+    }
+    targets = {}
+    for file, tensors in ordered.items():
+        # The CRCs are not known yet, but a header's length does not depend on them.
+        end = len(_header(tensors, [0] * len(tensors)))
+        for tensor in tensors:
+            targets[tensor.key] = Targets.whole(tensor.shape, file, end)
+            end += tensor.nbytes
+        output.create(file)
+        output.allocate(file, end)
+    crcs = output.copy_tensors(targets, needs_crcs=True)
+    # Written last, so that what a killed export leaves behind does not open.
+    for file, tensors in ordered.items():
+        output.write(file, 0, _header(tensors, [crcs[tensor.key][0] for tensor in tensors]))
+
+
+def _header(tensors: Sequence[ExportedTensor], crcs: Sequence[int]) -> bytes:
+    """The bytes before the data of these tensors, which follow in this order."""
+    entries = {}
+    start = 0
+    for tensor in tensors:
+        tag, shape = _TAGS[tensor.dtype], list(tensor.shape)
+        if tag == "F4":  # safetensors counts values, torch counts pairs
             shape[-1] *= 2
-        place = [offsets[tensor.key], end]
-        entries[tensor.name] = {"dtype": _TAGS[tensor.dtype], "shape": shape, "data_offsets": place}
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
+        end = start + tensor.nbytes
+        entries[tensor.name] = {"dtype": tag, "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = header_with_crcs({"format": "pt", VERSION_NAME: str(VERSION)}, entries, crcs)
     if len(text) > _LARGEST_HEADER:
         raise UnsupportedError(
             f"The safetensors header of {len(tensors):,} tensors would be past the format's limit "
             f"of {byte_size(_LARGEST_HEADER)}. Export to a folder, with a small `max_shard_size`."
         )
-    return len(text).to_bytes(8, "little") + text, offsets
+    return len(text).to_bytes(8, "little") + text
 
 
 def _require_storable(tensors: Sequence[ExportedTensor]) -> None:
@@ -99,7 +103,7 @@ def _require_storable(tensors: Sequence[ExportedTensor]) -> None:
             '`exclude`, or use format="torch" or "dcp".'
         )
     for tensor in tensors:
-        if tensor.name == _METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
+        if tensor.name == METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
             raise UsageError(
                 f"safetensors cannot name a tensor {quoted(tensor.name)}: the name is reserved, "
                 "or is not valid Unicode. Give it another with `rename`."

@@ -8,13 +8,16 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import dtypes, names
-from dcp_inspect.formats.index import RAW, Dialect, Index
+from dcp_inspect.formats.index import RAW, Dialect, Index, Storage
 from dcp_inspect.formats.index_builder import (
     BAD_JSON,
     IndexBuilder,
@@ -23,6 +26,7 @@ from dcp_inspect.formats.index_builder import (
     shape_of,
     whole_number,
 )
+from dcp_inspect.formats.safetensors_checksums import METADATA_KEY, recorded_crcs
 from dcp_inspect.formats.signatures import refuse_pointer
 from dcp_inspect.formats.weight_maps import NUMBERED, numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
@@ -47,6 +51,7 @@ class Stored(NamedTuple):
     offsets: tuple[int, ...] | None  # within the whole tensor, if DCP wrote the blob
     start: int  # within the file
     length: int
+    crc: int | None  # only our own exports record one
 
 
 def owns(name: str) -> bool:
@@ -70,7 +75,7 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
         message = f"The safetensors headers in {store.quoted()} are corrupt: {error}."
         raise DamageError(message, "metadata-corrupt") from None
     by_dcp = any(s.offsets is not None for header in headers.values() for s in header.values())
-    return builder.build(
+    index = builder.build(
         with_subfolders(store, listing, ordered),
         dialect=SAFETENSORS,
         metadata_files=(index_name,) if index_name else (),
@@ -78,6 +83,19 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
         unreadable_files=unreadable,
         lost_keys={key: name for key, name in weight_map.items() if key not in builder.kinds},
     )
+    return _with_crcs(index, headers)
+
+
+def _with_crcs(index: Index, headers: Mapping[str, dict[str, Stored]]) -> Index:
+    """Make each tensor a storage with its recorded CRC, which reads and checks then verify."""
+    if all(stored.crc is None for header in headers.values() for stored in header.values()):
+        return index
+    storages = []
+    for key, tensor in index.tensors.items():
+        for file in index.file[tensor.rows].tolist():
+            stored = headers[index.file_names[file]][key]
+            storages.append(Storage(stored.start, stored.length, stored.crc))
+    return replace(index, container=np.arange(len(storages)), containers=storages)
 
 
 def _header(store: Store, name: str) -> dict[str, Stored] | DamageError:
@@ -153,13 +171,14 @@ def read_header(store: Store, name: str, start: int = 0) -> dict[str, Stored]:
         message = f"{where} is truncated: it ends inside its safetensors header. Copy it again."
         raise DamageError(message, "file-truncated")
     try:
-        header = json.loads(head[8 : 8 + length])
-        sharding = json.loads(
-            (header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}")
-        )
+        text = head[8 : 8 + length]
+        crcs = recorded_crcs(text)
+        header = json.loads(text)
+        metadata = header.pop(METADATA_KEY, None) or {}
+        sharding = json.loads(metadata.get("DCP_SHARDING_INFO", "{}"))
         return {
-            key: _stored(key, entry, sharding.get(key), start + 8 + length)
-            for key, entry in header.items()
+            key: _stored(key, header[key], sharding.get(key), start + 8 + length, crc)
+            for key, crc in zip(header, crcs or [None] * len(header), strict=True)
         }
     except BAD_JSON as error:
         raise _corrupt(where, str(error) if type(error) is Malformed else "bad JSON") from None
@@ -167,7 +186,7 @@ def read_header(store: Store, name: str, start: int = 0) -> dict[str, Stored]:
         raise UnsupportedError(f"{where} cannot be read: {error}.") from None
 
 
-def _stored(key: str, entry: Any, sharding: Any, base: int) -> Stored:
+def _stored(key: str, entry: Any, sharding: Any, base: int, crc: int | None) -> Stored:
     dtype = dtypes.BY_SAFETENSORS_TAG.get(entry["dtype"]) or entry["dtype"].lower()
     sizes = shape_of(entry["shape"])
     if dtype == "float4_e2m1fn_x2":  # safetensors counts values, torch counts pairs
@@ -177,7 +196,7 @@ def _stored(key: str, entry: Any, sharding: Any, base: int) -> Stored:
     fits = dtype not in dtypes.NAMES or last - first == prod(sizes) * dtypes.item_size(dtype)
     if not fits or not 0 <= first <= last or (offsets is not None and len(offsets) != len(sizes)):
         raise Malformed(f"the entry of {quoted(key)} contradicts itself")
-    return Stored(dtype, sizes, offsets, base + first, last - first)
+    return Stored(dtype, sizes, offsets, base + first, last - first, crc)
 
 
 def _corrupt(where: str, reason: str) -> DamageError:
