@@ -1,0 +1,138 @@
+"""What is known about a step, as plain records that can be pickled.
+
+`check`, `stats`, `scan` and `history` fill them by reading. They hold nothing but a few numbers for
+each shard, so they can also be recorded during a save, or gathered from ranks that load.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+
+class ShardMeasures(NamedTuple):
+    """One box of a tensor. `norm`, `max_abs` and `min` are of its finite values, or 0 if none is.
+
+    The fields after `inf` are optional. They make the verdict surer, or its message more exact.
+    """
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    rank: int | None
+    norm: float
+    max_abs: float
+    min: float
+    nan: int
+    inf: int
+    zeros: int | None = None  # tells pruning from a wiped shard
+    crc: int | None = None  # any checksum that is the same in two steps if the values are
+    file: str | None = None
+    first_not_finite: tuple[int, ...] | None = None  # an index of the whole tensor
+
+    @property
+    def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.offsets, self.sizes
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def rms(self) -> float:
+        """The root of the mean square, which does not depend on the size of the box."""
+        return self.norm / math.sqrt(max(self.numel, 1))
+
+    @property
+    def is_finite(self) -> bool:
+        return not self.nan and not self.inf
+
+    @property
+    def is_zero(self) -> bool:
+        return self.is_finite and self.max_abs == 0
+
+
+@dataclass(frozen=True)
+class TensorMeasures:
+    """A tensor, with the shards that were measured. It has none if it was not or could not be read.
+
+    The shards may be cut in any way, and a box may repeat where ranks hold copies.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    shards: Sequence[ShardMeasures] = ()
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @cached_property
+    def by_box(self) -> dict[tuple[tuple[int, ...], tuple[int, ...]], ShardMeasures]:
+        """The shards that hold values. Of several copies, the one that is worst off counts."""
+        found = {}
+        for shard in sorted(self.shards, key=lambda one: (one.nan, one.inf, one.max_abs)):
+            if shard.numel:
+                found[shard.box] = shard
+        return found
+
+    @cached_property
+    def whole(self) -> ShardMeasures | None:
+        """The shards as one, or None if there is none."""
+        shards = list(self.by_box.values())
+        if not shards:
+            return None
+        return ShardMeasures(
+            offsets=(0,) * len(self.shape),
+            sizes=self.shape,
+            rank=shards[0].rank if len(shards) == 1 else None,
+            norm=math.hypot(*(shard.norm for shard in shards)),
+            max_abs=max(shard.max_abs for shard in shards),
+            min=min(shard.min for shard in shards),
+            nan=sum(shard.nan for shard in shards),
+            inf=sum(shard.inf for shard in shards),
+        )
+
+
+@dataclass(frozen=True)
+class Measures:
+    """One checkpoint, or one state dict.
+
+    `keys` has all flat keys in saved order, and `tensors` every tensor, measured or not. `numbers`
+    has the plain numbers in objects, under paths such as "optim.param_groups.0.betas.1".
+    `side_files` names the files of state that lie beside it, such as "scheduler.pt".
+    """
+
+    keys: Sequence[str]
+    tensors: Mapping[str, TensorMeasures]
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    side_files: Sequence[str] = ()
+
+    def without(self, is_excluded: Callable[[str], bool]) -> Measures:
+        return replace(
+            self,
+            keys=[key for key in self.keys if not is_excluded(key)],
+            tensors={key: one for key, one in self.tensors.items() if not is_excluded(key)},
+            numbers={key: one for key, one in self.numbers.items() if not is_excluded(key)},
+            side_files=[name for name in self.side_files if not is_excluded(name)],
+        )
+
+
+@dataclass(frozen=True)
+class StepMeasures:
+    """One step of a run. `number` is the step in the name of its folder, if that has one.
+
+    `parts` has its checkpoints, by names that are the same in every step, such as "optimizer_0".
+    Most steps have only one, under "".
+    """
+
+    name: str
+    number: int | None
+    parts: Mapping[str, Measures]
+    counts_epochs: bool = False  # `number` is an epoch, so it does not tell how many steps passed
