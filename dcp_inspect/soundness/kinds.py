@@ -91,7 +91,7 @@ class Classified(NamedTuple):
 
 
 def classify(state: KeyedTensors) -> Classified:
-    """`state` is a `Measures`, an `Index` or anything else with `keys`, and `tensors` with shapes."""
+    """`state` is a `Measures`, an `Index`, or anything else with `keys` and shaped `tensors`."""
     roles = tensor_roles(state)
     slots = {key: slot_of(key) for key, role in roles.items() if role == "optimizer"}
     named_after = _tensors_named_by(slots, state.tensors)
@@ -112,7 +112,7 @@ def classify(state: KeyedTensors) -> Classified:
 
 
 def slot_of(key: str) -> Slot:
-    """For a key of an optimizer. State that each rank keeps for itself is a parameter of its own."""
+    """State that each rank keeps for itself counts as a parameter of its own."""
     rank = "".join(_RANK_SUFFIX.findall(key))
     path = _RANK_SUFFIX.sub("", key).split(".")
     if "state" not in path[:-1]:
