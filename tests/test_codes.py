@@ -14,6 +14,7 @@ PAGES = {
     "live": "round-trips.md",
     "preflight": "preflight.md",
     "runs": "runs.md",
+    "soundness": "soundness.md",
     "viewer": "viewer.md",
 }
 DAMAGE_MAKERS = re.compile(r"\b(DamageError|MissingFileError|damage)$")

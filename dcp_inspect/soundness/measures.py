@@ -88,15 +88,19 @@ class TensorMeasures:
         shards = list(self.by_box.values())
         if not shards:
             return None
+        if len(shards) == 1 and shards[0].sizes == self.shape:
+            return shards[0]
+        zeros = [shard.zeros for shard in shards if shard.zeros is not None]
         return ShardMeasures(
             offsets=(0,) * len(self.shape),
             sizes=self.shape,
-            rank=shards[0].rank if len(shards) == 1 else None,
+            rank=None,
             norm=math.hypot(*(shard.norm for shard in shards)),
             max_abs=max(shard.max_abs for shard in shards),
             min=min(shard.min for shard in shards),
             nan=sum(shard.nan for shard in shards),
             inf=sum(shard.inf for shard in shards),
+            zeros=sum(zeros) if len(zeros) == len(shards) else None,
         )
 
 

@@ -1,0 +1,248 @@
+"""The rules on counting: an optimizer's counters stay together, and the stored step goes forward.
+
+A counter may lag for good reasons: its layer was frozen, or is an expert that got no tokens. It may
+also start again, and it may count in other units than the folder's name. Only what none of these
+can explain is an error.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dcp_inspect.findings import Severity
+from dcp_inspect.soundness.kinds import MOMENTS, is_expert
+from dcp_inspect.soundness.sightings import Sighting
+from dcp_inspect.soundness.state import Parameter, Past, State, is_same
+from dcp_inspect.wording import quoted
+
+_STORED_STEP = re.compile(
+    r"(^|[.:])_?((global|train|training|current|completed|num|optimizer)_)?"
+    r"(steps?|iter|iteration|iter_num|updates)$"
+)
+_OWN_CLOCK = re.compile(r"sched|loader|sampler|dataset|args|config|cfg|param|best|eval|val|metric")
+_EPOCH = re.compile(r"(^|[.:])_?(current_)?epochs?$")
+_LEAST_INTERVAL = 5  # steps, for "one more than the folders' names say" to be no chance
+
+
+class Count(NamedTuple):
+    parameter: Parameter
+    key: str
+    before: float
+    now: float
+
+    @property
+    def advance(self) -> float:
+        return self.now - self.before
+
+
+def disagreeing_counters(state: State, past: Past) -> Iterator[Sighting]:
+    earlier = next((one for one in past.states if one.counters), None)
+    if earlier is None:
+        past.wanted.update(state.counter_keys.values())
+    by_optimizer: dict[str, list[Count]] = {}
+    for parameter, now in state.counters.items():
+        before = 0.0 if earlier is None else earlier.counters.get(parameter)
+        if before is not None:
+            count = Count(parameter, state.counter_keys[parameter], before, now)
+            by_optimizer.setdefault(parameter[0], []).append(count)
+    for counts in by_optimizer.values():
+        # Only those that have taken every step so far can be expected to stay together.
+        usual = _usual([count.before for count in counts if not is_expert(count.key)] or [0])
+        agreed = [count for count in counts if count.before == usual]
+        if len({count.now for count in agreed}) > 1:
+            yield from _judge_group(state, earlier, agreed)
+    if earlier is not None:
+        yield from _differing_copies(state, earlier)
+
+
+def _usual(values: list[float]) -> float:
+    """The highest value, or the one below it if more have that: that step may have raced."""
+    highest = max(values)
+    return max((highest, highest - 1), key=values.count)
+
+
+def _judge_group(state: State, earlier: State | None, counts: list[Count]) -> Iterator[Sighting]:
+    highest = max(count.now for count in counts)
+    leading = [count for count in counts if count.now == highest]
+    lagging = [count for count in counts if count.now < highest]
+
+    def sighting(severity: Severity, odd: list[Count], other: Count, cause: str) -> Sighting:
+        past = "" if earlier is None else f" At {earlier.title} both were {other.before:,.10g}."
+        alike = f" (one of {len(odd):,} such counters)" if len(odd) > 1 else ""
+        message = (
+            f"{quoted(odd[0].key)} is {odd[0].now:,.10g}{alike}, but {quoted(other.key)} is "
+            f"{other.now:,.10g}.{past} {cause}"
+        )
+        tensor = state.tensors.get(odd[0].key)
+        shard = tensor.shards[0] if tensor else None
+        return Sighting(severity, "counters-disagree", odd[0].key, message, shard)
+
+    on_time = _on_time_while_others_ran_ahead(state, earlier, counts)
+    if on_time is not None:
+        cause = "The save ran while the optimizer took its next step, or mixes two saves."
+        yield sighting("error", leading, on_time, cause)
+        return
+    if earlier is not None:
+        left_behind = [one for one in lagging if _is_left_behind(state, earlier, one, leading[0])]
+        if left_behind:
+            cause = "Neither a reset nor freezing explains that, so the save mixes two steps."
+            yield sighting("error", left_behind, leading[0], cause)
+            return
+    dense = [count for count in lagging if not _may_be_an_expert(state, count)]
+    if dense and all(count.now == highest - 1 and count.advance > 0 for count in dense):
+        if earlier is None or _looks_frozen(counts, dense):
+            cause = "Unless some layers sat out one step, the save raced with optimizer.step()."
+            yield sighting("warning", dense, leading[0], cause)
+        else:
+            yield sighting("error", dense, leading[0], "The save raced with optimizer.step().")
+
+
+def _on_time_while_others_ran_ahead(
+    state: State, earlier: State | None, counts: list[Count]
+) -> Count | None:
+    """A counter that kept pace with the folders' names, if another took more steps than passed."""
+    if earlier is None:
+        passed, then = (None if state.step.counts_epochs else state.step.number), 0
+    else:
+        passed, then = state.steps_since(earlier), earlier.step.number or 0
+    if passed is None:
+        return None
+    lead = max(count.advance for count in counts) - passed
+    counts_as_folders_do = earlier is not None and counts[0].before == then > 0
+    if not (lead > 0 and counts_as_folders_do) and not (lead == 1 and passed >= _LEAST_INTERVAL):
+        return None
+    on_time = [count for count in counts if count.advance == passed]
+    return next((count for count in on_time if not is_expert(count.key)), None)
+
+
+def _is_left_behind(state: State, earlier: State, count: Count, leader: Count) -> bool:
+    """It went back, or stood still while its moments changed."""
+    may_have_been_reset = count.now <= leader.advance or leader.advance <= 0
+    if may_have_been_reset or count.advance > 0:
+        return False
+    if count.advance < 0:
+        return True
+    for key in state.slot_keys.get(count.parameter, {}).values():
+        now, old = state.tensors[key].whole, earlier.tensor_like(key)
+        if state.kinds[key] not in MOMENTS or now is None or old is None or old.whole is None:
+            continue
+        # Casting and pruning change moments too, but never make them larger.
+        if not is_same(now, old.whole) and now.norm > 1.01 * old.whole.norm > 0:
+            return True
+    return False
+
+
+def _may_be_an_expert(state: State, count: Count) -> bool:
+    if count.parameter[1].isdecimal():
+        return any(map(is_expert, state.tensors))
+    return is_expert(count.key)
+
+
+def _looks_frozen(counts: list[Count], lagging: list[Count]) -> bool:
+    """Layers are frozen or skipped whole. A step that is cut short leaves out the last ones."""
+
+    def module(count: Count) -> str:
+        name = count.parameter[1]
+        return name.rpartition(".")[0] or name
+
+    behind = {count.key for count in lagging}
+    modules = {module(count) for count in lagging}
+    if any(module(count) in modules and count.key not in behind for count in counts):
+        return False
+    positions = [at for at, count in enumerate(counts) if count.key in behind]
+    is_one_run = positions[-1] - positions[0] + 1 == len(positions)
+    if is_one_run and positions[-1] == len(counts) - 1:
+        return False
+    return is_one_run or 3 * len(lagging) < len(counts)
+
+
+def _differing_copies(state: State, earlier: State) -> Iterator[Sighting]:
+    """Where each rank stores its own copy of a counter."""
+    for key in state.counter_keys.values():
+        now, old = state.tensors.get(key), earlier.tensor_like(key)
+        if now is None or old is None or len(old.shards) < 2 or is_expert(key):
+            continue
+        values = sorted({shard.min for shard in now.shards})
+        if len(values) > 1 and len({shard.min for shard in old.shards}) == 1:
+            message = (
+                f"The ranks' copies of {quoted(key)} run from {values[0]:,.10g} to "
+                f"{values[-1]:,.10g}. At {earlier.title} they agreed."
+            )
+            lowest = min(now.shards, key=lambda shard: shard.min)
+            yield Sighting("error", "counters-disagree", key, message, lowest)
+
+
+def misplaced_step(state: State, past: Past) -> Iterator[Sighting]:
+    """Whether what is stored inside went forward as the folder's name did."""
+    number = state.step.number
+    if number is None:
+        return
+    stored = _stored_steps(state)
+    agrees = any(_is_near(value, number) for value in stored.values())
+    for key, value in stored.items():
+        history = [(one, one.scalars[key]) for one in past.states if key in one.scalars]
+        history = [(one, old) for one, old in history if state.steps_since(one)]
+        if not history or _is_near(value, number):
+            continue
+        last, last_value = history[0]
+        named_it = [one for one, old in history if old > 1 and _is_near(old, one.step.number)]
+        if value > last_value:
+            if last in named_it:
+                yield _mismatch("warning", state, key, last)
+            continue
+        if _is_new_epoch(state, last):
+            continue
+        values = [old for _, old in history]
+        is_repeated = value in values and max(values) > min(values)
+        if named_it or is_repeated:
+            yield _mismatch("warning" if agrees else "error", state, key, last)
+        elif value > 1:
+            past.wanted.add(key)  # it may be a constant, or count in other units
+    if not stored:
+        yield from _rewound_optimizer(state, past)
+
+
+def _stored_steps(state: State) -> dict[str, float]:
+    counters = set(state.counter_keys.values())
+    found = {}
+    for key, value in state.scalars.items():
+        is_step = _STORED_STEP.search(key) and not _OWN_CLOCK.search(key)
+        if is_step and key not in counters and math.isfinite(value):
+            found[key] = value
+    return found
+
+
+def _is_near(value: float, number: int | None) -> bool:
+    """Trainers differ in whether they count from 0 or from 1."""
+    return number is not None and abs(value - number) <= 1
+
+
+def _is_new_epoch(state: State, earlier: State) -> bool:
+    for key, value in state.scalars.items():
+        if _EPOCH.search(key) and value > earlier.scalars.get(key, math.inf):
+            return True
+    return False
+
+
+def _mismatch(severity: Severity, state: State, key: str, last: State) -> Sighting:
+    message = (
+        f"The folder's name says step {state.step.number}, but {quoted(key)} is "
+        f"{state.scalars[key]:,.10g}. At {last.title} it was {last.scalars[key]:,.10g}."
+    )
+    return Sighting(severity, "step-mismatch", key, message)
+
+
+def _rewound_optimizer(state: State, past: Past) -> Iterator[Sighting]:
+    """With no stored step, the counters stand in. After a reset they could not be this high."""
+    earlier = next((one for one in past.states if one.counters), None)
+    passed = state.steps_since(earlier) if earlier else None
+    if earlier is None or passed is None or not state.counters:
+        return
+    parameter = max(state.counters, key=state.counters.__getitem__)
+    key, now = state.counter_keys[parameter], state.counters[parameter]
+    before = earlier.scalars.get(key)
+    if before is not None and _is_near(before, earlier.step.number) and passed + 1 < now < before:
+        yield _mismatch("error", state, key, earlier)

@@ -1,0 +1,135 @@
+"""Where soundness is decided. Every feature that calls a step sound or unsound asks here.
+
+`judge_checkpoint` applies the rules that one checkpoint can answer. `judge_step` applies all, to a
+step and the steps before it. Neither reads anything: a key that was not measured is not judged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dcp_inspect.findings import Finding
+from dcp_inspect.soundness import completeness
+from dcp_inspect.soundness.counters import disagreeing_counters, misplaced_step
+from dcp_inspect.soundness.impossible import impossible_values
+from dcp_inspect.soundness.jumps import jumps
+from dcp_inspect.soundness.measures import Measures, StepMeasures
+from dcp_inspect.soundness.movement import TrainedWeights, stale_moments
+from dcp_inspect.soundness.sightings import Sighting, summarised
+from dcp_inspect.soundness.state import Past, State
+from dcp_inspect.soundness.wipes import wipes
+from dcp_inspect.wording import quoted
+
+STEPS_FOR_CONTENTS = 3
+"""A step must hold what this many steps before it held. Their keys and shapes are enough."""
+MOST_STEPS_BACK = 8
+"""How far back the values of a key in `Verdict.wanted` are worth looking for."""
+
+
+class Verdict(NamedTuple):
+    """`findings` and `wanted` go by the step's parts.
+
+    `wanted` has the keys that an older step would tell more about: they could not be read in the
+    steps that were given, or a jump is still to be confirmed. Measure just those in the next older
+    step and judge again. If there is none, the findings stand.
+    """
+
+    findings: dict[str, list[Finding]]
+    wanted: dict[str, set[str]]
+
+    @property
+    def errors(self) -> list[Finding]:
+        found = [finding for own in self.findings.values() for finding in own]
+        return [finding for finding in found if finding.severity == "error"]
+
+
+def judge_checkpoint(measures: Measures) -> list[Finding]:
+    """What one checkpoint shows, with one finding for each code."""
+    return summarised(_alone(measures))
+
+
+def judge_each_key(measures: Measures) -> dict[str, list[Finding]]:
+    """The same, but with findings for each key that has any."""
+    found: dict[str, list[Finding]] = {}
+    for sighting in _alone(measures):
+        if sighting.key is not None:
+            found.setdefault(sighting.key, []).append(sighting.finding())
+    return found
+
+
+def _alone(measures: Measures) -> Iterator[Sighting]:
+    state, past = State(StepMeasures("", None, {"": measures}), ""), Past([])
+    yield from impossible_values(state, past)
+    yield from disagreeing_counters(state, past)
+
+
+def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
+    """`earlier` has the steps before it that could be opened, newest first, sound or not.
+
+    The first should be measured in full. Of the others, keys and shapes are enough until the
+    verdict wants more.
+    """
+    states = {part: State(step, part) for part in step.parts}
+    earlier_states = [{part: State(one, part) for part in one.parts} for one in earlier]
+    pasts = {part: Past([one[part] for one in earlier_states if part in one]) for part in states}
+    weights = TrainedWeights([(states[part], pasts[part]) for part in states])
+    sightings = {}
+    for part, state in states.items():
+        past = pasts[part]
+        sightings[part] = [
+            *impossible_values(state, past),
+            *wipes(state, past),
+            *jumps(state, past),
+            *stale_moments(state, past, weights),
+            *disagreeing_counters(state, past),
+            *misplaced_step(state, past),
+            *completeness.missing_moments(state, past),
+        ]
+    for part, sighting in _missing_parts(states, earlier_states[:STEPS_FOR_CONTENTS]):
+        sightings[part].append(sighting)
+    return Verdict(
+        {part: summarised(own) for part, own in sightings.items()},
+        {part: past.wanted for part, past in pasts.items() if past.wanted},
+    )
+
+
+def _missing_parts(
+    states: dict[str, State], earlier: list[dict[str, State]]
+) -> Iterator[tuple[str, Sighting]]:
+    """The first loss that shows: in one part, of a whole part, or in the step as a whole."""
+    if not states:
+        return
+    contents_of, first = completeness.contents_of, next(iter(states))
+    for part, state in states.items() if len(states) > 1 else ():
+        before = [contents_of([one[part]]) for one in earlier if part in one]
+        subject = quoted(part) if part else "This step"
+        for sighting in completeness.missing_state(contents_of([state]), before, subject):
+            yield part, sighting
+            return
+    for one in earlier:
+        for part, old in one.items():
+            # A part without an optimizer may be an occasional export.
+            if part and part not in states and len(states) < len(one) and old.slot_keys:
+                message = f"This step lacks {quoted(part)}, which {old.title} has."
+                yield first, Sighting("error", "part-missing", None, message)
+                return
+    before = [contents_of(list(one.values())) for one in earlier if one]
+    own = contents_of(list(states.values()))
+    for sighting in completeness.missing_state(own, before, "This step"):
+        yield first, sighting
+
+
+def has_optimizer(step: StepMeasures) -> bool:
+    """Keys and shapes are enough."""
+    states = [State(step, part) for part in step.parts]
+    return bool(states) and "optimizer" in completeness.contents_of(states).needed
+
+
+def lack_of_optimizer(holder: StepMeasures | None) -> Finding:
+    """For a step that has none. `holder` is any other step of the run that has one."""
+    if holder is None:
+        message = "No optimizer state was recognised in any step, so a resume may start it anew."
+        return Sighting("warning", "no-optimizer", None, message).finding()
+    message = f"This step lacks the optimizer that {quoted(holder.name)} has."
+    return Sighting("error", "part-missing", None, message).finding()

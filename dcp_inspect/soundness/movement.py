@@ -1,0 +1,156 @@
+"""The rule on movement: when weights were trained, their optimizer's moments changed too.
+
+The reverse does not hold. Weights stand still at a learning rate of 0, or when their dtype rounds
+each update away.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_expert
+from dcp_inspect.soundness.measures import ShardMeasures, TensorMeasures
+from dcp_inspect.soundness.sightings import Sighting, place
+from dcp_inspect.soundness.state import Earlier, Past, State, is_same
+
+_NOT_DECAYING = ("sum", "max_exp_avg_sq")
+# In a narrower dtype, rounding can undo a step's decay.
+_DECAYS_IN = {
+    Kind.FIRST_MOMENT: ("float32", "float64", "bfloat16"),
+    Kind.SECOND_MOMENT: ("float32", "float64"),
+}
+_FADED = 1e-20
+
+
+class Moment(NamedTuple):
+    """A moment that any step of its optimizer changes, with the shards that did and did not."""
+
+    key: str
+    before: Earlier
+    still: list[ShardMeasures]
+    moved: list[ShardMeasures]
+
+
+class TrainedWeights:
+    """Which weights of a step were trained since the last step in which they could be read.
+
+    It takes all parts of the step, since an optimizer may be saved apart from its model.
+    """
+
+    def __init__(self, parts: Sequence[tuple[State, Past]]) -> None:
+        self._by_shape: dict[tuple[int, ...], list[bool]] = {}
+        for state, past in parts:
+            for key, tensor, whole in state.measured(Kind.WEIGHT):
+                before = past.last(key, tensor)
+                if before is not None:
+                    trained = _was_trained(tensor, whole, before.whole)
+                    self._by_shape.setdefault(tensor.shape, []).append(trained)
+        optimizers = set()
+        for state, _ in parts:
+            for key, _, _ in state.measured(*MOMENTS):
+                optimizers.add((id(state), state.slots[key].optimizer))
+        self._has_one_optimizer = len(optimizers) == 1
+
+    def all_of_shape(self, shape: tuple[int, ...]) -> bool:
+        """So also the one that a numbered moment of this shape belongs to."""
+        return all(self._by_shape.get(shape, [False]))
+
+    def by_the_only_optimizer(self) -> bool:
+        return self._has_one_optimizer and any(map(any, self._by_shape.values()))
+
+
+def stale_moments(state: State, past: Past, weights: TrainedWeights) -> Iterator[Sighting]:
+    moments = list(_compared_moments(state, past))
+    none_moved = not any(moment.moved for moment in moments)
+    stale_ranks = _stale_ranks(state, moments)
+    for moment in moments:
+        for shard in moment.still:
+            if shard.rank in stale_ranks:
+                reason = "the other ranks' parts have changed"
+            elif _its_weight_was_trained(state, past, weights, moment, shard):
+                reason = "its weight has been trained since"
+            elif none_moved and weights.by_the_only_optimizer():
+                reason = "the weights have been trained since"
+            else:
+                continue
+            where = place(moment.key, state.tensors[moment.key], shard)
+            message = f"{where} is the same as at {moment.before.state.title}, but {reason}."
+            yield Sighting("error", "optimizer-stale", moment.key, message, shard)
+            break
+
+
+def _compared_moments(state: State, past: Past) -> Iterator[Moment]:
+    for key, tensor, whole in state.measured(*MOMENTS):
+        if state.slots[key].name in _NOT_DECAYING or not whole.is_finite:
+            continue
+        before = past.last(key, tensor)
+        if before is None or tensor.dtype not in _DECAYS_IN[state.kinds[key]]:
+            continue
+        pairs = [(whole, before.whole)]
+        if tensor.by_box.keys() == before.tensor.by_box.keys() and not is_same(*pairs[0]):
+            pairs = [(shard, before.tensor.by_box[box]) for box, shard in tensor.by_box.items()]
+        moment = Moment(key, before, [], [])
+        for shard, old in pairs:
+            if not is_same(shard, old):
+                moment.moved.append(shard)
+            elif not _is_at_rest(shard):
+                moment.still.append(shard)
+        yield moment
+
+
+def _is_at_rest(shard: ShardMeasures) -> bool:
+    """It has faded away, or is one value throughout, as a gradient that never changes leaves it."""
+    return shard.max_abs < _FADED or math.isclose(shard.rms, shard.max_abs, rel_tol=1e-3)
+
+
+def _stale_ranks(state: State, moments: list[Moment]) -> set[int]:
+    """Those that changed nothing, in several tensors of which other ranks changed their parts."""
+    parameters: dict[int, set[str]] = {}
+    active = set()
+    for moment in moments:
+        active.update(shard.rank for shard in moment.moved)
+        for shard in moment.still if moment.moved and not is_expert(moment.key) else ():
+            if shard.rank is not None:
+                parameters.setdefault(shard.rank, set()).add(state.slots[moment.key].parameter)
+    return {rank for rank, names in parameters.items() if len(names) > 1 and rank not in active}
+
+
+def _its_weight_was_trained(
+    state: State, past: Past, weights: TrainedWeights, moment: Moment, shard: ShardMeasures
+) -> bool:
+    now, then = state.count_of(moment.key), moment.before.state.count_of(moment.key)
+    has_stepped = now is not None and then is not None and now > then
+    is_whole = shard.sizes == state.tensors[moment.key].shape
+    key = state.weight_of.get(state.slots[moment.key][:2])
+    if key is None:
+        return has_stepped or (is_whole and weights.all_of_shape(shard.sizes))
+    weight, old = state.tensors[key], moment.before.state.tensor_like(key)
+    if old is None or old.whole is None or weight.whole is None:
+        past.wanted.add(key)
+        return has_stepped and is_whole
+    if is_whole:
+        return _was_trained(weight, weight.whole, old.whole, has_stepped)
+    # A sparse optimizer leaves the rows that got no gradient alone, in the weight as in its state.
+    if shard.box in weight.by_box and shard.box in old.by_box:
+        return _was_trained(weight, weight.by_box[shard.box], old.by_box[shard.box], has_stepped)
+    return False
+
+
+def _was_trained(
+    tensor: TensorMeasures, now: ShardMeasures, before: ShardMeasures, has_stepped: bool = False
+) -> bool:
+    """Pruning and a decay without a gradient also change a weight, but not through its moments."""
+    if is_same(now, before):
+        return False
+    if has_stepped:
+        return True
+    if now.zeros is not None and before.zeros is not None and now.zeros > before.zeros:
+        return False
+    if not before.norm or now.norm > before.norm:
+        return True
+    scale = now.norm / before.norm
+    tolerance = 1e-4 if tensor.dtype in ("float32", "float64") else 2e-2
+    extremes = ((now.max_abs, before.max_abs), (now.min, before.min))
+    return not all(math.isclose(new, scale * old, rel_tol=tolerance) for new, old in extremes)
