@@ -9,6 +9,7 @@ from math import prod
 from dcp_inspect.catalog.layouts import Layouts
 from dcp_inspect.geometry.candidates import Candidate, JobMesh
 from dcp_inspect.keys.folding import EXPERT
+from dcp_inspect.keys.weights import flat_parameters
 from dcp_inspect.wording import counted
 
 _PARAMETER = re.compile(r"weight|bias|scale")
@@ -16,6 +17,8 @@ _PARAMETER = re.compile(r"weight|bias|scale")
 
 def describe_parallelism(layouts: Layouts, roles: Mapping[str, str], world_size: int | None) -> str:
     """Such as 'FSDP-style over 4 ranks'. The files show how tensors were cut, and not by what."""
+    if flat_parameters(roles):
+        return f"FSDP1's flat parameters (LOCAL_STATE_DICT) over {_ranks(world_size)}"
     job, role = layouts.job, "model" if "model" in roles.values() else "optimizer"
     if job is None and layouts.evidence == "unsharded":
         return "whole tensors, from an unknown number of ranks"

@@ -91,6 +91,17 @@ CODES = Codes(
             "error",
             "a `torch.save`, safetensors or JSON file beside the shards is cut or damaged (deep)",
         ),
+        "weights-without-values": Code(
+            "error",
+            "a weight is named but has no values: it has the shape [0], as when it is saved under"
+            " ZeRO-3 or FSDP without a gather, or it is frozen and a ZeRO-3 save lacks it. The "
+            "fix names a checkpoint nearby that has them",
+        ),
+        "flat-parameters": Code(
+            "warning",
+            "it holds FSDP1's flat parameters (`LOCAL_STATE_DICT`), which only the same job can "
+            "load",
+        ),
         "rank-local-save": Code(
             "warning",
             "saved with `use_collectives=False`, so any other layout loads with holes. "

@@ -16,6 +16,7 @@ from dcp_inspect.check.listing import files, pickles
 from dcp_inspect.check.listing.chunks import check_chunks
 from dcp_inspect.check.listing.current import begin
 from dcp_inspect.check.listing.metadata_files import check_metadata_files
+from dcp_inspect.check.listing.weights import check_weights
 from dcp_inspect.check.recovery.rebuild import report_recovery
 from dcp_inspect.check.seals.comparing import check_seal, take_seal
 from dcp_inspect.errors import UsageError
@@ -29,7 +30,9 @@ from dcp_inspect.wording import counted, quoted
 def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
     def examination(reader: Reader) -> Examination:
         if (made_from := reader.origins()) is not None:
-            return examine_edit(reader, made_from, examination)
+            exam = examine_edit(reader, made_from, examination)
+            check_weights(exam)
+            return exam
         exam = begin(reader)
         with _from_one_save(exam):
             _run(exam, deep, executor, use_seal=True)
@@ -72,6 +75,7 @@ def _run(exam: Examination, deep: bool, executor: Executor | None, use_seal: boo
     pickles.check_pickles(exam, deep)
     check_chunks(exam)
     files.check_files(exam, deep)
+    check_weights(exam)
     unverified = 0
     if deep:
         unverified = check_items(exam, executor)

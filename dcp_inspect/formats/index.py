@@ -190,6 +190,8 @@ class Index:
     unreadable_files: Mapping[str, DamageError] = field(default_factory=dict)
     # Keys that a safetensors index names but no readable file holds, with the file it names.
     lost_keys: Mapping[str, str] = field(default_factory=dict)
+    # Weights that the files name but are known to hold no values of, each with the reason.
+    missing_weights: Mapping[str, str] = field(default_factory=dict)
     recovery: Recovery | None = None
     # Where files are archives: each row's position in `containers`.
     container: Ints | None = None

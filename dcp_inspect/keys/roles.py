@@ -19,7 +19,7 @@ _OPTIMIZER_PART = re.compile(r"(.*_)?(optim|optimi[sz]ers?|opt_state)(_.*|[0-9]+
 _MODEL_PART = re.compile(r"(.*_)?(model|module|net|network)(_.*|[0-9]+)?|state_dict", re.IGNORECASE)
 _OTHER_PART = re.compile(
     r"(.*_)?(rng|random|ema|schedulers?|scaler|data_?loaders?|loader|sampler|train_state|trainer"
-    r"|progress|metrics?|callbacks|loops|extra_state|rerun_state)(_.*|[0-9]+)?",
+    r"|progress|metrics?|callbacks|loops|extra_state|rerun_state|client_state)(_.*|[0-9]+)?",
     re.IGNORECASE,
 )
 _PARAMETER = re.compile(r"(^|[._])(weight|bias)[0-9]*($|_)")

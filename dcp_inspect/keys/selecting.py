@@ -9,7 +9,7 @@ from itertools import filterfalse
 from typing import Any
 
 from dcp_inspect import limits
-from dcp_inspect.errors import DamageError, MissingKeyError, UsageError
+from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
 from dcp_inspect.wording import near_names, quoted, some
 
 
@@ -36,6 +36,7 @@ WRAPPERS = frozenset(
 
 
 def unwrapped(key: str) -> tuple[str, ...]:
+    """A key's dotted parts, without the wrappers."""
     *path, last = key.split(".")
     return (*filterfalse(WRAPPERS.__contains__, path), last)
 
@@ -48,7 +49,9 @@ def select(names: Sequence[str], keys: Keys) -> list[str]:
     if not patterns:
         raise MissingKeyError("`keys` is empty, so it selects nothing. Leave it out to take all.")
     known = dict.fromkeys(names)
-    chosen = {name for pattern in patterns for name in matches(known, pattern)}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        chosen.update(matches(known, pattern))
     return [name for name in names if name in chosen]
 
 
@@ -66,31 +69,39 @@ def matches(names: Mapping[str, object], pattern: object) -> list[str]:
         found, text = list(filter(re.compile(fnmatch.translate(pattern)).match, names)), pattern
     if found:
         return found
-    if any(name.startswith(f"{text}.") for name in names):
-        hint = f"For every key below it, use {quoted(f'{text}.*')}."
-    elif outer := _outer_levels(names, text):
-        hint = f"Did you mean {some([f'{prefix}{text}' for prefix in outer], 3)}?"
-    else:
-        near = near_names(text, names)
-        hint = f"Did you mean {some(near)}?" if near else f"The keys are {some(names) or 'none'}."
-    raise MissingKeyError(f"No key matches {quoted(text)}. {hint}")
+    raise MissingKeyError(f"No key matches {quoted(text)}. {_hint(names, text)}")
+
+
+def _hint(names: Collection[str], pattern: str) -> str:
+    if any(name.startswith(f"{pattern}.") for name in names):
+        return f"For every key below it, use {quoted(f'{pattern}.*')}."
+    deeper = [prefix + pattern for prefix in _outer_levels(names, pattern)]
+    if deeper:
+        return f"Did you mean {some(deeper, 3)}?"
+    similar = near_names(pattern, names)
+    if similar:
+        return f"Did you mean {some(similar)}?"
+    return f"The keys are {some(names) or 'none'}."
 
 
 def _outer_levels(names: Iterable[str], glob: str) -> list[str]:
     """What is to be put before a glob such as "model.*", where the keys are nested deeper."""
-    start = glob.removesuffix("*")
-    parts = (name.partition(f".{start}") for name in names if glob.endswith(".*"))
-    return list(dict.fromkeys(f"{before}." for before, found, _ in parts if found))
+    if not glob.endswith(".*"):
+        return []
+    inner = "." + glob.removesuffix("*")
+    prefixes = (name.partition(inner)[0] + "." for name in names if inner in name)
+    return list(dict.fromkeys(prefixes))
 
 
 def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict[str, str]:
     """The new name of each key. A mapping may hold only `known` keys, and no two may collide."""
     if isinstance(rename, Mapping):
-        if unknown := [key for key in rename if key not in known]:
-            near = near_names(str(unknown[0]), known)
+        unknown = [key for key in rename if key not in known]
+        if unknown:
+            similar = near_names(str(unknown[0]), known)
             raise MissingKeyError(
                 f"`rename` maps whole keys of the checkpoint, which has no {some(unknown)}. "
-                + (f"Did you mean {some(near)}? " if near else "")
+                + (f"Did you mean {some(similar)}? " if similar else "")
                 + "To change a part of many keys, pass a function."
             )
         names = {key: rename.get(key, key) for key in keys}
@@ -113,22 +124,25 @@ def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict
 def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, Any]:
     """Undo DCP's flattening. List positions that are not given hold None."""
     root: dict[str, Any] = {}
-    branches = {id(root)}
-    padding = 0
+    branches = {id(root)}  # the containers made here, as opposed to values that are dicts or lists
+    list_positions = 0
     for key, value in values.items():
         path = paths.get(key, (key,))
         container: Any = root
         for depth, part in enumerate(path):
-            if id(container) not in branches or (type(part) is int) != (type(container) is list):
+            is_list = type(container) is list
+            if id(container) not in branches or is_list != (type(part) is int):
                 raise _clash(key)
             if isinstance(part, int):
-                padding += max(0, part + 1 - len(container))
-                if part < 0 or padding > limits.LIST_POSITION:
+                if part < 0:
                     raise _clash(key)
-                container += [None] * (part + 1 - len(container))
+                added = max(0, part + 1 - len(container))
+                list_positions += added
+                if list_positions > limits.LIST_POSITION:
+                    raise _too_many_positions(key)
+                container += [None] * added
             elif type(part) is IntegerKey:
                 part = int(part)
-            is_list = type(container) is list
             present = container[part] if is_list else container.get(part)
             if depth + 1 == len(path):
                 if present is not None:
@@ -139,6 +153,13 @@ def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, A
                 branches.add(id(present))
             container = present
     return root
+
+
+def _too_many_positions(key: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Nesting {quoted(key)} goes past the limit of {limits.LIST_POSITION:,} list positions. "
+        "Use state_dict(flat=True), or read(key)."
+    )
 
 
 def _clash(key: str) -> DamageError:

@@ -218,7 +218,7 @@ def test_calls_that_share_their_arguments_are_not_spelled_out_without_end(tmp_pa
     ("shared", "use", "refusal"),
     [
         (b"ca\nb\nq\x00(" + b"N" * 999 + b"tq\x01}NNsq\x02", b"h\x00h\x01h\x02\x92", "keywords"),
-        (b"X\xe8\x03\x00\x00" + b"a" * 1000 + b"q\x00", b"h\x00h\x00\x93", "not a name"),
+        (b"X\xe8\x03\x00\x00" + b"a" * 1000 + b"q\x00", b"h\x00h\x00\x93", "limit of 512"),
     ],
     ids=["arguments", "names"],
 )

@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dcp_inspect.check import examine
-from dcp_inspect.errors import DamageError
+from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.formats import names
 from dcp_inspect.formats import seal_file as seal
 from dcp_inspect.formats.index import Index
+from dcp_inspect.keys.weights import flat_parameters
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.wording import counted, some
+from dcp_inspect.wording import counted, quoted, some
 
 _PASSED_ON = (
     *("overwrite-suspected", "steps-disagree", "dtype-stale", "recovered", "key-unproven"),
@@ -29,7 +30,7 @@ _CHEAP_BYTES, _WORTHWHILE_SHARE = 10**9, 0.1
 class SourceHealth(NamedTuple):
     """What a check of the source found, before any value is copied."""
 
-    lost: Mapping[str, DamageError]  # by key
+    lost: Mapping[str, CheckpointError]  # by key
     blind_spots: Mapping[str, DamageError]  # by file: lost metadata, whose keys are unknown
     findings: Sequence[Finding]
     checked: Sequence[Aspect]
@@ -47,15 +48,29 @@ def survey(
     errors = [finding for finding in outcome.findings if finding.severity == "error"]
     _require_trusted_metadata(index, errors)
     unreadable = diagnosis.lost_keys(options.rank)
-    lost = {key: unreadable[key] for key in keys if key in unreadable}
+    lost: dict[str, CheckpointError] = {key: unreadable[key] for key in keys if key in unreadable}
     blind_spots = {} if _all_named(options, keys) else _blind_spots(index, errors)
     notes = [finding for finding in outcome.findings if finding.code in _PASSED_ON]
     # The cure for a recovered save is this very export.
     notes = [replace(note, fix="") if note.code == "recovered" else note for note in notes]
     if errors and not lost and not blind_spots:
         notes.append(_damage_elsewhere(errors))
+    flat_keys = flat_parameters(key for key in keys if key in index.tensors)
+    if flat_keys:
+        notes += [finding for finding in outcome.findings if finding.code == "flat-parameters"]
+    if options.format != "dcp" and not _all_named(options, keys):
+        lost = {key: _no_weight(key) for key in flat_keys} | lost
     sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
     return SourceHealth(lost, blind_spots, notes, sealed, [*_bounds(index, bool(sealed), deep)])
+
+
+def _no_weight(key: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{quoted(key)} is one of FSDP1's flat parameters (LOCAL_STATE_DICT): all parameters of a "
+        "wrapped unit in a row, without their names or shapes. No model would load it as a weight. "
+        "Load the checkpoint in the job that wrote it, and save get_model_state_dict(model). To "
+        'copy it as it is, use format="dcp", or list the keys in full.'
+    )
 
 
 def _is_worth_reading_all(index: Index, keys: Sequence[str]) -> bool:

@@ -125,12 +125,13 @@ class Machine:
         return items
 
     def name(self, module: Any, name: Any) -> Placeholder:
-        if (
-            type(module) is not str
-            or type(name) is not str
-            or len(module) + len(name) > _LONGEST_NAME
-        ):
+        if type(module) is not str or type(name) is not str:
             raise ValueError("a class name is not a name")
+        if len(module) + len(name) > _LONGEST_NAME:
+            # A damaged length makes a long name too, out of whatever bytes follow.
+            if not f"{module}{name}".replace(".", "").isidentifier():
+                raise ValueError("a class name is not a name")
+            raise UnsupportedError(f"a class name is past the limit of {_LONGEST_NAME} characters")
         self.names.add(f"{module}.{name}")
         return Placeholder(f"{module}.{name}", _origin=(pickle.GLOBAL, module))
 
@@ -178,7 +179,9 @@ def _call(opcode: bytes, function: Any, arguments: Any, keywords: Any = None) ->
     if function.call_args is not None:
         return Placeholder("call", (function, arguments), None, None, origin)
     if keywords and len(arguments) > _MOST_ARGUMENTS:
-        raise UnsupportedError(f"a call with keywords has over {_MOST_ARGUMENTS} other arguments")
+        raise UnsupportedError(
+            f"a call with keywords is past the limit of {_MOST_ARGUMENTS} arguments"
+        )
     shown = (*arguments, keywords) if keywords else arguments
     return Placeholder(function.class_name, shown, None, None, origin)
 

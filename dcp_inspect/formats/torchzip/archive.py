@@ -13,7 +13,7 @@ from dcp_inspect import limits
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage.checksums import crc32, joined_crc
-from dcp_inspect.wording import quoted
+from dcp_inspect.wording import byte_size, quoted
 
 END = struct.Struct("<4s4H2IH")
 END64_LOCATOR = struct.Struct("<4sIQI")
@@ -134,8 +134,12 @@ class Archive:
         if tail.startswith(b"PK\x06\x06") and tail.startswith(b"PK\x06\x07", END64.size):
             count, length, start = END64.unpack_from(tail)[7:]
             end = source.length - len(tail)
-        if start + length != end or length > limits.HEADER_BYTES:
+        if start + length != end:
             raise source.damage("its zip directory is not where its end record says")
+        if length > limits.HEADER_BYTES:
+            raise source.unsupported(
+                f"its zip directory is past the limit of {byte_size(limits.HEADER_BYTES)}"
+            )
         return start, length, count
 
     def _records(self, directory: bytes, count: int) -> dict[bytes, Record]:

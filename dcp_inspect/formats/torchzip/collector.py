@@ -118,14 +118,15 @@ class Collector:
         box, width = box or whole_box(kind), dtypes.item_size(kind[1]) if kind else 1
         return SavedLeaf(kind, [(box, self.lost(name, prod(box[1]) * width))])
 
-    def add(self, path: KeyPath, leaf: SavedLeaf) -> None:
+    def add(self, path: KeyPath, leaf: SavedLeaf) -> str:
+        """Returns the flat key that it got."""
         builder = self._builder
         if path not in self._keys:
             self._keys[path] = unused_name(".".join(map(str, path)), self._paths)
             self._paths[self._keys[path]] = path
         key = self._keys[path]
         if not builder.declare(key, leaf.kind, leaf.parts[0][1].file if leaf.parts else ""):
-            return
+            return key
         for box, (file, start, length, inside) in leaf.parts:
             builder.add(key, box, file, start, length, self._containers[inside])
         self._chunks += len(leaf.parts)
@@ -134,6 +135,7 @@ class Collector:
         if self._chunks > limits.CHUNKS:
             where = self.store.quoted()
             raise UnsupportedError(f"{where} is past the limit of {limits.CHUNKS:,} chunks.")
+        return key
 
     def index(
         self, dialect: Dialect, unknown: Iterable[str] = (), side: Iterable[str] = (), **facts: Any

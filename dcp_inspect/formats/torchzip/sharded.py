@@ -95,8 +95,10 @@ def _placement(value: Any, tensor: Wrapper) -> Placement:
     state = value.saved_state
     dim = whole_number(state if type(state) is int else field_of(value, "dim", 0))
     factor = whole_number(field_of(value, "split_factor", 1) or 1)
-    if not -len(tensor.shape) <= dim < len(tensor.shape) or not 0 < factor <= limits.RANKS:
+    if not -len(tensor.shape) <= dim < len(tensor.shape) or factor < 1:
         raise Malformed("a DTensor's placement does not fit its shape")
+    if factor > limits.RANKS:
+        raise UnsupportedError(f"its split factor is past the limit of {limits.RANKS:,} ranks")
     return Placement(dim % len(tensor.shape), factor)
 
 
@@ -121,8 +123,10 @@ def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
     fields = mesh.fields if type(mesh) is Placeholder else {}
     listed = fields.get("_flatten_mesh_list")
     every_rank = [*map(whole_number, _sequence(listed or fields.get("_flatten_rank_map")))]
-    if not 0 <= min(every_rank, default=-1) <= max(every_rank, default=0) < limits.RANKS:
+    if min(every_rank, default=-1) < 0:
         raise Malformed("a mesh has impossible ranks")
+    if max(every_rank) >= limits.RANKS:
+        raise UnsupportedError(f"its mesh is past the limit of {limits.RANKS:,} ranks")
     axes: list[tuple[tuple[int, ...], tuple[int, ...]]]
     if listed and "mesh" in fields:
         shape = spec.shape if (spec := tensor_spec(fields["mesh"])) else ()
@@ -130,7 +134,9 @@ def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
     else:
         axes = _axes(fields.get("_layout"))
         shape = shape_of([prod(sizes) for sizes, _ in axes])
-    if not 0 < len(shape) <= MAX_MESH_DIMS or not 0 < prod(shape) <= len(every_rank):
+    if len(shape) > MAX_MESH_DIMS:
+        raise UnsupportedError(f"its mesh is past the limit of {MAX_MESH_DIMS} dimensions")
+    if not shape or not 0 < prod(shape) <= len(every_rank):
         raise Malformed("a mesh's shape does not fit its ranks")
     names: Any = fields.get("_mesh_dim_names") or fields.get("mesh_dim_names")
     is_named = type(names) in (tuple, list) and [*map(type, names)] == [str] * len(shape)
@@ -157,17 +163,21 @@ def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
 
 def _axes(layout: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Each mesh dimension's sizes and strides: several, where dimensions were flattened."""
-    if (axes := field_of(layout, "axes")) is not None:
+    axes = field_of(layout, "axes")
+    if axes is not None:
         pairs = [(field_of(axis, "shape"), field_of(axis, "stride")) for axis in _sequence(axes)]
     else:
-        sizes, strides = (_sequence(field_of(layout, name)) for name in ("shape", "stride"))
-        pairs = list(zip(sizes, strides, strict=False))
-    found = [
-        (shape_of([a] if type(a) is int else a), shape_of([b] if type(b) is int else b))
-        for a, b in pairs[: limits.DIMENSIONS]
-    ]
-    if any(len(sizes) != len(strides) for sizes, strides in found):
-        raise Malformed("a mesh's strides do not fit its shape")
+        all_sizes = _sequence(field_of(layout, "shape"))
+        all_strides = _sequence(field_of(layout, "stride"))
+        pairs = list(zip(all_sizes, all_strides, strict=False))
+    found = []
+    # One past the limit is enough for the caller to refuse it.
+    for size, stride in pairs[: MAX_MESH_DIMS + 1]:
+        sizes = shape_of([size] if type(size) is int else size)
+        strides = shape_of([stride] if type(stride) is int else stride)
+        if len(sizes) != len(strides):
+            raise Malformed("a mesh's strides do not fit its shape")
+        found.append((sizes, strides))
     return found
 
 
