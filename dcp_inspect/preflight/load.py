@@ -140,6 +140,11 @@ class Load:
         return parameter_groups(self.objects)
 
     @cached_property
+    def planner_names(self) -> dict[str, str]:
+        """The reverse of `source`."""
+        return {saved: key for key, saved in self.source.items()}
+
+    @cached_property
     def wanted(self) -> Mapping[str, Wanted]:
         return self.target.flattened_for(self.source)
 

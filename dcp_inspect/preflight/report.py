@@ -71,10 +71,11 @@ class PreflightReport(Report):
     """What `dcp.load` would do with a target: a `Report`, with `.keys`, `.rename` and `.edit`."""
 
     def __init__(
-        self, outcome: Outcome, rows: list[_KeyFate], rename: KeyRename, edit: str
+        self, outcome: Outcome, rows: list[_KeyFate], rename: KeyRename, repair: Repair
     ) -> None:
         super().__init__(outcome)
-        self._rows, self._rename, self._edit = rows, rename, edit
+        self._rows, self._rename = rows, rename
+        self._edit, self._assumptions = repair.lines(), repair.assumptions
 
     @property
     def keys(self) -> DataFrame:
@@ -88,7 +89,7 @@ class PreflightReport(Report):
 
     @property
     def edit(self) -> str:
-        """The lines of Python that the fixes show, which write a copy that fits. Empty if none do.
+        """Lines of Python that write a copy which fits the target. Empty if no edit is known.
 
         They use `torch`, `di`, the checkpoint as `ckpt`, this `report`, and a new folder `dest`.
         """
@@ -99,19 +100,17 @@ class PreflightReport(Report):
         return {**super().to_dict(), "keys": keys, "rename": dict(self._rename), "edit": self._edit}
 
     def _page(self) -> Page:
-        linked = {row.key for row in self._rows if row.status == "missing" and row.saved_key}
-        findings, parts = self._outcome.findings, list[Table | Note](self._rename._table("Rename"))
-        if self._edit:  # many findings have the same lines, which are shown once
-            fix = next(f.fix for f in findings if f.fix.endswith(self._edit))
-            findings = tuple(
-                replace(f, fix="Run the edit below.") if f.fix == fix else f for f in findings
-            )
-            parts.insert(0, Note("Edit", fix.partition("\n")[0], code=self._edit.split("\n")))
-        return abridged_page(
-            replace(self._outcome, findings=findings),
-            parts,
-            lambda finding: finding.code == "key-missing" and finding.key in linked,
-        )
+        parts: list[Table | Note] = []
+        if self._edit:
+            text = " ".join(["These are the lines of report.edit.", *self._assumptions])
+            parts.append(Note("Edit", text, code=self._edit.split("\n")))
+        parts += self._rename._table("Rename")
+        renamed_keys = set(self._rename.values())
+
+        def is_told_by_rename(finding: Finding) -> bool:
+            return finding.code == "key-missing" and finding.key in renamed_keys
+
+        return abridged_page(self._outcome, parts, is_told_by_rename)
 
 
 @collector_paused()
@@ -154,7 +153,7 @@ def preflight(
     rows = list(_rows(load, statuses, failed, repair))
     unknown = tuple(_not_checked(load, type(planner)))
     outcome = Outcome(f"loading {reader.store.quoted()}", findings, _CHECKED, unknown, _facts(rows))
-    return PreflightReport(outcome, rows, whole, repair.lines)
+    return PreflightReport(outcome, rows, whole, repair)
 
 
 def _own_storage_reader(reader: Reader, given: object) -> VerifyingReader | None:

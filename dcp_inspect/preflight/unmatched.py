@@ -15,7 +15,7 @@ from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, Load
 from dcp_inspect.preflight.optimizers.state import review_optimizers
 from dcp_inspect.preflight.rank_keys import names_a_rank, review_ranks
-from dcp_inspect.preflight.repair.search import Repair
+from dcp_inspect.preflight.repair.search import RUN_THE_EDIT, Repair
 from dcp_inspect.wording import byte_size, counted, quoted, some
 
 _APPLY = "Load with planner=dcp_inspect.RenamingPlanner(report.rename)."
@@ -38,7 +38,7 @@ def _branches(keys: Iterable[str]) -> set[str]:
 def review_unmatched(load: Load, repair: Repair, rules: Sequence[str]) -> Iterator[Finding]:
     """`rules` tells the repair's rename in words."""
     matches = repair.matches
-    repaired = load.after(matches.rename)
+    repaired = repair.renamed
     if matches.rename:
         yield _rename_needed(repair, rules, len(repaired.missing))
         yield from _uncertain(load, matches.rename)
@@ -71,7 +71,7 @@ def _rename_needed(repair: Repair, rules: Sequence[str], left: int) -> Finding:
 
 
 def _renaming(repair: Repair) -> str:
-    return repair.fix if repair.lines else _APPLY
+    return RUN_THE_EDIT if repair.steps else _APPLY
 
 
 def _uncertain(load: Load, rename: Mapping[str, str]) -> Iterator[Finding]:
@@ -161,8 +161,8 @@ def _review_missing(
         objects = (p for p in _ancestors(key) if p in load.source and load.tensor(p) is None)
         if key in sources:
             hint, fix = f" It is saved as {quoted(load.source[sources[key]])}.", _renaming(repair)
-        elif edit := repair.by_key.get(key):
-            hint, fix = f" {edit.reason}", repair.fix_for(edit)
+        elif key in repair.by_key:
+            continue  # the edit's own finding tells of it
         elif key in matches.ties:
             hint, fix = f" It may be saved as {some(matches.ties[key])}.", "Choose a rename."
         elif (parent := next(objects, None)) is not None:

@@ -36,6 +36,11 @@ def message(report, code):
     return " ".join(findings.message[findings.code == code])
 
 
+def keys_of(report, code):
+    findings = report.findings
+    return set(findings.key[findings.code == code])
+
+
 def statuses(report):
     return dict(zip(report.keys.key, report.keys.status, strict=True))
 
@@ -61,8 +66,7 @@ def assert_same_training_state(first, second):
 
 
 def edited(ckpt, report, dest, **names):
-    """Run the very lines that the report's errors show as their fix."""
-    (lines,) = {fix.partition("\n")[2] for fix in report.findings.fix if "\n" in fix}
-    assert lines == report.edit
-    exec(lines, {"torch": torch, "di": di, "ckpt": ckpt, "report": report, "dest": dest, **names})
+    """Run the report's edit, and open the copy that it writes."""
+    known = {"torch": torch, "di": di, "ckpt": ckpt, "report": report, "dest": dest}
+    exec(report.edit, known | names)
     return di.open(dest)

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import dcp_inspect as di
-from tests.preflight.support import codes, edited, load, message, saved
+from tests.preflight.support import codes, edited, keys_of, load, message, saved
 
 PARTIAL = dcp.DefaultLoadPlanner(allow_partial_load=True)
 
@@ -23,6 +23,7 @@ def assert_cured(ckpt, truth, code, folder, tolerance=0, **names):
     assert code in codes(report) and code in codes(ckpt.preflight(target, planner=PARTIAL))
     assert not report.findings.fix.str.contains("allow_partial_load").any()
     assert all(line in repr(report) for line in report.edit.splitlines())
+    assert repr(report).count("state_dict(lazy=True, flat=True)") == 1
     copy = edited(ckpt, report, folder, **names)
     assert copy.preflight(target).ok and load(target, copy) is None
     torch.testing.assert_close(target, truth, rtol=tolerance, atol=tolerance)
@@ -87,6 +88,7 @@ def test_fused_split_and_stacked_weights(tmp_path, kind, joining):
     code = "weights-stacked" if "experts" in kind else "weights-fused"
     report = assert_cured(saved(old, tmp_path / "old"), new, code, tmp_path / "new")
     assert len(report.edit.splitlines()) <= 8
+    assert codes(report) - {"nothing-matches"} == {code}
     assert report.keys.query("status == 'missing'").saved_key.notna().all()
 
 
@@ -123,7 +125,7 @@ def test_an_unknown_arrangement_is_linked_but_not_guessed(tmp_path, state):
 
 
 def test_a_key_is_only_ever_a_string_in_the_lines(tmp_path):
-    old, new = layers(JOINS["qkv"], prefix="'] + {1/0}\"\\\n\x1b")
+    old, new = layers(JOINS["qkv"], prefix="'] + {1/0}\"\\\n\x1b\0 1/0 \0")
     report = assert_cured(saved(old, tmp_path / "old"), new, "weights-fused", tmp_path / "new")
     assert "\x1b" not in report.edit
 
@@ -156,6 +158,66 @@ def test_unmerged_adapters(tmp_path, prefix, names, configured):
         di.open(tmp_path / "old"), new, "lora-unmerged", tmp_path / "new", 1e-5, **given
     )
     assert not any(key.endswith("q.weight") for key in report.rename.values())
+
+
+def merged_with(tmp_path, config, saved_alpha=None, **names):
+    """By how much the edit multiplies a product of rank 4, or None if there is no edit."""
+    state = {"q.weight": torch.zeros(1, 1), "q.lora_A.weight": torch.ones(4, 1)}
+    state["q.lora_B.weight"] = torch.full((1, 4), 0.25)
+    if saved_alpha is not None:
+        state["q.alpha"] = saved_alpha
+    saved(state, tmp_path / "old")
+    (tmp_path / "old" / "adapter_config.json").write_text(json.dumps(config))
+    ckpt = di.open(tmp_path / "old")
+    report = ckpt.preflight({"q.weight": torch.zeros(1, 1)})
+    assert keys_of(report, "lora-unmerged") == {"q.weight"}
+    if not report.edit:
+        return None
+    return edited(ckpt, report, tmp_path / "new", **names).read("q.weight").item()
+
+
+@pytest.mark.parametrize(
+    ("config", "saved_alpha", "factor"),
+    [
+        ({"lora_alpha": 8, "r": 4, "peft_type": "LORA"}, None, 2),
+        ({"lora_alpha": 8, "use_rslora": True}, None, 4),
+        ({"lora_alpha": 8, "r": 16, "rank_pattern": {"q": 4}}, None, 2),
+        ({"lora_alpha": 0}, torch.tensor(12.0), 3),
+        ({"lora_alpha": 8, "alpha_pattern": {"q": 0}}, None, None),
+        ({"lora_alpha": 8, "use_rslora": "false"}, None, None),
+        ({"lora_alpha": 8, "peft_type": "ADALORA"}, None, None),
+    ],
+)
+def test_the_factor_of_a_merge(tmp_path, config, saved_alpha, factor):
+    assert merged_with(tmp_path, config, saved_alpha) == factor
+
+
+@pytest.mark.parametrize(
+    ("config", "saved_alpha"),
+    [
+        *(({"lora_alpha": bad}, None) for bad in (0, -8, True, "8", None, torch.nan, 10**400)),
+        ({"lora_alpha": 0, "use_rslora": True}, None),
+        ({"lora_alpha": 8, "r": 0}, None),
+        *(({}, torch.tensor(bad)) for bad in (0.0, -1, torch.inf, [8.0, 8.0])),
+        ({}, 0),
+    ],
+)
+def test_an_alpha_that_no_fine_tune_had_is_asked_for(tmp_path, config, saved_alpha):
+    assert merged_with(tmp_path, config, saved_alpha, lora_alpha=28) == 7
+
+
+def test_adapters_of_rank_zero_get_no_lines(tmp_path):
+    base = {"q.weight": torch.ones(2, 2)}
+    adapters = {"q.lora_A.weight": torch.ones(0, 2), "q.lora_B.weight": torch.ones(2, 0)}
+    report = saved(base | adapters, tmp_path).preflight(base)
+    assert codes(report) == {"lora-unmerged"} and not report.edit
+
+
+@pytest.mark.parametrize("scale", [[0.0, 0.0], [1.0, torch.nan], [torch.finfo().min] * 2])
+def test_a_scale_that_would_wipe_the_weight_gets_no_lines(tmp_path, scale):
+    state = {"fc.weight": torch.ones(2, 3, dtype=torch.int8), "fc.scale": torch.tensor(scale)}
+    report = saved(state, tmp_path).preflight({"fc.weight": torch.ones(2, 3)})
+    assert codes(report) == {"scale-needed"} and not report.edit
 
 
 def test_adapters_that_the_target_has_too_are_no_fault(tmp_path):

@@ -12,7 +12,7 @@ import dcp_inspect as di
 from dcp_inspect.keys import matching
 from dcp_inspect.keys.selecting import unwrapped
 from tests import corpus
-from tests.preflight.support import codes, load, message, network, saved, statuses
+from tests.preflight.support import codes, keys_of, load, message, network, saved, statuses
 
 
 def names(keys):
@@ -160,7 +160,8 @@ def test_a_hugging_face_architecture(tmp_path):
 
     report = ckpt.preflight({"model": padded})
     assert len(report.rename) == len(state) - 2
-    assert message(report, "key-missing").count("vocabulary") == 2
+    resized = {"model.lm_head.weight", "model.model.embed_tokens.weight"}
+    assert keys_of(report, "shape-mismatch") == resized and "torch.zeros((14, 16)" in report.edit
 
 
 def test_an_ambiguous_report_offers_the_choice(tmp_path):

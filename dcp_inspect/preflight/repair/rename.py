@@ -1,4 +1,4 @@
-"""Search for the rename that repairs a load, and tell it as a few rules."""
+"""The rename that repairs a load: `search.py` looks for it, and the report shows it as rules."""
 
 from __future__ import annotations
 
@@ -13,41 +13,39 @@ from dcp_inspect.preflight.repair.adapters import rename_candidates
 from dcp_inspect.wording import counted
 
 
-def find_rename(load: Load, apart: Container[str] = ()) -> Matches:
-    """Which flattening torch uses depends on the rename, so both may have to be tried.
-
-    The keys in `apart` take no part, on either side.
-    """
+def find_rename(load: Load, excluded: Container[str] = ()) -> Matches:
+    """The keys in `excluded` take no part, on either side."""
     if not load.missing or not load.unread:
         return Matches()
     names = {prefix: recorded_names(groups) for prefix, groups in load.groups.items()}
-    saved = KeySet(
-        {key: load.shape(key) for key in rename_candidates(load) if key not in apart}, names
-    )
-    found = _search(saved, load.wanted, load.target, apart)
-    left = [key for key in load.after(found.rename).missing if key not in apart]
-    if load.wanted is load.target.entries and any(
-        key not in load.target.old_entries for key in left
-    ):
-        old = _search(saved, load.target.old_entries, load.target, apart)
-        repaired = load.after(old.rename)
-        if repaired.wanted is load.target.old_entries and not any(
-            repaired.wanted[key].shape is None and key not in load.wanted
-            for key in repaired.missing
-        ):
-            return old
-    return found
+    shapes = {key: load.shape(key) for key in rename_candidates(load) if key not in excluded}
+    saved = KeySet(shapes, names)
+    found = _search(saved, load.wanted, load.target, excluded)
+
+    # Which flattening torch uses depends on the rename, so the old one may have to be tried too.
+    target = load.target
+    still_missing = [key for key in load.after(found.rename).missing if key not in excluded]
+    if load.wanted is not target.entries or all(key in target.old_entries for key in still_missing):
+        return found
+    found_for_old = _search(saved, target.old_entries, target, excluded)
+    repaired = load.after(found_for_old.rename)
+    if repaired.wanted is not target.old_entries:
+        return found
+    for key in repaired.missing:
+        is_whole_dict = repaired.wanted[key].shape is None and key not in load.wanted
+        if is_whole_dict:
+            return found
+    return found_for_old
 
 
 def _search(
-    saved: KeySet, entries: Mapping[str, Wanted], target: Target, apart: Container[str]
+    saved: KeySet, entries: Mapping[str, Wanted], target: Target, excluded: Container[str]
 ) -> Matches:
-    names = {
-        prefix: target.live_names(prefix) | recorded_names(groups)
-        for prefix, groups in target.groups.items()
-    }
-    wanted = KeySet({key: entry.shape for key, entry in entries.items() if key not in apart}, names)
-    return search(saved, wanted)
+    names = {}
+    for prefix, groups in target.groups.items():
+        names[prefix] = target.live_names(prefix) | recorded_names(groups)
+    shapes = {key: entry.shape for key, entry in entries.items() if key not in excluded}
+    return search(saved, KeySet(shapes, names))
 
 
 class KeyRename(Paged, Mapping[str, str]):
@@ -71,7 +69,8 @@ class KeyRename(Paged, Mapping[str, str]):
         return tuple(rule.change for rule in self._rules)
 
     def _table(self, title: str) -> list[Table]:
-        rows = [(r.change, r.keys, f"{r.saved} → {r.target}") for r in self._rules[:MAX_ROWS]]
+        shown = self._rules[:MAX_ROWS]
+        rows = [(rule.change, rule.keys, f"{rule.saved} → {rule.target}") for rule in shown]
         omitted = len(self._rules) - len(rows)
         return [Table(title, ("rule", "keys", "example"), rows, omitted)] if rows else []
 

@@ -1,8 +1,11 @@
-"""Saved values that would be right for the target after an edit, and the fix that makes it."""
+"""Find what would make a load right: edits of the saved values, and a rename of the other keys.
+
+`report.py` calls `find_repair`. Each neighbouring module finds one kind of edit.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,82 +15,104 @@ from dcp_inspect.keys.optimizer_keys import members
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Load
 from dcp_inspect.preflight.repair.adapters import adapter_edits
-from dcp_inspect.preflight.repair.joins import find_joins
+from dcp_inspect.preflight.repair.joins import join_edits
+from dcp_inspect.preflight.repair.operations import (
+    AddToGroup,
+    Edit,
+    EmptyGroup,
+    Join,
+    Split,
+    Step,
+)
 from dcp_inspect.preflight.repair.quantized import scale_edits
 from dcp_inspect.preflight.repair.rename import find_rename
-from dcp_inspect.preflight.repair.script import Edit, Statement, script
+from dcp_inspect.preflight.repair.script import script
 from dcp_inspect.preflight.repair.shapes import head_edits, shape_edits
+
+RUN_THE_EDIT = "Run the lines of report.edit, with `dest` a new folder, and load that."
 
 
 @dataclass(frozen=True)
 class Repair:
-    """What would make a load right: edits, and then the rename of the keys that they leave."""
-
-    edits: Sequence[Edit]
+    edits: Sequence[Edit]  # in the order in which their steps must run
     matches: Matches
-    lines: str  # empty if no edit is certain enough to be written out
+    renamed: Load  # with the rename of `matches` applied
 
     @cached_property
     def by_key(self) -> dict[str, Edit]:
-        return {key: edit for edit in self.edits for key in edit.made}
+        """The edit that makes each key of the target."""
+        edits = {}
+        for edit in self.edits:
+            edits.update(dict.fromkeys(edit.made, edit))
+        return edits
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Only an edit that is certain enough has one."""
+        return [edit.step for edit in self.edits if edit.step]
 
     @cached_property
     def regroups(self) -> bool:
-        return _regroups(self.edits)
+        """Whether the steps change which parameters there are."""
+        return any(isinstance(step.operation, Join | Split) for step in self.steps)
 
     @cached_property
-    def fix(self) -> str:
-        """One text for all findings, so that following any of them cures them all."""
-        notes = dict.fromkeys(edit.advice for edit in self.edits if edit.statement and edit.advice)
-        start = "Run these lines, with `dest` a new folder, and load that."
-        return f"{' '.join([start, *notes])}\n{self.lines}"
+    def assumptions(self) -> list[str]:
+        return list(dict.fromkeys(edit.advice for edit in self.edits if edit.step and edit.advice))
 
-    def fix_for(self, edit: Edit) -> str:
-        return self.fix if edit.statement else edit.advice
+    def lines(self) -> str:
+        if not self.steps:
+            return ""
+        steps = list(self.steps)
+        if self.regroups:
+            steps += _parameter_lists(self.renamed)
+        renames = any(key != saved for key, saved in self.renamed.source.items())
+        return script(steps, renames)
 
     def findings(self) -> Iterator[Finding]:
         for edit in self.edits:
-            yield CODES.finding(edit.code, edit.reason, self.fix_for(edit), edit.made[0])
+            fix = f"{RUN_THE_EDIT} {edit.advice}".rstrip() if edit.step else edit.advice
+            yield CODES.finding(edit.code, edit.reason, fix, edit.made[0])
 
 
 def find_repair(load: Load) -> Repair:
     matches = find_rename(load)
-    if joins := find_joins(load, matches.rename):
+    joins = join_edits(load, matches.rename)
+    if joins:
         # What is left beside them may pair only now.
-        matches = find_rename(load, {key for edit in joins for key in (*edit.made, *edit.used)})
+        matches = find_rename(load, excluded=_made(joins) | _used(joins))
+    # The key of the target that each saved key's values would go to.
     destinations = {key: key for key in load.matched} | matches.rename
-    destinations |= {key: edit.made[0] for edit in joins for key in edit.used}
+    for join in joins:
+        destinations.update(dict.fromkeys(join.used, join.made[0]))
+
     merges = list(adapter_edits(load, destinations, matches))
     # A rename that loads the base weight alone would discard the fine-tune.
-    matches = matches.without({key for edit in merges for key in edit.used})
-    # In the order in which their lines must run.
+    matches = matches.without(_used(merges))
     edits = [*scale_edits(load, destinations), *merges, *joins, *shape_edits(load, matches.misfits)]
-    heads = list(head_edits(load, destinations, {key for edit in edits for key in edit.made}))
-    matches = matches.without({key for edit in heads for key in edit.made})
-    return Repair(edits + heads, matches, _lines(load.after(matches.rename), edits + heads))
+    heads = list(head_edits(load, destinations, _made(edits)))
+    matches = matches.without(_made(heads))
+    return Repair(edits + heads, matches, load.after(matches.rename))
 
 
-def _lines(renamed: Load, edits: Sequence[Edit]) -> str:
-    statements = [edit.statement for edit in edits if edit.statement]
-    if not statements:
-        return ""
-    if _regroups(edits):
-        statements += _parameter_lists(renamed)
-    return script(statements, renames=any(new != old for new, old in renamed.source.items()))
+def _made(edits: Iterable[Edit]) -> set[str]:
+    return set().union(*(edit.made for edit in edits))
 
 
-def _regroups(edits: Sequence[Edit]) -> bool:
-    return any(e.statement and e.code in ("weights-fused", "weights-stacked") for e in edits)
+def _used(edits: Iterable[Edit]) -> set[str]:
+    return set().union(*(edit.used for edit in edits))
 
 
-def _parameter_lists(load: Load) -> Iterator[Statement]:
+def _parameter_lists(load: Load) -> list[Step]:
     """An optimizer's groups must list the parameters under their new names."""
-    lists = (
-        (load.source.get(f"{prefix}param_groups.{number}.params"), names)
-        for prefix, groups in load.target.groups.items()
-        for number, names in members(groups).items()
-    )
-    for count, (key, names) in enumerate(lists):
-        if key and load.objects.get(key) != names and all(type(name) is str for name in names):
-            yield Statement(f"group_{count} = state[{{0}}] = []", [key])
-            yield from (Statement(f"group_{count}.append({{0}})", [name]) for name in names)
+    steps = []
+    count = 0
+    for prefix, groups in load.target.groups.items():
+        for number, names in members(groups).items():
+            key = load.source.get(f"{prefix}param_groups.{number}.params")
+            is_named = all(type(name) is str for name in names)
+            if key and is_named and load.objects.get(key) != names:
+                steps.append(Step(EmptyGroup(count), [key]))
+                steps += [Step(AddToGroup(count), [name]) for name in names]
+                count += 1
+    return steps
