@@ -1,4 +1,7 @@
-"""Search for the rename from one set of keys to another, and tell it as a few rules."""
+"""Search for the rename from one set of keys to another, and tell it as a few rules.
+
+Preflight and diff call this. It adds what is known about optimizers' keys to `matching.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,21 @@ from typing import NamedTuple
 
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.folding import masked_parts
-from dcp_inspect.keys.matching import Matches, Name, Parts, Shape, edits, match
+from dcp_inspect.keys.matching import Matches, Name, Parts, Shape, changes, match
 from dcp_inspect.keys.optimizer_keys import StateKey
 from dcp_inspect.keys.selecting import WRAPPERS, unwrapped
 from dcp_inspect.wording import quoted
 
 _Names = dict[str, dict[str, str]]
 """For each optimizer's prefix, its parameters' numbers to their names."""
+_SlotShapes = frozenset[tuple[str, Shape | None]]
+"""The entries of one parameter's state, with their shapes."""
 
 
 @dataclass(frozen=True)
 class KeySet:
+    """One side's keys. An object has no shape."""
+
     shapes: Mapping[str, Shape | None]
     known_names: _Names
 
@@ -32,12 +39,11 @@ class KeySet:
         chosen = {key: state for key, state in self.states.items() if state.numbered == numbered}
         return optimizer_keys.by_parameter(chosen)
 
-    def looks(self, parameters: Mapping[str, Mapping[str, str]]) -> dict[str, frozenset[object]]:
-        """Each parameter's slots with their shapes."""
-        return {
-            parameter: frozenset((slot, self.shapes[key]) for slot, key in slots.items())
-            for parameter, slots in parameters.items()
-        }
+    def slot_shapes(self, parameters: Mapping[str, Mapping[str, str]]) -> dict[str, _SlotShapes]:
+        found = {}
+        for parameter, slots in parameters.items():
+            found[parameter] = frozenset((slot, self.shapes[key]) for slot, key in slots.items())
+        return found
 
 
 def search(saved: KeySet, wanted: KeySet) -> Matches:
@@ -49,9 +55,11 @@ def _names(side: KeySet, other: KeySet) -> dict[str, Name]:
     names = {}
     for key, shape in side.shapes.items():
         spelled, kind = key, "plain"
-        if state := side.states.get(key):
+        state = side.states.get(key)
+        if state:
             kind = "numbered" if state.numbered else "named"
-            if name := proven.get(state.prefix, {}).get(state.parameter):
+            name = proven.get(state.prefix, {}).get(state.parameter)
+            if name:
                 spelled, kind = f"{state.prefix}state.{name}.{state.slot}", "named"
         elif "param_groups" in key:
             kind = "flat option" if optimizer_keys.is_flat_option(key) else "option"
@@ -69,19 +77,19 @@ def _proven_names(side: KeySet, other: KeySet) -> _Names:
     for prefix, parameters in numbered.items():
         partner = next(iter(named)) if len(numbered) == len(named) == 1 else prefix
         proven[prefix] = side.known_names.get(prefix) or _by_unique_shape(
-            side.looks(parameters), other.looks(named.get(partner, {}))
+            side.slot_shapes(parameters), other.slot_shapes(named.get(partner, {}))
         )
     return proven
 
 
 def _by_unique_shape(
-    numbered: Mapping[str, frozenset[object]], named: Mapping[str, frozenset[object]]
+    numbered: Mapping[str, _SlotShapes], named: Mapping[str, _SlotShapes]
 ) -> dict[str, str]:
     counts = Counter(numbered.values())
     if counts != Counter(named.values()):
         return {}
-    names = {look: name for name, look in named.items()}
-    return {number: names[look] for number, look in numbered.items() if counts[look] == 1}
+    names = {shapes: name for name, shapes in named.items()}
+    return {number: names[shapes] for number, shapes in numbered.items() if counts[shapes] == 1}
 
 
 class Rule(NamedTuple):
@@ -96,30 +104,43 @@ def rules(rename: Mapping[str, str]) -> tuple[Rule, ...]:
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
     for saved, target in rename.items():
-        for change in _changes(
-            *(".".join(masked_parts(k.split("."), "0")) for k in (saved, target))
-        ):
+        for change in _described_changes(_in_layer_zero(saved), _in_layer_zero(target)):
             counts[change] += 1
             examples.setdefault(change, (saved, target))
     return tuple(Rule(change, count, *examples[change]) for change, count in counts.most_common())
 
 
+def _in_layer_zero(key: str) -> str:
+    """All layers change alike, so that one answer serves them all."""
+    return ".".join(masked_parts(key.split("."), "0"))
+
+
 @lru_cache(maxsize=4096)
-def _changes(saved: str, target: str) -> list[str]:
-    had, has = (Counter(p for p in key.split(".")[:-1] if p in WRAPPERS) for key in (saved, target))
-    changes = [_change((wrapper,), ()) for wrapper in had - has]
-    changes += [_change((), (wrapper,)) for wrapper in has - had]
+def _described_changes(saved: str, target: str) -> list[str]:
+    old_wrappers, new_wrappers = _wrappers(saved), _wrappers(target)
+    texts = [_described((wrapper,), ()) for wrapper in old_wrappers - new_wrappers]
+    texts += [_described((), (wrapper,)) for wrapper in new_wrappers - old_wrappers]
     old, new = unwrapped(saved), unwrapped(target)
-    numbered = [parts[-3:-2] == ("state",) and parts[-2].isdecimal() for parts in (old, new)]
-    if numbered[0] != numbered[1] and "state" in old and "state" in new:
+    was_numbered = _is_numbered_state(old)
+    if was_numbered != _is_numbered_state(new) and "state" in old and "state" in new:
         old, new = old[: old.index("state")], new[: new.index("state")]
-        changes.append("name the parameters" if numbered[0] else "number the parameters")
-    changes += [_change(*edit) for edit in edits(old, new)]
-    return list(dict.fromkeys(changes)) or ["move a wrapper" if had else "change a number"]
+        texts.append("name the parameters" if was_numbered else "number the parameters")
+    texts += [_described(*change) for change in changes(old, new)]
+    if not texts:
+        return ["move a wrapper" if old_wrappers else "change a number"]
+    return list(dict.fromkeys(texts))
 
 
-def _change(old: Parts, new: Parts) -> str:
-    before, after = (quoted(".".join(parts) + ".") for parts in (old, new))
+def _wrappers(key: str) -> Counter[str]:
+    return Counter(part for part in key.split(".")[:-1] if part in WRAPPERS)
+
+
+def _is_numbered_state(parts: Parts) -> bool:
+    return len(parts) >= 3 and parts[-3] == "state" and parts[-2].isdecimal()
+
+
+def _described(old: Parts, new: Parts) -> str:
+    before, after = quoted(".".join(old) + "."), quoted(".".join(new) + ".")
     if old and new:
         return f"replace {before} with {after}"
     return f"remove {before}" if old else f"insert {after}"

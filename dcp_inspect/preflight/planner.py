@@ -1,4 +1,7 @@
-"""A LoadPlanner that reads a checkpoint under other names."""
+"""A LoadPlanner that reads a checkpoint under other names.
+
+Users pass it to `dcp.load`. `optimizers/groups.py` borrows its translation of parameter names.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,8 @@ class RenamingPlanner(DefaultLoadPlanner):
         allow_partial_load: bool = False,
     ) -> None:
         super().__init__(flatten_state_dict, flatten_sharded_tensors, allow_partial_load)
-        renamed((), rename, rename if isinstance(rename, Mapping) else ())  # refuse other types now
+        # Refuse a rename of another type now, and not in the middle of a load.
+        renamed((), rename, rename if isinstance(rename, Mapping) else ())
         self.rename = rename
         self._saved_keys: dict[str, str] = {}
 
@@ -77,36 +81,45 @@ class RenamingPlanner(DefaultLoadPlanner):
     def _rename_parameters(self, key: str, loaded: Any) -> None:
         """With the saved names in a group, set_state_dict would not find the group's options."""
         prefix = optimizer_keys.group_prefix(key) or ""
-        # The flat dict still holds the target's own list.
-        saved, own = (
-            optimizer_keys.members(optimizer_keys.parameter_groups({key: value}).get(prefix, {}))
-            for value in (loaded, self.state_dict[key])
-        )
+        saved = _parameter_lists(key, loaded, prefix)
+        wanted = _parameter_lists(key, self.state_dict[key], prefix)  # the flat dict still has them
         names = parameter_names(self._saved_keys, self.state_dict, prefix)
-        for number in saved.keys() & own.keys():
-            saved[number][:] = translated(saved[number], own[number], names)
+        for number in saved.keys() & wanted.keys():
+            saved[number][:] = translated(saved[number], wanted[number], names)
+
+
+def _parameter_lists(key: str, value: Any, prefix: str) -> dict[str, list[Any]]:
+    return optimizer_keys.members(optimizer_keys.parameter_groups({key: value}).get(prefix, {}))
 
 
 def parameter_names(
     sources: Mapping[str, str], loaded: Container[str], prefix: str
 ) -> dict[str, str]:
     """An optimizer's saved parameter names to the target's. `sources` has each key's saved name."""
-    new = optimizer_keys.state_keys(sources, {prefix})
-    saved = [sources[key] for key in new]
-    old = optimizer_keys.state_keys(saved, optimizer_keys.prefixes(sources.values()))
-    return {
-        old[source].parameter: state.parameter
-        for (key, state), source in zip(new.items(), saved, strict=True)
-        if source in old and key in loaded
-    }
+    wanted = optimizer_keys.state_keys(sources, {prefix})
+    saved_keys = [sources[key] for key in wanted]
+    saved = optimizer_keys.state_keys(saved_keys, optimizer_keys.prefixes(sources.values()))
+    names = {}
+    for key, state in wanted.items():
+        if sources[key] in saved and key in loaded:
+            names[saved[sources[key]].parameter] = state.parameter
+    return names
 
 
-def translated(saved: list[Any], own: list[Any], names: Mapping[str, str]) -> list[Any]:
-    same_length = len(saved) == len(own)
-    if all(type(name) is int for name in own):
+def translated(saved: list[Any], wanted: list[Any], names: Mapping[str, str]) -> list[Any]:
+    """A saved group's parameters, as the target's group `wanted` would call them."""
+    same_length = len(saved) == len(wanted)
+    if all(type(name) is int for name in wanted):
         # Optimizer.load_state_dict pairs this list with its parameters by position.
-        return own if same_length else saved
-    # A parameter without state is in no key, so only its position tells its new name.
-    present = set(own)
-    by_position = zip(saved, own if same_length else saved, strict=True)
-    return [names.get(str(old), old if old in present else new) for old, new in by_position]
+        return wanted if same_length else saved
+    present = set(wanted)
+    result = []
+    for position, name in enumerate(saved):
+        if str(name) in names:
+            result.append(names[str(name)])
+        elif name in present or not same_length:
+            result.append(name)
+        else:
+            # A parameter without state is in no key, so only its position tells its new name.
+            result.append(wanted[position])
+    return result

@@ -30,7 +30,7 @@ from dcp_inspect.preflight.stored.own_reader import review_own_reader
 from dcp_inspect.preflight.target.describe import describe_target
 from dcp_inspect.preflight.target.memory import review_ties
 from dcp_inspect.preflight.tensors import compare
-from dcp_inspect.preflight.unmatched import review_unmatched
+from dcp_inspect.preflight.unmatched.review import review_unmatched
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.storage_reader import VerifyingReader
 from dcp_inspect.wording import byte_size, counted, quoted, some

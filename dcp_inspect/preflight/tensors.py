@@ -1,8 +1,12 @@
-"""Whether a saved entry is of the target's kind, shape and dtype, and what a cast would lose."""
+"""Whether a saved entry is of the target's kind, shape and dtype, and what a cast would lose.
+
+`report.py` calls `compare` for each key that both sides have.
+"""
 
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.index import TensorEntry
@@ -56,41 +60,59 @@ def _kind_mismatch(key: str, saved: TensorEntry | None) -> Finding:
 def _cast(key: str, saved: str, wanted: str) -> Finding:
     start = f"{quoted(key)} is saved as {printable(saved)} and the target's is {wanted}"
     fix = f"Make the target {printable(saved)}"
-    if not (_range(saved) and _range(wanted)):
+    loss = loss_of_cast(saved, wanted)
+    if loss is None:
         return CODES.finding("dtype-uncastable", f"{start}: torch cannot copy it.", f"{fix}.", key)
-    if loss := _loss(saved, wanted):
+    if loss:
         message = f"{start}, which is narrower. torch casts silently: {loss}."
         fix += ", or use stats() to see whether the values fit."
         return CODES.finding("dtype-narrower", message, fix, key)
     return CODES.finding("dtype-wider", f"{start}, which loses nothing.", "", key)
 
 
-def _range(dtype: str) -> tuple[int, float, float] | None:
-    """Bits of precision, the lowest value and the highest."""
-    if (real := _COMPLEX.get(dtype, dtype)) in _FLOATS:
-        bits, largest = _FLOATS[real]
-        return bits, -largest, largest
-    if found := _INTEGER.fullmatch(dtype):
-        bits = int(found[2]) - (not found[1])
-        return bits, 0 if found[1] else -(2**bits), 2**bits - 1
-    return (1, 0, 1) if dtype == "bool" else None
+class _Range(NamedTuple):
+    precision: int  # in bits
+    lowest: float
+    highest: float
+    is_float: bool
 
 
-def _loss(saved: str, wanted: str) -> str:
-    old, new = _range(saved), _range(wanted)
-    assert old and new
-    was_float, is_float = (dtype in _FLOATS or dtype in _COMPLEX for dtype in (saved, wanted))
+def _range(dtype: str) -> _Range | None:
+    real = _COMPLEX.get(dtype, dtype)
+    if real in _FLOATS:
+        precision, highest = _FLOATS[real]
+        return _Range(precision, -highest, highest, True)
+    if dtype == "bool":
+        return _Range(1, 0, 1, False)
+    integer = _INTEGER.fullmatch(dtype)
+    if not integer:
+        return None
+    is_unsigned, bits = integer[1] == "u", int(integer[2])
+    if is_unsigned:
+        return _Range(bits, 0, 2**bits - 1, False)
+    return _Range(bits - 1, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, False)
+
+
+def loss_of_cast(old_dtype: str, new_dtype: str) -> str | None:
+    """In words, and empty if nothing is lost. None if either dtype is quantized or packed."""
+    old, new = _range(old_dtype), _range(new_dtype)
+    if old is None or new is None:
+        return None
+    if old_dtype == new_dtype:
+        return ""
     losses = []
-    if saved in _COMPLEX and wanted not in _COMPLEX:
+    if old_dtype in _COMPLEX and new_dtype not in _COMPLEX:
         losses.append("imaginary parts are dropped")
-    if new[1] > old[1] or new[2] < old[2]:
-        if is_float:
-            outcome = "are lost" if wanted.startswith("float8") else "become inf"
-            losses.append(f"values beyond ±{new[2]:g} {outcome}")
+    if new.lowest > old.lowest or new.highest < old.highest:
+        if new.is_float:
+            outcome = "are lost" if new_dtype.startswith("float8") else "become inf"
+            losses.append(f"values beyond ±{new.highest:g} {outcome}")
         else:
-            losses.append(f"values outside {new[1]:,} to {new[2]:,} are lost")
-    if was_float and not is_float:
+            losses.append(f"values outside {new.lowest:,} to {new.highest:,} are lost")
+    # Two kinds of float8 with equal precision still differ in their smallest values.
+    is_other_float8 = new.precision == old.precision and old_dtype.startswith("float8")
+    if old.is_float and not new.is_float:
         losses.append("fractions are cut off")
-    elif is_float and (new[0] < old[0] or (new[0] == old[0] and saved.startswith("float8"))):
+    elif new.is_float and (new.precision < old.precision or is_other_float8):
         losses.append("values are rounded")
     return ", and ".join(losses)

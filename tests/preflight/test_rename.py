@@ -1,6 +1,7 @@
 import json
 import pickle
 import re
+import sys
 from collections.abc import Mapping
 
 import pytest
@@ -110,6 +111,38 @@ def test_comparisons_grow_linearly(monkeypatch):
             assert len(found(old, new).rename) == 3 * size
             counts.append(len(calls))
         assert 0 < counts[1] <= 9 * counts[0]
+
+
+def count_lines(call):
+    """How many lines of Python a call runs, which does not depend on the machine's load."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("pattern", ["bags.t_{}.weight", "new.{}.output.weight"])
+def test_a_report_grows_linearly_with_unmatched_siblings(pattern):
+    def cost(count):
+        names = ["".join(chr(97 + int(digit)) for digit in f"{n:03}") for n in range(count)]
+        ckpt = di.open({f"bags.{name}.weight": torch.zeros(2, 2) for name in names})
+        tied = torch.zeros(2, 3)
+        target = {pattern.format(name): tied for name in names[::2]}
+        target |= {pattern.format(name): torch.zeros(2, 3) for name in names[1::2]}
+        return count_lines(lambda: ckpt.preflight(target))
+
+    cost(2)  # for the imports
+    assert cost(300) < 10.5 * cost(30)
 
 
 def test_real_wrappers(tmp_path):
