@@ -95,24 +95,6 @@ def test_the_edit_that_explains_the_rest_breaks_a_tie():
     }
 
 
-def test_comparisons_grow_linearly(monkeypatch):
-    calls = []
-    score = matching._shared_score
-    monkeypatch.setattr(matching, "_shared_score", lambda pair: calls.append(1) or score(pair))
-    for pattern in (
-        "{}.layers.{{}}.{{}}.weight",
-        "{}.t_{{}}.{{}}.weight",
-        "{0}.{{}}.{{}}.{0}.weight",
-    ):
-        counts = []
-        for size in (100, 800):
-            calls.clear()
-            old, new = (layers(pattern.format(side), size) for side in ("old", "new"))
-            assert len(found(old, new).rename) == 3 * size
-            counts.append(len(calls))
-        assert 0 < counts[1] <= 9 * counts[0]
-
-
 def count_lines(call):
     """How many lines of Python a call runs, which does not depend on the machine's load."""
     count = 0
@@ -129,6 +111,18 @@ def count_lines(call):
     finally:
         sys.settrace(before)
     return count
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{}.layers.{{}}.{{}}.weight", "{}.t_{{}}.{{}}.weight", "{0}.{{}}.{{}}.{0}.weight"]
+)
+def test_matching_grows_linearly(pattern):
+    def cost(count):
+        old, new = (layers(pattern.format(side), count) for side in ("old", "new"))
+        assert len(found(old, new).rename) == 3 * count
+        return count_lines(lambda: found(old, new))
+
+    assert cost(400) < 9 * cost(50)
 
 
 @pytest.mark.parametrize("pattern", ["bags.t_{}.weight", "new.{}.output.weight"])
