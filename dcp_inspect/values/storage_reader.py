@@ -1,35 +1,35 @@
-"""A `StorageReader` for `dcp.load` that verifies what it reads, and runs nothing of it."""
+"""A `StorageReader` for `dcp.load` that verifies what it reads, and runs nothing of it.
+
+On every rank, `dcp.load` calls `reset` if it was given a `checkpoint_id`, then `read_metadata` and
+`set_up_storage_reader`, and at last `read_data` with that rank's plan.
+"""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+import uuid
+from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
+from torch.distributed.checkpoint import StorageReader
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from dcp_inspect.errors import NoOneValueError, UnsupportedError, UsageError
-from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.locate import open_index
 from dcp_inspect.formats.pickle.unpickle import collector_paused
-from dcp_inspect.geometry.selection import Selection, slices
-from dcp_inspect.tasks import batched_by_weight
+from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.values.in_memory.objects import likeness, serialized
-from dcp_inspect.values.in_memory.tensors import InMemory
+from dcp_inspect.values.loading import Request, load_tensors
 from dcp_inspect.values.objects import StoredObject, whole_bytes
-from dcp_inspect.values.reader import Reader, read_objects, read_tensors
+from dcp_inspect.values.reader import Reader, read_objects
 from dcp_inspect.values.reading import Reading
-from dcp_inspect.values.scanning import Unit, answered, fill, natural_parts, scan
+from dcp_inspect.values.sealed import save_id
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.torch_values import as_raw, as_tensor
 from dcp_inspect.wording import quoted, some
-
-_BUFFERED_BYTES = 256 * 2**20
-_TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
 
 
 class VerifyingReader(StorageReader):
@@ -38,29 +38,59 @@ class VerifyingReader(StorageReader):
     def __init__(
         self, reader: Reader, verify: bool = True, trust: bool = False, own_copies: bool = False
     ) -> None:
-        self._reader, self._verify, self.trust = reader, verify, trust
+        self._reader = reader
+        self._verify = verify
+        self.trust = trust
         self.own_copies = own_copies
+        self.load_id = str(uuid.uuid4())
+        self._group_rank: int | None = None
+
+    @property
+    def checkpoint_id(self) -> str:
+        """The checkpoint that it loads."""
+        store, entry = self._reader.store, self._reader.index.entry
+        return (store.child(entry) if entry else store).location
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id is not None and os.fspath(checkpoint_id) != self._reader.store.location:
+        """As with torch's reader, a `checkpoint_id` names the checkpoint to load from now on."""
+        self.load_id = str(uuid.uuid4())
+        if not checkpoint_id:
+            return
+        path, reader = os.fspath(checkpoint_id), self._reader
+        is_edit = reader.origins() is not None
+        if not (is_edit or reader.index.recovery or reader.store.is_remote):
+            self._reader = Reader(*open_index(path))
+            return
+        # Opening the path would drop the edits, the recovery or the storage options.
+        own_names = (self.checkpoint_id, reader.label)
+        if path.rstrip("/") not in own_names and os.path.abspath(path) not in own_names:
             raise UsageError(
-                f"This storage reader belongs to {self._reader.store.quoted()}. Leave out "
+                f"This storage reader belongs to {reader.store.quoted()}. Leave out "
                 "`checkpoint_id`, or open that checkpoint and take its storage_reader()."
             )
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
+        return isinstance(checkpoint_id, str | os.PathLike)
 
     @collector_paused()
     def read_metadata(self) -> md.Metadata:
         """Each tensor is one chunk, so a rank asks for each of its shards once, wherever it is."""
         index = self._reader.index
         entries = {key: self._entry(key) for key in index.keys}
-        return md.Metadata(entries, {key: index.paths.get(key, (key,)) for key in entries})
+        paths = {key: index.paths.get(key, (key,)) for key in entries}
+        about = md.StorageMeta(self.checkpoint_id, save_id(index), self.load_id)
+        return md.Metadata(entries, paths, storage_meta=about)
 
-    def set_up_storage_reader(self, metadata: md.Metadata, is_coordinator: bool) -> None:
-        pass
+    def set_up_storage_reader(
+        self, metadata: md.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """From torch 2.9 on, `kwargs` has this rank's number in the load's process group."""
+        assumed = self._rank()
+        self._group_rank = kwargs.get("rank")
+        if self._rank() != assumed:  # so the metadata has another rank's shapes for these keys
+            for key in self._reader.index.conflicts:
+                metadata.state_dict_metadata[key] = self._entry(key)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -80,26 +110,27 @@ class VerifyingReader(StorageReader):
 
     @collector_paused()
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
-        objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
-        tensors = [(i, self._source(i)) for i in plan.items if i.type != LoadItemType.BYTE_IO]
+        objects, tensors = [], []
+        for item in plan.items:
+            if item.type == LoadItemType.BYTE_IO:
+                objects.append(item)
+            else:
+                tensors.append(Request(item, self._source(item)))
         # Objects go first, so that a refusal leaves the target as it was.
         keys = [item.storage_index.fqn for item in objects]
         stored = {key: self._reader.object(key, self._rank()) for key in keys}
-        streams = read_objects(stored, self.object_bytes)
+        pickles = read_objects(stored, self.object_bytes)
         for item, key in zip(objects, keys, strict=True):
-            planner.load_bytes(item, io.BytesIO(streams[key]))
-        is_stock = all(
-            getattr(type(planner), hook, None) is getattr(DefaultLoadPlanner, hook)
-            for hook in _TENSOR_HOOKS
-        )
-        if is_stock and self._reader.origins() is not None:
-            tensors = _apart_from_targets(tensors, planner)
-        self._through_buffers(self._in_place(tensors, planner) if is_stock else tensors, planner)
+            planner.load_bytes(item, io.BytesIO(pickles[key]))
+        is_edit = self._reader.origins() is not None
+        load_tensors(tensors, planner, self._verify, may_be_in_memory=is_edit)
 
     def _rank(self) -> int | None:
         """Whose copy counts, where ranks stored copies of their own."""
         if not self.own_copies:
             return None
+        if self._group_rank is not None:
+            return self._group_rank
         return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
     def _entry(self, key: str) -> md.STORAGE_TYPES:
@@ -126,69 +157,11 @@ class VerifyingReader(StorageReader):
         if self.trust:
             return whole_bytes(stored.verified_bytes(reading))
         value = stored.value(reading)
-        if names := likeness(value).placeholders:
+        names = likeness(value).placeholders
+        if names:
             raise UnsupportedError(
                 f"{quoted(stored.copies[0].stored.item.key)} needs {some(names)}, and loading it "
                 "would run code that the checkpoint names. Leave it out of the target or, if you "
                 "trust the checkpoint, use storage_reader(trust=True)."
             )
         return serialized(value).getvalue()
-
-    def _in_place(
-        self, tensors: Sequence[tuple[ReadItem, Source]], planner: LoadPlanner
-    ) -> list[tuple[ReadItem, Source]]:
-        """Read straight into the target. Returns the tied ones, which threads would fight over."""
-        direct, copied, tied, seen = [], [], [], set()
-        for item, source in (pair for pair in tensors if pair[1].nbytes):
-            target = planner.resolve_tensor(item).detach()
-            if type(target) is not torch.Tensor or target.data_ptr() in seen:
-                tied.append((item, source))
-                continue
-            seen.add(target.data_ptr())
-            is_plain = target.is_cpu and not (target.is_conj() or target.is_neg())
-            if is_plain and dtype_name(target.dtype) == source.dtype:
-                direct.append((source, as_raw(target)))
-            else:
-                copied += [Unit([part], target[slices(box)]) for part, box in natural_parts(source)]
-        fill(direct, self._verify)
-        for device in {unit.detail.device for unit in copied if unit.detail.is_cuda}:
-            torch.cuda.synchronize(device)  # the threads do not copy on the caller's stream
-        total = sum(unit.nbytes for unit in copied)
-        with scan(_copy, copied, "Loading", total, verify=self._verify) as answers:
-            for _, answer in answers:
-                answered(answer)
-        return tied
-
-    def _through_buffers(
-        self, tensors: Sequence[tuple[ReadItem, Source]], planner: LoadPlanner
-    ) -> None:
-        """A planner with hooks of its own may count on seeing one item at a time."""
-        for batch in batched_by_weight(tensors, lambda pair: pair[1].nbytes, _BUFFERED_BYTES):
-            sources = {f"{i.storage_index.fqn} ({n})": s for n, (i, s) in enumerate(batch)}
-            found = read_tensors(sources, self._verify).values()
-            for (item, _), values in zip(batch, found, strict=True):
-                target = planner.resolve_tensor(item).detach()
-                planner.commit_tensor(item, target.copy_(values))
-
-
-def _apart_from_targets(
-    tensors: Sequence[tuple[ReadItem, Source]], planner: LoadPlanner
-) -> list[tuple[ReadItem, Source]]:
-    """A state in memory may be loaded into its own tensors. Those are read before any changes."""
-
-    def memories(found: Iterable[torch.Tensor]) -> set[int]:
-        return {one.untyped_storage().data_ptr() for one in found if type(one) is torch.Tensor}
-
-    targets = memories(planner.resolve_tensor(item).detach() for item, _ in tensors)
-
-    def apart(key: str, source: Source) -> Source:
-        held = memories(part.tensor for part in source.within() if isinstance(part, InMemory))
-        return InMemory.of(read_tensors({key: source})[key]) if held & targets else source
-
-    return [(item, apart(item.storage_index.fqn, source)) for item, source in tensors]
-
-
-def _copy(unit: Unit[Source, torch.Tensor], reading: Reading) -> None:
-    (source,) = unit.inputs
-    for box, values in source.slabs(reading):
-        unit.detail[slices(box)].copy_(as_tensor(values, source.dtype))

@@ -2,6 +2,9 @@
 
 import argparse
 import io
+import os
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 
 import dcp_inspect as di
 from dcp_inspect import testing
+from dcp_inspect.values import scanning
 from tests import corpus
 from tests.reading.crafting import edited_metadata
 
@@ -71,6 +75,119 @@ def test_odd_targets_get_what_torch_gives_them(planner, device, tmp_path):
     dcp.load(stock, checkpoint_id=tmp_path)
     assert all(torch.equal(ours[key], stock[key]) for key in "abcd")
     assert (ours["n"], ours["extra"].getvalue()) == (saved["n"], b"xy")
+
+
+def load_into(reader, target, **options):
+    dcp.load({"a": target}, storage_reader=reader, **options)
+    return target.tolist()
+
+
+def in_inference_mode(reader, dtype, made_inside=True):
+    before = torch.zeros(4, 6, dtype=dtype)
+    with torch.inference_mode():
+        values = load_into(reader, before.clone() if made_inside else before)
+    return values, before._version > 0
+
+
+def into_an_inference_tensor(reader):
+    with torch.inference_mode():
+        target = torch.zeros(4, 6)
+    return load_into(reader, target)
+
+
+def with_a_wrong_buffer(reader):
+    class Planner(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            return torch.zeros(2, 4, 6)
+
+    return load_into(reader, torch.zeros(4, 6), planner=Planner())
+
+
+def with_a_hook(reader, owner):
+    planner, seen = dcp.DefaultLoadPlanner(), []
+    with pytest.MonkeyPatch.context() as patch:
+        owner = planner if owner == "instance" else dcp.DefaultLoadPlanner
+        patch.setattr(owner, "commit_tensor", lambda *args: seen.append(args[-1].tolist()))
+        load_into(reader, torch.zeros(4, 6), planner=planner)
+    return seen
+
+
+def between_forward_and_backward(reader, dtype):
+    weight = torch.nn.Parameter(torch.ones(4, 6, dtype=dtype))
+    loss = (weight * weight).sum()
+    load_into(reader, weight)
+    loss.backward()
+
+
+def into_overlapping_views(reader):
+    memory = torch.zeros(6, 6)
+    dcp.load({"a": memory[2:], "b": memory[:4]}, storage_reader=reader)
+    return memory.tolist()
+
+
+def by_id(reader, checkpoint_id):
+    values = load_into(reader, torch.zeros(4, 6), checkpoint_id=checkpoint_id)
+    return values, os.path.abspath(reader.checkpoint_id)
+
+
+def about_the_save(reader):
+    about = reader.read_metadata().storage_meta
+    return about.save_id, about.load_id == reader.load_id
+
+
+TRIALS = {
+    "inference mode": partial(in_inference_mode, dtype=torch.float32),
+    "inference mode, cast": partial(in_inference_mode, dtype=torch.half),
+    "inference mode, older": partial(in_inference_mode, dtype=torch.float32, made_inside=False),
+    "inference tensor": into_an_inference_tensor,
+    "wrong buffer": with_a_wrong_buffer,
+    "instance hook": partial(with_a_hook, owner="instance"),
+    "class hook": partial(with_a_hook, owner="class"),
+    "stale graph": partial(between_forward_and_backward, dtype=torch.float32),
+    "stale graph, cast": partial(between_forward_and_backward, dtype=torch.float64),
+    "expanded target": lambda reader: load_into(reader, torch.zeros(6).expand(4, 6)),
+    "overlapping targets": into_overlapping_views,
+    "own id": partial(by_id, checkpoint_id="first/"),
+    "other id": partial(by_id, checkpoint_id=Path("second")),
+    "storage_meta": about_the_save,
+}
+
+
+def outcome(trial, reader):
+    try:
+        return trial(reader)
+    except CheckpointException as error:
+        return type(error.failures[0][0])
+    except RuntimeError:
+        return RuntimeError
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_a_caller_cannot_tell_it_from_torch_s_reader(trial, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(scanning, "BATCH_BYTES", 16)  # so that it reads on threads
+    for folder in ("first", "second"):
+        corpus.save({"a": torch.randn(4, 6), "b": torch.randn(4, 6)}, folder)
+    expected = outcome(TRIALS[trial], dcp.FileSystemReader("first"))
+    assert outcome(TRIALS[trial], di.open("first").storage_reader()) == expected
+
+
+def test_a_checkpoint_id_does_not_drop_an_edit(tmp_path):
+    lazy = di.open(corpus.save({"a": torch.ones(2)}, tmp_path)).state_dict(lazy=True)
+    with pytest.raises(di.CheckpointError):
+        by_id(di.open({"a": lazy["a"] * 2}).storage_reader(), tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, OneAtATime])
+def test_its_copies_have_ended_when_it_returns(planner, tmp_path):
+    saved = torch.randn(4096, 4096)
+    ckpt, stream = di.open(corpus.save({"a": saved}, tmp_path)), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        target = torch.zeros(4096, 4096, dtype=torch.half, device="cuda")
+        loaded(ckpt, {"a": target}, planner())
+        assert stream.query() and torch.cuda.default_stream().query()
+        assert torch.equal(target.cpu(), saved.half())
 
 
 def test_a_state_can_be_loaded_into_its_own_tensors():

@@ -29,6 +29,7 @@ from dcp_inspect.storage.memory import MemoryStore
 from dcp_inspect.values.in_memory.objects import likeness, serialized
 from dcp_inspect.values.in_memory.tensors import source_of_values
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
+from dcp_inspect.values.lazy.ties import stored_memories
 from dcp_inspect.values.lazy.unreadable import UnreadableSource, readable, stored_part
 from dcp_inspect.values.objects import whole_bytes
 from dcp_inspect.values.reader import Origin, Reader, read_objects
@@ -52,10 +53,10 @@ def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[s
         known.setdefault(digest, {})[key] = rank
         if placeholders and reader not in _with_placeholders:
             _with_placeholders.append(reader)
-    return {
-        key: objects[key] if key in objects else LazyTensor.stored(Origin(reader, key, rank))
-        for key in keys
-    }
+    origins = [Origin(reader, key, rank) for key in keys if key not in objects]
+    memories = stored_memories(reader.index, origins)
+    values = objects | {one.key: LazyTensor.stored(one, memories[one.key]) for one in origins}
+    return {key: values[key] for key in keys}
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,9 +22,17 @@ from dcp_inspect.values.lazy.calls import (
     TorchCall,
     replaced,
 )
-from dcp_inspect.values.lazy.unreadable import stored_part
-from dcp_inspect.values.lazy.views import RESHAPES, SPLITS, View, moving_views
-from dcp_inspect.values.reader import Origin, read_tensors
+from dcp_inspect.values.lazy.memory import Memory, read_now, refuse
+from dcp_inspect.values.lazy.views import (
+    RESHAPES,
+    SPLITS,
+    View,
+    can_write_through,
+    moving_views,
+    viewed,
+    written_through,
+)
+from dcp_inspect.values.reader import Origin
 from dcp_inspect.values.source import Source
 from dcp_inspect.values.torch_values import plain_dtype
 from dcp_inspect.wording import counted, printable, quoted, shape_text
@@ -43,14 +50,6 @@ _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_
 _MOST_DEPTH, _MOST_READS = 48, 256
 
 
-@dataclass(eq=False)
-class _Memory:
-    """What a tensor and its views share. Without a source, it is still its one origin as stored."""
-
-    source: Source | None
-    origins: tuple[Origin, ...]
-
-
 def _of_values(name: str) -> Callable[..., Any]:
     """Torch calls such a method also where it dispatches nothing, as in `torch.tensor([x, y])`."""
     return lambda tensor, *args: getattr(_values(tensor), name)(*args)
@@ -59,17 +58,17 @@ def _of_values(name: str) -> Callable[..., Any]:
 class LazyTensor(torch.Tensor):
     """A tensor of `Checkpoint.state_dict(lazy=True)`, or one computed from such tensors."""
 
-    _memory: _Memory
+    _memory: Memory
     _views: tuple[View, ...]
     _seen: tuple[Source | None, Source] | None
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
-    def stored(origin: Origin) -> LazyTensor:
+    def stored(origin: Origin, memory: Memory) -> LazyTensor:
         torch_private.watch_data_assignments(_before_data_assignment)
         entry = origin.entry
         like = torch.empty(entry.shape, dtype=plain_dtype(entry.dtype), device="meta")
-        return _lazy(like, _Memory(None, (origin,)))
+        return _lazy(like, memory)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -90,8 +89,8 @@ class LazyTensor(torch.Tensor):
     @data.setter
     def data(self, new: torch.Tensor) -> None:
         if not new.is_cpu:
-            _refuse("Assigning another device's tensor to `.data`", "state[key] = new_tensor")
-        lazy = new if isinstance(new, LazyTensor) else _lazy(new, _Memory(source_of(new), ()))
+            refuse("Assigning another device's tensor to `.data`", "state[key] = new_tensor")
+        lazy = new if isinstance(new, LazyTensor) else _lazy(new, Memory.of_real(new))
         torch_private.take_form(self, lazy)
         self._memory, self._views, self._seen = lazy._memory, lazy._views, None
 
@@ -106,7 +105,7 @@ class LazyTensor(torch.Tensor):
         return int(self)
 
     def apply_(self, *_: Any) -> NoReturn:
-        _refuse("A Python function for each element", "x = torch.tensor(x.numpy()).apply_(...)")
+        refuse("A Python function for each element", "x = torch.tensor(x.numpy()).apply_(...)")
 
     map_ = map2_ = apply_  # type: ignore[assignment]
 
@@ -127,8 +126,11 @@ class LazyTensor(torch.Tensor):
     def __copy__(self) -> torch.Tensor:
         return self._marked_alike(self.detach())
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self._marked_alike(self.detach().clone())
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        # Tensors that are copied together share their new memory, as they did the old one.
+        if id(self._memory) not in memo:
+            memo[id(self._memory)] = self._memory.copy()
+        return self._marked_alike(_lazy(self, memo[id(self._memory)], self._views))
 
     def _marked_alike(self, copy: torch.Tensor) -> torch.Tensor:
         copy = torch.nn.Parameter(copy, False) if isinstance(self, torch.nn.Parameter) else copy
@@ -144,7 +146,7 @@ class LazyTensor(torch.Tensor):
         return f"<lazy {dtype_name(self.dtype)} tensor {shape_text(self.shape)}, {what}>"
 
 
-def _lazy(like: torch.Tensor, memory: _Memory, views: tuple[View, ...] = ()) -> LazyTensor:
+def _lazy(like: torch.Tensor, memory: Memory, views: tuple[View, ...] = ()) -> LazyTensor:
     tensor: LazyTensor = torch_private.wrapper_tensor(LazyTensor, like)
     tensor._memory, tensor._views, tensor._seen = memory, views, None
     return tensor
@@ -154,8 +156,7 @@ def _before_data_assignment(old: torch.Tensor, new: torch.Tensor) -> None:
     """In `parameter.data = lazy`, torch hands over the memory. Without any, the process crashes."""
     if isinstance(new, LazyTensor) and not isinstance(old, LazyTensor):
         with torch.inference_mode(False):
-            values = torch.empty_like(_on_meta(new), device="cpu").copy_(_values(new))
-            torch_private.take_form(new, values)
+            torch_private.take_form(new, new._memory.real_alias(new._views, _on_meta(new)))
 
 
 def origins_of(tensor: torch.Tensor) -> tuple[Origin, ...]:
@@ -163,34 +164,24 @@ def origins_of(tensor: torch.Tensor) -> tuple[Origin, ...]:
 
 
 def is_untouched(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, LazyTensor) and tensor._memory.source is None and not tensor._views
+    return isinstance(tensor, LazyTensor) and tensor._memory.is_untouched and not tensor._views
 
 
 def source_of(tensor: torch.Tensor) -> Source:
     """Its values as they are now. A later change in place does not reach the result."""
     if not isinstance(tensor, LazyTensor):
         return source_of_values(tensor.detach().clone(), "An operand of a lazy tensor")
-    if tensor._seen is None or tensor._seen[0] is not tensor._memory.source:
-        tensor._seen = tensor._memory.source, _bases(tensor)[-1]
+    memory = tensor._memory
+    if memory.real_aliases:  # which change without notice
+        return viewed(tensor._views, memory.values())
+    # The same source for the same values lets an expression read each of its operands once.
+    if tensor._seen is None or tensor._seen[0] is not memory.source:
+        tensor._seen = memory.source, viewed(tensor._views, memory.values())
     return tensor._seen[1]
 
 
-def _bases(tensor: LazyTensor) -> list[Source]:
-    """Its memory's values, and what each of its views makes of them in turn."""
-    memory = tensor._memory
-    sources = [memory.source or stored_part(memory.origins[0])]
-    for view in tensor._views:
-        sources.append(view.apply(sources[-1]))
-    return sources
-
-
 def _values(tensor: LazyTensor) -> torch.Tensor:
-    return _read(source_of(tensor), origins_of(tensor))
-
-
-def _read(source: Source, origins: Sequence[Origin]) -> torch.Tensor:
-    what = ", ".join(origin.key for origin in origins[:3])
-    return read_tensors({what: source})[what]
+    return read_now(source_of(tensor), origins_of(tensor))
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -199,10 +190,6 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _constant(value: Any, like: torch.Tensor) -> Source:
     return InMemory.of(torch.full((), value, dtype=like.dtype, device="cpu").expand(like.shape))
-
-
-def _refuse(what: str, line: str) -> NoReturn:
-    raise UsageError(f"{what} does not work on a lazy tensor. Write this instead: {line}")
 
 
 class _Dispatch:
@@ -269,17 +256,17 @@ class _Dispatch:
         first = self.tensors[0]
         is_copy = self.name in ("clone", "_to_copy") and likes[0].dtype == first.dtype
         if is_copy and is_untouched(first):
-            return [_lazy(likes[0], _Memory(None, self.origins))]
+            return [_lazy(likes[0], Memory(None, self.origins))]
         if self.operator.is_view and isinstance(first, LazyTensor):
             pairs = zip(likes, self._views(likes), strict=True)
             return [_lazy(like, first._memory, first._views + views) for like, views in pairs]
         sources = [source_of(first)] if is_copy else self._sources(likes)
         made = zip(likes, sources, strict=True)
-        return [_lazy(like, _Memory(self._bounded(one), self.origins)) for like, one in made]
+        return [_lazy(like, Memory(self._bounded(one), self.origins)) for like, one in made]
 
     def _bounded(self, source: Source) -> Source:
         is_tangled = source.depth > _MOST_DEPTH or source.reads > _MOST_READS
-        return InMemory.of(_read(source, self.origins)) if is_tangled else source
+        return InMemory.of(read_now(source, self.origins)) if is_tangled else source
 
     def _sources(self, likes: Sequence[torch.Tensor]) -> list[Source]:
         name, like = self.name, likes[0] if likes else self.tensors[0]
@@ -298,7 +285,7 @@ class _Dispatch:
             layers = [moves.reshaped(_cast(operand, like), layer) for operand in operands]
             return [moves.joined(layers, dim, shape)]
         if name in RESHAPES | SPLITS:  # those that torch does not call views
-            return [_applied(views, operands[0]) for views in self._views(likes)]
+            return [viewed(views, operands[0]) for views in self._views(likes)]
         return self._called(operands, likes)
 
     def _called(self, operands: list[Source], likes: Sequence[torch.Tensor]) -> list[Source]:
@@ -333,7 +320,7 @@ class _Dispatch:
             if (views := moving_views(self.name, tuple(base.shape), rest, shapes)) is not None:
                 return views
         if self.name == "as_strided" and (base._views or not base.is_contiguous()):
-            _refuse("`as_strided` of a view", "x.clone(memory_format=torch.contiguous_format)")
+            refuse("`as_strided` of a view", "x.clone(memory_format=torch.contiguous_format)")
         return [(self._other_view(likes, number),) for number in range(len(likes))]
 
     def _other_view(self, likes: Sequence[torch.Tensor], number: int) -> View:
@@ -343,31 +330,24 @@ class _Dispatch:
         target, name = self.tensors[0], self.name
         plain = name.removeprefix("_foreach_").removesuffix("_")
         if len(self.changed) > 1 or self.changed[0] is not self.args[0]:
-            _refuse(f"`{name}` with `out=` or with a list", f"x = torch.{printable(plain)}(...)")
+            refuse(f"`{name}` with `out=` or with a list", f"x = torch.{printable(plain)}(...)")
         if name in _RESHAPES_IN_PLACE:
             target.data = getattr(torch.ops.aten, plain)(*self.args, **self.kwargs)
             return target
         if torch.Tag.inplace_view in self.operator.tags:
-            _refuse(f"`{name}`", "x = x.reshape(...), or x = new_tensor")
+            refuse(f"`{name}`", "x = x.reshape(...), or x = new_tensor")
         self._on_meta()
         if not target.numel():
             return target
-        undos = [view.undo for view in target._views]
-        if None in undos:
+        if not can_write_through(target._views):
             line = "x = torch.where(mask, new_values, x)"
-            _refuse("Writing into a diagonal, or a view with repeats or another dtype,", line)
-        now = self._is_random or any(not tensor.is_cpu for tensor in self.tensors)
-        source: Source = InMemory.of(self._now()) if now else self._sources([target])[0]
-        for undo, base in zip(undos[::-1], _bases(target)[-2::-1], strict=True):
-            source = undo(base, source)
-        target._memory.source, target._memory.origins = self._bounded(source), self.origins
+            refuse("Writing into a diagonal, or a view with repeats or another dtype,", line)
+        is_run_now = self._is_random or any(not tensor.is_cpu for tensor in self.tensors)
+        values: Source = InMemory.of(self._now()) if is_run_now else self._sources([target])[0]
+        memory = target._memory
+        changed = written_through(target._views, memory.values(), values)
+        memory.write(self._bounded(changed), self.origins)
         return target
-
-
-def _applied(views: Sequence[View], source: Source) -> Source:
-    for view in views:
-        source = view.apply(source)
-    return source
 
 
 def _cast(source: Source, like: torch.Tensor) -> Source:

@@ -25,6 +25,27 @@ class View(NamedTuple):
     undo: Callable[[Source, Source], Source] | None = None
 
 
+def viewed(views: Sequence[View], base: Source) -> Source:
+    for view in views:
+        base = view.apply(base)
+    return base
+
+
+def can_write_through(views: Sequence[View]) -> bool:
+    return all(view.undo is not None for view in views)
+
+
+def written_through(views: Sequence[View], base: Source, values: Source) -> Source:
+    """`base`, after `values` were written into the part of it that `views` lead to."""
+    bases = [base]
+    for view in views[:-1]:
+        bases.append(view.apply(bases[-1]))
+    for view, its_base in zip(reversed(views), reversed(bases), strict=False):
+        assert view.undo is not None
+        values = view.undo(its_base, values)
+    return values
+
+
 def moving_views(
     name: str, base: Shape, rest: Sequence[Any], shapes: Sequence[Shape]
 ) -> list[tuple[View, ...]] | None:
