@@ -116,7 +116,7 @@ class Checkpoint:
 
     @property
     def unproven_keys(self) -> tuple[str, ...]:
-        """After `recover`, the keys whose bytes could be those of another key of the same shape."""
+        """After `recover`, the keys that read only with `keep_unproven=True`."""
         return tuple(self._index.recovery.unproven) if self._index.recovery else ()
 
     def keys(self, keys: Keys = None) -> list[str]:
@@ -524,7 +524,7 @@ def recover(
     path: PathLike,
     like: Checkpoint | PathLike | None = None,
     *,
-    keep_unproven: bool | None = None,
+    keep_unproven: bool = False,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
@@ -538,8 +538,8 @@ def recover(
         path: The save's folder or URL. One that has its metadata is simply opened.
         like: Another save of the same job, which says in what order the items lie. The default is
             the nearest sound step beside `path`. A complete `.metadata.tmp` needs none.
-        keep_unproven: Whether keys that could have changed places with others of their shape can be
-            read. By default they can, unless the order of the items is in doubt.
+        keep_unproven: Also read the keys that nothing proves to be in their old places. That is
+            safe if the code did not change between the two saves. By default they are withheld.
         executor: Runs the reading.
         storage_options: For fsspec.
     """

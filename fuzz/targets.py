@@ -161,7 +161,7 @@ def recovered_with(folder: str, name: str) -> Target:
     def recover(data: bytes) -> bool:
         files = {other: content for other, content in files_of(folder).items() if other[0] != "."}
         store, like = MemoryStore(files | {name: data}), opened(files_of(folder))._reader
-        index = index_like(store, store.list().files, like, None, Inline())
+        index = index_like(store, store.list().files, like, True, Inline())
         return use_checkpoint(di.Checkpoint(store, index))
 
     return Target(recover, lambda: [files_of(folder)[name]])

@@ -139,13 +139,12 @@ CODES = Codes(
         ),
         "key-unproven": Code(
             "warning",
-            "a recovered key reads, but nothing shows that it has not changed places with another"
-            " of its shape",
+            "a recovered key reads because of `keep_unproven=True`, but nothing shows that its item"
+            " is not another key's",
         ),
         "key-withheld": Code(
             "error",
-            "a recovered key does not read: it has changed places, or is unproven while the order"
-            " is in doubt",
+            "a recovered key does not read: it is unproven, or has changed places",
         ),
         "seal-mismatch": Code(
             "error",

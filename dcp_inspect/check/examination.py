@@ -109,6 +109,12 @@ class Examination:
     def rows_in(self, file: str) -> Ints:
         return self.file_rows.get(file, np.empty(0, np.int64))
 
+    def rows_of(self, key: str) -> Ints:
+        rows = (
+            self.index.objects[key] if key in self.index.objects else self.index.tensors[key].rows
+        )
+        return np.arange(rows.start, rows.stop)
+
     def sound_in(self, file: str) -> Ints:
         return self.sound(self.rows_in(file))
 

@@ -76,8 +76,8 @@ def register(commands: Commands) -> None:
     add("--like", metavar="STEP", help="another save of the job; by default the nearest sound one")
     add(
         "--keep-unproven",
-        action=argparse.BooleanOptionalAction,
-        help="keep keys that could have changed places; by default, unless the order is in doubt",
+        action="store_true",
+        help="also keep unproven keys; safe if the code did not change between the saves",
     )
 
 

@@ -26,8 +26,12 @@ RAW = "dcp_inspect.raw"
 """The item is the tensor's bytes, row-major and little-endian."""
 IN_SAFETENSORS = "dcp_inspect.safetensors"
 """`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
-WITHHELD = "dcp_inspect.withheld"
-"""A recovered item that is sound, but may be another key's. It is not read."""
+UNPROVEN, MOVED = "dcp_inspect.unproven", "dcp_inspect.moved"
+"""A recovered item that is sound, but may be another key's, or is seen to be. It is not read."""
+KEEP_UNPROVEN = (
+    "recover(path, keep_unproven=True) reads it, which is safe if the code did not change between "
+    "the two saves."
+)
 
 
 @dataclass(frozen=True)
@@ -103,8 +107,9 @@ class Recovery(NamedTuple):
     """Why an index is believed, where the save did not leave one."""
 
     evidence: str
-    unproven: Mapping[str, str]  # keys that can be read, with the reason for doubt
-    withheld: Mapping[str, str]  # keys that cannot
+    unproven: Mapping[str, str]  # keys whose items could be another's, with the reason for doubt
+    moved: Mapping[str, str]  # keys whose items are seen to have changed places, and never read
+    keeps_unproven: bool = False
 
 
 class Item(NamedTuple):

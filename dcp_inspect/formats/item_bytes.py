@@ -15,8 +15,10 @@ from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import (
     IN_SAFETENSORS,
+    KEEP_UNPROVEN,
+    MOVED,
     RAW,
-    WITHHELD,
+    UNPROVEN,
     Embedded,
     Item,
     Storage,
@@ -44,8 +46,14 @@ class ItemBytes:
             raise self.damage("the metadata has no storage entry for it", "no-storage-entry")
         if item.file_offset < 0 or item.file_length < 0:
             raise self.damage("the metadata gives it a negative byte range", "metadata-corrupt")
-        if item.transforms == (WITHHELD,):
+        if item.transforms == (MOVED,):
             raise self.damage("the bytes recovered for it may be another key's", "key-withheld")
+        if item.transforms == (UNPROVEN,):
+            raise DamageError(
+                f"{quoted(item.key)} is withheld: nothing proves that the bytes recovered for it "
+                f"are not another key's. {KEEP_UNPROVEN}",
+                "key-withheld",
+            )
         if type(item.inside) is Unreadable:
             reason, code = item.inside
             raise self.damage(reason, code) if code else self.unsupported(reason)

@@ -20,9 +20,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import dcp_inspect as di
 from dcp_inspect.check.recovery import evidence
-from dcp_inspect.check.recovery.closeness import TELLING_ELEMENTS, Items, placing
+from dcp_inspect.check.recovery.closeness import placing
 from dcp_inspect.cli import main
 from tests import corpus, versions
+from tests.check import changed_jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 STEPS = (10, 11, 60)
@@ -87,7 +88,7 @@ def assert_never_wrong(ckpt, truth):
 def test_every_key_comes_back(step, run, trained):
     (run / f"step_{step}" / ".metadata").unlink(missing_ok=True)
     before = sorted(run.rglob("*"))
-    ckpt = di.recover(run / f"step_{step}")
+    ckpt = di.recover(run / f"step_{step}", keep_unproven=True)
     assert di.diff(ckpt, trained / f"step_{step}").equal and ckpt.read("step") == step
     report = ckpt.check(deep=True)
     assert report.ok and codes(report) <= {"recovered", "key-unproven"}
@@ -96,12 +97,81 @@ def test_every_key_comes_back(step, run, trained):
     assert sorted(run.rglob("*")) == before
 
 
-def test_unproven_keys_are_marked_or_withheld(run, trained):
+def test_unproven_keys_are_withheld_and_the_error_says_how_to_get_them(run, trained):
+    (run / "step_60" / ".metadata").unlink()
+    ckpt = di.recover(run / "step_60")
+    unproven = ckpt.unproven_keys
+    assert assert_never_wrong(ckpt, trained / "step_60") == set(ckpt) - set(unproven)
+    assert codes(ckpt.check()) == {"recovered", "key-withheld"}
+    advice = r"keep_unproven=True.*safe if the code did not change"
+    with pytest.raises(di.DamageError, match=advice):
+        ckpt.read(unproven[0])
+    with pytest.raises(di.DamageError, match=advice):
+        ckpt.export(run / "copy", format="dcp")
+
+
+def test_first_moments_counters_and_settings_are_proven_by_their_neighbours(run):
     (run / "step_60" / ".metadata").unlink()
     unproven = di.recover(run / "step_60").unproven_keys
-    assert "optim.state.3.weight.exp_avg" in unproven
-    strict = di.recover(run / "step_60", keep_unproven=False)
-    assert assert_never_wrong(strict, trained / "step_60") == set(strict) - set(unproven)
+    assert "optim.state.3.weight.exp_avg" not in unproven
+    assert not [key for key in unproven if key.endswith("step") or "param_groups" in key]
+
+
+def test_seeded_runs_with_changed_state_dicts_give_no_wrong_value(tmp_path):
+    counts, wrong = changed_jobs.survey(range(4), tmp_path, changes=6)
+    assert wrong == []
+    assert counts["changed keys proven"] > 100
+    assert counts["unchanged keys proven"] > 0.8 * counts["unchanged keys"]
+
+
+def recovered_keys(folder, before, now, kept_share=1):
+    """The keys that read, all with their own values."""
+    corpus.save(before, folder / "step_1")
+    path = corpus.save(now, folder / "step_2")
+    (path / ".metadata").unlink()
+    file = path / "__0_0.distcp"
+    os.truncate(file, int(file.stat().st_size * kept_share))
+    right, wrong = changed_jobs.right_and_wrong(di.recover(path), now)
+    assert wrong == []
+    return set(right)
+
+
+def test_tied_weights_that_moved_to_the_front_of_a_cut_file_are_not_proven(tmp_path):
+    q, k, tied = (torch.randn(64, 64) for _ in range(3))
+    before = {"q": q, "k": k, "embed": tied, "head": tied}
+    now = {key: before[key] + 0.01 for key in ("embed", "head", "q", "k")}
+    assert recovered_keys(tmp_path, before, now, 0.6) == set()
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (7, 9)], ids=["the last one left", "the only one"])
+def test_a_replaced_tensor_is_not_proven_by_elimination(shape, tmp_path):
+    torch.manual_seed(7)
+    before = drifted(1) | {"old": torch.randn(shape)}
+    now = drifted(2) | {"new": torch.randn(shape)}
+    assert recovered_keys(tmp_path, before, now) >= set("abcd")
+
+
+def test_a_moving_average_in_the_place_of_its_lost_weights_is_not_proven(tmp_path):
+    weights, drift = torch.randn(64, 64), 0.01 * torch.randn(64, 64)
+    before = {"weights": weights, "average": weights - drift}
+    now = {"average": weights, "weights": weights + drift}
+    assert recovered_keys(tmp_path, before, now, 0.7) == set()
+
+
+def test_first_moments_that_alone_changed_places_are_not_proven(tmp_path):
+    torch.manual_seed(0)
+    scales = {name: torch.randn(32, 32).exp() for name in "abc"}
+
+    def adam():
+        state = {}
+        for name, scale in scales.items():
+            state[f"state.{name}.exp_avg"] = scale * torch.randn(32, 32)
+            state[f"state.{name}.exp_avg_sq"] = scale**2
+        return state
+
+    now = list(adam().items())
+    now[0], now[2] = now[2], now[0]
+    assert "state.c.exp_avg" in recovered_keys(tmp_path, adam(), dict(now))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -113,7 +183,8 @@ def test_cut_and_absent_files_lose_only_their_own(seed, run, trained):
         ends = truth.shards.query("file == @cut[0]").file_offset.tolist()
         os.truncate(folder / cut[0], random.Random(seed).choice(ends))
         os.truncate(folder / cut[1], (folder / cut[1]).stat().st_size * (seed + 1) // 5)
-    ckpt, described = di.recover(run / "step_11"), di.open(run.parent / "described")
+    ckpt = di.recover(run / "step_11", keep_unproven=True)
+    described = di.open(run.parent / "described")
     assert ckpt.check().casualties.equals(described.check().casualties)
     assert assert_never_wrong(ckpt, truth)
 
@@ -204,7 +275,7 @@ def test_small_tensors_that_moved_put_the_order_in_doubt(tmp_path):
         path = corpus.save({key: values[key] for key in order}, tmp_path / f"step_{step}")
     (path / ".metadata").unlink()
     report = di.recover(path).check()
-    assert not report.intact_keys and "changed places" in "".join(report.findings.message)
+    assert not report.intact_keys
 
 
 def recovered_numbers(folder, wrap, before, now):
@@ -212,11 +283,11 @@ def recovered_numbers(folder, wrap, before, now):
     for step, numbers in enumerate((before, now)):
         path = corpus.save({key: wrap(n) for key, n in numbers.items()}, folder / f"step_{step}")
     (path / ".metadata").unlink()
-    ckpt = di.recover(path, keep_unproven=False)
+    ckpt = di.recover(path)
     return {key: ckpt.read(key) for key in ckpt.check().intact_keys}
 
 
-ADAM_STEPS = [f"step{number}" for number in range(9)]
+ADAM_STEPS = [f"optim.state.{number}.step" for number in range(9)]
 
 
 @pytest.mark.parametrize(
@@ -243,9 +314,11 @@ def test_a_swapped_number_that_lands_near_another_is_not_proven(wrap, before, no
 def test_numbers_that_cannot_be_confused_are_proven(tmp_path):
     def numbers(step):
         steps = dict.fromkeys(ADAM_STEPS, torch.tensor(float(step)))
+        steps["optim.state.0.exp_avg"] = torch.zeros(2)
         return steps | {"tokens": torch.tensor(5e3 * step), "step": step, "lr": 1e-3, "eps": 1e-8}
 
-    assert recovered_numbers(tmp_path, lambda n: n, numbers(10), numbers(11)) == numbers(11)
+    proven = recovered_numbers(tmp_path, lambda n: n, numbers(10), numbers(11))
+    torch.testing.assert_close(proven, numbers(11), rtol=0, atol=0)
 
 
 def test_no_permutation_of_a_real_run_is_called_proven(trained):
@@ -257,17 +330,16 @@ def test_no_permutation_of_a_real_run_is_called_proven(trained):
         for _ in range(30):
             order, moved = np.arange(len(keys)), rng.sample(range(len(keys)), rng.choice([2, 3]))
             order[moved] = moved[1:] + moved[:1]
-            sides = (Items(s.numpy(), np.full(len(keys), "")) for s in (found[order], old))
-            proven = placing(*sides, order).proven
+            proven = placing(found[order].numpy(), old.numpy(), order, None).recognised
             assert not proven[moved].any() and (proven.any() or len(keys) == 3)
 
 
-@pytest.mark.parametrize("width", [TELLING_ELEMENTS, 24, 32])
+@pytest.mark.parametrize("width", [4, 16, 32])
 def test_short_noise_is_not_proven_by_chance(width):
     rng = np.random.default_rng(0)
     for _ in range(500):
-        found, before = (Items(rng.normal(size=(2, width)), np.full(2, "")) for _ in "ab")
-        assert not placing(found, before, np.arange(2)).proven.any()
+        found, before = rng.normal(size=(2, 2, width))
+        assert not placing(found, before, np.arange(2), None).recognised.any()
 
 
 def test_crowds_are_compared_by_rank_and_by_key(run, trained, monkeypatch):
@@ -328,7 +400,7 @@ def test_other_ways_to_store_items(form, tmp_path):
         options = {"serialization_format": filesystem.SerializationFormat.SAFETENSORS}
     else:
         pytest.skip("this torch has no SerializationFormat")
-    state = drifted(2, (300, 300)) | {"name": "a longer one" * 9}
+    state = drifted(2, (300, 300)) | {"name": "a longer one" * 3}
     folder, truth = killed(tmp_path, state, **options), corpus.save(state, tmp_path / "truth")
     assert di.diff(di.recover(folder), truth).equal and di.recover(folder).check(deep=True).ok
     os.truncate(folder / "__0_0.distcp", (folder / "__0_0.distcp").stat().st_size // 2)
@@ -387,7 +459,11 @@ def test_a_real_save_killed_at_each_point(tmp_path):
     statuses = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
     assert set(map(int, statuses)) == {-signal.SIGXFSZ, -signal.SIGKILL}
     counts = [
-        len(assert_never_wrong(di.recover(tmp_path / point, like), tmp_path / "whole"))
+        len(
+            assert_never_wrong(
+                di.recover(tmp_path / point, like, keep_unproven=True), tmp_path / "whole"
+            )
+        )
         for point in points
     ]
     assert counts == sorted(counts) and set(counts) == set(range(1, len(drifted(2)) + 1))

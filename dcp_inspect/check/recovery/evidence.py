@@ -1,110 +1,57 @@
-"""Is each item that was found the one that its place held in the older step?"""
+"""Is each item that was found the one that its place held in `like`? `rebuild` asks."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import groupby
-from math import asinh, log, prod
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from dcp_inspect.check.examination import Examination, Mask
-from dcp_inspect.check.recovery.closeness import (
-    PATTERN_ELEMENTS,
-    TELLING_ELEMENTS,
-    Items,
-    Samples,
-    placing,
-)
-from dcp_inspect.compare.numbers import NUMERIC, decode
-from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
-from dcp_inspect.formats.index_builder import Malformed, Pool
-from dcp_inspect.formats.pickle.unpickle import BadPickle, loads
-from dcp_inspect.formats.torchzip.archive import Archive
-from dcp_inspect.formats.torchzip.tensor_spec import tensor_spec
-from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.check.recovery.closeness import misfit_moments, placing
+from dcp_inspect.check.recovery.inference import Place, Steps, infer
+from dcp_inspect.check.recovery.samples import FLOATS, OBJECT, Probe, Sample, take_samples
+from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.index_builder import Pool
+from dcp_inspect.formats.step_names import find_step
 from dcp_inspect.storage.store import Store
-from dcp_inspect.values.objects import ObjectCopy, verified_fingerprint
-from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.scanning import Unit, answered, scan
-from dcp_inspect.values.stored import Shard
 from dcp_inspect.wording import quoted, shape_text
 
 # Among more items of one shape than this, each is compared with those of its rank and of its key.
 _CROWD = 4096
 _SAMPLED, _SAMPLED_IN_A_CROWD = 1024, 256
-_OBJECT_TYPES = (type(None), bool, int, float, str, dict)
-_PICKLE_BYTES, _TELLING_PICKLE_BYTES = 2**16, 64
 
 
 @dataclass
 class Evidence:
     unproven: Mask  # by row
+    places: dict[int, Place] = field(default_factory=dict)  # the rows that hold values
     moved: dict[int, int] = field(default_factory=dict)  # rows, with those whose values they hold
-    rivals: int = 0  # items that share their shape with another
-    proven: int = 0
-    large: int = 0  # rivals that are large enough to be recognised
-    large_proven: int = 0
-    has_moved_tensors: bool = False
-
-    @property
-    def is_order_in_doubt(self) -> bool:
-        """Weights are recognised after many steps, and noisy moments are not."""
-        return self.has_moved_tensors or 4 * self.large_proven < self.large
-
-
-class _Sample(NamedTuple):
-    kind: str  # a dtype, "an object", what else is there, or empty for a damaged item
-    values: Samples | None = None  # None if the item cannot be read
-    contents: Hashable = None
-    small_type: str = ""  # of an item that is too small to be recognised
-
-
-class _Probe(NamedTuple):
-    """An item to take a sample of."""
-
-    stored: StoredItem
-    numel: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.stored.item.file_length
-
-    def stored_items(self) -> Iterator[StoredItem]:
-        yield self.stored
 
 
 def weigh(
-    now: Examination, before: Examination, found: Ints, executor: Executor | None
+    now: Examination, before: Examination, found: Mask, executor: Executor | None
 ) -> Evidence:
     """Raises unless kinds, shapes and dtypes line up. `found` are the rows that `now` has."""
-    groups: dict[Hashable, list[int]] = {}
-    for row in np.flatnonzero(~before.in_blob).tolist():
-        item = before.item(row)
-        groups.setdefault((item.dtype, item.sizes), []).append(row)
-    present = set(found.tolist())
+    evidence = Evidence(np.zeros(len(found), bool))
+    for old, new in _samples_by_shape(now, before, found, executor):
+        for row, sample in new.items():
+            _require_same_kind(now, before, row, old[row], sample)
+        if not before.is_empty[next(iter(old))]:
+            _compare(evidence, before, _readable(old), _readable(new))
 
-    def units() -> Iterator[Unit[_Probe, tuple[int, int]]]:
-        for number, rows in enumerate(rows for rows in groups.values() if present & {*rows}):
-            numel = _SAMPLED if len(rows) <= _CROWD else _SAMPLED_IN_A_CROWD
-            for row in rows:
-                sides = (before, now) if row in present else (before,)
-                probes = [_Probe(exam.reader.located(exam.item(row)), numel) for exam in sides]
-                yield Unit(probes, (number, row))
-
-    evidence = Evidence(np.zeros(len(now.index.file), bool))
-    total = int(before.index.file_length.sum() + now.index.file_length[found].sum())
-    with scan(_sample_all, units(), "Recovering", total, executor, verify=False) as answers:
-        for _, group in groupby(answers, lambda answer: answer[0].detail[0]):
-            samples = {unit.detail[1]: answered(answer) for unit, answer in group}
-            for row in present.intersection(samples):
-                _require_same_kind(now, before, row, *samples[row])
-            if len(samples) > 1 and not before.is_empty[next(iter(samples))]:
-                _weigh_group(evidence, before, samples)
+    places = evidence.places
+    for place in places.values():
+        place.proven = place.recognised
+    if not any(places[row].form == FLOATS for row in evidence.moved):
+        _mark_enclosed(places, before, is_whole=bool((found | before.in_blob).all()))
+        infer(list(places.values()), _named_steps(before.store, now.store))
+    for row, place in places.items():
+        evidence.unproven[row] = place.is_found and not place.proven
     return evidence
 
 
@@ -116,105 +63,138 @@ def mismatch(store: Store, like: Store, cause: str) -> UsageError:
     )
 
 
+def _samples_by_shape(
+    now: Examination, before: Examination, found: Mask, executor: Executor | None
+) -> Iterator[tuple[dict[int, Sample], dict[int, Sample]]]:
+    """For each dtype and shape in turn: the predecessors' samples and the found items', by row."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for row in np.flatnonzero(~before.in_blob).tolist():
+        item = before.item(row)
+        groups[item.dtype, item.sizes].append(row)
+
+    def units() -> Iterator[Unit[Probe, tuple[int, int]]]:
+        for group, rows in enumerate(groups.values()):
+            if not found[rows].any():
+                continue
+            numel = _SAMPLED if len(rows) <= _CROWD else _SAMPLED_IN_A_CROWD
+            for row in rows:
+                saves = (before, now) if found[row] else (before,)
+                probes = [Probe(save.reader.located(save.item(row)), numel) for save in saves]
+                yield Unit(probes, (group, row))
+
+    total = int(before.index.file_length.sum() + now.index.file_length[found].sum())
+    with scan(take_samples, units(), "Recovering", total, executor, verify=False) as answers:
+        for _, of_group in groupby(answers, lambda answer: answer[0].detail[0]):
+            old, new = {}, {}
+            for unit, answer in of_group:
+                row, samples = unit.detail[1], answered(answer)
+                old[row] = samples[0]
+                if found[row]:
+                    new[row] = samples[1]
+            yield old, new
+
+
+def _readable(samples: Mapping[int, Sample]) -> dict[int, Sample]:
+    return {row: sample for row, sample in samples.items() if sample.values is not None}
+
+
 def _require_same_kind(
-    now: Examination, before: Examination, row: int, old: _Sample, new: _Sample
+    now: Examination, before: Examination, row: int, old: Sample, new: Sample
 ) -> None:
     item = now.item(row)
     is_as_before = new.values is not None and new.kind == old.kind
-    if new.kind not in ("", item.dtype or "an object") and not is_as_before:
-        expected = f"{item.dtype} {shape_text(item.sizes)}" if item.dtype else "an object"
+    if new.kind not in ("", item.dtype or OBJECT) and not is_as_before:
+        expected = f"{item.dtype} {shape_text(item.sizes)}" if item.dtype else OBJECT
         place = f"in the place of {quoted(item.key)} ({expected})"
         raise mismatch(now.store, before.store, f"{place}, {quoted(item.file)} has {new.kind}")
 
 
-def _weigh_group(
-    evidence: Evidence, before: Examination, samples: Mapping[int, Sequence[_Sample]]
+def _compare(
+    evidence: Evidence, before: Examination, old: Mapping[int, Sample], new: Mapping[int, Sample]
 ) -> None:
-    """Each row has the sample of its predecessor and, if it was found, its own."""
-    old = {row: s for row, (s, *_) in samples.items() if s.values is not None}
-    new = {row: s for row, (_, *own) in samples.items() for s in own if s.values is not None}
+    """Add the places of one dtype and shape, with what their values show."""
     evidence.unproven[[row for row in new if row not in old]] = True
-    parts: dict[Hashable, list[int]] = {}
-    for row in old:
-        for part in (before.index.rank.item(row), before.key(row)) if len(old) > _CROWD else [None]:
-            parts.setdefault(part, []).append(row)
     contents: Pool[Hashable] = Pool()
-    for rows in parts.values():
-        if not (here := [row for row in rows if row in new]):
+    places = {}
+    for row, sample in old.items():
+        old_contents = contents[sample.contents or ("old", row)]
+        place = places[row] = Place(before.item(row), sample.form, old_contents, sample.number)
+        if row in new:
+            place.is_found = place.recognised = place.resembles = True  # until a comparison fails
+            place.form, place.number = new[row].form, new[row].number
+            place.contents = contents[new[row].contents or ("new", row)]
+    evidence.places |= places
+
+    for rivals in _sets_of_rivals(places):
+        here = [row for row in rivals if row in new]
+        if not here:
             continue
-        places = here + [row for row in rows if row not in new]
+        rows = here + [row for row in rivals if row not in new]
+        identical = None
+        if places[here[0]].item.dtype is None:
+            identical = np.array([new[r].is_long_object and places[r].is_unchanged for r in here])
         result = placing(
-            _items([new[row] for row in here]),
-            _items([old[row] for row in places]),
-            np.array([contents[new[row].contents or row] for row in here]),
+            np.array([new[row].values for row in here]),
+            np.array([old[row].values for row in rows]),
+            np.array([places[row].contents for row in here]),
+            identical,
         )
-        evidence.unproven[here] |= ~result.proven
-        moves = zip(here, result.belongs_at.tolist(), strict=True)
-        evidence.moved |= {row: places[place] for row, place in moves if place >= 0}
-        is_tensor = before.item(here[0]).dtype is not None
-        evidence.has_moved_tensors |= is_tensor and bool((result.belongs_at >= 0).any())
-    proven = len(new) - int(evidence.unproven[list(new)].sum())
-    evidence.rivals += len(new)
-    evidence.proven += proven
-    if any(s.values is not None and len(s.values) >= PATTERN_ELEMENTS for s in new.values()):
-        evidence.large += len(new)
-        evidence.large_proven += proven
+        for number, row in enumerate(here):
+            places[row].recognised &= result.recognised.item(number)
+            places[row].resembles &= result.resembles.item(number)
+            places[row].contested |= result.contested.item(number)
+            if result.belongs_at[number] >= 0:
+                evidence.moved[row] = rows[result.belongs_at[number]]
+        _contest_misfit_moments({row: places[row] for row in here}, new)
 
 
-def _items(samples: Sequence[_Sample]) -> Items:
-    return Items(np.array([s.values for s in samples]), np.array([s.small_type for s in samples]))
+def _sets_of_rivals(places: Mapping[int, Place]) -> list[list[int]]:
+    if len(places) <= _CROWD:
+        return [list(places)]
+    sets: dict[Hashable, list[int]] = defaultdict(list)
+    for row, place in places.items():
+        sets[place.item.rank].append(row)
+        sets[place.item.key].append(row)
+    return list(sets.values())
 
 
-def _sample_all(unit: Unit[_Probe, Any], reading: Reading) -> Sequence[_Sample]:
-    samples = []
-    for stored, numel in unit.inputs:
-        try:
-            is_tensor = stored.item.dtype is not None
-            samples.append(
-                _of_tensor(stored, numel, reading) if is_tensor else _of_object(stored, reading)
-            )
-        except (DamageError, UnsupportedError) as error:
-            # A damaged item keeps its place, and whoever reads it is told.
-            is_another = isinstance(error, DamageError) and error.code == "item-mismatch"
-            samples.append(_Sample(f"something else ({error.reason})" if is_another else ""))
-    return samples
+def _contest_misfit_moments(places: Mapping[int, Place], new: Mapping[int, Sample]) -> None:
+    """A first moment is proven by the second beside it, unless it fits another's clearly better."""
+    second = {
+        (place.parent, place.item.offsets): row
+        for row, place in places.items()
+        if place.name == "exp_avg_sq" and (np.asarray(new[row].values) >= 0).all()
+    }
+    pairs = {
+        row: second[place.parent, place.item.offsets]
+        for row, place in places.items()
+        if place.name == "exp_avg" and (place.parent, place.item.offsets) in second
+    }
+    if len(pairs) < 2:
+        return
+    misfits = misfit_moments(
+        np.array([new[row].values for row in pairs]),
+        np.array([new[row].values for row in pairs.values()]),
+    )
+    for row, is_misfit in zip(pairs, misfits.tolist(), strict=True):
+        places[row].contested |= is_misfit and not places[row].resembles
 
 
-def _of_tensor(stored: StoredItem, numel: int, reading: Reading) -> _Sample:
-    """Evenly spaced elements, about as many along each dimension."""
-    sizes, counts = stored.item.sizes, list(stored.item.sizes)
-    while prod(counts) > numel:
-        counts[counts.index(max(counts))] = (max(counts) + 1) // 2
-    steps = tuple(max(1, size // max(1, n)) for size, n in zip(sizes, counts, strict=True))
-    shard = Shard.of(stored, Selection((0,) * len(sizes), tuple(counts), steps))
-    chunk = reading.kept(shard, "chunk", lambda: reading.chunk(stored, False))
-    raw = shard.read(shard.whole, reading).reshape(-1)
-    numbers = decode(raw, shard.dtype) if shard.dtype in NUMERIC else raw
-    values = np.nan_to_num(numbers.real.astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
-    is_known = chunk.crc is not None or shard.is_whole
-    contents = (chunk.crc, raw.tobytes()) if is_known else None
-    is_small = len(values) < TELLING_ELEMENTS or (values == values[0]).all()
-    return _Sample(chunk.spec.dtype, values, contents, "tensor" if is_small else "")
+def _mark_enclosed(places: Mapping[int, Place], before: Examination, is_whole: bool) -> None:
+    for rows in before.file_rows.values():
+        is_enclosed = is_whole
+        for row in reversed(rows.tolist()):
+            if row in places:
+                places[row].is_enclosed = is_enclosed
+                is_enclosed |= places[row].recognised
 
 
-def _of_object(stored: StoredItem, reading: Reading) -> _Sample:
-    """Its type; then a number's order of magnitude, or the length and byte pairs of its pickle."""
-    source = ObjectCopy(stored).opened(reading)
-    contents, archive = verified_fingerprint(source, reading), Archive(source)
-    record = archive.record(b"data.pkl")
-    pickled = bytes(source.read(archive.start(record), min(record.length, _PICKLE_BYTES)))
-    try:
-        value: Any = loads(pickled) if record.length <= _PICKLE_BYTES else pickled
-        kind = "a tensor" if tensor_spec(value) else "an object"
-    except (BadPickle, Malformed, UnsupportedError):
-        value, kind = pickled, "an object"
-    features = np.zeros(PATTERN_ELEMENTS - 1)
-    features[:6] = [20 * (type(value) is known) for known in _OBJECT_TYPES]
-    if type(value) in (int, float) and abs(value) < 1e100:
-        features[6] = asinh(value if type(value) is int else value * 1e12)
-    else:
-        codes, bins = np.frombuffer(pickled, np.uint8).astype(int), len(features) - 8
-        pairs = np.bincount((codes[:-1] * 257 + codes[1:]) % bins, minlength=bins)
-        features[7], features[8:] = log(1 + record.length), np.sqrt(pairs / max(1, pairs.sum()))
-    small_type = type(value).__name__ if record.length < _TELLING_PICKLE_BYTES else ""
-    return _Sample(kind, features, contents, small_type)
+def _named_steps(like: Store, store: Store) -> Steps | None:
+    steps = []
+    for save in (like, store):
+        parent, name = save.parent()
+        level_and_step = find_step([parent.parent()[1], name])
+        if level_and_step is None:
+            return None
+        steps.append(level_and_step[1])
+    return steps[0], steps[1]

@@ -1,4 +1,7 @@
-"""An index for data files that have none, from the index of another step of the same job."""
+"""An index for data files that have none.
+
+`di.recover` tries `own_index`, and then `index_like` with another step of the same job.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,14 @@ from dataclasses import replace
 import numpy as np
 
 from dcp_inspect.check.examination import Examination, Fault, Mask
-from dcp_inspect.check.recovery.evidence import mismatch, weigh
+from dcp_inspect.check.recovery.evidence import Evidence, mismatch, weigh
 from dcp_inspect.check.recovery.walking import DataFile
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
-from dcp_inspect.formats.index import WITHHELD, Index, Recovery
+from dcp_inspect.formats.index import KEEP_UNPROVEN, MOVED, UNPROVEN, Index, Recovery
 from dcp_inspect.formats.index_builder import Pool
+from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.store import FileInfo, Store, stays_inside, with_subfolders
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
@@ -48,43 +52,57 @@ def own_index(store: Store, files: Files) -> Index | None:
 
 
 def index_like(
-    store: Store, files: Files, like: Reader, keep_unproven: bool | None, executor: Executor | None
+    store: Store, files: Files, like: Reader, keep_unproven: bool, executor: Executor | None
 ) -> Index:
+    """The index of `like` with this save's byte ranges. Items that may be wrong do not read."""
     before = Examination(like)
     index, found = _walked(store, files, before)
     now = Examination(Reader(store, index))
-    evidence = weigh(now, before, np.flatnonzero(found), executor)
+    evidence = weigh(now, before, found, executor)
 
-    others = f"from the others of its shape in {like.store.quoted()}"
-    doubts = {
-        key: f"Its values do not tell {quoted(key)} {others}."
-        for key in now.keys_of(evidence.unproven)
-    }
-    keep = not evidence.is_order_in_doubt if keep_unproven is None else keep_unproven
-    withheld = {} if keep else dict(doubts)
+    moved = {}
     for row, other in evidence.moved.items():
         key, owner = now.key(row), now.key(other)
-        what = f"The bytes in the place of {quoted(key)} continue the values of {quoted(owner)}"
-        withheld |= dict.fromkeys([owner, key], f"{what}: items have changed places.")
-    unproven = {key: why for key, why in doubts.items() if key not in withheld}
-    transforms = Pool(*index.transform_sets)
-    if withheld:
-        marked = np.where(now.holds(withheld) & found, transforms[(WITHHELD,)], index.transform)
-        index = replace(index, transform=marked)
+        moved[key] = moved[owner] = (
+            f"The bytes in the place of {quoted(key)} continue the values of {quoted(owner)}: "
+            "items have changed places."
+        )
+    unproven = {}
+    for key in now.keys_of(evidence.unproven):
+        if key not in moved:
+            unproven[key] = (
+                f"Nothing proves that the item in the place of {quoted(key)} is still that key's, "
+                f"as it was in {like.store.quoted()}."
+            )
 
+    transforms = Pool(*index.transform_sets)
+    transform = index.transform.copy()
+    if moved:
+        transform[now.holds(moved) & found] = transforms[(MOVED,)]
+    if unproven and not keep_unproven:
+        transform[now.holds(unproven) & found] = transforms[(UNPROVEN,)]
+    summary = _summary(before, found, evidence)
+    if unproven:
+        summary += f" Unproven, and {'kept' if keep_unproven else 'withheld'}: {some(unproven)}."
+    if moved:
+        summary += f" Moved, and withheld: {some(moved)}."
+    recovery = Recovery(summary, unproven, moved, keep_unproven)
+    return replace(index, transform=transform, transform_sets=tuple(transforms), recovery=recovery)
+
+
+def _summary(before: Examination, found: Mask, evidence: Evidence) -> str:
     named = int(before.in_blob.sum())
-    sentences = (
-        f"Recovered without metadata, in the order of {like.store.quoted()}: {found.sum():,} of "
+    recognised = sum(place.recognised for place in evidence.places.values())
+    inferred = sum(place.proven for place in evidence.places.values()) - recognised
+    summary = (
+        f"Recovered without metadata, in the order of {before.store.quoted()}: {found.sum():,} of "
         f"{counted(len(found) - named, 'item')} were found, and their kinds, shapes and dtypes "
-        "line up in every file.",
-        f"Safetensors blobs name {counted(named, 'other item')}." if named else "",
-        f"{evidence.rivals:,} share their shape with others, and {evidence.proven:,} of those are "
-        "shown by their values to be in their own places.",
-        f"Unproven: {some(unproven)}." if unproven else "",
-        f"Withheld: {some(withheld)}." if withheld else "",
+        f"line up in every file. Their values prove the keys of {recognised:,}, and the items "
+        f"around them those of {inferred:,} more."
     )
-    recovery = Recovery(" ".join(filter(None, sentences)), unproven, withheld)
-    return replace(index, transform_sets=tuple(transforms), recovery=recovery)
+    if named:
+        summary += f" Safetensors blobs name {counted(named, 'other item')}."
+    return summary
 
 
 def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mask]:
@@ -96,30 +114,32 @@ def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mas
         )
     files = with_subfolders(store, files, old.file_names)
     data = [name for name, info in files.items() if names.is_data(name) and info.size]
-    if strange := [name for name in data if dcp_metadata.owns(name) and name not in old.listing]:
-        raise mismatch(store, before.store, f"only it has {some(strange, 3)}")
+    unknown = [name for name in data if dcp_metadata.owns(name) and name not in old.listing]
+    if unknown:
+        raise mismatch(store, before.store, f"only it has {some(unknown, 3)}")
     offset, length = old.file_offset.astype(np.int64), old.file_length.astype(np.int64)
     transform, transforms = old.transform.astype(np.int64), Pool(*old.transform_sets)
     found = np.zeros(len(offset), bool)
     for name, rows in before.file_rows.items():
         if name not in files or not stays_inside(name):
             continue
-        file, at = DataFile(store, name, files[name].size), 0
-        loose = rows[~before.in_blob[rows]]
-        # Tied weights may share one item.
-        places = np.split(loose, np.flatnonzero(np.diff(old.file_offset[loose])) + 1)
-        for same in places if len(loose) else ():
-            offset[same] = at
-            if item := file.item_at(at, old.file_length.item(same[0])):
-                length[same], transform[same] = item.length, transforms[item.transforms]
-                found[same] = True
-            elif at < file.size:
-                _require_walkable(before, same.item(0))
-                length[same] = max(length.item(same[0]), file.size - at + 1)
-            at += length.item(same[0])
-        if file.item_at(at, 0):
+        file = DataFile(store, name, files[name].size)
+        position = 0
+        for place in _places(old, rows[~before.in_blob[rows]]):
+            first = place.item(0)
+            offset[place] = position
+            item = file.item_at(position, old.file_length.item(first))
+            if item:
+                length[place], transform[place] = item.length, transforms[item.transforms]
+                found[place] = True
+            elif position < file.size:
+                _require_walkable(before, first)
+                # It reaches past the end of the file, so that a check finds it cut.
+                length[place] = max(length.item(first), file.size - position + 1)
+            position += length.item(first)
+        if file.item_at(position, 0):
             raise mismatch(store, before.store, f"it has more items in {quoted(name)}")
-        offset[rows[before.in_blob[rows]]] = at  # a safetensors blob names its own keys
+        offset[rows[before.in_blob[rows]]] = position  # a safetensors blob names its own keys
     if not found.any() and not (data and before.in_blob.any()):
         raise DamageError(
             f"No file in {store.quoted()} begins with a whole item, so there is nothing to "
@@ -140,6 +160,13 @@ def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mas
     return index, found
 
 
+def _places(index: Index, rows: Ints) -> list[Ints]:
+    """A file's rows, split by the item that they refer to. Tied weights may share one."""
+    if not len(rows):
+        return []
+    return np.split(rows, np.flatnonzero(np.diff(index.file_offset[rows])) + 1)
+
+
 def _require_walkable(before: Examination, row: int) -> None:
     """An item whose end cannot be found is cut, unless it never had an end that can be found."""
     item = before.item(row)
@@ -153,20 +180,21 @@ def _require_walkable(before: Examination, row: int) -> None:
 
 
 def report_recovery(exam: Examination) -> None:
+    """Add what `recover` concluded to the findings of a check."""
     index = exam.index
-    if not (recovery := index.recovery):
+    recovery = index.recovery
+    if not recovery:
         return
     fix = 'torch loads it only as a copy: export(dest, format="dcp", salvage=True).'
     exam.add(Fault("recovered", recovery.evidence, fix))
-    fix = "It is right if the job's state dict kept its order. If not, `exclude` this key."
     for key, why in recovery.unproven.items():
-        exam.add(Fault("key-unproven", why, fix, key=key))
-    fix = (
-        "Give recover() a `like` that saved the same keys in the same order. With "
-        "keep_unproven=True, it withholds only the keys that are seen to have moved."
-    )
-    for key, why in recovery.withheld.items():
-        rows = index.objects[key] if key in index.objects else index.tensors[key].rows
-        exam.add(Fault("key-withheld", why, fix, key=key, rows=np.arange(rows.start, rows.stop)))
+        if recovery.keeps_unproven:
+            fix = "It is right if the code did not change between the two saves. Else `exclude` it."
+            exam.add(Fault("key-unproven", why, fix, key=key))
+        else:
+            exam.add(Fault("key-withheld", why, KEEP_UNPROVEN, key=key, rows=exam.rows_of(key)))
+    fix = "Give recover() a `like` that saved the same keys in the same order."
+    for key, why in recovery.moved.items():
+        exam.add(Fault("key-withheld", why, fix, key=key, rows=exam.rows_of(key)))
     if not index.metadata_files:
         exam.not_checked["renames"] = "whether a key was renamed since the step that gave the names"
