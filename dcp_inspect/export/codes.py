@@ -34,8 +34,22 @@ CODES = Codes(
         ),
         "weights-untied": Code(
             "warning",
-            "with `like`, weights that the base ties differ, so the configuration no longer ties "
-            "them",
+            "with `like`, weights that the base ties differ, so both were kept",
+        ),
+        "vocabulary-resized": Code(
+            "warning",
+            "with `like`, the model has another number of tokens than the base, whose tokenizer "
+            "the export has",
+        ),
+        "settings-differ": Code(
+            "warning",
+            "with `like`, the checkpoint's own config.json or its stored rotary frequencies "
+            "disagree with the base's configuration",
+        ),
+        "float32-weights-unknown": Code(
+            "warning",
+            "with `like` and `dtype`, neither transformers nor the base's files could say which "
+            "weights must stay in float32",
         ),
         "object-as-bytes": Code(
             "warning", "the torch format holds this object as its stored bytes"

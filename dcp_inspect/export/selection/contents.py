@@ -1,11 +1,12 @@
-"""What an export holds, under which names, and what it had to leave out."""
+"""What an export holds, under which names, and what it had to leave out.
+
+`run.export` makes one `ExportContents`. A writer copies what it lists, and the report reads it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from math import prod
-from typing import NamedTuple
 
 from dcp_inspect.errors import (
     UNREADABLE,
@@ -14,32 +15,18 @@ from dcp_inspect.errors import (
     UnsupportedError,
     UsageError,
 )
-from dcp_inspect.export.hugging_face.base_model import BaseModel
-from dcp_inspect.export.options import CASTABLE, ExportOptions
+from dcp_inspect.export.exported_tensor import ExportedTensor, cast_dtype
+from dcp_inspect.export.hugging_face.model_folder import ModelFolder
+from dcp_inspect.export.lightning import META_FILE, LightningFile, lightning_file
+from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.export.selection.nesting import new_paths
 from dcp_inspect.export.selection.optimizers import Optimizers
 from dcp_inspect.export.selection.replacements import Replacements
 from dcp_inspect.export.selection.survey import survey
 from dcp_inspect.formats import dtypes
-from dcp_inspect.keys.selecting import renamed, select
-from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.source import Source
+from dcp_inspect.keys.selecting import KeyPath, renamed, select
+from dcp_inspect.values.reader import Origin, Reader
 from dcp_inspect.wording import quoted
-
-
-class ExportedTensor(NamedTuple):
-    key: str
-    name: str
-    source: Source
-    dtype: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * dtypes.item_size(self.dtype)
 
 
 class ExportContents:
@@ -47,44 +34,45 @@ class ExportContents:
 
     def __init__(self, reader: Reader, options: ExportOptions, executor: Executor | None) -> None:
         self.reader, self.options = reader, options
-        index = reader.index
-        every_key = [*index.keys, *index.lost_keys]
-        chosen = _selected(every_key, options)
-        holds_objects = options.output_format != "safetensors"
-        self.not_carried = [] if holds_objects else [k for k in chosen if k in index.objects]
-        if len(self.not_carried) == len(chosen):
-            raise UsageError(
-                'No tensor is selected, and safetensors holds nothing else. Use format="torch" or '
-                '"dcp" for objects.'
-            )
-        chosen = [key for key in chosen if holds_objects or key not in index.objects]
-        names = renamed(chosen, options.rename, set(every_key))
-        if options.rank is not None and index.keys:
-            reader.require_holder(index.keys[0], options.rank)
-        self.base = None if options.like is None else BaseModel(options.like)
-        if self.base:
-            names = self.base.weights(reader, names, options.rank)
+        self.errors: dict[str, CheckpointError] = {}
+        """Why a salvage left out each of these keys."""
+        self.not_carried: list[str] = []
+        """The selected objects that the format cannot hold."""
+        self.replacements = Replacements(options.replace, reader.index)
+
+        names = self._selected_names()
+        self.base: ModelFolder | None = None
+        if options.like is not None:
+            self.base = ModelFolder(options.like, reader, names, self._origin, options)
+            weights = set(self.base.keys.values())
+            names = {key: name for key, name in names.items() if key in weights}
             self.not_carried = []  # only the model was asked for
         self.optimizers = Optimizers(reader, names, options.rank)
-        self.names = self.optimizers.names  # by key, in saved order
-        self.paths = new_paths(self.names, index.paths) if holds_objects else {}  # by new name
-        self.replacements = Replacements(options.replace, index, self.names)
+        self.names = self.optimizers.names
+        """The new name of each exported key, in saved order. `like` may convert tensors further."""
+        self.replacements.require_exported(self.names)
+        self.paths: dict[str, KeyPath] = {}
+        """The place of each new name in the nested state dict."""
+        if options.output_format != "safetensors":
+            self.paths = new_paths(self.names, reader.index.paths)
+
         self.survey = survey(reader, options, list(self.names), executor)
-        self.errors: dict[str, CheckpointError] = {}
-        self.planned: list[ExportedTensor] = []
-        for error in self.survey.blind_spots.values():
+        self.blind_spots = dict(self.survey.blind_spots)
+        """By file, the damage that hides keys altogether."""
+        for error in self.blind_spots.values():
             self._require_salvage(error)
-        for key in self.names:
-            try:
-                self._plan(key)
-            except UNREADABLE as error:
-                self.lose(key, error)
+        self.lightning = self._lightning_file()
+        if self.lightning:
+            self._move_keys_for(self.lightning)
+        self.planned = self._planned_tensors()
 
     def tensors(self) -> list[ExportedTensor]:
         return [tensor for tensor in self.planned if tensor.key not in self.errors]
 
     def objects(self) -> list[str]:
-        others = {*self.errors, *(tensor.key for tensor in self.planned)}
+        others = set(self.errors)
+        for tensor in self.planned:
+            others.update((tensor.key, *tensor.other_keys))
         return [key for key in self.names if key not in others]
 
     def lose(self, key: str, error: CheckpointError) -> None:
@@ -97,26 +85,71 @@ class ExportContents:
             raise DamageError(message, damage_code(first))
 
     def _require_salvage(self, error: CheckpointError) -> None:
-        if not self.options.salvage:
-            hint = " Nothing was written; salvage=True exports the keys that do read."
-            error.args = (f"{error}{hint}", *error.args[1:])
-            raise error
-
-    def _plan(self, key: str) -> None:
-        if key in self.survey.lost:
-            raise self.survey.lost[key]
-        if key in self.reader.index_for(key, self.options.rank).objects:
+        if self.options.salvage:
             return
-        source = self.replacements.tensors.get(key)
-        if source is None:
-            source = self.reader.source(key, rank=self.options.rank)
+        hint = "" if self.base else "; salvage=True exports the keys that do read"
+        error.args = (f"{error} Nothing was written{hint}.", *error.args[1:])
+        raise error
+
+    def _selected_names(self) -> dict[str, str]:
+        """The new name of each key that is selected, and that the format can hold."""
+        index, options = self.reader.index, self.options
+        every_key = [*index.keys, *index.lost_keys]
+        chosen = _selected(every_key, options)
+        if options.output_format == "safetensors":
+            self.not_carried = [key for key in chosen if key in index.objects]
+            chosen = [key for key in chosen if key not in index.objects]
+            if not chosen:
+                raise UsageError(
+                    'No tensor is selected, and safetensors holds nothing else. Use format="torch" '
+                    'or "dcp" for objects.'
+                )
+        if options.rank is not None and index.keys:
+            self.reader.require_holder(index.keys[0], options.rank)
+        return renamed(chosen, options.rename, set(every_key))
+
+    def _origin(self, key: str) -> Origin:
+        """Where a tensor's values are: in the checkpoint, or in what replaces them."""
+        return self.replacements.tensors.get(key) or Origin(self.reader, key, self.options.rank)
+
+    def _lightning_file(self) -> LightningFile | None:
+        try:
+            return lightning_file(self.reader, self.options, self.paths)
+        except DamageError as error:
+            self._require_salvage(error)
+            self.blind_spots[META_FILE] = error
+            return None
+
+    def _move_keys_for(self, lightning: LightningFile) -> None:
+        names, paths = {}, {}
+        for key, name in self.names.items():
+            path = lightning.place(self.paths[name])
+            names[key] = name if path == self.paths[name] else ".".join(map(str, path))
+            paths[names[key]] = path
+        if len(paths) == len(self.paths):  # else two keys would take one place, so none moves
+            self.names, self.paths = names, paths
+
+    def _planned_tensors(self) -> list[ExportedTensor]:
+        planned = []
+        for key, name in self.names.items():
+            try:
+                if key in self.survey.lost:
+                    raise self.survey.lost[key]
+                if key not in self.reader.index_for(key, self.options.rank).objects:
+                    planned.append(self._planned_tensor(key, name))
+            except UNREADABLE as error:
+                self.lose(key, error)
+        # Every key reads, or `like` would have raised by now.
+        return self.base.tensors() if self.base else planned
+
+    def _planned_tensor(self, key: str, name: str) -> ExportedTensor:
+        source = self._origin(key).source
         if source.dtype not in dtypes.NAMES or source.dtype.startswith(("qint", "quint")):
             raise UnsupportedError(
                 f"{quoted(key)} has the dtype {quoted(source.dtype)}, which is quantized or "
                 "unknown to this release, and cannot be exported."
             )
-        cast = self.options.cast_dtype if source.dtype in CASTABLE else None
-        self.planned.append(ExportedTensor(key, self.names[key], source, cast or source.dtype))
+        return ExportedTensor(key, name, source, cast_dtype(source.dtype, self.options.cast_dtype))
 
 
 def damage_code(error: CheckpointError) -> str:

@@ -21,7 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, WorkerError
-from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.exported_tensor import ExportedTensor
+from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.item_bytes import ItemBytes
@@ -68,6 +69,7 @@ class _Landing(NamedTuple):
 
 class _Band(NamedTuple):
     key: str
+    name: str
     dtype: str
     folder: str
     landings: list[_Landing]
@@ -159,31 +161,32 @@ class Output(_OpenFiles):
     def copy_tensors(
         self, targets: Mapping[str, Targets], needs_crcs: bool
     ) -> dict[str, list[int]]:
-        """Fill each tensor's targets, by key. Returns their CRCs."""
+        """Fill each tensor's targets, by its name. Returns their CRCs."""
         contents, folder = self._contents, str(self.folder)
         tensors = contents.tensors()
         if contents.options.cast_dtype:
-            torch_dtype(
-                contents.options.cast_dtype
-            )  # threads must not be the first to import torch
+            # Threads must not be the first to import torch.
+            torch_dtype(contents.options.cast_dtype)
         units = (
-            Unit([source], _Band(tensor.key, tensor.dtype, folder, landings, needs_crcs))
+            Unit(
+                [source], _Band(tensor.key, tensor.name, tensor.dtype, folder, landings, needs_crcs)
+            )
             for tensor in tensors
-            for source, landings in _bands(tensor, targets[tensor.key])
+            for source, landings in _bands(tensor, targets[tensor.name])
         )
-        crcs = {key: [0] * len(found.boxes) for key, found in targets.items()}
+        crcs = {name: [0] * len(found.boxes) for name, found in targets.items()}
         total = sum(tensor.source.nbytes for tensor in tensors)
         with scan(_copy_band, units, "Exporting", total, self._executor, scratch=folder) as answers:
             for unit, answer in answers:
-                key = unit.detail.key
+                key, name = unit.detail.key, unit.detail.name
                 if isinstance(answer, CheckpointError):
                     contents.lose(key, answer)
                     continue
                 self.unverified += answer.unverified
                 self.overflows[key] += answer.overflows
                 for (target, *_), sums in zip(unit.detail.landings, answer.sums, strict=True):
-                    crcs[key][target] = joined_crc(crcs[key][target], *sums)
-        if contents.errors.keys() & targets:
+                    crcs[name][target] = joined_crc(crcs[name][target], *sums)
+        if any(tensor.key in contents.errors for tensor in tensors):
             raise LayoutOutdated
         return crcs
 

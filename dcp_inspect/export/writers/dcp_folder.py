@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_inspect.errors import CheckpointError, UsageError
+from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dtypes import item_size
@@ -90,12 +91,12 @@ def write(contents: ExportContents, output: Output) -> Path:
         held = [reserve(*chunk, length) for chunk, (_, length) in zip(chunks, zips, strict=True)]
         starts = [i.offset + z.starts[_STORAGE] for i, (z, _) in zip(held, zips, strict=True)]
         items[tensor.name] = held
-        targets[tensor.key] = Targets([box for box, _ in chunks], [i.file for i in held], starts)
+        targets[tensor.name] = Targets([box for box, _ in chunks], [i.file for i in held], starts)
     for rank, end in ends.items():
         output.allocate(files[rank], end)
     crcs = output.copy_tensors(targets, needs_crcs=True)
     for tensor in tensors:
-        columns = (targets[tensor.key].boxes, items[tensor.name], crcs[tensor.key])
+        columns = (targets[tensor.name].boxes, items[tensor.name], crcs[tensor.name])
         for (_, sizes), item, crc in zip(*columns, strict=True):
             for start, data in _chunk_archive(tensor.dtype, sizes)[0].frame({_STORAGE: crc}):
                 output.write(item.file, item.offset + start, data)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError, UsageError
+from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.options import VERSION, VERSION_NAME
-from dcp_inspect.export.selection.contents import ExportContents, ExportedTensor
+from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.formats.safetensors_checksums import METADATA_KEY, header_with_crcs
@@ -38,6 +39,8 @@ def write(contents: ExportContents, output: Output) -> Path:
         f"model-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
     }
+    if contents.base and len(groups) == 1:
+        files = {"model.safetensors": tensors}  # as `save_pretrained` calls it
     _write_files(files, output)
     totals = {
         "total_parameters": sum(prod(tensor.shape) for tensor in tensors),
@@ -48,7 +51,7 @@ def write(contents: ExportContents, output: Output) -> Path:
     text = json.dumps({"metadata": totals, "weight_map": weight_map}, indent=2)
     (output.folder / f"model{names.SAFETENSORS_INDEX}").write_text(text + "\n", "ascii")
     if contents.base:
-        for name, data in contents.base.companions([(t.dtype, t.shape) for t in tensors]):
+        for name, data in contents.base.companions(tensors):
             (output.folder / name).parent.mkdir(exist_ok=True)
             (output.folder / name).write_bytes(data)
     return output.folder
@@ -65,14 +68,14 @@ def _write_files(files: Mapping[str, Sequence[ExportedTensor]], output: Output) 
         # The CRCs are not known yet, but a header's length does not depend on them.
         end = len(_header(tensors, [0] * len(tensors)))
         for tensor in tensors:
-            targets[tensor.key] = Targets.whole(tensor.shape, file, end)
+            targets[tensor.name] = Targets.whole(tensor.shape, file, end)
             end += tensor.nbytes
         output.create(file)
         output.allocate(file, end)
     crcs = output.copy_tensors(targets, needs_crcs=True)
     # Written last, so that what a killed export leaves behind does not open.
     for file, tensors in ordered.items():
-        output.write(file, 0, _header(tensors, [crcs[tensor.key][0] for tensor in tensors]))
+        output.write(file, 0, _header(tensors, [crcs[tensor.name][0] for tensor in tensors]))
 
 
 def _header(tensors: Sequence[ExportedTensor], crcs: Sequence[int]) -> bytes:

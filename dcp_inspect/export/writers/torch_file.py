@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from pathlib import Path
 
-from dcp_inspect.errors import UNREADABLE, UnsupportedError
+from dcp_inspect.errors import UNREADABLE, UnsupportedError, UsageError
 from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.lightning import META_FILE
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers.copying import Output, Targets
@@ -28,12 +30,21 @@ def write(contents: ExportContents, output: Output) -> Path:
     layout = ZipLayout(archives.TORCH_RECORDS)
     values: dict[str, Pickled] = {}  # by new name
     crcs: dict[str, int] = {}  # by record
+
+    def copy_storages(stored: ItemBytes, spliced: Spliced) -> None:
+        for name, (start, length) in spliced.storages.items():
+            at = layout.add(f"data/{name}", length)
+            crcs[f"data/{name}"] = output.copy_bytes(stored, start, length, _FILE, at)
+
+    top_level = Pickled(pickle.EMPTY_DICT)
+    if contents.lightning:
+        meta = _lightning_meta(contents.lightning.meta, contents.options.weights_only, output)
+        copy_storages(contents.lightning.meta, meta)
+        top_level = meta.pickled
     for key, stored in output.sound_objects():
         try:
             spliced = _carried(key, stored, len(crcs), contents.options.weights_only, output)
-            for name, (start, length) in spliced.storages.items():
-                at = layout.add(f"data/{name}", length)
-                crcs[f"data/{name}"] = output.copy_bytes(stored, start, length, _FILE, at)
+            copy_storages(stored, spliced)
             values[contents.names[key]] = spliced.pickled
         except UNREADABLE as error:
             contents.lose(key, error)
@@ -41,18 +52,45 @@ def write(contents: ExportContents, output: Output) -> Path:
     records, targets = {}, {}
     for number, tensor in enumerate(contents.tensors(), len(crcs)):
         values[tensor.name] = pickling.pickled_tensor(tensor.dtype, tensor.shape, str(number))
-        records[tensor.key] = f"data/{number}"
-        start = layout.add(records[tensor.key], tensor.nbytes)
-        targets[tensor.key] = Targets.whole(tensor.shape, _FILE, start)
+        records[tensor.name] = f"data/{number}"
+        start = layout.add(records[tensor.name], tensor.nbytes)
+        targets[tensor.name] = Targets.whole(tensor.shape, _FILE, start)
     output.allocate(_FILE, layout.length)
-    crcs |= {records[key]: crc for key, (crc,) in output.copy_tensors(targets, True).items()}
+    crcs |= {records[name]: crc for name, (crc,) in output.copy_tensors(targets, True).items()}
 
     state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
-    layout.add("data.pkl", pickling.whole_pickle(state))
+    if contents.lightning:
+        contents.lightning.restore_empty_state(state)
+    layout.add("data.pkl", pickling.whole_pickle(_updated(top_level, state)))
     layout.add(f".data/{VERSION_NAME}", str(VERSION).encode())
     for start, data in layout.frame(crcs):
         output.write(_FILE, start, data)
     return output.folder / _FILE
+
+
+def _lightning_meta(stored: ItemBytes, weights_only: bool, output: Output) -> Spliced:
+    """Lightning needs its entries as they are, so they cannot be carried as bytes."""
+    spliced = splice(stored, 0)
+    if spliced is None:
+        raise UnsupportedError(
+            f"Lightning needs the entries of {META_FILE} in the file, and its pickle has a form "
+            f'that cannot be made part of another. Use format="dcp", and copy {META_FILE}.'
+        )
+    if spliced.obstacles and weights_only:
+        raise UsageError(
+            f"Lightning needs the entries of {META_FILE} in the file, and they need "
+            f"{some(spliced.obstacles, 3)}, which a plain torch.load refuses. If you trust the "
+            "checkpoint, export it with weights_only=False."
+        )
+    if spliced.obstacles:
+        output.findings.append(_needs_trust(META_FILE, spliced))
+    return spliced
+
+
+def _updated(dictionary: Pickled, entries: dict[str, object]) -> Pickled:
+    """Instructions that push this dict with these entries set in it."""
+    items = b"".join(pickling.dump(key) + pickling.dump(value) for key, value in entries.items())
+    return Pickled(dictionary + pickle.MARK + items + pickle.SETITEMS)
 
 
 def _carried(
