@@ -1,4 +1,8 @@
-"""One stored chunk: find its values, then read any selection of them."""
+"""One stored chunk: find its values, then read any selection of them.
+
+`open_chunk` parses an item into a `Chunk`, which a `Shard` then reads. This is the lowest layer
+that knows about shapes and strides.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,10 @@ _RANGES_AT_ONCE = 256
 
 @dataclass(slots=True)
 class Chunk:
-    """The storage is `length` bytes of `source`, from `start`. `crc` is the recorded one."""
+    """An item that was parsed. `spec` says how its values lie in its storage.
+
+    The storage is `length` bytes of `source`, from `start`. `crc` is the one that it must have.
+    """
 
     source: ItemBytes
     spec: TensorSpec
@@ -104,8 +111,12 @@ class Chunk:
     def storage_order(self) -> list[int]:
         """The dimensions, from the outermost to the innermost."""
         moving = [dim for dim, size in enumerate(self.spec.shape) if size > 1]
-        by_stride = iter(sorted(moving, key=lambda dim: -self.spec.strides[dim]))
-        return [next(by_stride) if size > 1 else dim for dim, size in enumerate(self.spec.shape)]
+        by_stride = sorted(moving, key=lambda dim: -self.spec.strides[dim])
+        # The stride of a dimension of size 1 means nothing, so that one keeps its place.
+        order = list(range(len(self.spec.shape)))
+        for place, dim in zip(moving, by_stride, strict=True):
+            order[place] = dim
+        return order
 
     def is_plain(self) -> bool:
         """Whether the storage is exactly the values, row-major and little-endian."""
@@ -118,16 +129,28 @@ class Chunk:
         )
 
     def _fill(self, output: Raw, first: int, strides: list[int], summed: PartialCrc | None) -> None:
-        width, store = output.itemsize, self.source.store
+        """`first` and `strides` count elements of the storage."""
         if output.flags.c_contiguous and is_row_major(output.shape, tuple(strides)):
-            buffer = output.reshape(-1).view(np.uint8).data
-            step = min(BLOCK_BYTES, BLOCKS_PER_SLAB * store.block_bytes)
-            for at in range(0, len(buffer), step):
-                block = buffer[at : at + step]
-                self.source.read_into(self.start + first * width + at, block)
-                if summed:
-                    summed.add(first * width + at, block)
-            return
+            self._fill_from_run(output, first, summed)
+        else:
+            self._fill_from_ranges(output, first, strides, summed)
+
+    def _fill_from_run(self, output: Raw, first: int, summed: PartialCrc | None) -> None:
+        """The values are consecutive in the file, and go straight into `output`."""
+        start = first * output.itemsize
+        buffer = output.reshape(-1).view(np.uint8).data
+        step = min(BLOCK_BYTES, BLOCKS_PER_SLAB * self.source.store.block_bytes)
+        for at in range(0, len(buffer), step):
+            block = buffer[at : at + step]
+            self.source.read_into(self.start + start + at, block)
+            if summed:
+                summed.add(start + at, block)
+
+    def _fill_from_ranges(
+        self, output: Raw, first: int, strides: list[int], summed: PartialCrc | None
+    ) -> None:
+        """The values are scattered. Those that lie close together are fetched as one range."""
+        width, store = output.itemsize, self.source.store
         # What a checksum covers has to be read anyway, so then no gap is worth skipping.
         max_gap = (store.block_bytes if summed else store.gap_bytes) // width
         parts = compact_parts(output.shape, strides, max_gap, max(1, store.block_bytes // width))
@@ -219,8 +242,10 @@ def stored_tensor(archive: Archive, spec: TensorSpec) -> Chunk:
     record = archive.storage(spec.storage)
     if spec.reach > record.length:
         raise archive.source.damage("a tensor needs more bytes than its storage has")
-    place = archive.start(record), record.length, record.crc if archive.has_crcs else None
-    return Chunk(archive.source, spec, *place, archive, record, archive.is_big_endian())
+    start = archive.start(record)
+    crc = record.crc if archive.has_crcs else None
+    big_endian = archive.is_big_endian()
+    return Chunk(archive.source, spec, start, record.length, crc, archive, record, big_endian)
 
 
 def _describe(archive: Archive) -> TensorSpec:
@@ -244,7 +269,8 @@ def _parse_description(pickled: bytes) -> TensorSpec | str:
     """The tensor, or else the name of what is there. Chunks of one shape have the same bytes."""
     value = loads(pickled)
     name = value.class_name if type(value) is Placeholder else f"an object ({type(value).__name__})"
-    if (spec := tensor_spec(value)) is None and name.startswith("torch._") and "rebuild" in name:
+    spec = tensor_spec(value)
+    if spec is None and name.startswith("torch._") and "rebuild" in name:
         raise UnsupportedError(refusal(value))
     return spec or name
 

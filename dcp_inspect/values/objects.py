@@ -1,4 +1,7 @@
-"""A checkpoint's non-tensor items and its side files: verified, and decoded without running."""
+"""A checkpoint's non-tensor items and its side files: verified, and decoded without running.
+
+`Reader.object` and `Reader.file_object` give a `StoredObject`, which features read inside `scan`.
+"""
 
 from __future__ import annotations
 
@@ -110,7 +113,9 @@ class StoredObject:
         return decode(self._the_one(reading).opened(reading), with_torch)
 
     def _the_one(self, reading: Reading) -> ObjectCopy:
-        return judge(self.copies, reading).the_one() if self.copies[1:] else self.copies[0]
+        if len(self.copies) == 1:
+            return self.copies[0]
+        return judge(self.copies, reading).the_one()
 
 
 def verified_fingerprint(source: ItemBytes, reading: Reading) -> Hashable:
@@ -126,8 +131,10 @@ def verified_fingerprint(source: ItemBytes, reading: Reading) -> Hashable:
     archive, sums = Archive(source), []
     archive.record(b"data.pkl")
     for name, record in archive.records.items():
-        archive.verify(record, crc := source.crc(archive.start(record), record.length))
-        sums += [(name, record.length, crc)] if name.startswith(b"data") else []
+        crc = source.crc(archive.start(record), record.length)
+        archive.verify(record, crc)
+        if name.startswith(b"data"):
+            sums.append((name, record.length, crc))
     if not archive.has_crcs:
         reading.unverified.add(source.item)
     return tuple(sums)
@@ -144,10 +151,11 @@ def decode(source: ItemBytes, with_torch: bool = True) -> Any:
     archive = Archive(source) if form == "archive" else None
     length = archive.record(b"data.pkl").length if archive else source.length
     try:
-        value = unpickled(
-            source, archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
-        )
-        return Reviver(_TensorMaker(archive) if archive else None, length, with_torch).revive(value)
+        pickled = archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
+        value = unpickled(source, pickled)
+        del pickled  # it is as large as the value
+        make_tensor = _TensorMaker(archive) if archive else None
+        return Reviver(make_tensor, length, with_torch).revive(value)
     except RecursionError:
         raise source.unsupported("it is nested too deeply") from None
     except UnsupportedError as error:
@@ -199,7 +207,8 @@ class _TensorMaker:
         elements = self._storages[chunk.start][: spec.reach].view(plain_dtype(spec.dtype))
         tensor = elements.as_strided(spec.shape, spec.strides, spec.storage_offset)
         if spec.conjugate or spec.negative or chunk.big_endian:
-            resolve(as_raw(tensor := tensor.clone()), spec, chunk.big_endian)
+            tensor = tensor.clone()
+            resolve(as_raw(tensor), spec, chunk.big_endian)
         return tensor
 
 
@@ -214,5 +223,7 @@ def decode_side_file(source: ItemBytes) -> Any:
             return whole_bytes(source).decode("utf-8-sig")
     except (ValueError, RecursionError) as error:
         raise source.damage(f"it is not the text that its name promises ({error})") from None
-    saved = name.endswith((".pth", ".pkl", ".bin")) and head.startswith((b"PK", b"\x80"))
-    return decode(source) if saved or name.endswith(".pt") else whole_bytes(source)
+    looks_pickled = head.startswith((b"PK", b"\x80"))
+    if name.endswith(".pt") or (looks_pickled and name.endswith((".pth", ".pkl", ".bin"))):
+        return decode(source)
+    return whole_bytes(source)

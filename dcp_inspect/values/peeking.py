@@ -37,7 +37,10 @@ def entries(reader: Reader, name: str) -> list[tuple[Path, Any]]:
 
 
 def corner(reader: Reader, key: str) -> Raw | None:
-    """The start of a tensor's middle row, which unlike the first is rarely padding."""
+    """The start of a tensor's middle row, which unlike the first is rarely padding.
+
+    It is not verified, and serves only to guess which weights are tied.
+    """
     shape = reader.index.tensors[key].shape
     starts = (*(n // 2 for n in shape[:-1]), 0)
     with suppress(CheckpointError):
@@ -61,9 +64,11 @@ def _part(reader: Reader, key: str, selection: Selection | None, verify: bool) -
 
 def _value(reader: Reader, name: str) -> Any:
     index = reader.index
-    if tensor := index.tensors.get(name):
-        is_number = tensor.numel == 1 and tensor.dtype in _NUMBER_DTYPES
-        values = _part(reader, name, None, verify=True) if is_number else None
+    tensor = index.tensors.get(name)
+    if tensor:
+        if tensor.numel != 1 or tensor.dtype not in _NUMBER_DTYPES:
+            return None
+        values = _part(reader, name, None, verify=True)
         return None if values is None else values.view(tensor.dtype).item()
     if name not in index.objects and name not in index.listing:
         return None

@@ -1,4 +1,7 @@
-"""A checkpoint's values by key: as sources to stream, or read into memory."""
+"""A checkpoint's values by key: as sources to stream, or read into memory.
+
+Each `Checkpoint` has one `Reader`, and hands it to whichever feature is called.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Reader:
+    """The files of one open checkpoint, with the index that says what is in them."""
+
     store: Store
     index: Index
 
@@ -57,9 +62,13 @@ class Reader:
 
     def stores(self) -> set[Store]:
         """The folders that its values come from, unless they are shared with other files."""
-        readers = {o.reader for origins in (self.origins() or {}).values() for o in origins}
-        own = [] if self.index.dialect.shares_folder else [self.store]
-        return {*own, *(store for reader in readers for store in reader.stores())}
+        readers: set[Reader] = set()
+        for origins in (self.origins() or {}).values():
+            readers.update(origin.reader for origin in origins)
+        stores = set() if self.index.dialect.shares_folder else {self.store}
+        for reader in readers:
+            stores |= reader.stores()
+        return stores
 
     def require_unchanged(self) -> None:
         require_unchanged(self.store, self._snapshot.metadata)
@@ -107,12 +116,12 @@ class Reader:
 
     def objects_among(self, keys: Sequence[str], rank: int | None) -> list[str]:
         # Where ranks disagree, what is an object to one may be a tensor to another.
-        doubtful = self.index.conflicts
-        return [
-            key
-            for key in keys
-            if key in (self.index_for(key, rank) if key in doubtful else self.index).objects
-        ]
+        objects = []
+        for key in keys:
+            index = self.index_for(key, rank) if key in self.index.conflicts else self.index
+            if key in index.objects:
+                objects.append(key)
+        return objects
 
     def slice(self, key: str, subscript: Any, verify: bool = True) -> torch.Tensor:
         tensor = self.index.tensor(key)
@@ -163,14 +172,17 @@ class Reader:
         self.require_holder(key, rank)
         if key not in self.index.conflicts:
             return self.index
-        if (own := f"__{rank}.metadata") not in self.index.metadata_files:
+        file = f"__{rank}.metadata"
+        if file not in self.index.metadata_files:
             require_agreed(self.index, key)
-        if own not in self._own_indexes:
-            self._own_indexes[own] = dcp_metadata.read_index(self.store, self.index.listing, [own])
-        return self._own_indexes[own]
+        if file not in self._rank_indexes:
+            self._rank_indexes[file] = dcp_metadata.read_index(
+                self.store, self.index.listing, [file]
+            )
+        return self._rank_indexes[file]
 
     @cached_property
-    def _own_indexes(self) -> dict[str, Index]:
+    def _rank_indexes(self) -> dict[str, Index]:
         return {}
 
 
@@ -204,6 +216,7 @@ def read_tensors(
 def read_objects(
     objects: Mapping[str, StoredObject], get: Callable[[StoredObject, Reading], Any]
 ) -> dict[str, Any]:
+    """What `get` makes of each object. The first fault raises."""
     units = [Unit([stored], key) for key, stored in objects.items()]
     total = sum(unit.nbytes for unit in units)
     with scan(lambda unit, reading: get(unit.inputs[0], reading), units, "Reading", total) as found:

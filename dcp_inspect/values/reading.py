@@ -1,4 +1,7 @@
-"""What one task keeps while it reads: fetched items, open chunks, running checksums, scratch."""
+"""What a worker keeps while it reads: fetched items, open chunks, running checksums and scratch.
+
+`scan` makes one `Reading` for each batch, and calls `end_unit` after each unit of work in it.
+"""
 
 from __future__ import annotations
 
@@ -78,14 +81,19 @@ class OpenChecksum(NamedTuple):
 
 @dataclass
 class _Folder:
+    """What a batch has fetched from one checkpoint."""
+
     fetched: Prefetch
     headers: Headers
 
 
 class Reading:
-    """With `verify` off, an item's checksum counts only if all of the item is read anyway.
+    """The state that sources may not hold themselves. Fetched bytes last for a batch, and the rest
+    for one unit of work.
 
-    `ahead` are the items worth fetching together. `scratch` is a folder for temporary files.
+    `ahead` are the items worth fetching together. With `verify` off, an item's checksum counts only
+    if all of the item is read anyway. The same goes for those in `verified`. `scratch` is a folder
+    for temporary files.
     """
 
     def __init__(
@@ -147,6 +155,7 @@ class Reading:
         return self._open[id(store), place].summed
 
     def stage(self, tiles: Iterable[tuple[Box, Raw]]) -> Staged:
+        """Write values to the scratch file, from which they can be read in another order."""
         if self._scratch is None:
             self._scratch = tempfile.SpooledTemporaryFile(  # noqa: SIM115
                 BLOCK_BYTES // 2, dir=self._scratch_folder
@@ -162,7 +171,10 @@ class Reading:
         left = [one for one in self._open.values() if self.verify and not one.summed.is_complete]
         if self._scratch:
             self._scratch.close()
-        self._open, self._kept, self._scratch, self.unverified = {}, {}, None, set()
+        self._open = {}
+        self._kept = {}
+        self._scratch = None
+        self.unverified = set()
         return left
 
     def _folder(self, snapshot: Snapshot) -> _Folder:
@@ -175,7 +187,9 @@ class Staged:
     """Tiles that came in any order, in a scratch file, to be read back by rows."""
 
     def __init__(self, tiles: Iterable[tuple[Box, Raw]], file: IO[bytes]) -> None:
-        self._file, self._starts, boxes = file, [], []
+        self._file = file
+        self._starts = []
+        boxes = []
         for box, values in tiles:
             boxes.append(box)
             self._starts.append(file.seek(0, 2))

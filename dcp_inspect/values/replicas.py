@@ -1,13 +1,15 @@
 """The one policy for an item that several ranks stored.
 
 A damaged copy is passed over. The intact ones must hold the same values, however each lays them
-out; if they do not, the key has no one value, and `rank=` has to choose.
+out; if they do not, the key has no one value, and `rank=` has to choose. `Replicated`,
+`StoredObject` and the deep check ask `judge`. compare/copies.py measures copies that differ.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Generic, Protocol, TypeVar
 
 from dcp_inspect.errors import DamageError, NoOneValueError
@@ -21,7 +23,7 @@ class Copy(Protocol):
     def stored(self) -> StoredItem: ...
 
     def claim(self, reading: Reading) -> Hashable | None:
-        """Cheap and unverified. Copies that claim alike were equal when they were written."""
+        """Its recorded checksums, unverified. Copies with one claim were written equal."""
 
     def fingerprint(self, reading: Reading) -> Hashable:
         """Equal for equal values. It verifies the copy, and raises for damage."""
@@ -46,20 +48,21 @@ class Agreement(Generic[AnyCopy]):
         if not self.groups:
             raise self.damaged[0][1]
         if self.copies_differ:
-            raise copies_differ([copy.stored.item for group in self.groups for copy in group])
+            raise _no_one_value([copy.stored.item for copy in chain(*self.groups)])
         return self.groups[0][0]
 
 
 def judge(copies: Sequence[AnyCopy], reading: Reading) -> Agreement[AnyCopy]:
+    """Group copies by their values. Of those with one claim, only one has to be read."""
     groups: dict[Hashable, list[AnyCopy]] = {}
-    proven: dict[Hashable, Hashable] = {}
+    fingerprints: dict[Hashable, Hashable] = {}  # by claim
     damaged = []
     for copy in copies:
         try:
             claim = copy.claim(reading)
-            if claim is None or claim not in proven:
-                proven[claim] = copy.fingerprint(reading)
-            groups.setdefault(proven[claim], []).append(copy)
+            if claim is None or claim not in fingerprints:
+                fingerprints[claim] = copy.fingerprint(reading)
+            groups.setdefault(fingerprints[claim], []).append(copy)
         except DamageError as error:
             damaged.append((copy, error.with_traceback(None)))
     return Agreement(list(groups.values()), damaged)
@@ -71,7 +74,7 @@ def preferred(copies: Sequence[Item], rank: int | None) -> tuple[Item, ...]:
     return tuple(dict.fromkeys(chosen or copies))
 
 
-def copies_differ(copies: Sequence[Item]) -> NoOneValueError:
+def _no_one_value(copies: Sequence[Item]) -> NoOneValueError:
     ranks = [copy.rank for copy in copies if copy.rank is not None]
     holders = rank_list(ranks) if ranks else some([copy.file for copy in copies])
     cure = "Pass rank= to read one rank's." if ranks else "Open one of these files."

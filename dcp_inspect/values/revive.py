@@ -1,7 +1,7 @@
 """Turn the placeholders of well-known value types into values. All others stay placeholders.
 
 The table below is the whole of what can be built. Its makers get plain values and run no code
-that a checkpoint chose.
+that a checkpoint chose. `objects.decode` calls `Reviver` on what the inert unpickler gave.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from dcp_inspect.formats.torchzip.tensor_spec import TensorSpec, tensor_spec
 
 _CONTAINERS = (list, dict, tuple, set, frozenset, Placeholder)
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, str)}
+_BYTES_PER_VALUE = 64
+"""For the size limit, this much text counts as one value."""
 _WRONG_FORM = (ValueError, TypeError, LookupError, AttributeError, OverflowError, Malformed)
 
 
@@ -48,25 +50,28 @@ class Reviver:
 
     def revive(self, value: Any, depth: int = 0) -> Any:
         if type(value) not in _CONTAINERS:
-            self._count += 1 + (len(value) // 64 if type(value) in (str, bytes) else 0)
+            self._count += 1
+            if type(value) in (str, bytes):
+                self._count += len(value) // _BYTES_PER_VALUE
             return value
         if id(value) in self._done:
             _, result, size, height = self._done[id(value)]
             self._count += size
-            self._reach(depth + height)
+            self._require_within_limits(depth + height)
             return result
-        before, outer_deepest, self._deepest = self._count, self._deepest, 0
-        self._reach(depth)
+        before, outer_deepest = self._count, self._deepest
+        self._deepest = 0
+        self._require_within_limits(depth)
         self._count += 1
         if type(value) in (list, dict, Placeholder):  # changed in place, so cycles survive
             self._done[id(value)] = (value, value, 1, 0)
         result = self._rebuild(value, depth + 1)
-        self._reach(depth)
+        self._require_within_limits(depth)
         self._done[id(value)] = (value, result, self._count - before, self._deepest - depth)
         self._deepest = max(self._deepest, outer_deepest)
         return result
 
-    def _reach(self, depth: int) -> None:
+    def _require_within_limits(self, depth: int) -> None:
         self._deepest = max(self._deepest, depth)
         if depth > limits.NESTING:
             raise UnsupportedError(f"it is nested past the limit of {limits.NESTING} levels")
@@ -83,9 +88,8 @@ class Reviver:
         if type(value) is list:
             value[:] = parts
         elif is_dict:
-            items = _or_original(
-                lambda: dict(zip(parts[: len(value)], parts[len(value) :], strict=True)), None
-            )
+            keys, values = parts[: len(value)], parts[len(value) :]
+            items = _or_original(lambda: dict(zip(keys, values, strict=True)), None)
             if items is not None:
                 value.clear()
                 value.update(items)
@@ -115,11 +119,10 @@ class Reviver:
                 value.class_name = owner.class_name
                 value.call_args = tuple(part for part in rest[1:] if part is not None)
         maker = _MAKERS.get(name)
-        return (
-            value
-            if maker is None
-            else _or_original(lambda: maker(value, *value.call_args or ()), value)
-        )
+        if maker is None:
+            return value
+        arguments = value.call_args or ()
+        return _or_original(lambda: maker(value, *arguments), value)
 
 
 def _or_original(make: Callable[[], Any], original: Any) -> Any:
@@ -131,11 +134,12 @@ def _or_original(make: Callable[[], Any], original: Any) -> Any:
 
 
 def _usual_name(name: str) -> str:
+    """One spelling for what releases of Python and numpy name differently."""
     renamed = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
     module, _, last = name.replace("numpy._core.", "numpy.core.").rpartition(".")
-    return (
-        f"{renamed.get(module, module)}.{'int' if last == 'long' and 'builtin' in module else last}"
-    )
+    if last == "long" and "builtin" in module:  # as protocol 2 spells int
+        last = "int"
+    return f"{renamed.get(module, module)}.{last}"
 
 
 def _constant(name: str) -> Any:

@@ -1,7 +1,7 @@
 """The tensor source: all that read, stats, diff, export and the viewer know of a tensor.
 
-A source holds no open file and no value that it has read, so it can be pickled. All such state is
-in the `Reading` that is passed to it. Values come as `Raw` arrays, which keep every bit.
+The package's docstring says how `Source`, `Reading` and `scan` divide the work. Values come as
+`Raw` arrays: numpy arrays with elements of the dtype's width, which keep every bit.
 """
 
 from __future__ import annotations
@@ -22,14 +22,16 @@ from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB, LocalStore
 from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.reading import Reading, StoredItem
 
-_REMOTE_COLUMNS = 4
+_MOST_REMOTE_PARTS_ACROSS = 4
 
 
 @dataclass(eq=False)
 class Source(ABC):
-    """Any box may be read at any time. In row-major order, each stored byte is read only once.
+    """A tensor whose values can be read by boxes: stored, in memory, or computed from others.
 
-    Use it inside `scan`, which completes the checksums that reading leaves open.
+    The methods without a `reading` only plan, and may be called anywhere. Those with one read, and
+    are called by the `work` of a `scan`. Any box may be read at any time. If the boxes come in
+    row-major order, each stored byte is read only once.
     """
 
     shape: tuple[int, ...]
@@ -61,8 +63,8 @@ class Source(ABC):
         return prod(self.shape) * item_size(self.dtype)
 
     @property
-    def abreast(self) -> int:
-        """How many parts a row-major slab may cross."""
+    def parts_across(self) -> int:
+        """How many of its parts lie side by side, so that one row-major slab may cross them."""
         return 1
 
     @property
@@ -80,20 +82,27 @@ class Source(ABC):
         found, seen = [self], {self}
         for source in found:
             yield source
-            found += [one for one in source.inputs if one not in seen]
-            seen.update(source.inputs)
+            for one in source.inputs:
+                if one not in seen:
+                    seen.add(one)
+                    found.append(one)
 
     @cached_property
     def depth(self) -> int:
+        """How deeply its inputs are nested."""
         return 1 + max((one.depth for one in self.inputs), default=0)
 
     @cached_property
-    def reads(self) -> int:
+    def reads_per_element(self) -> int:
         """How many elements of stored tensors, at most, are fetched to give one of its own."""
-        return max((one.reads for one in self.inputs), default=1)
+        return max((one.reads_per_element for one in self.inputs), default=1)
 
     def split(self, boxes: Boxes) -> Iterator[Source]:
-        return (self if box == self.whole else self.sliced(Selection.box(*box)) for box in boxes)
+        """A source for each of these boxes."""
+        return (self.within_box(box) for box in boxes)
+
+    def within_box(self, box: Box) -> Source:
+        return self if box == self.whole else self.sliced(Selection.box(*box))
 
     def read(self, box: Box, reading: Reading) -> Raw:
         """A new, contiguous array."""
@@ -107,7 +116,10 @@ class Source(ABC):
             yield box, self.read(box, reading)
 
     def claim(self, reading: Reading) -> Hashable | None:
-        """What its recorded checksums say, unverified. Sound sources that claim alike are equal."""
+        """What its recorded checksums claim about its values, or None. No value is read.
+
+        Two sources with the same claim are equal, unless one of them is damaged.
+        """
         return None
 
     def is_copy_of(self, other: Source, reading: Reading) -> bool:
@@ -120,9 +132,12 @@ class Source(ABC):
 
 
 def slab_numel(sources: Sequence[Source]) -> int:
-    stores = (stored.snapshot.store for source in sources for stored in source.stored_items())
-    block = max((store.block_bytes for store in stores), default=LocalStore.block_bytes)
-    blocks = max(BLOCKS_PER_SLAB, *(source.abreast for source in sources))
+    """How many elements to read at once, so that each part that a slab crosses gives a block."""
+    block_sizes: set[int] = set()
+    for source in sources:
+        block_sizes.update(stored.snapshot.store.block_bytes for stored in source.stored_items())
+    block = max(block_sizes, default=LocalStore.block_bytes)
+    blocks = max(BLOCKS_PER_SLAB, *(source.parts_across for source in sources))
     width = max(1, *(item_size(source.dtype) for source in sources))
     return min(BLOCK_BYTES, block * blocks) // width
 
@@ -136,9 +151,8 @@ def row_major_slabs(sources: Sequence[Source], max_numel: int | None = None) -> 
 def staged_read(source: Source, output: Raw, box: Box, reading: Reading) -> None:
     """For a source that is slow to read by rows: go through its own slabs once, and keep them."""
     numel = BLOCK_BYTES // output.itemsize
-    reading.kept(source, "staged", lambda: reading.stage(source.slabs(reading, numel))).read_into(
-        output, box
-    )
+    staged = reading.kept(source, "staged", lambda: reading.stage(source.slabs(reading, numel)))
+    staged.read_into(output, box)
 
 
 @dataclass(eq=False)
@@ -159,20 +173,19 @@ class Tiled(Source):
     def sliced(self, selection: Selection) -> Source:
         places = selection.project(self.places)
         rows = np.flatnonzero(places.sizes.all(axis=1))
-        parts = [
-            self.parts[row].sliced(selection.within(place, self.places.box(row)[0]))
-            for row, place in zip(rows.tolist(), places[rows], strict=True)
-        ]
+        parts = []
+        for row, place in zip(rows.tolist(), places[rows], strict=True):
+            origin, _ = self.places.box(row)
+            parts.append(self.parts[row].sliced(selection.within(place, origin)))
         return Tiled.of(selection.counts, self.dtype, parts, places[rows])
 
     def split(self, boxes: Boxes) -> Iterator[Source]:
+        # One intersection serves all boxes, of which there may be as many as there are parts.
         owners, rows, shared = intersect(boxes, self.places)
         bounds = owners.searchsorted(np.arange(len(boxes) + 1)).tolist()
         within = Boxes(shared.offsets - self.places.offsets[rows], shared.sizes)
-        parts = [
-            part if box == part.whole else part.sliced(Selection.box(*box))
-            for part, box in zip(map(self.parts.__getitem__, rows.tolist()), within, strict=True)
-        ]
+        pairs = zip(rows.tolist(), within, strict=True)
+        parts = [self.parts[row].within_box(box) for row, box in pairs]
         places = Boxes(shared.offsets - boxes.offsets[owners], shared.sizes)
         for (_, sizes), first, last in zip(boxes, bounds, bounds[1:], strict=False):
             yield Tiled.of(sizes, self.dtype, parts[first:last], places[first:last])
@@ -182,7 +195,7 @@ class Tiled(Source):
         for row, place in zip(rows.tolist(), shared, strict=True):
             part, target = self.parts[row], output[slices_from(box[0], place)]
             within = relative(self.places.offsets[row].tolist(), place)
-            if within != part.whole and self._is_crowded:
+            if within != part.whole and self._needs_staging:
                 staged_read(part, target, within, reading)
             else:
                 part.read_into(target, within, reading)
@@ -193,7 +206,8 @@ class Tiled(Source):
                 yield (moved(origin, offsets), sizes), values
 
     def stored_items(self) -> Iterator[StoredItem]:
-        return (stored for part in self.parts for stored in part.stored_items())
+        for part in self.parts:
+            yield from part.stored_items()
 
     def claim(self, reading: Reading) -> Hashable | None:
         claims = tuple(part.claim(reading) for part in self.parts)
@@ -201,32 +215,38 @@ class Tiled(Source):
 
     def alternatives(self, reading: Reading) -> Sequence[Source]:
         choices = [part.alternatives(reading) for part in self.parts]
-        return [
-            Tiled(self.shape, self.dtype, [c[min(n, len(c) - 1)] for c in choices], self.places)
-            for n in range(max(map(len, choices), default=1))
-        ]
+        versions = []
+        for turn in range(max(map(len, choices), default=1)):
+            # A part with fewer copies repeats its last.
+            parts = [copies[min(turn, len(copies) - 1)] for copies in choices]
+            versions.append(Tiled(self.shape, self.dtype, parts, self.places))
+        return versions
 
     @cached_property
     def boxes(self) -> Boxes:
         if all(type(part).boxes is Source.boxes for part in self.parts):
             return self.places
-        pairs = zip(self.parts, self.places, strict=True)
-        found = ((moved(at, box[0]), box[1]) for part, (at, _) in pairs for box in part.boxes)
+        found = []
+        for part, (origin, _) in zip(self.parts, self.places, strict=True):
+            found += [(moved(origin, offsets), sizes) for offsets, sizes in part.boxes]
         return Boxes.of(found, len(self.shape))
 
     @cached_property
-    def abreast(self) -> int:
+    def parts_across(self) -> int:
         if not self.parts:
             return 1
         starts, ends = np.sort(self.places.offsets[:, 0]), np.sort(self.places.ends[:, 0])
-        begun, ended = (np.searchsorted(edges, starts, "right") for edges in (starts, ends))
-        return int((begun - ended).max()) * max(part.abreast for part in self.parts)
+        # At each row where a part starts, count the parts that have begun and not ended.
+        begun, ended = starts.searchsorted(starts, "right"), ends.searchsorted(starts, "right")
+        return int((begun - ended).max()) * max(part.parts_across for part in self.parts)
 
     @cached_property
-    def _is_crowded(self) -> bool:
+    def _needs_staging(self) -> bool:
         """Half-read parts would each cost a decompressed copy, or a small request for each slab."""
-        return self.abreast > 1 and any(
-            is_encoded(stored.item)
-            or (stored.snapshot.store.is_remote and self.abreast > _REMOTE_COLUMNS)
+        if self.parts_across == 1:
+            return False
+        is_wide = self.parts_across > _MOST_REMOTE_PARTS_ACROSS
+        return any(
+            is_encoded(stored.item) or (is_wide and stored.snapshot.store.is_remote)
             for stored in self.stored_items()
         )

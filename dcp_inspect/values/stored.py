@@ -1,11 +1,13 @@
-"""A stored tensor as a source: its chunks side by side, each stored once or by several ranks."""
+"""A stored tensor as a source: its chunks side by side, each stored once or by several ranks.
+
+`Reader.source` calls `stored_source`, which builds a `Tiled` of `Shard`s and `Replicated`s.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.geometry.boxes import Box, Boxes, coverage, slabs
-from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.geometry.selection import Selection, moved
 from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import BLOCK_BYTES
 from dcp_inspect.values.chunk import Chunk
@@ -24,7 +26,7 @@ from dcp_inspect.values.replicas import Agreement, judge, preferred
 from dcp_inspect.values.source import Source, Tiled, row_major_slabs, slab_numel, staged_read
 from dcp_inspect.wording import quoted, region, shape_text, some
 
-_all_of = lru_cache(maxsize=512)(Selection.whole)
+_whole_selection = lru_cache(maxsize=512)(Selection.whole)
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class Shard(Source):
 
     @staticmethod
     def of(stored: StoredItem, selection: Selection | None = None) -> Shard:
-        selection = selection or _all_of(stored.item.sizes)
+        selection = selection or _whole_selection(stored.item.sizes)
         return Shard(selection.counts, str(stored.item.dtype), stored, selection)
 
     @property
@@ -51,6 +53,7 @@ class Shard(Source):
 
     def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
         if box[1] == self.shape:
+            # This is its last use, so a chunk that is open already need not be kept.
             chunk = reading.forget(self, "chunk") or reading.chunk(self.stored, self.is_whole)
             self._read(chunk, output, self.selection, reading)
             return
@@ -59,7 +62,8 @@ class Shard(Source):
             self._read(self._chunk(reading), output, part, reading)
         else:
             staged_read(self, output, box, reading)
-        if all(at + size == end for at, size, end in zip(*box, self.shape, strict=True)):
+        is_last_box = moved(*box) == self.shape
+        if is_last_box:
             reading.forget(self, "chunk")
 
     def slabs(self, reading: Reading, max_numel: int | None = None) -> Iterator[tuple[Box, Raw]]:
@@ -67,17 +71,17 @@ class Shard(Source):
             return
         chunk, dtype = self._chunk(reading, self.is_whole), raw_dtype(self.dtype)
         order = chunk.storage_order()
-        back = sorted(range(len(order)), key=order.__getitem__)
+        inverse = sorted(range(len(order)), key=order.__getitem__)
         numel = max(1, max_numel or slab_numel([self]))
         for offsets, sizes in slabs(self.whole[0], [self.shape[dim] for dim in order], numel):
-            values = np.empty(sizes, dtype).transpose(back)
-            box = tuple(offsets[dim] for dim in back), values.shape
+            values = np.empty(sizes, dtype).transpose(inverse)
+            box = tuple(offsets[dim] for dim in inverse), values.shape
             self._read(chunk, values, self.selection.narrowed(Selection.box(*box)), reading)
             yield box, values
         reading.forget(self, "chunk")
 
     def claim(self, reading: Reading) -> Hashable | None:
-        claim = self._recorded(reading)
+        claim = self._recorded_checksum(reading)
         if is_encoded(self.stored.item):
             reading.forget(self, "chunk")  # or the copies of all ranks would stay decompressed
         return claim
@@ -85,27 +89,18 @@ class Shard(Source):
     def is_copy_of(self, other: Source, reading: Reading) -> bool:
         if not (self.is_whole and isinstance(other, Shard)):
             return False
-        if (recorded := self._recorded(reading)) is None or recorded != other._recorded(reading):
+        recorded = self._recorded_checksum(reading)
+        if recorded is None or recorded != other._recorded_checksum(reading):
             return False
-        mine, theirs, crc = self._chunk(reading), other._chunk(reading), 0
-        step = min(BLOCK_BYTES, 2 * max(c.source.store.block_bytes for c in (mine, theirs)))
-        buffers = bytearray(), bytearray()
-        for at in range(0, mine.length, step):
-            if (length := min(step, mine.length - at)) != len(buffers[0]):
-                buffers = bytearray(length), bytearray(length)
-            for chunk, buffer in zip((mine, theirs), buffers, strict=True):
-                chunk.source.read_into(chunk.start + at, memoryview(buffer))
-            if buffers[0] != buffers[1]:
-                return False
-            crc = crc32(buffers[0], crc)  # one sum verifies both
-        return crc == mine.crc
+        return _have_same_intact_bytes(self._chunk(reading), other._chunk(reading))
 
-    def _recorded(self, reading: Reading) -> Hashable | None:
+    def _recorded_checksum(self, reading: Reading) -> Hashable | None:
         chunk = self._chunk(reading)
         form = chunk.spec._replace(storage=""), chunk.big_endian, self.selection
         return None if chunk.crc is None else (chunk.crc, chunk.length, form)
 
     def fingerprint(self, reading: Reading) -> Hashable:
+        """The CRC of its values in row-major order, however they are stored."""
         chunk = self._chunk(reading)
         if self.is_whole or reading.must_verify(self.stored):
             chunk.verify()
@@ -116,14 +111,16 @@ class Shard(Source):
             crc = crc32(self.read(box, reading).reshape(-1).view(np.uint8).data, crc)
         return crc
 
-    def _chunk(self, reading: Reading, at_once: bool = False) -> Chunk:
-        return reading.kept(self, "chunk", lambda: reading.chunk(self.stored, at_once))
+    def _chunk(self, reading: Reading, whole: bool = False) -> Chunk:
+        return reading.kept(self, "chunk", lambda: reading.chunk(self.stored, whole))
 
     def _reads_by_rows(self, reading: Reading) -> bool:
+        """Whether rows are cheap to read. Those of a transposed chunk are all over its storage."""
         chunk = self._chunk(reading)
         return chunk.source.held is not None or chunk.storage_order() == [*range(len(self.shape))]
 
     def _read(self, chunk: Chunk, output: Raw, part: Selection, reading: Reading) -> None:
+        """Read a part, and add its bytes to the running checksum. `scan` reads what that lacks."""
         if chunk.crc is None:
             reading.unverified.add(self.stored.item)
         elif chunk.source.held is not None or is_encoded(self.stored.item):
@@ -139,7 +136,25 @@ class Shard(Source):
         else:
             chunk.read_into(output, part)
         if summed and summed.is_complete:
-            chunk.require_crc(summed.runs[-1][2])
+            _, _, whole_crc = summed.runs[-1]
+            chunk.require_crc(whole_crc)
+
+
+def _have_same_intact_bytes(first: Chunk, second: Chunk) -> bool:
+    """Of two chunks of one length and recorded CRC. One sum verifies both."""
+    block_bytes = max(first.source.store.block_bytes, second.source.store.block_bytes)
+    step = min(BLOCK_BYTES, 2 * block_bytes)
+    left, right, crc = bytearray(), bytearray(), 0
+    for at in range(0, first.length, step):
+        length = min(step, first.length - at)
+        if length != len(left):
+            left, right = bytearray(length), bytearray(length)
+        first.source.read_into(first.start + at, memoryview(left))
+        second.source.read_into(second.start + at, memoryview(right))
+        if left != right:
+            return False
+        crc = crc32(left, crc)
+    return crc == first.crc
 
 
 @dataclass(eq=False)
@@ -186,22 +201,25 @@ def stored_source(
     """Raises unless the chunks cover the selection exactly once. `rank` chooses among copies."""
     tensor = index.tensor(key)
     if selection is None:
-        selection = _all_of(tensor.shape)
+        selection = _whole_selection(tensor.shape)
         if len(tensor.chunks) == 1 and all(tensor.shape):
             only = index.chunk_item(tensor, 0)
             if only.sizes == tensor.shape and not any(only.offsets):
                 return Shard(tensor.shape, tensor.dtype, locate(only), selection)
     projected = selection.project(tensor.chunks)
     rows = np.flatnonzero(projected.sizes.all(axis=1)).tolist()
-    found = zip((index.chunk_item(tensor, row) for row in rows), projected[rows], strict=True)
+    # By a chunk's box in the tensor: its place in the selection, and the items that store it.
+    chunks: dict[Box, tuple[Box, list[Item]]] = {}
+    for row, place in zip(rows, projected[rows], strict=True):
+        item = index.chunk_item(tensor, row)
+        chunks.setdefault((item.offsets, item.sizes), (place, []))[1].append(item)
     parts: list[Source] = []
     places = []
-    for (offsets, sizes), group in groupby(found, lambda pair: (pair[0].offsets, pair[0].sizes)):
-        items, (place, *_) = zip(*group, strict=True)
+    for (offsets, sizes), (place, items) in chunks.items():
         _require_in_bounds(tensor, offsets, sizes)
         within = selection.within(place, offsets)
         copies = [Shard.of(locate(item), within) for item in preferred(items, rank)]
-        parts.append(Replicated(place[1], tensor.dtype, copies) if copies[1:] else copies[0])
+        parts.append(copies[0] if len(copies) == 1 else Replicated(place[1], tensor.dtype, copies))
         places.append(place)
     _require_covered(index, tensor, selection, places)
     return Tiled.of(selection.counts, tensor.dtype, parts, Boxes.of(places, len(tensor.shape)))

@@ -1,7 +1,8 @@
 """Open a chunk by comparing its edges with those of an earlier one, which was parsed in full.
 
 Parsing is most of the cost of a chunk up to some megabytes. Archives of one shape and dtype differ
-only in their values, their serialization id, and the CRCs of those two.
+only in their values, their serialization id, and the CRCs of those two. `Reading.chunk` opens every
+chunk through `open_like_others`.
 """
 
 from __future__ import annotations
@@ -43,10 +44,12 @@ class _Template:
         if head != self.head or self.constants.unpack(tail) != self.expected:
             return None
         sums = self.sums.unpack_from(tail)
-        if sums != (sums[0], *([crc32(tail[self.id])] if self.id else ())) * 2:
+        values_crc = sums[0]
+        once = (values_crc, crc32(tail[self.id])) if self.id else (values_crc,)
+        if sums != once + once:  # a zip records each CRC twice
             return None
         return Chunk(
-            source, self.spec, self.start, self.length, sums[0], big_endian=self.big_endian
+            source, self.spec, self.start, self.length, values_crc, big_endian=self.big_endian
         )
 
 
@@ -61,10 +64,12 @@ def open_like_others(source: ItemBytes, headers: Headers, whole: bool) -> Chunk:
     if item.transforms:
         return open_chunk(source, headers, whole)
     form = (item.dtype, item.sizes, item.file_length)
-    if template := _templates.get(form):
+    template = _templates.get(form)
+    if template:
         if whole and source.length <= SMALL_ITEM_BYTES:
             source.hold()
-        if chunk := template.match(source):
+        chunk = template.match(source)
+        if chunk:
             return chunk
     chunk = open_chunk(source, headers, whole)
     if len(_misses) > _MOST_FORMS:
@@ -74,7 +79,8 @@ def open_like_others(source: ItemBytes, headers: Headers, whole: bool) -> Chunk:
     # Making one costs as much as parsing: not for a form that is unique, or that seldom matches.
     if misses in (2, 4, 8) or misses % 16 == 0:
         with suppress(DamageError):
-            if template := _template_of(chunk):
+            template = _template_of(chunk)
+            if template:
                 _templates[form] = template
     return chunk
 
@@ -94,19 +100,40 @@ def _template_of(chunk: Chunk) -> _Template | None:
         return None
     promised_crc(archive)
     head, tail = edges(chunk.source, chunk.start, chunk.length)
-    ids = [record for name, record in archive.records.items() if name == _ID]
-    varying = [slice(at := archive.start(record) - end, at + record.length) for record in ids]
-    places = zip(*map(archive.crc_places, (chunk.record, *ids)), strict=True)
-    fields = [slice(at - end, at - end + _CRC_BYTES) for twins in places for at in twins]
-    skipped = sorted((part.start, part.stop) for part in (*varying, *fields))
-    cuts = [0, *(cut for span in skipped for cut in span), len(tail)]
-    if cuts != sorted(cuts) or any(a.stop > b.start for a, b in pairwise(fields)):
+    # What varies between archives of one form, as slices of the tail.
+    id_record = archive.records.get(_ID)
+    id_bytes = None
+    records = [chunk.record]
+    if id_record:
+        id_start = archive.start(id_record) - end
+        id_bytes = slice(id_start, id_start + id_record.length)
+        records.append(id_record)
+    places = [archive.crc_places(record) for record in records]
+    in_descriptors, in_directory = zip(*places, strict=True)
+    crc_fields = [slice(at - end, at - end + _CRC_BYTES) for at in in_descriptors + in_directory]
+    constants = _skipping([*crc_fields, id_bytes] if id_bytes else crc_fields, len(tail))
+    if constants is None or any(a.stop > b.start for a, b in pairwise(crc_fields)):
         return None
-    lengths = [after - before for before, after in pairwise(cuts)]
-    constants = struct.Struct("<" + "".join(f"{n}{'sx'[i % 2]}" for i, n in enumerate(lengths)))
-    gaps = (b.start - a.stop for a, b in pairwise([slice(0), *fields]))
-    sums = struct.Struct("<" + "".join(f"{gap}xI" for gap in gaps))
-    place = chunk.spec, chunk.start, chunk.length, chunk.big_endian
+    gaps = [b.start - a.stop for a, b in pairwise([slice(0), *crc_fields])]
     return _Template(
-        *place, head, constants, constants.unpack(tail), sums, next(iter(varying), None)
+        chunk.spec,
+        chunk.start,
+        chunk.length,
+        chunk.big_endian,
+        head,
+        constants,
+        expected=constants.unpack(tail),
+        sums=struct.Struct("<" + "".join(f"{gap}xI" for gap in gaps)),
+        id=id_bytes,
     )
+
+
+def _skipping(skipped: list[slice], length: int) -> struct.Struct | None:
+    """Unpacks the stretches of `length` bytes between the skipped ones. None if those overlap."""
+    layout, position = "<", 0
+    for part in sorted(skipped, key=lambda part: (part.start, part.stop)):
+        if part.start < position or part.stop > length:
+            return None
+        layout += f"{part.start - position}s{part.stop - part.start}x"
+        position = part.stop
+    return struct.Struct(f"{layout}{length - position}s")

@@ -338,15 +338,17 @@ def test_sources_that_nest_in_opposite_orders_do_not_wait_for_each_other(pair, m
     both_inside = threading.Barrier(2, timeout=20)
     for kind in (calls.Elementwise, source.Tiled):
 
-        def abreast(self, compute=kind.abreast.func):
+        def parts_across(self, compute=kind.parts_across.func):
             if self in sources:
                 both_inside.wait()
             return compute(self)
 
-        monkeypatch.setattr(kind.abreast, "func", abreast)
-    threads = [threading.Thread(target=getattr, args=(s, "abreast"), daemon=True) for s in sources]
+        monkeypatch.setattr(kind.parts_across, "func", parts_across)
+    threads = [
+        threading.Thread(target=getattr, args=(s, "parts_across"), daemon=True) for s in sources
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(20)
-    assert all("abreast" in vars(one) for one in sources)
+    assert all("parts_across" in vars(one) for one in sources)

@@ -1,4 +1,7 @@
-"""Sources whose values torch computes: slab by slab where it can, and otherwise all at once."""
+"""Sources whose values torch computes: slab by slab where it can, and otherwise all at once.
+
+A lazy tensor records an operator as a `TorchCall`, inside an `Elementwise` or a `Computed`.
+"""
 
 from __future__ import annotations
 
@@ -53,10 +56,12 @@ class TorchCall:
     in_place: bool = False
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
-        tensors = [tensors[0].clone(), *tensors[1:]] if self.in_place else tensors
+        if self.in_place:
+            tensors = [tensors[0].clone(), *tensors[1:]]
         args, kwargs = replaced((self.args, self.kwargs), Operand, lambda one: tensors[one.number])
         function: Any = reduce(getattr, self.operator.split("."), torch.ops)
-        with torch.autocast("cpu", enabled=False):  # the reader's, which is not the edit's
+        # An autocast around the read was not in force when the operation was recorded.
+        with torch.autocast("cpu", enabled=False):
             return function(*args, **kwargs)
 
 
@@ -78,17 +83,20 @@ class Elementwise(Source):
     def of(
         call: TorchCall, operands: Sequence[Source], shape: tuple[int, ...], dtype: str
     ) -> Source:
+        """Operands that are programs are merged into this one, with shared entries only once."""
         program: list[Source | _ProgramStep] = []
         known: dict[Source | _ProgramStep, int] = {}
         results = []
         for operand in operands:
             places: list[int] = []
-            for entry in operand.program if isinstance(operand, Elementwise) else [operand]:
+            entries = operand.program if isinstance(operand, Elementwise) else [operand]
+            for entry in entries:
                 if isinstance(entry, _ProgramStep):
                     entry = _ProgramStep(
                         entry.call, tuple(places[place] for place in entry.operands)
                     )
-                if known.setdefault(entry, len(program)) == len(program):
+                if entry not in known:
+                    known[entry] = len(program)
                     program.append(entry)
                 places.append(known[entry])
             results.append(places[-1])
@@ -108,12 +116,14 @@ class Elementwise(Source):
             output[slices_from(box[0], slab)] = self.read(slab, reading)
 
     def read(self, box: Box, reading: Reading) -> Raw:
-        if (selection := Selection.box(*box)).numel > _MOST_ELEMENTS_AT_ONCE:
+        selection = Selection.box(*box)
+        if selection.numel > _MOST_ELEMENTS_AT_ONCE:
             return super().read(box, reading)
         values: dict[int, torch.Tensor] = {}
 
         def operand(place: int) -> torch.Tensor:
-            if place not in values and isinstance(source := self.program[place], Source):
+            source = self.program[place]
+            if place not in values and isinstance(source, Source):
                 part = _of_operand(selection, source)
                 raw = source.read((part.starts, part.counts), reading)
                 values[place] = as_tensor(raw, source.dtype)
@@ -122,24 +132,25 @@ class Elementwise(Source):
         for place, entry in enumerate(self.program):
             if isinstance(entry, _ProgramStep):
                 values[place] = entry.call([operand(used) for used in entry.operands])
-                for used in {used for used in entry.operands if self._last_use[used] == place}:
-                    del values[used]
+                for used in set(entry.operands):
+                    if self._last_use[used] == place:
+                        del values[used]
         return as_raw(values[place].contiguous())
 
     def stored_items(self) -> Iterator[StoredItem]:
-        return (stored for source in self.inputs for stored in source.stored_items())
+        return _stored_items(self.inputs)
 
     @cached_property
     def boxes(self) -> Boxes:
         """A broadcast source is read again for each box, so only a cheap one allows a cut."""
         full = [source for source in self.inputs if source.shape == self.shape]
-        items = (s.item for one in self.inputs if one not in full for s in one.stored_items())
-        is_cheap = sum(item.file_length for item in items) <= _CHEAP_BYTES
+        broadcast = [source for source in self.inputs if source.shape != self.shape]
+        is_cheap = sum(one.item.file_length for one in _stored_items(broadcast)) <= _CHEAP_BYTES
         return cells(full) if full and is_cheap else Boxes.whole(self.shape)
 
     @cached_property
-    def abreast(self) -> int:
-        return max(source.abreast for source in self.inputs)
+    def parts_across(self) -> int:
+        return max(source.parts_across for source in self.inputs)
 
     @cached_property
     def cuts_freely(self) -> bool:
@@ -150,24 +161,34 @@ class Elementwise(Source):
         return [entry for entry in self.program if isinstance(entry, Source)]
 
     @cached_property
-    def reads(self) -> int:
-        return sum(source.reads for source in self.inputs)
+    def reads_per_element(self) -> int:
+        return sum(source.reads_per_element for source in self.inputs)
 
     @cached_property
     def _last_use(self) -> dict[int, int]:
-        steps = (
-            (at, step) for at, step in enumerate(self.program) if isinstance(step, _ProgramStep)
-        )
-        return {used: at for at, step in steps for used in step.operands}
+        """For each place in the program, that of the last step that needs its values."""
+        last_use: dict[int, int] = {}
+        for place, entry in enumerate(self.program):
+            if isinstance(entry, _ProgramStep):
+                last_use.update(dict.fromkeys(entry.operands, place))
+        return last_use
+
+
+def _stored_items(sources: Sequence[Source]) -> Iterator[StoredItem]:
+    for source in sources:
+        yield from source.stored_items()
 
 
 def _of_operand(selection: Selection, operand: Source) -> Selection:
     """The elements that broadcasting brings to the selected ones."""
-    skipped = len(selection.counts) - len(operand.shape)
-    columns = (selection.starts, selection.counts, selection.steps)
-    picks = zip(operand.shape, *(column[skipped:] for column in columns), strict=True)
-    kept = [(0, 1, 1) if size == 1 else pick for size, *pick in picks]
-    return Selection(*zip(*kept, strict=True)) if kept else Selection((), (), ())
+    starts, counts, steps = [], [], []
+    first_dim = len(selection.counts) - len(operand.shape)
+    for dim, size in enumerate(operand.shape, first_dim):
+        is_repeated = size == 1
+        starts.append(0 if is_repeated else selection.starts[dim])
+        counts.append(1 if is_repeated else selection.counts[dim])
+        steps.append(1 if is_repeated else selection.steps[dim])
+    return Selection(tuple(starts), tuple(counts), tuple(steps))
 
 
 @dataclass(eq=False)
@@ -180,7 +201,7 @@ class Computation:
 
     @cached_property
     def items(self) -> list[StoredItem]:
-        return list(dict.fromkeys(s for source in self.operands for s in source.stored_items()))
+        return list(dict.fromkeys(_stored_items(self.operands)))
 
     def results(self, reading: Reading) -> Sequence[torch.Tensor]:
         # The next unit of work often wants another part of the same result.
@@ -191,6 +212,7 @@ class Computation:
         found = self.call([_whole(source, reading) for source in self.operands])
         results = [found] if isinstance(found, torch.Tensor) else found
         is_worker = threading.current_thread() is not threading.main_thread()
+        # Only verified results may serve another unit, and only on a thread that will end.
         if is_worker and reading.verify and not reading.has_open_checksums:
             _worker.last = self.id, results
         return results
@@ -219,7 +241,7 @@ class Computed(Source):
         return self.computation.operands
 
     @cached_property
-    def reads(self) -> int:
+    def reads_per_element(self) -> int:
         return 1  # its results are kept
 
     def stored_items(self) -> Iterator[StoredItem]:

@@ -1,4 +1,7 @@
-"""Sources that give another source's elements in other places."""
+"""Sources that give another source's elements in other places.
+
+Lazy tensors build them with the functions at the end, for transposes, reshapes, slices and joins.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _OfOne(Source):
+class _OneInput(Source):
     inner: Source
 
     @property
@@ -31,8 +34,8 @@ class _OfOne(Source):
         return (self.inner,)
 
     @property
-    def abreast(self) -> int:
-        return self.inner.abreast
+    def parts_across(self) -> int:
+        return self.inner.parts_across
 
     @property
     def cuts_freely(self) -> bool:
@@ -43,25 +46,25 @@ class _OfOne(Source):
 
 
 @dataclass(eq=False)
-class Rearranged(_OfOne):
+class Rearranged(_OneInput):
     """Transposed, squeezed or broadcast. Each axis is one of `inner`'s, or None for a new one."""
 
     axes: tuple[int | None, ...]
 
     def sliced(self, selection: Selection) -> Source:
-        inner = Selection(
-            *self._inward((selection.starts, selection.counts)), self._pick(selection.steps, 1)
-        )
+        starts, counts = self._inner_box((selection.starts, selection.counts))
+        inner = Selection(starts, counts, self._by_inner_axis(selection.steps, 1))
         return Rearranged(selection.counts, self.dtype, self.inner.sliced(inner), self.axes)
 
     def read_into(self, output: Raw, box: Box, reading: Reading) -> None:
-        inner, within = self.inner, self._inward(box)
+        inner, within = self.inner, self._inner_box(box)
         if self._repeats and inner.nbytes <= BLOCK_BYTES:
             values = reading.kept(self, "values", lambda: inner.read(inner.whole, reading))
-            output[...] = self._outward(values[slices(within)])
+            output[...] = self._outer_values(values[slices(within)])
         elif self._repeats:
-            output[...] = self._outward(inner.read(within, reading))
+            output[...] = self._outer_values(inner.read(within, reading))
         elif inner.cuts_freely or self._order == sorted(self._order) or _is_one_run(within, inner):
+            # `inner` fills a view of the output that has its own order of axes.
             kept = output[(*(0 if axis is None else slice(None) for axis in self.axes), ...)]
             dropped = [dim for dim in range(len(inner.shape)) if dim not in self._order]
             target = np.expand_dims(kept.transpose(np.argsort(self._order)), dropped)
@@ -74,11 +77,11 @@ class Rearranged(_OfOne):
             yield from super().slabs(reading, max_numel)
             return
         for box, values in self.inner.slabs(reading, max_numel):
-            yield self._box_outward(box), self._outward(values)
+            yield self._outer_box(box), self._outer_values(values)
 
     @cached_property
     def boxes(self) -> Boxes:
-        return Boxes.of(map(self._box_outward, self.inner.boxes), len(self.shape))
+        return Boxes.of(map(self._outer_box, self.inner.boxes), len(self.shape))
 
     @cached_property
     def _order(self) -> list[int]:
@@ -86,28 +89,29 @@ class Rearranged(_OfOne):
 
     @cached_property
     def _repeats(self) -> bool:
+        """Whether it is a broadcast."""
         return prod(self.shape) != prod(self.inner.shape)
 
-    def _pick(self, values: Sequence[T], dropped: T) -> tuple[T, ...]:
+    def _by_inner_axis(self, values: Sequence[T], dropped: T) -> tuple[T, ...]:
         by_axis = dict(zip(self.axes, values, strict=True))
         return tuple(by_axis.get(dim, dropped) for dim in range(len(self.inner.shape)))
 
-    def _inward(self, box: Box) -> Box:
-        return self._pick(box[0], 0), self._pick(box[1], 1)
+    def _inner_box(self, box: Box) -> Box:
+        return self._by_inner_axis(box[0], 0), self._by_inner_axis(box[1], 1)
 
-    def _box_outward(self, box: Box) -> Box:
+    def _outer_box(self, box: Box) -> Box:
         pairs = list(zip(self.axes, self.shape, strict=True))
         offsets = tuple(0 if axis is None else box[0][axis] for axis, _ in pairs)
         return offsets, tuple(size if axis is None else box[1][axis] for axis, size in pairs)
 
-    def _outward(self, values: Raw) -> Raw:
+    def _outer_values(self, values: Raw) -> Raw:
         dropped = [dim for dim in range(values.ndim) if dim not in self._order]
         sizes = [1 if axis is None else values.shape[axis] for axis in self.axes]
         return values.transpose([*self._order, *dropped]).reshape(sizes)
 
 
 @dataclass(eq=False)
-class Reshaped(_OfOne):
+class Reshaped(_OneInput):
     """Evenly spaced elements of `inner` in its row-major order: a reshape, or a slice of one."""
 
     first: int
@@ -118,6 +122,7 @@ class Reshaped(_OfOne):
         strides = tuple(a * b for a, b in zip(self.strides, selection.steps, strict=True))
         inner = self.inner
         if all(selection.counts):
+            # Keep only those rows of `inner` that the selection reaches.
             row, last = prod(inner.shape[1:]), first + span(selection.counts, strides) - 1
             offsets = (first // row, *inner.whole[0][1:])
             sizes = (last // row + 1 - first // row, *inner.shape[1:])
@@ -132,7 +137,8 @@ class Reshaped(_OfOne):
             if length == target.size and target.flags.c_contiguous:
                 self._read_run(target.reshape(-1), first, reading)
             else:
-                self._read_run(run := np.empty(length, output.dtype), first, reading)
+                run = np.empty(length, output.dtype)
+                self._read_run(run, first, reading)
                 steps = [stride * run.itemsize for stride in self.strides]
                 target[...] = np.lib.stride_tricks.as_strided(run, part[1], steps)
 
@@ -162,9 +168,9 @@ def _is_one_run(box: Box, source: Source) -> bool:
 
 def permuted(source: Source, order: Sequence[int]) -> Source:
     shape = tuple(source.shape[dim] for dim in order)
-    return (
-        source if [*order] == sorted(order) else Rearranged(shape, source.dtype, source, (*order,))
-    )
+    if list(order) == sorted(order):
+        return source
+    return Rearranged(shape, source.dtype, source, tuple(order))
 
 
 def broadcast(source: Source, shape: tuple[int, ...]) -> Source:
@@ -177,6 +183,7 @@ def broadcast(source: Source, shape: tuple[int, ...]) -> Source:
 def reshaped(source: Source, shape: tuple[int, ...]) -> Source:
     if shape == source.shape:
         return source
+    # If only dimensions of size 1 come and go, the source keeps its natural parts.
     moving = [dim for dim, size in enumerate(source.shape) if size != 1]
     if [source.shape[dim] for dim in moving] != [size for size in shape if size != 1]:
         return Reshaped(shape, source.dtype, source, 0, row_major_strides(shape))
@@ -189,7 +196,9 @@ def joined(sources: Sequence[Source], dim: int, shape: tuple[int, ...]) -> Sourc
     parts: list[Source] = []
     places: list[Box] = []
     origin = [0] * len(shape)
-    for source in (source for source in sources if all(source.shape)):
+    for source in sources:
+        if not all(source.shape):
+            continue
         if isinstance(source, Tiled):
             parts += source.parts
             places += [(moved(origin, offsets), sizes) for offsets, sizes in source.places]

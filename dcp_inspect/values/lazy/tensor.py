@@ -1,8 +1,13 @@
-"""The lazy tensor: torch's operators become sources, and torch's meta device gives their shapes."""
+"""The lazy tensor: torch's operators become sources, and torch's meta device gives their shapes.
+
+torch calls `LazyTensor.__torch_dispatch__` for each operator, and `_Dispatch` turns that call into
+a view, a new source, a write into a `Memory`, or a read right now. state.py asks `source_of`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,6 +33,7 @@ from dcp_inspect.values.lazy.views import (
     SPLITS,
     View,
     can_write_through,
+    dim_argument,
     moving_views,
     viewed,
     written_through,
@@ -60,7 +66,7 @@ class LazyTensor(torch.Tensor):
 
     _memory: Memory
     _views: tuple[View, ...]
-    _seen: tuple[Source | None, Source] | None
+    _last_source: tuple[Source | None, Source] | None  # its memory's source, and its own from that
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
@@ -77,10 +83,12 @@ class LazyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if operator is torch_private.DATA_ASSIGNMENT:
             _before_data_assignment(*args)
-        # Elsewhere autograd has already taken `reshape`, `to` and their like apart.
-        is_whole = torch.is_inference_mode_enabled()
-        found = operator.decompose(*args, **kwargs) if is_whole else NotImplemented
-        return _Dispatch(operator, args, kwargs).result() if found is NotImplemented else found
+        if torch.is_inference_mode_enabled():
+            # Outside it, autograd has already taken `reshape`, `to` and their like apart.
+            decomposed = operator.decompose(*args, **kwargs)
+            if decomposed is not NotImplemented:
+                return decomposed
+        return _Dispatch(operator, args, kwargs).result()
 
     @property
     def data(self) -> torch.Tensor:
@@ -92,7 +100,7 @@ class LazyTensor(torch.Tensor):
             refuse("Assigning another device's tensor to `.data`", "state[key] = new_tensor")
         lazy = new if isinstance(new, LazyTensor) else _lazy(new, Memory.of_real(new))
         torch_private.take_form(self, lazy)
-        self._memory, self._views, self._seen = lazy._memory, lazy._views, None
+        self._memory, self._views, self._last_source = lazy._memory, lazy._views, None
 
     tolist, __reduce_ex__ = _of_values("tolist"), _of_values("__reduce_ex__")
     __float__, __int__ = _of_values("__float__"), _of_values("__int__")
@@ -148,7 +156,7 @@ class LazyTensor(torch.Tensor):
 
 def _lazy(like: torch.Tensor, memory: Memory, views: tuple[View, ...] = ()) -> LazyTensor:
     tensor: LazyTensor = torch_private.wrapper_tensor(LazyTensor, like)
-    tensor._memory, tensor._views, tensor._seen = memory, views, None
+    tensor._memory, tensor._views, tensor._last_source = memory, views, None
     return tensor
 
 
@@ -175,9 +183,9 @@ def source_of(tensor: torch.Tensor) -> Source:
     if memory.real_aliases:  # which change without notice
         return viewed(tensor._views, memory.values())
     # The same source for the same values lets an expression read each of its operands once.
-    if tensor._seen is None or tensor._seen[0] is not memory.source:
-        tensor._seen = memory.source, viewed(tensor._views, memory.values())
-    return tensor._seen[1]
+    if tensor._last_source is None or tensor._last_source[0] is not memory.source:
+        tensor._last_source = memory.source, viewed(tensor._views, memory.values())
+    return tensor._last_source[1]
 
 
 def _values(tensor: LazyTensor) -> torch.Tensor:
@@ -202,7 +210,7 @@ class _Dispatch:
         self.changed = torch_private.changed_arguments(operator, args, kwargs)
         numbered = replaced((args, kwargs), torch.Tensor, self._numbered)
         self.call = TorchCall(str(operator), numbered[0], numbered[1], bool(self.changed))
-        self.origins = tuple(dict.fromkeys(o for t in self.tensors for o in origins_of(t)))
+        self.origins = tuple(dict.fromkeys(chain.from_iterable(map(origins_of, self.tensors))))
 
     def _numbered(self, tensor: torch.Tensor) -> Operand:
         self.tensors.append(tensor)
@@ -212,25 +220,25 @@ class _Dispatch:
         if any(isinstance(tensor, LazyTensor) for tensor in self.changed):
             return self._change_in_place()
         devices = {self.kwargs.get("device"), *(tensor.device for tensor in self.tensors)}
-        kinds = {device.type for device in devices if device} - {"cpu"}
-        if kinds == {"meta"}:
-            return self._on_meta()
+        other_devices = {device.type for device in devices if device} - {"cpu"}
+        if other_devices == {"meta"}:
+            return self._run_on_meta()
         is_drawn = self._is_random and self.name not in _RANDOM_LIKES
-        if self.changed or kinds or is_drawn or self.name.startswith("quantize_per_"):
-            return self._now()
+        if self.changed or other_devices or is_drawn or self.name.startswith("quantize_per_"):
+            return self._run_now()
         try:
-            like = self._on_meta()
+            like = self._run_on_meta()
         except (NotImplementedError, RuntimeError) as error:
             needs_values = _DEPENDS_ON_VALUES & {*self.operator.tags}
             if not needs_values and not isinstance(error, NotImplementedError):
                 raise
-            return self._now()
+            return self._run_now()
         likes = [like] if isinstance(like, torch.Tensor) else like
         is_dense = isinstance(likes, list | tuple) and all(
             isinstance(one, torch.Tensor) and one.layout == torch.strided for one in likes
         )
         if not is_dense or self.name in _RANDOM_LIKES:
-            return self._now()
+            return self._run_now()
         results = self._lazy_results(likes)
         return results[0] if isinstance(like, torch.Tensor) else type(like)(results)
 
@@ -239,11 +247,16 @@ class _Dispatch:
         """Then it runs at once, so that its result is one, and follows the seed."""
         return torch.Tag.nondeterministic_seeded in self.operator.tags
 
-    def _on_meta(self) -> Any:
+    def _run_on_meta(self) -> Any:
+        """This gives the results' shapes and dtypes, or torch's own error."""
         args, kwargs = replaced((self.args, self.kwargs), torch.Tensor, _on_meta)
-        return self.operator(*args, **kwargs | {"device": "meta"} if "device" in kwargs else kwargs)
+        if "device" in kwargs:
+            kwargs["device"] = "meta"
+        return self.operator(*args, **kwargs)
 
-    def _now(self) -> Any:
+    def _run_now(self) -> Any:
+        """Read the lazy arguments, and call the operator on real tensors."""
+
         def real(tensor: LazyTensor) -> torch.Tensor:
             if self.name in _RANDOM_LIKES | _RANDOM_FILLS:
                 return torch.empty_like(_on_meta(tensor), device="cpu")
@@ -265,10 +278,12 @@ class _Dispatch:
         return [_lazy(like, Memory(self._bounded(one), self.origins)) for like, one in made]
 
     def _bounded(self, source: Source) -> Source:
-        is_tangled = source.depth > _MOST_DEPTH or source.reads > _MOST_READS
+        """An expression that has grown too large is computed now."""
+        is_tangled = source.depth > _MOST_DEPTH or source.reads_per_element > _MOST_READS
         return InMemory.of(read_now(source, self.origins)) if is_tangled else source
 
     def _sources(self, likes: Sequence[torch.Tensor]) -> list[Source]:
+        """A source for each result. `likes` have the results' shapes and dtypes."""
         name, like = self.name, likes[0] if likes else self.tensors[0]
         shape = tuple(like.shape)
         if name in _CONSTANTS or (name in _FILLS and len(self.tensors) == 1):
@@ -277,10 +292,10 @@ class _Dispatch:
         if name in ("copy_", "fill_"):
             return [moves.broadcast(_cast(operands[1], like), shape)]
         if name == "cat" and like.numel():
-            dim = (*self.args, 0)[1] % like.ndim
+            dim = dim_argument(self.args, 1) % like.ndim
             return [moves.joined([_cast(operand, like) for operand in operands], dim, shape)]
         if name == "stack" and like.numel():
-            dim = (*self.args, 0)[1] % like.ndim
+            dim = dim_argument(self.args, 1) % like.ndim
             layer = (*shape[:dim], 1, *shape[dim + 1 :])
             layers = [moves.reshaped(_cast(operand, like), layer) for operand in operands]
             return [moves.joined(layers, dim, shape)]
@@ -289,6 +304,7 @@ class _Dispatch:
         return self._called(operands, likes)
 
     def _called(self, operands: list[Source], likes: Sequence[torch.Tensor]) -> list[Source]:
+        """Sources that call the operator itself when they are read."""
         kinds = [(tuple(like.shape), dtype_name(like.dtype)) for like in likes]
         is_pointwise = torch.Tag.pointwise in self.operator.tags
         is_tagged = is_pointwise or self.name in _ELEMENTWISE
@@ -336,14 +352,14 @@ class _Dispatch:
             return target
         if torch.Tag.inplace_view in self.operator.tags:
             refuse(f"`{name}`", "x = x.reshape(...), or x = new_tensor")
-        self._on_meta()
+        self._run_on_meta()
         if not target.numel():
             return target
         if not can_write_through(target._views):
             line = "x = torch.where(mask, new_values, x)"
             refuse("Writing into a diagonal, or a view with repeats or another dtype,", line)
         is_run_now = self._is_random or any(not tensor.is_cpu for tensor in self.tensors)
-        values: Source = InMemory.of(self._now()) if is_run_now else self._sources([target])[0]
+        values: Source = InMemory.of(self._run_now()) if is_run_now else self._sources([target])[0]
         memory = target._memory
         changed = written_through(target._views, memory.values(), values)
         memory.write(self._bounded(changed), self.origins)

@@ -1,4 +1,7 @@
-"""What torch's views make of a source, and how a write into one reaches its base."""
+"""What torch's views make of a source, and how a write into one reaches its base.
+
+A lazy tensor is a `Memory` and a chain of `View`s, to which each of torch's view operators adds.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,10 @@ def written_through(views: Sequence[View], base: Source, values: Source) -> Sour
 def moving_views(
     name: str, base: Shape, rest: Sequence[Any], shapes: Sequence[Shape]
 ) -> list[tuple[View, ...]] | None:
-    """For each result of an operator that only moves elements, the steps to it. Else None."""
+    """For each result of an operator that only moves elements, the steps to it. Else None.
+
+    `base` is the shape of its first argument, `rest` the others, and `shapes` those of its results.
+    """
     ndim = len(base)
     if name in ("alias", "detach", "lift_fresh"):
         return [()]
@@ -66,13 +72,18 @@ def moving_views(
         at = range(base[rest[0]])[rest[1]]
         return [(_rows(rest[0] % ndim, range(at, at + 1)), _reshape(shapes[0]))]
     if name == "unbind":
-        dim = (*rest, 0)[0] % ndim
+        dim = dim_argument(rest, 0) % ndim
         return [(_rows(dim, range(n, n + 1)), _reshape(s)) for n, s in enumerate(shapes)]
     if name in SPLITS:
-        dim = (*rest, 0)[1] % ndim
+        dim = dim_argument(rest, 1) % ndim
         ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
         return [(_rows(dim, range(a, b)),) for a, b in zip([0, *ends], ends, strict=False)]
     return None
+
+
+def dim_argument(arguments: Sequence[Any], position: int) -> int:
+    """Torch leaves a `dim` of 0 out of an operator's arguments."""
+    return int(arguments[position]) if position < len(arguments) else 0
 
 
 def _reshape(shape: Shape) -> View:
@@ -106,13 +117,18 @@ def _with_rows(base: Source, dim: int, rows: range, values: Source) -> Source:
         return (*base.shape[:dim], *sizes, *base.shape[dim + 1 :])
 
     middle = [values]
-    if rows.step > 1 and (count := len(rows) - 1):
+    count = len(rows) - 1
+    if rows.step > 1 and count:
         # Each row but the last begins a group of `step` rows.
         old = reshaped(narrowed(base, dim, range(rows[0], rows[-1])), shape(count, rows.step))
         new = reshaped(narrowed(values, dim, range(count)), shape(count, 1))
         groups = _with_rows(old, dim + 1, range(1), new)
         last = narrowed(values, dim, range(count, count + 1))
         middle = [reshaped(groups, shape(count * rows.step)), last]
-    sides = range(rows[0]), range(rows[-1] + 1, base.shape[dim])
-    before, after = ([narrowed(base, dim, side)] if side else [] for side in sides)
-    return joined([*before, *middle, *after], dim, base.shape)
+    parts = middle
+    before, after = range(rows[0]), range(rows[-1] + 1, base.shape[dim])
+    if before:
+        parts.insert(0, narrowed(base, dim, before))
+    if after:
+        parts.append(narrowed(base, dim, after))
+    return joined(parts, dim, base.shape)
