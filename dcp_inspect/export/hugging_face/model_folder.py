@@ -238,9 +238,14 @@ class ModelFolder:
         """For each name on disk, the keys that it is made from, and its values."""
         if self._model is None or self._naming.kind != "in memory":
             return {name: ((key,), self._origin(key).source) for name, key in self.keys.items()}
-        from dcp_inspect.values.lazy.tensor import LazyTensor, origins_of, source_of
+        from dcp_inspect.values.lazy.state import lazy_values
+        from dcp_inspect.values.lazy.tensor import origins_of, source_of
 
-        weights = {name: LazyTensor.stored(self._origin(key)) for name, key in self.keys.items()}
+        weights = {}
+        for name, key in self.keys.items():
+            # One at a time, so that each remembers its own key, even if they share memory.
+            origin = self._origin(key)
+            weights[name] = lazy_values(origin.reader, [key], origin.rank)[key]
         on_disk = {}
         for name, tensor in self._model.as_saved(weights).items():
             keys = tuple(origin.key for origin in origins_of(tensor))
