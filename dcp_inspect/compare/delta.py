@@ -1,4 +1,7 @@
-"""How two equally shaped blocks of values differ, in a form that adds up."""
+"""How two equally shaped blocks of values differ, in a form that adds up.
+
+`diff`, `history` and the viewer call `compare_piece` on each piece, and add up with `plus`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from dcp_inspect.compare.numbers import Numbers, Position
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 
-_GLANCE = 64
+_FIRST_FEW = 64
+"""Values that are no cast nearly always show it within this many elements."""
 
 
 class Tolerance(NamedTuple):
@@ -33,7 +37,11 @@ class Sums(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """`max_abs` is infinite where a NaN or an Inf meets anything else, and NaN for mere bits."""
+    """How many values differ, where the first is, and by how much.
+
+    `max_abs` is infinite where a NaN or an Inf meets anything else. It is NaN for a dtype that
+    holds no plain numbers, whose bits alone are compared.
+    """
 
     differing: int = 0
     first: Position | None = None
@@ -65,7 +73,8 @@ class Delta(NamedTuple):
             return 1.0
         if not (aa and bb and math.isfinite(self.max_abs)):
             return math.nan
-        return min(1.0, numbers.root(ab * ab / (aa * bb))) * (-1 if ab < 0 else 1)
+        size = min(1.0, numbers.root(ab * ab / (aa * bb)))
+        return -size if ab < 0 else size
 
     @property
     def may_be_reordered(self) -> bool:
@@ -84,7 +93,7 @@ def compare_piece(
     """`raws` are the box's elements, contiguous and in row-major order."""
     same_bits = dtypes[0] == dtypes[1] and same_bytes(*raws)
     if dtypes[0] not in numbers.NUMERIC:
-        return Delta() if same_bits else _marked(raws[0] != raws[1], box, math.nan, Sums())
+        return Delta() if same_bits else _delta_of_mask(raws[0] != raws[1], box, math.nan, Sums())
     a = numbers.decode(raws[0], dtypes[0])
     if same_bits:
         return of_equals(a)
@@ -102,23 +111,28 @@ def _is_rounded(raw: Raw, dtype: str, exact: Numbers) -> bool:
     """Whether no other value of this floating dtype would be nearer to the exact ones."""
     if not dtype.startswith(("float", "bfloat")) or exact.dtype.kind == "c":
         return False
-    if len(raw) > _GLANCE and not _is_rounded(raw[:_GLANCE], dtype, exact[:_GLANCE]):
+    if len(raw) > _FIRST_FEW and not _is_rounded(raw[:_FIRST_FEW], dtype, exact[:_FIRST_FEW]):
         return False
     codes, one = raw.view(f"u{raw.itemsize}"), np.array(1, f"u{raw.itemsize}")
-    own, above, below = (numbers.decode(c, dtype) for c in (codes, codes + one, codes - one))
-    size, reach = np.abs(exact), np.abs(own)
-    gap = np.abs(size - reach)
-    beaten = (np.abs(size - np.abs(above)) < gap) | (np.abs(size - np.abs(below)) < gap)
-    overflows = np.isinf(own) & (size > np.abs(below))
-    fits = (~beaten | overflows) & ((own == 0) | (np.signbit(own) == np.signbit(exact)))
-    return bool(
-        np.where(np.isnan(own) | np.isnan(exact), np.isnan(own) & np.isnan(exact), fits).all()
-    )
+    # A float's neighbours in magnitude have the next bit pattern and the one before.
+    rounded = numbers.decode(codes, dtype)
+    above = np.abs(numbers.decode(codes + one, dtype))
+    below = np.abs(numbers.decode(codes - one, dtype))
+    size = np.abs(exact)
+    gap = np.abs(size - np.abs(rounded))
+    neighbour_is_nearer = (np.abs(size - above) < gap) | (np.abs(size - below) < gap)
+    overflows = np.isinf(rounded) & (size > below)
+    same_sign = (rounded == 0) | (np.signbit(rounded) == np.signbit(exact))
+    fits = (~neighbour_is_nearer | overflows) & same_sign
+    either_nan = np.isnan(rounded) | np.isnan(exact)
+    both_nan = np.isnan(rounded) & np.isnan(exact)
+    return bool(np.where(either_nan, both_nan, fits).all())
 
 
 def of_equals(values: Numbers) -> Delta:
     """What values that are the same in both add to the norms."""
-    if (quick := numbers.quick_square(values)) is not None:
+    quick = numbers.quick_square(values)
+    if quick is not None:
         square = Fraction(quick)
     else:
         wide = _widened(values, values)
@@ -128,21 +142,26 @@ def of_equals(values: Numbers) -> Delta:
 
 def _compare_quickly(a: Numbers, b: Numbers, box: Box) -> Delta | None:
     """In float32, for finite values of ordinary size. Else None."""
-    if b.dtype != np.float32 or (aa := numbers.quick_square(a)) is None:
+    if b.dtype != np.float32:
+        return None
+    a_square = numbers.quick_square(a)
+    if a_square is None:
         return None
     gap = b - a
-    if (gaps := numbers.quick_square(gap)) is None:
+    gap_square = numbers.quick_square(gap)
+    if gap_square is None:
         return None
-    along = numbers.dot(a, gap)
-    if aa + 2 * along + gaps < aa / 4:  # b's norm would drown in the rounding
+    # Since b = a + gap, its sums follow from those of a and of the gap.
+    a_dot_gap = numbers.dot(a, gap)
+    if a_square + 2 * a_dot_gap + gap_square < a_square / 4:  # b's would drown in the rounding
         return None
-    square, towards, apart = Fraction(aa), Fraction(along), Fraction(gaps)
-    product = square + towards
-    sums = Sums(square, product + towards + apart, product, apart)
-    return _marked(a != b, box, float(max(gap.max(), -gap.min())), sums)
+    aa, cross, gaps = Fraction(a_square), Fraction(a_dot_gap), Fraction(gap_square)
+    sums = Sums(aa=aa, bb=aa + 2 * cross + gaps, ab=aa + cross, gaps=gaps)
+    return _delta_of_mask(a != b, box, float(max(gap.max(), -gap.min())), sums)
 
 
 def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> Delta:
+    """In float64, for any values. `clashing` marks a NaN or an Inf that meets something else."""
     x, y = _widened(a, b), _widened(b, a)
     gap = _exact_gap(a, b, x, y)
     sums, clashing = _sums(x, y, gap), None
@@ -154,8 +173,8 @@ def compare_numbers(a: Numbers, b: Numbers, box: Box, tolerance: Tolerance) -> D
     sizes = np.abs(gap, out=None if gap.dtype.kind == "c" else gap)
     allowed = tolerance.atol + tolerance.rtol * np.abs(y) if tolerance.rtol else tolerance.atol
     if clashing is not None and clashing.any():
-        return _marked((sizes > allowed) | clashing, box, math.inf, sums)
-    return _marked(sizes > allowed, box, float(sizes.max()), sums)
+        return _delta_of_mask((sizes > allowed) | clashing, box, math.inf, sums)
+    return _delta_of_mask(sizes > allowed, box, float(sizes.max()), sums)
 
 
 def same_bytes(a: Raw, b: Raw) -> bool:
@@ -163,7 +182,7 @@ def same_bytes(a: Raw, b: Raw) -> bool:
     return bool(a.flat[0] == b.flat[0] and (a.ravel().view(word) == b.ravel().view(word)).all())
 
 
-def _marked(differs: Numbers, box: Box, max_abs: float, sums: Sums) -> Delta:
+def _delta_of_mask(differs: Numbers, box: Box, max_abs: float, sums: Sums) -> Delta:
     count = int(np.count_nonzero(differs))
     return Delta(count, numbers.first_true(differs, box) if count else None, max_abs, sums)
 
@@ -187,6 +206,8 @@ def _finite_only(values: Numbers) -> Numbers:
 
 
 class _Scaled(NamedTuple):
+    """The true values are `values * scale`, and `square` is the sum of their squares."""
+
     values: Numbers
     scale: Fraction | int
     square: Fraction
@@ -214,6 +235,5 @@ def _sums(x: Numbers, y: Numbers, gap: Numbers) -> Sums | None:
         return None
     product = Fraction(numbers.dot(a.values, b.values)) * (a.scale * b.scale)
     gaps = _scaled(gap)  # None if a difference of finite numbers overflowed
-    return Sums(
-        a.square, b.square, product, gaps.square if gaps else a.square + b.square - 2 * product
-    )
+    gap_square = gaps.square if gaps else a.square + b.square - 2 * product
+    return Sums(a.square, b.square, product, gap_square)

@@ -1,4 +1,4 @@
-"""The result of comparing two checkpoints."""
+"""The result of comparing two checkpoints: `Diff`, with its frames and its page."""
 
 from __future__ import annotations
 
@@ -102,16 +102,20 @@ class Diff(Paged):
     def not_checked(self) -> tuple[str, ...]:
         """What was not compared, in words."""
         phrases = []
+        unknown = [pair.key for pair in self._pairs if pair.status in ("unreadable", "unchecked")]
         if self._comparison.metadata_only:
             phrases.append("the values of tensors and objects")
-        elif unknown := [p.key for p in self._pairs if p.status in ("unreadable", "unchecked")]:
+        elif unknown:
             phrases.append(f"the values of {some(unknown, 3)}")
         side_files: set[str] = set()
         for reader in self._readers:
             side_files.update(name for name in reader.side_files() if name[0] != ".")
-            if lost := [reader.store.join(name) for name in reader.index.unreadable_files]:
+            lost = [reader.store.join(name) for name in reader.index.unreadable_files]
+            if lost:
                 phrases.append(f"any keys that only {some(lost, 3)} would list")
-        return (*phrases, *([f"the side files {some(sorted(side_files))}"] if side_files else []))
+        if side_files:
+            phrases.append(f"the side files {some(sorted(side_files))}")
+        return tuple(phrases)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain data."""
@@ -127,6 +131,7 @@ class Diff(Paged):
 
     @cached_property
     def _matches(self) -> dict[str, str]:
+        """For keys that are only in a, the key only in b that each seems to have become."""
         if not self._counts.keys() >= {"removed", "added"}:
             return {}
         a = {p.key: p.a.shape if p.a else None for p in self._pairs if p.status != "added"}
@@ -138,6 +143,7 @@ class Diff(Paged):
         return [pair for pair in self._pairs if pair.delta and pair.key in weights]
 
     def _key_row(self, pair: Pair) -> tuple[Any, ...]:
+        """In the order of `_KEYS`."""
         delta, sides = pair.delta, (pair.a, pair.b)
         sizes = (delta.max_abs, delta.relative_l2, delta.cosine) if delta else (math.nan,) * 3
         return (
@@ -172,14 +178,16 @@ class Diff(Paged):
         keys, shards, weights = self.keys, self.shards, self._weights()
         changed = [pair.key for pair in weights if pair.status != "equal"]
         lines = [(name, r.label) for name, r in zip("ab", self._readers, strict=True)]
-        if any(tolerance := self._comparison.tolerance):
+        tolerance = self._comparison.tolerance
+        if any(tolerance):
             lines.append(("tolerance", "rtol {:g}, atol {:g}".format(*tolerance)))
         if weights and "different" in self._counts:
             lines.append(
                 ("model", f"{len(changed):,} of {counted(len(weights), 'tensor')} changed")
             )
-        if relaid := int(keys["layout_changed"].sum()):
-            lines.append(("layout", f"differs for {counted(relaid, 'tensor')}"))
+        resharded = int(keys["layout_changed"].sum())
+        if resharded:
+            lines.append(("layout", f"differs for {counted(resharded, 'tensor')}"))
         parts: list[Table | Note] = [*_notes(keys), *self._rename_notes(), *self._stale_notes()]
         parts += [*self._largest_changes(keys), *_tables(keys)]
         if len(shards):
@@ -189,7 +197,8 @@ class Diff(Paged):
                 ["is_weight", "max_abs"], ascending=False, kind="stable"
             )
             parts.append(Table.of("Shards that differ", worst_first[columns], 10, folded=True))
-        if not_checked := self.not_checked:
+        not_checked = self.not_checked
+        if not_checked:
             parts.append(Note("Not checked", "; ".join(not_checked) + "."))
         return Page(*self._verdict(), lines, parts)
 
@@ -213,7 +222,7 @@ class Diff(Paged):
 
     def _rename_notes(self) -> Iterator[Note]:
         if self._matches:
-            told = [
+            examples = [
                 f"{one.change}, as in {one.saved} → {one.target}" for one in rules(self._matches)
             ]
             text = (
@@ -221,7 +230,7 @@ class Diff(Paged):
                 "a seem to be in b under other names. Their values were not compared: to do so, "
                 "pass this result's `suggested_rename` as `rename`."
             )
-            yield Note("rename", text, "info", told[:_MAX_NOTES])
+            yield Note("rename", text, "info", examples[:_MAX_NOTES])
 
     def _largest_changes(self, keys: DataFrame) -> Iterator[Table]:
         """Of each role, or else moments, which change the most, would fill the table."""
@@ -230,9 +239,11 @@ class Diff(Paged):
             roles = rows["key"].map(tensor_roles(self._comparison.b.index))
             rows = rows.assign(role=roles, is_many=rows["shape_b"].map(math.prod) > 1)
             rows = rows.sort_values(["is_many", "rel_l2"], ascending=False, kind="stable")
-            tops = (rows.index[rows["role"] == role][:n] for role, n in _ROWS_BY_ROLE.items())
+            shown: list[Any] = []
+            for role, count in _ROWS_BY_ROLE.items():
+                shown.extend(rows.index[rows["role"] == role][:count])
             columns = ["key", "role", "max_abs", "rel_l2", "cosine", "differing", "first_index"]
-            table = Table.of("Values", rows.loc[[row for top in tops for row in top], columns])
+            table = Table.of("Values", rows.loc[shown, columns])
             yield replace(table, omitted=len(rows) - len(table.rows))
 
     def _stale_notes(self) -> Iterator[Note]:

@@ -35,8 +35,9 @@ PIECE = 2**19
 _DOT_LENGTH = {4: 512, 8: 8192}
 _LEAST_QUICK = 2**14
 
-_NATIVE = {"float16", "float32", "float64", "complex64", "complex128"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+_NATIVE = {
+    *("float16", "float32", "float64", "complex64", "complex128"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 }
 # name: (mantissa bits, exponent bias, the codes that are NaN)
 _FLOAT8 = {
@@ -81,6 +82,7 @@ def decode(raw: Raw, dtype: str) -> Numbers:
 
 @cache
 def _table(dtype: str) -> Numbers:
+    """The float32 value of each bit pattern of a narrow float."""
     codes = np.arange(2**16 if dtype == "float16" else 2**8)
     if dtype in ("float16", "float8_e5m2"):
         halves = (codes if dtype == "float16" else codes << 8).astype(np.uint16).view(np.float16)
@@ -90,7 +92,8 @@ def _table(dtype: str) -> Numbers:
         return np.append(np.ldexp(1.0, codes[:-1] - 127), np.nan).astype(np.float32)
     bits, bias, nans = _FLOAT8[dtype]
     exponent, mantissa = (codes & 0x7F) >> bits, codes % 2**bits
-    sizes = np.ldexp(mantissa / 2**bits + (exponent > 0), np.maximum(exponent, 1) - bias)
+    leading_one = np.where(exponent > 0, 1, 0)  # which denormals lack
+    sizes = np.ldexp(mantissa / 2**bits + leading_one, np.maximum(exponent, 1) - bias)
     values = np.where(codes & 0x80, -sizes, sizes)
     values[nans] = np.nan
     return np.asarray(values, np.float32)

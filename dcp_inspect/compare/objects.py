@@ -1,4 +1,7 @@
-"""Compare the items that are no tensors, by their structure and not by their pickles."""
+"""Compare the items that are no tensors, by their structure and not by their pickles.
+
+`diff` runs `compare_objects` in a scan. `differences` compares two values that are decoded already.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import reprlib
 import sys
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +18,7 @@ import numpy as np
 from dcp_inspect.compare import numbers
 from dcp_inspect.compare.delta import NO_DELTA, Tolerance, compare_numbers, compare_piece
 from dcp_inspect.compare.tensors import in_turns
+from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.storage.store import BLOCK_BYTES
@@ -51,17 +56,24 @@ def compare_objects(unit: Unit[StoredObject, Tolerance], reading: Reading) -> st
 
 
 def _change(a: StoredObject, b: StoredObject, tolerance: Tolerance, reading: Reading) -> str | None:
-    one, other = a.verified_bytes(reading), b.verified_bytes(reading)
-    blocks = ((at, min(BLOCK_BYTES, one.length - at)) for at in range(0, one.length, BLOCK_BYTES))
-    if one.length == other.length and all(
-        bytes(one.read(*block)) == bytes(other.read(*block)) for block in blocks
-    ):
+    if _same_bytes(a.verified_bytes(reading), b.verified_bytes(reading)):
         return None
-    del one, other  # they may be decompressed copies
     changes = differences(a.value(reading), b.value(reading), tolerance)
-    shown = [change for _, change in zip(range(_SHOWN), changes, strict=False)]
+    shown = list(islice(changes, _SHOWN))
     rest = sum(1 for _ in changes)
-    return "; ".join(shown + ([f"and {rest:,} more"] if rest else [])) or None
+    if rest:
+        shown.append(f"and {rest:,} more")
+    return "; ".join(shown) or None
+
+
+def _same_bytes(a: ItemBytes, b: ItemBytes) -> bool:
+    if a.length != b.length:
+        return False
+    for start in range(0, a.length, BLOCK_BYTES):
+        length = min(BLOCK_BYTES, a.length - start)
+        if bytes(a.read(start, length)) != bytes(b.read(start, length)):
+            return False
+    return True
 
 
 def differences(a: Any, b: Any, tolerance: Tolerance) -> Iterator[str]:
@@ -73,10 +85,13 @@ def differences(a: Any, b: Any, tolerance: Tolerance) -> Iterator[str]:
         path, a, b = pending.pop()
         if (id(a), id(b)) in seen:
             continue
-        if (children := _children(a, b)) is not None:
+        children = _children(a, b)
+        if children is not None:
             seen[id(a), id(b)] = a, b
             pending += [(path + step, x, y) for step, x, y in reversed(children) if x is not y]
-        elif change := _leaf_change(a, b, tolerance):
+            continue
+        change = _leaf_change(a, b, tolerance)
+        if change:
             yield printable(f"{path}: {change}" if path else change, 300)
 
 
@@ -142,7 +157,7 @@ def _as_array(value: Any) -> _FlatArray | None:
 
 
 def _array_change(a: _FlatArray, b: _FlatArray, tolerance: Tolerance) -> str | None:
-    if a[:2] != b[:2]:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"{_described(None, a)} → {_described(None, b)}"
     total = NO_DELTA
     for at in range(0, len(a.flat), numbers.PIECE):

@@ -1,4 +1,7 @@
-"""Pair the keys of two checkpoints, and give each pair a status."""
+"""Pair the keys of two checkpoints, and give each pair a status.
+
+`diff` and the viewer make a `Comparison`, and `run` it. What the metadata can settle comes first.
+"""
 
 from __future__ import annotations
 
@@ -75,6 +78,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Two open checkpoints, and the options of `diff`."""
+
     a: Reader
     b: Reader
     tolerance: Tolerance = Tolerance()  # noqa: RUF009
@@ -111,15 +116,16 @@ class Comparison:
 
     def _pairs(self, keys: Keys, rename: Rename) -> list[Pair]:
         a, b = self.a.index, self.b.index
-        in_a, in_b = ([*index.keys, *index.lost_keys] for index in (a, b))
+        in_a, in_b = [*a.keys, *a.lost_keys], [*b.keys, *b.lost_keys]
         old_names = {new: old for old, new in renamed(in_a, rename, set(in_a)).items()}
         chosen = set(select(list(dict.fromkeys([*old_names, *in_b, *in_a])), keys))
-        found = ((key, old_names.get(key)) for key in dict.fromkeys([*old_names, *in_b]))
-        return [
-            Pair(key, old, None if old is None else a.tensors.get(old), b.tensors.get(key))
-            for key, old in found
-            if key in chosen or old in chosen
-        ]
+        pairs = []
+        for key in dict.fromkeys([*old_names, *in_b]):
+            old = old_names.get(key)
+            if key in chosen or old in chosen:
+                tensor_a = None if old is None else a.tensors.get(old)
+                pairs.append(Pair(key, old, tensor_a, b.tensors.get(key)))
+        return pairs
 
     def _agree_in_form(self, pair: Pair) -> bool:
         """Settle what the metadata can. True if the values are left to compare."""
@@ -169,13 +175,15 @@ class Comparison:
                 pair.status = "different"
 
     def _complete_norms(self, same: list[Unit[Source, Cell]], pairs: dict[str, Pair]) -> None:
+        """Cells of the same bytes were not measured. They count if the rest differs."""
         units = [one for one in same if (pairs[one.detail.key].delta or NO_DELTA).max_abs > 0]
         total = sum(unit.nbytes for unit in units)
         with scan(equal_part, units, "Measuring", total, self.executor) as answers:
             for unit, part in answers:
+                pair = pairs[unit.detail.key]
                 if isinstance(part, CheckpointError):
-                    pairs[unit.detail.key].fail(part)
-                elif (pair := pairs[unit.detail.key]).delta is not None:
+                    pair.fail(part)
+                elif pair.delta is not None:
                     pair.delta = pair.delta.plus(part)
 
     def _cells(self, pairs: list[Pair]) -> Iterator[Unit[Source, Cell]]:
@@ -211,15 +219,16 @@ class Comparison:
                 if isinstance(found, CheckpointError):
                     pair.fail(found)
                 else:
-                    pair.status, pair.detail = "different" if found else "equal", found
+                    pair.status = "different" if found else "equal"
+                    pair.detail = found
 
     def _note_dtype(self, pair: Pair) -> None:
         if not pair.a or not pair.b or pair.a.dtype == pair.b.dtype:
             return
-        told = {"equal": "; the values match", "unchecked": "; the values were not compared"}
-        change = f"{pair.a.dtype} → {pair.b.dtype}{told.get(pair.status, '')}."
+        remarks = {"equal": "; the values match", "unchecked": "; the values were not compared"}
+        change = f"{pair.a.dtype} → {pair.b.dtype}{remarks.get(pair.status, '')}."
         pair.detail = f"{change} {pair.detail}" if pair.detail else change
-        if self.check_dtype and pair.status in told:
+        if self.check_dtype and pair.status in remarks:
             pair.status = "dtype"
 
 
@@ -227,7 +236,8 @@ def _require_known(reader: Reader, key: str | None) -> None:
     """A key that seems absent, or smaller, may be so only because a part of the index is lost."""
     index = reader.index
     if key is None:
-        for name, cause in index.unreadable_files.items():
+        if index.unreadable_files:
+            name, cause = next(iter(index.unreadable_files.items()))
             raise DamageError(f"It may be in {quoted(name)}. {cause}", cause.code)
     elif key in reader.index_for(key, None).tensors and index.unreadable_files:
-        reader.source(key)
+        reader.source(key)  # which raises if a lost file may have held its end

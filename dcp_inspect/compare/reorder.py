@@ -1,7 +1,8 @@
 """Find out whether one tensor is another with its blocks reordered along a dimension.
 
 Each slice along each dimension gets a 64-bit fingerprint. It is a sum over the slice's elements,
-so it can be taken chunk by chunk, whatever the layout.
+so it can be taken chunk by chunk, whatever the layout. `diff` calls `find_reordering` for a tensor
+that differs but keeps its norm.
 """
 
 from __future__ import annotations
@@ -62,13 +63,13 @@ def find_reordering(unit: Unit[Source, str], reading: Reading) -> Reordering | N
 
 
 def _fingerprints(source: Source, key: str, dims: list[int], reading: Reading) -> dict[int, Hashes]:
-    prints = {dim: np.zeros(source.shape[dim], np.uint64) for dim in dims}
+    fingerprints = {dim: np.zeros(source.shape[dim], np.uint64) for dim in dims}
     for box, raw in numbers.pieces(source.alternatives(reading)[0], key, reading):
         hashes = _value_hashes(raw, source.dtype)
-        for dim, totals in prints.items():
+        for dim, totals in fingerprints.items():
             start = box[0][dim]
             totals[start : start + box[1][dim]] += _slice_sums(hashes, box, dim)
-    return prints
+    return fingerprints
 
 
 def _value_hashes(raw: Raw, dtype: str) -> Hashes:
@@ -131,6 +132,7 @@ def _runs(a: Hashes, b: Hashes) -> list[tuple[int, int]] | None:
 
 
 def _run_length(a: Hashes, free: NDArray[np.bool_], b: Hashes) -> int:
+    """How many slices agree from the start. The window grows, so that a short run costs little."""
     most, window = min(len(a), len(b)), 64
     while True:
         end = min(most, window)
@@ -145,7 +147,7 @@ def _run_length(a: Hashes, free: NDArray[np.bool_], b: Hashes) -> int:
 def _blocks(dim: int, runs: list[tuple[int, int]] | None) -> Reordering:
     if runs is None:
         return Reordering(dim, None, None)
-    number = {run: place for place, run in enumerate(sorted(runs))}
-    return Reordering(
-        dim, tuple(length for _, length in number), tuple(map(number.__getitem__, runs))
-    )
+    blocks_of_a = sorted(runs)
+    numbers_in_a = {run: number for number, run in enumerate(blocks_of_a)}
+    sizes = tuple(length for _, length in blocks_of_a)
+    return Reordering(dim, sizes, tuple(numbers_in_a[run] for run in runs))

@@ -1,4 +1,7 @@
-"""The statistics of a checkpoint's tensors or shards, as frames and as a page."""
+"""The statistics of a checkpoint's tensors or shards, as frames and as a page.
+
+`Checkpoint.stats` calls `stats`, and the command line `review`. The verdicts are survey.py's.
+"""
 
 from __future__ import annotations
 
@@ -95,7 +98,8 @@ def review(reader: Reader, keys: Keys, by: Literal["tensor", "shard"]) -> Review
     damage = [str(error) for error in index.unreadable_files.values()]
 
     def judged(one: Surveyed) -> tuple[Any, ...]:
-        shards.extend(shard_rows(one) if by == "shard" else ())
+        if by == "shard":
+            shards.extend(shard_rows(one))
         if any(verdict.status in FAULTS for verdict in (one.whole, *one.shards)):
             faults.append(one.key)
         if one.whole.status != "damaged":
@@ -115,14 +119,20 @@ def _page(
     counts = tensors["status"].value_counts()
     odd = [status for status in WORST_FIRST if status in counts and status not in _ORDINARY]
     listed = ", ".join(f"{counts[status]:,} {status}" for status in odd)
-    verdict = "FAULTS" if not ok else "OK" if "unsupported" not in odd else "OK, as far as read"
+    tone: Tone
+    if not ok:
+        verdict, tone = "FAULTS", "error"
+    elif "unsupported" in odd:
+        verdict, tone = "OK, as far as read", "warning"
+    else:
+        verdict, tone = "OK", "warning" if odd else "good"
     headline = f"{verdict}: {counted(len(tensors), 'tensor')} of {label}"
     notes = [Note("damaged", text, "error") for text in damage[:_MAX_NOTES]]
-    notes += [note for status in odd for note in _notes(status, tensors)]
+    for status in odd:
+        notes.extend(_notes(status, tensors))
     place = ["rank", "offsets", "sizes"] if "replica" in rows.columns else []
     table = Table.of("", rows[["key", *place, "status", *NUMBERS]], len(rows))
     meaning = Note("Numbers", "min, max, mean, std and norm leave out NaN and Inf.")
-    tone: Tone = "error" if not ok else "warning" if odd else "good"
     return Page(headline + (f" ({listed})" if listed else ""), tone, (), [*notes, table, meaning])
 
 
@@ -131,12 +141,12 @@ def _notes(status: str, tensors: pd.DataFrame) -> Iterator[Note]:
     tone: Tone = "error" if status in FAULTS else "warning"
     head = rows.head(_MAX_NOTES).astype(object)
     for row in head.where(head.notna(), None).to_dict("records"):
-        yield Note(status, _told(status, row), tone)
+        yield Note(status, _explained(status, row), tone)
     if len(rows) > _MAX_NOTES:
         yield Note(status, f"{len(rows) - _MAX_NOTES:,} more are listed below.", tone)
 
 
-def _told(status: str, row: Mapping[Any, Any]) -> str:
+def _explained(status: str, row: Mapping[Any, Any]) -> str:
     if row["first_bad"] is None:
         return f"{quoted(row['key'])}: {row['detail']}"
     writer = quoted(row["file"]) + ("" if row["rank"] is None else f" (rank {row['rank']})")

@@ -1,4 +1,7 @@
-"""Read every shard of some tensors once, and give each shard and each tensor a verdict."""
+"""Read every shard of some tensors once, and give each shard and each tensor a verdict.
+
+`stats`, `scan` and the viewer call `survey`. docs/values.md says what each status means.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
@@ -42,6 +45,7 @@ Health = Literal[
 ]
 WORST_FIRST: tuple[Health, ...] = get_args(Health)
 FAULTS = WORST_FIRST[:3]
+# A shard ends in a telling run of zeros if that is long, and follows dense values.
 _LEAST_TAIL, _LEAST_HEAD = 64, 16
 _PADDING = "Uninitialised padding between parameters, which is not counted."
 Kept = TypeVar("Kept")
@@ -80,25 +84,38 @@ def survey(
     """What `keep` makes of each tensor. The verdicts of a million shards are too many to hold."""
     tensors = reader.index.tensors
     stored = [tensors[key] for key in keys if key in tensors]
-    units = (unit for tensor in stored for unit in _units(reader, tensor))
-    total = sum(
-        int(tensor.chunks.numel.sum()) * item_size(tensor.dtype)
-        + tensor.nbytes * _has_copies(tensor)
-        for tensor in stored
-    )
+    units = chain.from_iterable(_units(reader, tensor) for tensor in stored)
+    total = sum(map(_bytes_to_read, stored))
     kept, padding = [], Padding(reader.index)
     with scan(_read, units, "Statistics", total, executor) as answers:
         for key in keys:
-            found = islice(answers, len(tensors[key].chunks) if key in tensors else 0)
-            shards = [shard_verdict(unit.detail, one) for unit, one in found]
-            for at in padding.chunks(tensors[key]) if shards else ():
-                if shards[at].tally:
-                    shards[at] = Verdict("padding", Tally(), shards[at].item, detail=_PADDING)
-            shards = [_with_zero_tail(shard, tensors[key]) for shard in _with_zero_shards(shards)]
-            differing = next(answers)[1] if key in tensors and _has_copies(tensors[key]) else ()
+            shards: list[Verdict] = []
+            differing: Any = ()
+            if key in tensors:  # and not lost. Its answers come in the order of `_units`
+                tensor = tensors[key]
+                for unit, tally in islice(answers, len(tensor.chunks)):
+                    shards.append(shard_verdict(unit.detail, tally))
+                shards = _in_context(shards, tensor, padding)
+                if _has_copies(tensor):
+                    _, differing = next(answers)
             whole = _tensor_verdict(reader, key, shards, differing)
             kept.append(keep(Surveyed(key, whole, shards)))
     return kept
+
+
+def _bytes_to_read(tensor: TensorEntry) -> int:
+    stored = int(tensor.chunks.numel.sum()) * item_size(tensor.dtype)
+    return stored + tensor.nbytes if _has_copies(tensor) else stored
+
+
+def _in_context(shards: list[Verdict], tensor: TensorEntry, padding: Padding) -> list[Verdict]:
+    """Add what only the whole tensor tells about its shards."""
+    if not shards:
+        return shards
+    for at in padding.chunks(tensor):
+        if shards[at].tally:
+            shards[at] = Verdict("padding", Tally(), shards[at].item, detail=_PADDING)
+    return [_with_zero_tail(shard, tensor) for shard in _with_zero_shards(shards)]
 
 
 def _has_copies(tensor: TensorEntry) -> bool:
@@ -118,7 +135,9 @@ def _units(reader: Reader, tensor: TensorEntry) -> Iterator[Unit[Source, Any]]:
 
 
 def _read(unit: Unit[Source, Any], reading: Reading) -> Any:
-    if not isinstance(item := unit.detail, Item):
+    """A shard's tally or, for the unit that asks about copies, the boxes where those differ."""
+    item = unit.detail
+    if not isinstance(item, Item):
         parts = zip(unit.inputs, unit.detail, strict=True)
         return {box for part, box in parts if len(part.alternatives(reading)) > 1}
     tally, (shard,) = Tally(), unit.inputs
@@ -143,12 +162,12 @@ def _with_zero_shards(shards: list[Verdict]) -> list[Verdict]:
     """Zeros are ordinary in a whole tensor, such as a new bias, but not in only some shards."""
     if not any(shard.tally and shard.tally.zeros < shard.tally.numel for shard in shards):
         return shards
-    return [
-        shard._replace(status="zero-shard", first_bad=shard.item.offsets)
-        if shard.status == "zero" and shard.item
-        else shard
-        for shard in shards
-    ]
+    judged = []
+    for shard in shards:
+        if shard.status == "zero" and shard.item:
+            shard = shard._replace(status="zero-shard", first_bad=shard.item.offsets)
+        judged.append(shard)
+    return judged
 
 
 def _with_zero_tail(shard: Verdict, tensor: TensorEntry) -> Verdict:
@@ -157,8 +176,10 @@ def _with_zero_tail(shard: Verdict, tensor: TensorEntry) -> Verdict:
     if shard.status != "ok" or not tally or not item or tally.last_zeros < _LEAST_TAIL:
         return shard
     tail, head = tally.last_zeros, tally.numel - tally.last_zeros
-    is_dense = head >= _LEAST_HEAD and 20 * (tally.zeros - tail) <= head
-    if not is_dense or (50 * tail < tensor.numel and 4 * tail < tally.numel):
+    zeros_in_head = tally.zeros - tail
+    is_dense = head >= _LEAST_HEAD and zeros_in_head <= head / 20
+    is_long = tail >= tensor.numel / 50 or tail >= tally.numel / 4
+    if not (is_dense and is_long):
         return shard
     first = moved(item.offsets, np.unravel_index(head, item.sizes))  # type: ignore[arg-type]
     detail = f"The shard's last {tail:,} of {tally.numel:,} values are zeros, unlike the others."
@@ -177,7 +198,8 @@ def _tensor_verdict(reader: Reader, key: str, shards: list[Verdict], differing: 
             by_box.setdefault((shard.item.offsets, shard.item.sizes), []).append(shard)
     differing = () if isinstance(differing, CheckpointError) else differing
     parts = [_counted_once(copies, box in differing) for box, copies in by_box.items()]
-    if unread := [part for part in parts if part.tally is None]:
+    unread = [part for part in parts if part.tally is None]
+    if unread:
         return min(unread, key=_severity)
     tally = reduce(Tally.plus, (part.tally for part in parts if part.tally), Tally())
     detail = next((part.detail for part in parts if part.detail), None)
@@ -196,8 +218,10 @@ def _counted_once(copies: list[Verdict], differ: bool) -> Verdict:
         return copies[0]
     worst = min(intact, key=_severity)
     if not differ or not worst.item:
-        told = (f"Another copy was used. {copy.detail}" for copy in copies if copy.tally is None)
-        return worst._replace(detail=next(told, None))
+        passed_over = (
+            f"Another copy was used. {copy.detail}" for copy in copies if copy.tally is None
+        )
+        return worst._replace(detail=next(passed_over, None))
     ranks = [copy.item.rank for copy in intact if copy.item and copy.item.rank is not None]
     detail = (
         f"The copies of {region(worst.item.offsets, worst.item.sizes)} from "

@@ -1,4 +1,7 @@
-"""The statistics of a part of a tensor, in a form that adds up exactly."""
+"""The statistics of a part of a tensor, in a form that adds up exactly.
+
+`stats`, `history` and the viewer call `tally_piece` on each piece, and add the results with `plus`.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +48,8 @@ class Moments(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """The moments of the finite values, with the counts and first positions of odd ones."""
+
     moments: Moments = Moments()
     nan: int = 0
     inf: int = 0
@@ -55,6 +60,9 @@ class Tally(NamedTuple):
     last_zeros: int = 0  # the run at the end, of floats whose parts are added in row-major order
 
     def plus(self, other: Tally) -> Tally:
+        last_zeros = other.last_zeros
+        if last_zeros == other.numel:  # then the run reaches back into this part
+            last_zeros += self.last_zeros
         return Tally(
             self.moments.plus(other.moments),
             self.nan + other.nan,
@@ -63,7 +71,7 @@ class Tally(NamedTuple):
             self.denormals + other.denormals,
             earliest(self.first_not_finite, other.first_not_finite),
             earliest(self.first_denormal, other.first_denormal),
-            other.last_zeros + self.last_zeros * (other.last_zeros == other.numel),
+            last_zeros,
         )
 
     @property
@@ -90,7 +98,8 @@ def tally_piece(raw: Raw, dtype: str, box: Box) -> Tally:
     zeros, denormal = _small_values(values, numbers.SMALLEST_NORMAL.get(dtype))
     denormals = 0 if denormal is None else int(np.count_nonzero(denormal))
     first_denormal = first(denormal) if denormal is not None and denormals else None
-    if (moments := _moments(values)) is not None:
+    moments = _moments(values)
+    if moments is not None:
         last_zeros = 0
         if zeros and values[-1] == 0 and raw.flags.c_contiguous and numbers.is_floating(dtype):
             last_zeros = zeros if zeros == len(values) else int((values != 0)[::-1].argmax())
@@ -111,7 +120,8 @@ def _small_values(values: Numbers, smallest_normal: float | None) -> tuple[int, 
         )
         return int(np.count_nonzero(values == 0)), real | imaginary
     small = np.abs(values) < smallest_normal
-    if not (count := int(np.count_nonzero(small))):
+    count = int(np.count_nonzero(small))
+    if not count:
         return 0, None
     zero = values == 0
     zeros = int(np.count_nonzero(zero))
@@ -137,13 +147,15 @@ def _moments(values: Numbers) -> Moments | None:
 
 def _quick_sums(values: Numbers) -> tuple[Fraction, Fraction] | None:
     """Only the squares are taken in float32. A mean is often what is left after cancelling."""
-    if (squares := numbers.quick_square(values)) is None:
+    squares = numbers.quick_square(values)
+    if squares is None:
         return None
     total, count = _total(values), len(values)
     if total * total < 0.25 * squares * count:
         return Fraction(total), Fraction(squares)
     centre = np.float32(total / count)  # or else the variance would drown in the rounding
-    if (spread := numbers.quick_square(values - centre)) is None:
+    spread = numbers.quick_square(values - centre)
+    if spread is None:
         return None
     exact = Fraction(float(centre))
     return Fraction(total), Fraction(spread) + exact * (2 * Fraction(total) - count * exact)
@@ -152,7 +164,8 @@ def _quick_sums(values: Numbers) -> tuple[Fraction, Fraction] | None:
 def _exact_sums(values: Numbers, largest: float) -> tuple[Fraction, Fraction]:
     wide, scale = numbers.rescaled(values.astype(np.float64, copy=False), largest)
     total, squares = _total(wide), numbers.dot(wide, wide)
-    if total * total > 0.99 * squares * len(wide):
+    is_nearly_constant = total * total > 0.99 * squares * len(wide)
+    if is_nearly_constant:
         sums = _sums_around(float(wide[0]), wide - wide[0])
     else:
         sums = Fraction(total), Fraction(squares)
@@ -169,6 +182,7 @@ def _sums_of_longs(values: Numbers) -> tuple[Fraction, Fraction]:
 
 
 def _sums_around(centre: float, deviations: Numbers) -> tuple[Fraction, Fraction]:
+    """The total and the sum of squares of `centre + deviations`."""
     exact, count = Fraction(centre), len(deviations)
     total = Fraction(_total(deviations))
     squares = Fraction(numbers.dot(deviations, deviations))

@@ -1,4 +1,8 @@
-"""Compare two tensor sources of one shape, cell by cell, whatever their layouts."""
+"""Compare two tensor sources of one shape, cell by cell, whatever their layouts.
+
+A cell is a box that no shard of either tensor reaches across, so each is a unit of work that reads
+nothing twice. `diff` runs `compare_cell` on them, and `scan` asks for `unchanged_tensors`.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ from dcp_inspect.values.scanning import Unit, cells, scan
 from dcp_inspect.values.source import Source, row_major_slabs
 
 Copy = TypeVar("Copy")
-_GLANCE = 1024
+_FIRST_FEW = 1024
 _LARGE_BYTES = 2**20
 
 
@@ -99,7 +103,8 @@ def _round(a: Source, b: Source, cell: Cell, reading: Reading) -> Round:
     for slab, raws in side_by_side(a, b, reading):
         # Rows against columns make a great many overlaps, which matter only if they differ.
         as_one = is_simple or (a.dtype == b.dtype and same_bytes(*raws))
-        for overlap, part in [(a.whole, slab)] if as_one else _overlaps(tilings, slab):
+        overlaps = [(a.whole, slab)] if as_one else _overlaps(tilings, slab)
+        for overlap, part in overlaps:
             for box, (left, right) in flat_pieces(slab, raws, part, cell.origin):
                 delta = compare_piece((left, right), (a.dtype, b.dtype), box, cell.tolerance)
                 by_overlap[overlap] = by_overlap.get(overlap, NO_DELTA).plus(delta)
@@ -129,7 +134,11 @@ def flat_pieces(
 
 def _overlaps(tilings: tuple[Boxes, Boxes], slab: Box) -> Iterator[tuple[Box, Box]]:
     """Each box that a shard of a shares with a shard of b, and its part of the slab."""
-    shared = intersect(*(boxes[clip(boxes, *slab)[0]] for boxes in tilings))[2]
+    in_slab = []
+    for boxes in tilings:
+        rows, _ = clip(boxes, *slab)
+        in_slab.append(boxes[rows])
+    _, _, shared = intersect(*in_slab)
     rows, parts = clip(shared, *slab)
     return zip(shared[rows], parts, strict=True)
 
@@ -174,9 +183,10 @@ def _is_unchanged(unit: Unit[Source, str], reading: Reading) -> bool:
     with numbers.arithmetic():
         for cell in cell_units(unit.detail, unit.inputs[0], unit.inputs[1]):
             a, b = cell.inputs
-            if (claim := a.claim(reading)) is None or claim != b.claim(reading):
+            claim = a.claim(reading)
+            if claim is None or claim != b.claim(reading):
                 # A weight that trains nearly always differs in its first few values.
-                glance = Selection.box(*next(slabs(*a.whole, _GLANCE)))
-                if not (is_same(a.sliced(glance), b.sliced(glance)) and is_same(a, b)):
+                first_few = Selection.box(*next(slabs(*a.whole, _FIRST_FEW)))
+                if not (is_same(a.sliced(first_few), b.sliced(first_few)) and is_same(a, b)):
                     return False
     return True
