@@ -31,7 +31,7 @@ from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.wording import byte_size, quoted, region, some
 
 # An archive's description is at its start and its directory at its end.
-_EDGE_BYTES = 1024
+EDGE_BYTES = 1024
 
 
 class ItemBytes:
@@ -68,13 +68,13 @@ class ItemBytes:
 
     def read_near_edge(self, start: int, length: int) -> bytes:
         """Like `read`, but both ends of the item are fetched together and kept."""
-        if self.held is None and self.length <= 2 * _EDGE_BYTES:
+        if self.held is None and self.length <= 2 * EDGE_BYTES:
             self.hold()
         elif self.held is None:
-            tail = self.length - _EDGE_BYTES
-            self._edges = self._edges or self.read_ranges([(0, _EDGE_BYTES), (tail, _EDGE_BYTES)])
+            tail = self.length - EDGE_BYTES
+            self._edges = self._edges or self.read_ranges([(0, EDGE_BYTES), (tail, EDGE_BYTES)])
             for at, edge in zip((0, tail), self._edges, strict=True):
-                if at <= start and start + length <= at + _EDGE_BYTES:
+                if at <= start and start + length <= at + EDGE_BYTES:
                     return bytes(edge[start - at : start - at + length])
         return bytes(self.read(start, length))
 

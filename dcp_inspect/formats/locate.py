@@ -53,26 +53,29 @@ def checkpoints_below(
     visited = 0
     seen: set[str] = set()
     for _ in range(limits.SEARCH_DEPTH):
-        below = []
+        visited += sum(len(entries.folders) for _, entries, _ in level)
+        if visited > limits.SEARCH_FOLDERS:
+            raise UnsupportedError(
+                f"The search below {store.quoted()} stopped at the limit of "
+                f"{limits.SEARCH_FOLDERS:,} folders. Give a folder nearer the checkpoints."
+            )
+        children = []
         for folder, entries, around in level:
             for name in sorted(entries.folders, key=names.natural_order):
-                visited += 1
-                if visited > limits.SEARCH_FOLDERS:
-                    raise UnsupportedError(
-                        f"The search below {store.quoted()} stopped at the limit of "
-                        f"{limits.SEARCH_FOLDERS:,} folders. Give a folder nearer the checkpoints."
-                    )
                 child = folder.child(name)
-                if name.startswith((".", "__MACOSX")) or _is_alias(child, store, seen):
-                    continue
-                if (found := _list_if_allowed(child)) is None:
-                    continue
-                if not (loose_entries(found.files) if loose else is_checkpoint(found.files)):
-                    below.append((child, found, around))
-                elif not _belongs_to_parent(name, found, around):
-                    yield child, found
-                    below += [(child, found, found)] if nested else []
-        level = below
+                if not name.startswith((".", "__MACOSX")) and not _is_alias(child, store, seen):
+                    children.append((name, child, around))
+        listings = store.map(_list_if_allowed, [child for _, child, _ in children])
+        level = []
+        for (name, child, around), found in zip(children, listings, strict=True):
+            if found is None:
+                continue
+            if not (loose_entries(found.files) if loose else is_checkpoint(found.files)):
+                level.append((child, found, around))
+            elif not _belongs_to_parent(name, found, around):
+                yield child, found
+                if nested:
+                    level.append((child, found, found))
 
 
 def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:

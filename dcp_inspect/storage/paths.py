@@ -29,7 +29,7 @@ def store_at(path: PathLike, storage_options: Mapping[str, Any] | None = None) -
         typed = typed.removeprefix("file://").removeprefix("localhost")
         typed = typed if os.path.lexists(typed) else unquote(typed)
     elif "://" in typed:
-        from dcp_inspect.storage.remote_store import connect
+        from dcp_inspect.storage.urls import connect
 
         return connect(typed, storage_options or {})
     expanded = typed if os.path.lexists(typed) else os.path.expanduser(os.path.expandvars(typed))

@@ -15,7 +15,7 @@ from io import BufferedReader, FileIO
 from typing import ClassVar, NamedTuple, TypeVar
 
 from dcp_inspect.errors import DamageError, MissingFileError, StorageError
-from dcp_inspect.tasks import stop_if_abandoned
+from dcp_inspect.tasks import at_the_same_time, stop_if_abandoned
 from dcp_inspect.wording import quoted
 
 BLOCK_BYTES = 16 * 2**20
@@ -27,6 +27,7 @@ BLOCKS_PER_SLAB = 4
 Range = tuple[int, int]
 """(start, length)"""
 T = TypeVar("T")
+Answer = TypeVar("Answer")
 
 # A file that has gone, or a link that dangles or loops.
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -65,6 +66,17 @@ class Store(ABC):
     def location(self) -> str:
         """What opens this folder again, from any working directory."""
         return self.label
+
+    @property
+    def reads_concurrently(self) -> bool:
+        """Whether requests mostly wait for a network, so that many should be made at once."""
+        return False
+
+    def map(self, request: Callable[[T], Answer], things: Iterable[T]) -> Iterator[Answer]:
+        """As the built-in `map`, for small requests. Remote storage gets many at the same time."""
+        if self.reads_concurrently:
+            return at_the_same_time(request, things)
+        return map(request, things)
 
     @abstractmethod
     def list(self) -> Listing | None:
@@ -247,10 +259,32 @@ def with_subfolders(
 ) -> dict[str, FileInfo]:
     """Add the files of the subfolders that `names` lead into, as some writers use them."""
     files = dict(listing)
-    for folder in {name.rpartition("/")[0] for name in names if "/" in name and stays_inside(name)}:
-        if below := store.child(folder).list():
+    folders = {name.rpartition("/")[0] for name in names if "/" in name and stays_inside(name)}
+    listings = store.map(lambda folder: store.child(folder).list(), folders)
+    for folder, below in zip(folders, listings, strict=True):
+        if below is not None:
             files |= {f"{folder}/{name}": info for name, info in below.files.items()}
     return files
+
+
+def joined_ranges(ranges: Iterable[Range], gap_bytes: int) -> list[tuple[Range, list[Range]]]:
+    """Neighbouring ranges as one read each, with the ranges that it covers.
+
+    A gap is read through only if it is no larger than `gap_bytes`, or than the range after it.
+    """
+    groups: list[list[Range]] = []
+    ends: list[int] = []
+    for start, length in sorted(ranges):
+        if not groups or start - ends[-1] > min(length, gap_bytes):
+            groups.append([])
+            ends.append(start)
+        groups[-1].append((start, length))
+        ends[-1] = max(ends[-1], start + length)
+    joined = []
+    for members, end in zip(groups, ends, strict=True):
+        start = members[0][0]
+        joined.append(((start, end - start), members))
+    return joined
 
 
 def stays_inside(name: str) -> bool:

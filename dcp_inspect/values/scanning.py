@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, pairwise, product
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -20,9 +21,12 @@ from dcp_inspect.geometry.boxes import Box, Boxes
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.checksums import PartialCrc, Span, span_crcs
+from dcp_inspect.storage.read_ahead import ExpectedRead, run_reading_tasks
 from dcp_inspect.storage.snapshot import Watched, require_unchanged, unchanged
 from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, files_kept_open
-from dcp_inspect.tasks import batched_by_weight, run_tasks
+from dcp_inspect.tasks import batched_by_weight
+from dcp_inspect.values.expected_reads import all_of, edges_of, reads_of_source
+from dcp_inspect.values.prefetch import is_small
 from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem, VerifiedItems
 from dcp_inspect.values.source import Source
 
@@ -67,18 +71,38 @@ class _Batch:
     verified: VerifiedItems | None
 
     def run(self) -> list[tuple[Any, list[OpenChecksum]]]:
-        # Slices of items are not worth the whole items, unless those have to be verified.
-        stored_bytes = sum(stored.item.file_length for stored in self.items)
-        ahead = self.items
-        if stored_bytes >= 2 * self.nbytes + 2048 * len(self.units):
-            verified = self.verified or ()
-            ahead = [stored for stored in ahead if self.verify and stored not in verified]
         with files_kept_open():
-            reading = Reading(ahead, self.verify, self.scratch, self.verified)
+            reading = Reading(self._worth_reading_whole(), self.verify, self.scratch, self.verified)
             try:
                 return [self._answer(unit, reading) for unit in self.units]
             finally:
                 reading.end_unit()
+
+    def expected_reads(self) -> Iterator[ExpectedRead]:
+        """What `run` will ask of remote storage."""
+        snapshots = {stored.snapshot for stored in self.items}
+        if not any(snapshot.store.reads_concurrently for snapshot in snapshots):
+            return
+        for stored in self._worth_reading_whole():
+            if is_small(stored.item):
+                yield from all_of(stored)
+        for unit in self.units:
+            for readable in unit.inputs:
+                if isinstance(readable, Source):
+                    yield from reads_of_source(readable, self._must_verify)
+                    continue
+                for stored in readable.stored_items():
+                    yield from all_of(stored) if readable.nbytes else edges_of(stored)
+
+    def _worth_reading_whole(self) -> list[StoredItem]:
+        """Slices of items are not worth the whole items, unless those have to be verified."""
+        stored_bytes = sum(stored.item.file_length for stored in self.items)
+        if stored_bytes < 2 * self.nbytes + 2048 * len(self.units):
+            return self.items
+        return [stored for stored in self.items if self._must_verify(stored)]
+
+    def _must_verify(self, stored: StoredItem) -> bool:
+        return self.verify and stored not in (self.verified or ())
 
     def _answer(self, unit: Unit[Any, Any], reading: Reading) -> tuple[Any, list[OpenChecksum]]:
         try:
@@ -130,12 +154,13 @@ def scan(
         pending = batches()
         first = next(pending, None)
         tasks = chain([first], pending) if first else ()
-        threads = executor or is_long or any(snapshot.store.is_remote for snapshot in watched)
-        answers = (
-            run_tasks(_Batch.run, tasks, lambda batch: batch.nbytes, executor, advance)
-            if threads
-            else (batch.run() for batch in tasks)
-        )
+        if executor or is_long or any(snapshot.store.is_remote for snapshot in watched):
+            weigh = attrgetter("nbytes")
+            answers = run_reading_tasks(
+                _Batch.run, tasks, weigh, _Batch.expected_reads, executor, advance
+            )
+        else:
+            answers = (batch.run() for batch in tasks)  # too little to start threads for
         waiting: list[tuple[Unit[Any, Any], Any, list[OpenChecksum]]] = []
         with closing(answers):
             for found in answers:

@@ -13,6 +13,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 KEY, SECRET = "dummy-access-key", "dummy-secret-value"
 
 
+def options_for(port, key=KEY, secret=SECRET):
+    return {
+        "key": key,
+        "secret": secret,
+        "endpoint_url": f"http://127.0.0.1:{port}",
+        "client_kwargs": {"region_name": "eu-west-1"},
+        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
+    }
+
+
 def free_ports(count):
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [held.getsockname()[1] for held in sockets]

@@ -14,16 +14,7 @@ import torch
 import dcp_inspect as di
 from tests import corpus
 from tests.scale import servers
-
-
-def options_for(port, key=servers.KEY, secret=servers.SECRET):
-    return {
-        "key": key,
-        "secret": secret,
-        "endpoint_url": f"http://127.0.0.1:{port}",
-        "client_kwargs": {"region_name": "eu-west-1"},
-        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
-    }
+from tests.scale.servers import options_for
 
 
 @pytest.fixture(scope="module", params=["moto", "seaweedfs"])

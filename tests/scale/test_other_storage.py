@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,6 +20,7 @@ from distributed import Client
 from fsspec.implementations.local import LocalFileSystem
 
 import dcp_inspect as di
+from dcp_inspect.storage import throttle
 from tests import corpus
 from tests.reading.crafting import edited_metadata
 
@@ -38,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         wanted = re.match(
             r"bytes=(\d+)-(\d+)", self.headers["Range"] or self.headers["x-ms-range"] or ""
         )
-        if status == 200 and wanted:
+        if status == 200 and wanted and self.server.serves_ranges:
             first, whole = int(wanted[1]), len(body)
             body = body[first : int(wanted[2]) + 1]
             headers["Content-Range"] = f"bytes {first}-{first + len(body) - 1}/{whole}"
@@ -61,6 +63,7 @@ def server(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     made = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     made.url, made.sent, made.daemon_threads = f"http://127.0.0.1:{made.server_port}", 0, True
+    made.serves_ranges = True
     threading.Thread(target=made.serve_forever, args=(0.02,), daemon=True).start()
     yield made
     made.shutdown()
@@ -117,7 +120,8 @@ def test_a_file_on_the_web_is_no_empty_folder(server, tmp_path):
 
 @pytest.mark.parametrize("status", [503, 429, 403, None])
 @pytest.mark.parametrize("only_ranges", [False, True])
-def test_no_status_is_damage(status, only_ranges, web, tmp_path):
+def test_no_status_is_damage(status, only_ranges, web, tmp_path, monkeypatch):
+    monkeypatch.setattr(throttle, "PATIENCE_SECONDS", 0)
     ckpt = di.open(f"{web.url}/ckpt")
     web.fault = lambda request: status if request.headers["Range"] or not only_ranges else 200
     jobs = [ckpt.state_dict, ckpt.stats, lambda: ckpt.check(deep=True)]
@@ -135,12 +139,35 @@ def test_a_file_that_is_really_gone_or_cut_is_damage(web):
     assert "damaged" in {*ckpt.stats().status}
 
 
+@pytest.mark.parametrize("status", [503, 429])
+def test_a_busy_server_is_asked_again(status, web):
+    asked = Counter()
+
+    def busy_four_times(request):
+        asked[request.command, request.headers["Range"]] += 1
+        return status if asked[request.command, request.headers["Range"]] <= 4 else 200
+
+    web.fault = busy_four_times
+    ckpt = di.open(f"{web.url}/ckpt")
+    assert ckpt.check(deep=True).ok
+    assert torch.equal(ckpt.read("rows"), EXPECTED)
+
+
+def test_a_server_without_ranges_is_named_and_its_cure_works(web):
+    web.files["__0_0.distcp"] += bytes(2**20)
+    web.serves_ranges = False
+    with pytest.raises(di.StorageError, match=r"does not serve byte ranges.*simplecache::"):
+        di.open(f"{web.url}/ckpt").read("rows")
+    assert web.sent < 2**20
+    assert torch.equal(di.open(f"simplecache::{web.url}/ckpt").read("rows"), EXPECTED)
+
+
 def test_on_dask_an_error_is_ours_and_a_retry_runs_again(web):
     ckpt = di.open(f"{web.url}/ckpt")
     options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp://"}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=1, processes=False, silence_logs=60, **options) as client:
-        web.fault = lambda request: 503 if request.headers["Range"] else 200
+        web.fault = lambda request: 500 if request.headers["Range"] else 200
         with pytest.raises(di.StorageError) as kept:
             ckpt.stats(executor=client.get_executor())
         web.fault = lambda _: 200
@@ -162,14 +189,18 @@ def test_a_range_on_the_hub_costs_its_size(server, tmp_path):
     # The client fixes its endpoint when it is imported, so it gets a process of its own.
     settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_XET": "1"}
     settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-    program = "import dcp_inspect as di; print(di.open('hf://me/m')['w'][::4, :4].tolist())"
+    program = (
+        "import dcp_inspect as di; "
+        "print(di.open('hf://me/m').get_slice('w', verify=False)[::4, :4].tolist())"
+    )
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings)
     assert json.loads(printed) == weights[::4, :4].tolist()
     assert server.sent < 20_000
 
 
-def test_azure_urls_open_again_and_its_times_are_read(server):
+def test_azure_urls_open_again_and_its_times_and_later_saves_are_seen(server):
     pytest.importorskip("adlfs")
+    tag = "0x1"
 
     def time(name):
         return f"Tue, 0{1 + name.startswith('__1')} Dec 2026 10:00:0{int(name[0] == '.')} GMT"
@@ -180,11 +211,11 @@ def test_azure_urls_open_again_and_its_times_are_read(server):
             name = url.path.removeprefix("/acct/models/run/step_1/")
             if name not in FILES:
                 return 404, b"", {"x-ms-error-code": "BlobNotFound"}
-            kind = {"x-ms-blob-type": "BlockBlob", "ETag": '"0x1"', "Last-Modified": time(name)}
+            kind = {"x-ms-blob-type": "BlockBlob", "ETag": f'"{tag}"', "Last-Modified": time(name)}
             return 200, FILES[name], kind
         blobs = "".join(
             f"<Blob><Name>run/step_1/{name}</Name><Properties><Last-Modified>{time(name)}"
-            f"</Last-Modified><Etag>0x1</Etag><Content-Length>{len(data)}</Content-Length>"
+            f"</Last-Modified><Etag>{tag}</Etag><Content-Length>{len(data)}</Content-Length>"
             "<BlobType>BlockBlob</BlobType></Properties></Blob>"
             for name, data in FILES.items()
         )
@@ -206,6 +237,9 @@ def test_azure_urls_open_again_and_its_times_are_read(server):
     assert ckpt.path == f"{run}/step_1"
     assert torch.equal(ckpt.read("rows"), EXPECTED)
     assert ckpt.check().findings.code.tolist() == ["overwrite-suspected"]
+    tag = "0x2"
+    with pytest.raises(di.ChangedError):
+        ckpt.read("step")
 
 
 def test_a_refusal_by_google_is_told_as_one(server, monkeypatch):
@@ -230,6 +264,44 @@ def test_a_path_in_an_archive_opens_again(url, tmp_path):
 def test_reading_through_a_cache(cache):
     ckpt = di.open(f"{cache}::file://{corpus.path('thread_count_2')}")
     assert torch.equal(ckpt.read("rows"), EXPECTED) and ckpt.check(deep=True).ok
+
+
+@pytest.mark.parametrize("cache", ["blockcache", "filecache", "simplecache"])
+@pytest.mark.parametrize("same_names", [False, True])
+def test_a_cache_keeps_files_until_they_are_saved_over(cache, same_names, web, tmp_path):
+    def opened_after_saving(value):
+        folder = corpus.save({"w": torch.full((4096,), value)}, tmp_path / f"save_{value}")
+        web.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        web.tag = str(value)
+        return di.open(f"{cache}::{web.url}/ckpt", storage_options=options)
+
+    options = {cache: {"cache_storage": str(tmp_path / "cache"), "same_names": same_names}}
+    first = opened_after_saving(1.0)
+    assert first.read("w").unique().tolist() == [1.0]
+    second = opened_after_saving(2.0)
+    assert second.read("w").unique().tolist() == [2.0]
+    with pytest.raises(di.ChangedError):
+        first.read("w")
+    # The copy is still used: it is read although the server now has other bytes of that version.
+    web.files = {name: bytes(len(data)) for name, data in web.files.items()}
+    again = di.open(f"{cache}::{web.url}/ckpt", storage_options=options)
+    assert again.read("w").unique().tolist() == [2.0]
+    assert len([*(tmp_path / "cache").glob("dcp_inspect/*/*")]) == len(web.files)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_a_save_over_an_archive_is_noticed(kind, cache, tmp_path):
+    def opened_after_saving(value):
+        corpus.save({"w": torch.full((4,), value)}, tmp_path / str(value) / "step")
+        archive = shutil.make_archive(tmp_path / "all", kind, tmp_path / str(value), "step")
+        return di.open(f"{kind}://step::{cache}file://{archive}")
+
+    first = opened_after_saving(1.0)
+    assert first.read("w").tolist() == [1.0] * 4
+    assert opened_after_saving(2.0).read("w").tolist() == [2.0] * 4
+    with pytest.raises(di.ChangedError):
+        first.read("w")
 
 
 @pytest.mark.parametrize("cache", ["filecache", "simplecache"])
