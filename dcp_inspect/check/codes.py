@@ -102,6 +102,15 @@ CODES = Codes(
             "it holds FSDP1's flat parameters (`LOCAL_STATE_DICT`), which only the same job can "
             "load",
         ),
+        "load-runs-code": Code(
+            "error",
+            "loading it with torch would call a function that runs commands or touches files "
+            "(deep, except in the metadata). A warning if the function is only stored",
+            "warning",
+        ),
+        "load-imports": Code(
+            "info", "the classes and functions from outside torch that a load would import (deep)"
+        ),
         "rank-local-save": Code(
             "warning",
             "saved with `use_collectives=False`, so any other layout loads with holes. "

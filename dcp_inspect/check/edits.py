@@ -1,9 +1,14 @@
-"""The check of a state dict that was opened as a checkpoint: that of what it was made from."""
+"""Check an edit: a state dict of lazy tensors that was opened as a checkpoint.
+
+An edit has no files. So `run` has this check each of its sources, the checkpoints that its tensors
+read from, and pass on the faults that concern it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -26,68 +31,94 @@ def examine_edit(
 ) -> Examination:
     """A fault of a source is an error here only if the edit reads what it damaged."""
     exam = Examination(reader)
-    users: dict[Reader, _Users] = {}
-    for key, origins in made_from.items():
-        for origin in origins:
-            users.setdefault(origin.reader, {}).setdefault(origin.key, []).append((key, origin))
-    all_sealed, harmless = True, []
-    for source, used in users.items():
+    sources = _users_by_source(made_from)
+    all_sealed = True
+    harmless: list[str] = []
+    for source, users in sources.items():
         source.require_unchanged()
-        own = examine(source)
-        lost = own.lost()
-        for fault in own.faults:
-            hit = _rows_hit(reader, own, fault, lost, used)
-            is_of_others = fault.key is not None and fault.key not in used
-            if hit or (fault.severity != "error" and fault.code not in _CURED and not is_of_others):
-                exam.add(_passed_on(fault, source, hit))
-            elif fault.severity == "error":
-                harmless.append(fault.code)
-        all_sealed &= "seal" in own.checked
-        exam.checked |= own.checked if len(users) == 1 else {}
-        exam.not_checked |= own.not_checked
-    if len(users) > 1:
-        exam.checked["sources"] = f"the {len(users)} checkpoints that it is made from"
-        exam.checked |= {"seal": "each of them against its seal"} if all_sealed else {}
+        source_exam = examine(source)
+        harmless += _pass_on_faults(exam, source_exam, source, users)
+        all_sealed &= "seal" in source_exam.checked
+        if len(sources) == 1:
+            exam.checked |= source_exam.checked
+        exam.not_checked |= source_exam.not_checked
+    if len(sources) > 1:
+        exam.checked["sources"] = f"the {len(sources)} checkpoints that it is made from"
+        if all_sealed:
+            exam.checked["seal"] = "each of them against its seal"
     if harmless:
         exam.not_checked["other-faults"] = (
             f"what it does not use of its sources, which have {counted(len(harmless), 'fault')} "
             f"there ({some(dict.fromkeys(harmless))})"
         )
-    if unlisted := [one.store.join(name) for one in users for name in one.index.unreadable_files]:
-        exam.not_checked["unlisted-keys"] = f"any keys that only {some(unlisted, 3)} would list"
+    unreadable: list[str] = []
+    for source in sources:
+        unreadable += map(source.store.join, source.index.unreadable_files)
+    if unreadable:
+        exam.not_checked["unlisted-keys"] = f"any keys that only {some(unreadable, 3)} would list"
     if not all(made_from.values()) or not made_from:
         exam.not_checked["in-memory"] = "the values that are in memory, which have no checksums"
     return exam
 
 
-def _rows_hit(reader: Reader, own: Examination, fault: Fault, lost: Mask, used: _Users) -> set[int]:
+def _users_by_source(made_from: Mapping[str, Sequence[Origin]]) -> dict[Reader, _Users]:
+    sources: dict[Reader, _Users] = {}
+    for key, origins in made_from.items():
+        for origin in origins:
+            users = sources.setdefault(origin.reader, {})
+            users.setdefault(origin.key, []).append((key, origin))
+    return sources
+
+
+def _pass_on_faults(
+    exam: Examination, source_exam: Examination, source: Reader, users: _Users
+) -> list[str]:
+    """Returns the codes of the source's errors that do not touch the edit."""
+    harmless = []
+    lost = source_exam.lost()
+    for fault in source_exam.faults:
+        hit = _rows_hit(exam, source_exam, fault, lost, users)
+        concerns_edit = fault.code not in _CURED and (fault.key is None or fault.key in users)
+        if hit or (fault.severity != "error" and concerns_edit):
+            exam.add(_passed_on(fault, source, hit))
+        elif fault.severity == "error":
+            harmless.append(fault.code)
+    return harmless
+
+
+def _rows_hit(
+    exam: Examination, source_exam: Examination, fault: Fault, lost: Mask, users: _Users
+) -> set[int]:
     """The edit's rows that read what this fault of a source has damaged."""
-    is_in_metadata = fault.severity == "error" and fault.file in own.index.metadata_files
-    if is_in_metadata and fault.file not in own.index.unreadable_files:
-        keys = {key for of_key in used.values() for key, _ in of_key}
-        return {row for key in keys for row in _rows(reader, key)}
-    casualties = [(own.casualty(row), lost[row]) for row in fault.rows.tolist()]
+    hit: set[int] = set()
+    index = source_exam.index
+    is_in_metadata = fault.severity == "error" and fault.file in index.metadata_files
+    if is_in_metadata and fault.file not in index.unreadable_files:
+        for key, _ in chain.from_iterable(users.values()):
+            hit.update(exam.rows_of(key).tolist())
+        return hit
+    casualties = [(source_exam.casualty(row), lost[row]) for row in fault.rows.tolist()]
     casualties += [(region, True) for region in fault.regions]
-    met: dict[str, list[Casualty]] = {}
+    by_user: dict[str, list[Casualty]] = {}
     for casualty, is_lost in casualties:
-        for key, origin in used.get(casualty.key, ()):
+        for key, origin in users.get(casualty.key, ()):
             # A rank's own copy counts where it was asked for, whatever other copies survive.
             if is_lost or (origin.rank is not None and origin.rank == casualty.rank):
-                met.setdefault(key, []).append(casualty)
-    return {row for key in met for row in _reading(reader, key, own.reader, met[key])}
+                by_user.setdefault(key, []).append(casualty)
+    for key, of_key in by_user.items():
+        hit.update(_rows_that_read(exam, key, source_exam.reader, of_key))
+    return hit
 
 
-def _rows(reader: Reader, key: str) -> Sequence[int]:
-    tensor = reader.index.tensors.get(key)
-    return range(len(reader.index.file))[tensor.rows] if tensor else reader.index.objects[key]
-
-
-def _reading(reader: Reader, key: str, source: Reader, casualties: list[Casualty]) -> Iterator[int]:
-    if key in reader.index.objects or any(one.offsets is None for one in casualties):
-        yield from _rows(reader, key)
+def _rows_that_read(
+    exam: Examination, key: str, source: Reader, casualties: list[Casualty]
+) -> Iterator[int]:
+    rows = exam.rows_of(key).tolist()
+    if key in exam.index.objects or any(casualty.offsets is None for casualty in casualties):
+        yield from rows
         return
-    places = {(source.store, one.key, one.offsets) for one in casualties}
-    for row, shard in zip(_rows(reader, key), reader.shards(key), strict=True):
+    places = {(source.store, casualty.key, casualty.offsets) for casualty in casualties}
+    for row, shard in zip(rows, exam.reader.shards(key), strict=True):
         read = ((s.snapshot.store, s.item.key, s.item.offsets) for s in shard.stored_items())
         if isinstance(shard, UnreadableSource) or not places.isdisjoint(read):
             yield row

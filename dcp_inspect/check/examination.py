@@ -1,4 +1,7 @@
-"""What one check has found so far: faults, the rows that they cost, and how to tell of them."""
+"""What one check has found so far: its faults, and the rows of the index that they cost.
+
+Each step in `run` adds to one `Examination`, which `diagnosis` then turns into findings.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Item
 from dcp_inspect.formats.names import writing_rank
+from dcp_inspect.formats.pickle.imports import NOTHING, Imports
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted, region
@@ -44,6 +48,18 @@ class Casualty(NamedTuple):
     @property
     def place(self) -> str:
         return place(self.key, self.offsets, self.sizes)
+
+
+class Holder(NamedTuple):
+    """What a pickle belongs to: a key, a whole file or the metadata."""
+
+    text: str
+    key: str | None = None
+    file: str | None = None
+
+    @classmethod
+    def of_key(cls, key: str) -> Holder:
+        return cls(quoted(key), key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +92,16 @@ class Examination:
     """Arrays have an entry for each row of the index. `checked` maps an aspect's id to its text."""
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.store, self.index = reader, reader.store, (index := reader.index)
+        index = reader.index
+        self.reader = reader
+        self.store = reader.store
+        self.index = index
         self.listing = index.listing
         self.faults: list[Fault] = []
         self.checked: dict[str, str] = {}
         self.not_checked: dict[str, str] = {}
-        self.explained: set[str] = set()  # stray files that a fault tells of
+        self.explained: set[str] = set()  # stray files that a fault already names
+        self.imports: dict[Holder, Imports] = {}  # what a load with torch would import or call
         self.damaged: Mask = np.zeros(len(index.file), bool)
         self.codes: NDArray[np.object_] = np.full(len(index.file), None)
         # Moves, for a tensor in a safetensors blob, once the blob's header has been read.
@@ -95,8 +115,14 @@ class Examination:
 
     def add(self, fault: Fault) -> None:
         self.faults.append(fault)
-        fresh = self.sound(fault.rows)
-        self.damaged[fresh], self.codes[fresh] = True, fault.code
+        # A row keeps the code of the first fault that hit it.
+        newly_damaged = self.sound(fault.rows)
+        self.damaged[newly_damaged] = True
+        self.codes[newly_damaged] = fault.code
+
+    def note_imports(self, holder: Holder, imports: Imports) -> None:
+        if imports != NOTHING:
+            self.imports[holder] = self.imports.get(holder, NOTHING).joined(imports)
 
     @property
     def has_errors(self) -> bool:
@@ -110,9 +136,8 @@ class Examination:
         return self.file_rows.get(file, np.empty(0, np.int64))
 
     def rows_of(self, key: str) -> Ints:
-        rows = (
-            self.index.objects[key] if key in self.index.objects else self.index.tensors[key].rows
-        )
+        tensor = self.index.tensors.get(key)
+        rows = tensor.rows if tensor else self.index.objects[key]
         return np.arange(rows.start, rows.stop)
 
     def sound_in(self, file: str) -> Ints:
@@ -131,7 +156,8 @@ class Examination:
 
     def item(self, row: int) -> Item:
         key = self.key(row)
-        if tensor := self.index.tensors.get(key):
+        tensor = self.index.tensors.get(key)
+        if tensor:
             return self.index.chunk_item(tensor, row - tensor.first_row)
         return self.index.object_item(key, row)
 
@@ -155,8 +181,9 @@ class Examination:
 
     def whole_keys(self) -> tuple[str, ...]:
         """Those with no casualty, in saved order."""
-        hit = {*self.keys_of(self.lost())}
-        hit |= {region.key for fault in self.faults for region in fault.regions}
+        hit = set(self.keys_of(self.lost()))
+        for fault in self.faults:
+            hit.update(region.key for region in fault.regions)
         return tuple(key for key in self.index.keys if key not in hit)
 
     @cached_property
@@ -173,6 +200,7 @@ class Examination:
 
     @cached_property
     def is_empty(self) -> Mask:
+        """Which rows are chunks without elements."""
         empty = np.zeros(len(self.damaged), bool)
         for tensor in self.index.tensors.values():
             empty[tensor.rows] = ~tensor.chunks.sizes.all(axis=1)
@@ -180,6 +208,7 @@ class Examination:
 
     @cached_property
     def in_blob(self) -> Mask:
+        """Which rows lie in a safetensors blob at the end of a DCP data file."""
         blobs = [transforms == (IN_SAFETENSORS,) for transforms in self.index.transform_sets]
         return np.array(blobs, bool)[self.index.transform]
 

@@ -1,4 +1,8 @@
-"""Suspicions: signs of a checkpoint that loads without complaint and is still wrong."""
+"""Signs of a checkpoint that loads without complaint and is still wrong.
+
+`run` and the deep check call these. They go by file times, step counters and names, so each is
+only a warning.
+"""
 
 from __future__ import annotations
 
@@ -37,13 +41,14 @@ def suspect_killed_overwrite(exam: Examination) -> None:
     listing = exam.listing
     if exam.index.metadata_files != (names.METADATA,):
         # Where each rank writes for itself, no file marks the end of a save.
-        own = (*exam.file_rows, *exam.index.metadata_files)
-        of_ranks = [name for name in own if names.writing_rank(name) is not None]
+        files = (*exam.file_rows, *exam.index.metadata_files)
+        of_ranks = [name for name in files if names.writing_rank(name) is not None]
         _suspect_two_bursts(exam, _dated(exam, of_ranks))
         return
     if names.METADATA not in listing:
         return
-    if (unfinished := f"{names.METADATA}.tmp") in listing:
+    unfinished = f"{names.METADATA}.tmp"
+    if unfinished in listing:
         what = (
             f"{quoted(unfinished)} lies beside `.metadata`: a later save into this folder was "
             "killed in its last step, or is still running. The data files may be that save's."
@@ -55,7 +60,8 @@ def suspect_killed_overwrite(exam: Examination) -> None:
 
 
 def _suspect_two_bursts(exam: Examination, dated: Mapping[str, tuple[float, int]]) -> None:
-    if not (found := written_after_a_pause(dated)):
+    found = written_after_a_pause(dated)
+    if not found:
         return
     newer, pause = found
     noun, unless = "file", "copied them here later"
@@ -75,8 +81,14 @@ def _suspect_two_bursts(exam: Examination, dated: Mapping[str, tuple[float, int]
 
 
 def _dated(exam: Examination, files: Iterable[str]) -> dict[str, tuple[float, int]]:
-    infos = {name: exam.listing[name] for name in files if name in exam.listing}
-    return {name: (at, size) for name, (size, at, _) in infos.items() if at is not None}
+    """The time and size of each of these files that is there, if the storage keeps times."""
+    dated = {}
+    for name in files:
+        if name in exam.listing:
+            size, modified, _ = exam.listing[name]
+            if modified is not None:
+                dated[name] = (modified, size)
+    return dated
 
 
 def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[str], float] | None:
@@ -93,12 +105,14 @@ def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[
     waits = np.diff(times)
     longest = int(waits.argmax())
     pause = float(waits[longest])
-    at = order.index(names.METADATA) if names.METADATA in files else longest
-    if at > longest or order[longest] == order[0] == names.METADATA:
+    metadata = order.index(names.METADATA) if names.METADATA in files else longest
+    # `.metadata` was written after the pause, or is all that was written before it.
+    if metadata > longest or order[longest] == order[0] == names.METADATA:
         return None
-    pace = np.median(np.delete(waits / np.maximum(sizes[1:], 1), longest))
-    size = sizes[longest + 1]
-    usual = max(waits[:longest].max(initial=0), times[longest] - times[at], pace * size)
+    seconds_per_byte = np.median(np.delete(waits / np.maximum(sizes[1:], 1), longest))
+    size = sizes[longest + 1]  # of the first file after the pause
+    earlier_wait = max(waits[:longest].max(initial=0), times[longest] - times[metadata])
+    usual = max(earlier_wait, seconds_per_byte * size)
     if pause < 2 * waits[longest + 1 :].max(initial=0):  # a parallel copy comes in even waves
         return None
     if pause < max(_LEAST_PAUSE_SECONDS, _PAUSE_RATIO * usual, size / _SLOW_COPY_BYTES_PER_SECOND):
@@ -145,18 +159,22 @@ def _mixed_steps(owner: str, by_step: dict[float, list[str]]) -> Fault:
         f"file: {counts}. Unless some parameters really took fewer steps, these files are from "
         "different saves."
     )
-    odd = [file for _, files in commonest_first[1:] for file in files]
+    odd = []
+    for _, files in commonest_first[1:]:
+        odd += files
     outvoted = len(commonest_first[0][1]) > 1
     return Fault("steps-disagree", what, _MIXED_FIX, file=only(odd) if outvoted else None)
 
 
 def suspect_shared_state(exam: Examination) -> None:
+    """DCP keeps one copy of a key that all ranks have, even if their values differ."""
     index = exam.index
     if not index.dialect.deduplicated or (index.world_size or 1) < 2:
         return
     families: dict[str, list[str]] = {}
     for key in filter(_RANK_STATE_WORD.search, index.keys):
-        if (found := _RANK_STATE.search(key)) and not _SETTINGS.search(key):
+        found = _RANK_STATE.search(key)
+        if found and not _SETTINGS.search(key):
             families.setdefault(key[: found.end()], []).append(key)
     stems = Counter(re.sub("[0-9]+", "", family) for family in families)
     for family, keys in families.items():
@@ -182,4 +200,5 @@ def _is_one_ranks_state(index: Index, family: str, keys: list[str]) -> bool:
     # A sharded or gathered tensor has a part for each rank; floats alone are a layer's weights.
     if any(len(t.chunks) > 1 or t.shape[:1] == (index.world_size,) for t in tensors):
         return False
-    return sum("float" in tensor.dtype for tensor in tensors) < len(keys)
+    floats = [tensor for tensor in tensors if "float" in tensor.dtype]
+    return len(floats) < len(keys)

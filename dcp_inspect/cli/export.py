@@ -24,6 +24,8 @@ from dcp_inspect.export.options import FORMATS, ExportOptions, default_format
 if TYPE_CHECKING:
     from dcp_inspect.export.report import ExportReport
 
+_ALLOW_CODE = "keep objects that run commands or touch files when torch loads them"
+
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "export", _export, "write a copy as safetensors, torch or DCP")
@@ -62,6 +64,7 @@ def register(commands: Commands) -> None:
         action="store_false",
         help="in the torch format, keep objects that need torch.load(weights_only=False)",
     )
+    add("--allow-code", action="store_true", help=_ALLOW_CODE)
     add(
         "--sync",
         action=argparse.BooleanOptionalAction,
@@ -74,6 +77,7 @@ def register(commands: Commands) -> None:
     add("path", help="the folder or URL with its data files")
     add("dest", help="a new folder, for a DCP checkpoint of all that can be recovered")
     add("--like", metavar="STEP", help="another save of the job; by default the nearest sound one")
+    add("--allow-code", action="store_true", help=_ALLOW_CODE)
     add(
         "--keep-unproven",
         action="store_true",
@@ -110,7 +114,8 @@ def _recover(args: argparse.Namespace) -> int:
     checkpoint = recover(
         args.path, args.like, keep_unproven=args.keep_unproven, storage_options=args.storage_options
     )
-    return _shown(checkpoint.export(args.dest, "dcp", salvage=True), args)
+    report = checkpoint.export(args.dest, "dcp", salvage=True, allow_code=args.allow_code)
+    return _shown(report, args)
 
 
 def _shown(report: ExportReport, args: argparse.Namespace) -> int:

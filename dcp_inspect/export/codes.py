@@ -57,10 +57,16 @@ CODES = Codes(
         "object-needs-trust": Code(
             "warning", "this object makes the file need `weights_only=False`"
         ),
+        "load-runs-code": Code(
+            "warning",
+            "this object holds a function that runs commands or touches files, or could not be "
+            "followed. One that a load would call is exported only with `allow_code=True`",
+        ),
         "framework-metadata-left-out": Code(
             "warning", "Megatron's additions to `.metadata` were not carried over"
         ),
         "misleading-name": Code("warning", "the destination's suffix belongs to another format"),
+        "load-imports": Code("info", "the foreign classes that a load of a `dcp` export imports"),
         "objects-left-out": Code("info", "objects that safetensors cannot hold"),
         "side-files-left-out": Code("info", "files beside the checkpoint that were not copied"),
         "unfinished-export": Code(

@@ -73,6 +73,7 @@ class ExportOptions:
     mesh: MeshSpec | None = None
     placements: PlacementsSpec | None = None
     weights_only: bool = True
+    allow_code: bool = False
     sync: bool = True
     executor: Executor | None = None
 

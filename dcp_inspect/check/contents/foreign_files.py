@@ -1,6 +1,7 @@
 """Tell a file of another rank or save, which has the right size, from one with damaged items.
 
 Damage costs only the items that it hits. In a foreign file, those that fit are wrong too.
+`deep` asks, about the files in which it found items that do not fit.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ def foreign_files(exam: Examination, misfits: Mapping[str, Sequence[int]]) -> se
         name: [exam.item(row) for row in sorted(rows)[:_WITNESSES]]
         for name, rows in misfits.items()
     }
-    return {
-        name
-        for name, items in witnesses.items()
-        if any(_has_seam(exam, item) for item in items) or _is_anothers(exam, items, witnesses)
-    }
+    foreign = set()
+    for name, items in witnesses.items():
+        if any(_has_seam(exam, item) for item in items) or _is_anothers(exam, items, witnesses):
+            foreign.add(name)
+    return foreign
 
 
 def _has_seam(exam: Examination, item: Item) -> bool:
@@ -48,12 +49,20 @@ def _is_anothers(exam: Examination, items: list[Item], misfits: Mapping[str, obj
             continue
         starts = exam.index.file_offset[rows]
         places = starts.searchsorted([item.file_offset for item in items]).clip(max=len(rows) - 1)
+        # What the other file should have at those offsets, looked for in this one.
         theirs = [exam.item(row)._replace(file=name) for row in rows[places].tolist()]
-        if all(map(_differ_in_form_alone, items, theirs)):
-            related = other in misfits or len({*sample_crcs(exam, (name, other)).values()}) == 1
-            if related and not any(is_misplaced(exam.store, item) for item in theirs):
-                return True
+        if not all(map(_differ_in_form_alone, items, theirs)):
+            continue
+        # After a swap the other file has misfits too. After a copy the two are the same.
+        is_related = other in misfits or _look_the_same(exam, name, other)
+        if is_related and not any(is_misplaced(exam.store, item) for item in theirs):
+            return True
     return False
+
+
+def _look_the_same(exam: Examination, one: str, other: str) -> bool:
+    crcs = sample_crcs(exam, (one, other))
+    return crcs[one] == crcs[other]
 
 
 def _differ_in_form_alone(one: Item, other: Item) -> bool:

@@ -1,7 +1,8 @@
-"""Find the items of a data file without its metadata. They lie back to back."""
+"""Find the items of a data file without its metadata, for `rebuild`. They lie back to back."""
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from dcp_inspect.formats.signatures import ZSTD, ZSTD_START
@@ -10,7 +11,8 @@ from dcp_inspect.storage.store import Store
 
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ENDING_BYTES = END64.size + END64_LOCATOR.size + END.size
-_LARGEST_WINDOW = 2**22
+_FIRST_WINDOW, _LARGEST_WINDOW = 2**12, 2**22
+_BLOCK_HEADER_BYTES, _REPEATED_BYTE_BLOCK = 3, 1
 
 
 class FoundItem(NamedTuple):
@@ -20,8 +22,11 @@ class FoundItem(NamedTuple):
 
 class DataFile:
     def __init__(self, store: Store, name: str, size: int) -> None:
-        self._store, self._name, self.size = store, name, size
-        self._window, self._window_start = b"", 0
+        self._store = store
+        self._name = name
+        self.size = size
+        self._window = b""  # the bytes that were read last
+        self._window_start = 0
 
     def item_at(self, start: int, guess: int) -> FoundItem | None:
         """None if no whole item begins there. `guess` is the length that it had before."""
@@ -42,18 +47,27 @@ class DataFile:
         if len(tail) < _ENDING_BYTES or not tail.startswith(_ZIP_END, _ENDING_BYTES - END.size):
             return False
         if tail.startswith(b"PK\x06\x06"):
-            return bool(sum(END64.unpack_from(tail)[8:]) == end - start - _ENDING_BYTES)
-        return bool(sum(END.unpack(tail[-END.size :])[5:7]) == end - start - END.size)
+            directory_length, directory_start = END64.unpack_from(tail)[8:]
+            ending = _ENDING_BYTES
+        else:
+            directory_length, directory_start = END.unpack(tail[-END.size :])[5:7]
+            ending = END.size
+        return bool(directory_start + directory_length + ending == end - start)
 
     def _archive_end(self, start: int) -> int | None:
-        at, length = start, 4096
-        while len(data := self._read(at, length)) >= len(_ZIP_END):
-            found = -1
-            while (found := data.find(_ZIP_END, found + 1)) >= 0:
-                if self._ends_archive(start, at + found + END.size):
-                    return at + found + END.size
-            at, length = at + len(data) - len(_ZIP_END) + 1, min(4 * length, _LARGEST_WINDOW)
-        return None
+        """Searches ever larger windows for the zip's last record."""
+        position, length = start, _FIRST_WINDOW
+        while True:
+            data = self._read(position, length)
+            if len(data) < len(_ZIP_END):
+                return None
+            for mark in re.finditer(_ZIP_END, data):
+                end = position + mark.start() + END.size
+                if self._ends_archive(start, end):
+                    return end
+            # Windows overlap, in case the mark lies across their border.
+            position += len(data) - len(_ZIP_END) + 1
+            length = min(4 * length, _LARGEST_WINDOW)
 
     def _frame_end(self, start: int) -> int | None:
         """Each block of a zstd frame begins with its length, its kind, and whether it is last."""
@@ -62,15 +76,17 @@ class DataFile:
         head = self._read(start, 18)
         try:
             at = start + zstandard.frame_header_size(head)
-            checksum = 4 * zstandard.get_frame_parameters(head).has_checksum
+            checksum = 4 if zstandard.get_frame_parameters(head).has_checksum else 0
         except zstandard.ZstdError:
             return None
-        while header := int.from_bytes(self._read(at, 3), "little"):
-            is_one_repeated_byte = header >> 1 & 3 == 1
-            at += 3 + (1 if is_one_repeated_byte else header >> 3)
-            if header & 1:
+        while True:
+            header = int.from_bytes(self._read(at, _BLOCK_HEADER_BYTES), "little")
+            if not header:
+                return None
+            is_last, kind, length = header & 1, header >> 1 & 3, header >> 3
+            at += _BLOCK_HEADER_BYTES + (1 if kind == _REPEATED_BYTE_BLOCK else length)
+            if is_last:
                 return at + checksum if at + checksum <= self.size else None
-        return None
 
     def _read(self, start: int, length: int) -> bytes:
         """Reads ahead, since the next item is usually near."""

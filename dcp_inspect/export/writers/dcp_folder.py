@@ -18,6 +18,7 @@ import numpy as np
 
 from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.export.exported_tensor import ExportedTensor
+from dcp_inspect.export.imports import foreign_findings, hazard_findings
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers.copying import Output, Targets
@@ -33,6 +34,7 @@ from dcp_inspect.geometry.placements import (
     shard_boxes,
 )
 from dcp_inspect.keys.selecting import KeyPath
+from dcp_inspect.values.imports import imports_in
 from dcp_inspect.wording import quoted
 from dcp_inspect.writing import archives, pickling
 from dcp_inspect.writing.archives import ZipLayout
@@ -79,10 +81,14 @@ def write(contents: ExportContents, output: Output) -> Path:
         return _WrittenItem(box, files[rank], ends[rank] - length, length)
 
     items: dict[str, list[_WrittenItem]] = {}  # by new name
+    imports = {}
     for key, stored in output.sound_objects():
+        imports[key] = imports_in(stored)
+        output.findings += hazard_findings(key, imports[key], contents.options.allow_code)
         rank = (stored.item.rank or 0) if mesh is None else sharding.ranks[0]
         (item,) = items[contents.names[key]] = [reserve(None, rank, stored.length)]
         output.copy_bytes(stored, 0, stored.length, item.file, item.offset)
+    output.findings += foreign_findings(imports)
 
     tensors, targets, load = contents.tensors(), {}, Counter[int]()
     for tensor in tensors:

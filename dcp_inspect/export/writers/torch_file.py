@@ -7,14 +7,16 @@ from pathlib import Path
 
 from dcp_inspect.errors import UNREADABLE, UnsupportedError, UsageError
 from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.imports import hazard_findings
 from dcp_inspect.export.lightning import META_FILE
-from dcp_inspect.export.options import VERSION, VERSION_NAME
+from dcp_inspect.export.options import VERSION, VERSION_NAME, ExportOptions
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers.copying import Output, Targets
 from dcp_inspect.export.writers.splicing import Spliced, splice
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.keys.selecting import nest
+from dcp_inspect.values.imports import imports_in
 from dcp_inspect.wording import byte_size, quoted, some
 from dcp_inspect.writing import archives, pickling
 from dcp_inspect.writing.archives import ZipLayout
@@ -38,12 +40,12 @@ def write(contents: ExportContents, output: Output) -> Path:
 
     top_level = Pickled(pickle.EMPTY_DICT)
     if contents.lightning:
-        meta = _lightning_meta(contents.lightning.meta, contents.options.weights_only, output)
+        meta = _lightning_meta(contents.lightning.meta, contents.options, output)
         copy_storages(contents.lightning.meta, meta)
         top_level = meta.pickled
     for key, stored in output.sound_objects():
         try:
-            spliced = _carried(key, stored, len(crcs), contents.options.weights_only, output)
+            spliced = _carried(key, stored, len(crcs), contents.options, output)
             copy_storages(stored, spliced)
             values[contents.names[key]] = spliced.pickled
         except UNREADABLE as error:
@@ -68,7 +70,7 @@ def write(contents: ExportContents, output: Output) -> Path:
     return output.folder / _FILE
 
 
-def _lightning_meta(stored: ItemBytes, weights_only: bool, output: Output) -> Spliced:
+def _lightning_meta(stored: ItemBytes, options: ExportOptions, output: Output) -> Spliced:
     """Lightning needs its entries as they are, so they cannot be carried as bytes."""
     spliced = splice(stored, 0)
     if spliced is None:
@@ -76,13 +78,14 @@ def _lightning_meta(stored: ItemBytes, weights_only: bool, output: Output) -> Sp
             f"Lightning needs the entries of {META_FILE} in the file, and its pickle has a form "
             f'that cannot be made part of another. Use format="dcp", and copy {META_FILE}.'
         )
-    if spliced.obstacles and weights_only:
+    if spliced.obstacles and options.weights_only:
         raise UsageError(
             f"Lightning needs the entries of {META_FILE} in the file, and they need "
             f"{some(spliced.obstacles, 3)}, which a plain torch.load refuses. If you trust the "
             "checkpoint, export it with weights_only=False."
         )
     if spliced.obstacles:
+        output.findings += hazard_findings(META_FILE, imports_in(stored), options.allow_code)
         output.findings.append(_needs_trust(META_FILE, spliced))
     return spliced
 
@@ -94,12 +97,14 @@ def _updated(dictionary: Pickled, entries: dict[str, object]) -> Pickled:
 
 
 def _carried(
-    key: str, stored: ItemBytes, first_storage: int, weights_only: bool, output: Output
+    key: str, stored: ItemBytes, first_storage: int, options: ExportOptions, output: Output
 ) -> Spliced:
     """The object itself where that is possible and allowed, and else its stored bytes."""
     spliced = splice(stored, first_storage)
-    if spliced and not (spliced.obstacles and weights_only):
-        output.findings += [_needs_trust(key, spliced)] if spliced.obstacles else []
+    if spliced and not (spliced.obstacles and options.weights_only):
+        if spliced.obstacles:
+            output.findings += hazard_findings(key, imports_in(stored), options.allow_code)
+            output.findings.append(_needs_trust(key, spliced))
         return spliced
     if stored.length > _LARGEST_BYTES:
         raise UnsupportedError(
