@@ -620,45 +620,52 @@ def scan(
     strict: bool = False,
     keys: Keys = None,
     stats: str | Iterable[str] | None = None,
+    exclude: Keys = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Scan:
     """A DataFrame of the checkpoints below a folder or URL in step order, with `.newest_sound`.
 
-        di.scan("checkpoints", strict=True).newest_sound
+        di.scan("checkpoints").newest_sound
         di.scan("checkpoints", keys="model.*", stats=["norm", "max"]).stats
+
+    Steps are read in full and held against those before them, from the newest back to the first
+    that training can go on from. Older ones get the quick check.
 
     Args:
         run_dir: The folder or URL that a run saves into, or a single checkpoint.
-        deep: Judge each step by `check(deep=True)`, and not by the quick check.
-        strict: Ask whether a step is safe to resume from. This reads everything, and a step is
-            also unsound with a NaN, or without a part that earlier ones had.
-        keys: Tensors to follow across the steps. A NaN or Inf in them makes a step unsound.
+        deep: Also verify the bytes of the older steps.
+        strict: Judge every step in full.
+        keys: Tensors to follow across all steps, and to judge in each.
         stats: The columns of `Checkpoint.stats` to follow. Either this or `keys` is enough.
+        exclude: Keys that training does not need, as globs or compiled regexes. Neither their
+            values nor their absence can make a step unsound.
         executor: Runs the reads, in place of a few threads.
         storage_options: For fsspec.
     """
     from dcp_inspect.runs.scan import scan
 
-    return scan(store_at(run_dir, storage_options), deep, strict, keys, stats, executor)
+    return scan(store_at(run_dir, storage_options), deep, strict, keys, stats, exclude, executor)
 
 
 def history(
     run_dir: PathLike,
     keys: Keys = None,
     *,
+    exclude: Keys = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> History:
     """How every floating tensor and plain number moved over a run, and what moved first.
 
     `run_dir` is the folder or URL that a run saves into. `keys` chooses the tensors, by globs or
-    compiled regexes; plain numbers are always followed. Each step is streamed at most twice, on a
-    few threads or on `executor`. `storage_options` go to fsspec.
+    compiled regexes; plain numbers are always followed. Keys in `exclude` cannot make a step
+    unsound. Each step is streamed about twice, on a few threads or on `executor`.
+    `storage_options` go to fsspec.
 
     >>> history = di.history("checkpoints")
     >>> history.anomalies.head()
     """
     from dcp_inspect.runs.history import History
 
-    return History(store_at(run_dir, storage_options), keys, executor)
+    return History(store_at(run_dir, storage_options), keys, exclude, executor)

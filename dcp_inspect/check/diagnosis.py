@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -24,6 +24,8 @@ from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.keys.roles import share_by_role
+from dcp_inspect.soundness.measures import ShardMeasures
+from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 NAMED_CASUALTIES = 8
@@ -37,6 +39,12 @@ class Diagnosis:
     damaged: Mask  # the item cannot be read or trusted, though a copy of it may be sound
     codes: NDArray[np.object_]  # the finding code of a damaged row, and otherwise None
     _exam: Examination
+    measured_rows: Mapping[int, ShardMeasures] = field(default_factory=dict)  # of `reader`'s index
+
+    @property
+    def reader(self) -> Reader:
+        """The checkpoint as it was checked, which may be newer than when it was opened."""
+        return self._exam.reader
 
     @property
     def checked(self) -> tuple[Aspect, ...]:

@@ -22,23 +22,31 @@ from dcp_inspect.check.seals.comparing import check_seal, take_seal
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.seal_file import Seal
+from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted
 
 
-def examine(reader: Reader, deep: bool = False, executor: Executor | None = None) -> Diagnosis:
-    def examination(reader: Reader) -> Examination:
-        if (made_from := reader.origins()) is not None:
-            exam = examine_edit(reader, made_from, examination)
+def examine(
+    reader: Reader, deep: bool = False, executor: Executor | None = None, measure: bool = False
+) -> Diagnosis:
+    """With `measure`, a deep check also measures the values that pass, for `values.py`."""
+    measured: dict[int, ShardMeasures] = {}
+
+    def examination(examined: Reader) -> Examination:
+        if (made_from := examined.origins()) is not None:
+            exam = examine_edit(examined, made_from, examination)
             check_weights(exam)
             return exam
-        exam = begin(reader)
+        exam = begin(examined)
+        wants_measures = measure and examined is reader  # and not of what an edit is made from
         with _from_one_save(exam):
-            _run(exam, deep, executor, use_seal=True)
+            _run(exam, deep, executor, True, measured if wants_measures else None)
         return exam
 
-    return diagnosis(examination(reader), reader.index, "deep check" if deep else "check")
+    found = diagnosis(examination(reader), reader.index, "deep check" if deep else "check")
+    return replace(found, measured_rows=measured)
 
 
 def examine_to_seal(
@@ -69,7 +77,13 @@ def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[No
     return unchanged({Snapshot(exam.store, metadata): data})
 
 
-def _run(exam: Examination, deep: bool, executor: Executor | None, use_seal: bool) -> None:
+def _run(
+    exam: Examination,
+    deep: bool,
+    executor: Executor | None,
+    use_seal: bool,
+    measured: dict[int, ShardMeasures] | None = None,
+) -> None:
     report_recovery(exam)
     check_metadata_files(exam)
     pickles.check_pickles(exam, deep)
@@ -78,7 +92,7 @@ def _run(exam: Examination, deep: bool, executor: Executor | None, use_seal: boo
     check_weights(exam)
     unverified = 0
     if deep:
-        unverified = check_items(exam, executor)
+        unverified = check_items(exam, executor, measured)
         side_files.check_side_files(exam, executor)
     _check_conflicting_items(exam, deep, executor)
     if use_seal:
@@ -102,7 +116,7 @@ def _run(exam: Examination, deep: bool, executor: Executor | None, use_seal: boo
         left["one-save"] = (
             "whether all files are from one save (only a seal made right after it shows that)"
         )
-    left["values"] = "whether the values make sense (stats() finds NaN, Inf and zeros)"
+    left["values"] = "whether the values make sense (check(deep=True) and stats() judge them)"
 
 
 def _check_conflicting_items(exam: Examination, deep: bool, executor: Executor | None) -> None:

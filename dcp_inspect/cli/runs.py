@@ -17,16 +17,18 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.wording import quoted
 
 _RUN = "the folder or URL that a run saves into"
+_EXCLUDE = "keys that training does not need, so that they cannot make a step unsound"
 
 
 def register(commands: Commands) -> None:
     scan = add_command(commands, "scan", _scan, "list a run's checkpoints, with their health")
     scan.add_argument("path", help=_RUN)
-    scan.add_argument("--deep", action="store_true", help="also verify every item's CRC")
+    scan.add_argument("--deep", action="store_true", help="verify the CRCs of older steps too")
     scan.add_argument(
-        "--strict", action="store_true", help="read everything; NaN or a missing part is unsound"
+        "--strict", action="store_true", help="judge every step in full, not just the newest"
     )
     add_list(scan, "--keys", "GLOB", "follow these tensors' values")
+    add_list(scan, "--exclude", "GLOB", _EXCLUDE)
     add_list(scan, "--stats", "NAME", "which to follow: norm, nan, ...")
     scan.add_argument(
         "--newest", action="store_true", help="print only the path of the newest sound step"
@@ -40,6 +42,7 @@ def register(commands: Commands) -> None:
     history = add_command(commands, "history", _history, "what moved over a run, and what first")
     history.add_argument("path", help=_RUN)
     add_keys(history)
+    add_list(history, "--exclude", "GLOB", _EXCLUDE)
     history.add_argument("--html", metavar="FILE", help="also write the clickable heat map here")
 
 
@@ -56,12 +59,13 @@ def _scan(args: argparse.Namespace) -> int:
         strict=args.strict,
         keys=args.keys,
         stats=args.stats,
+        exclude=args.exclude,
         storage_options=args.storage_options,
     )
     ok = not (found.findings["severity"] == "error").any()
     if args.json:
         times = found["modified"].map(lambda time: time.isoformat(), na_action="ignore")
-        verdict = {"ok": ok, "newest_sound": found.newest_sound}
+        verdict = {"ok": ok, "newest_sound": found.newest_sound, "skipped": found.skipped}
         tables = {"checkpoints": found.assign(modified=times), "findings": found.findings}
         bounds = {"checked": found.checked, "not_checked": found.not_checked}
         print_json({**verdict, **tables, "stats": found.stats, **bounds})
@@ -71,11 +75,11 @@ def _scan(args: argparse.Namespace) -> int:
 
 
 def _newest(args: argparse.Namespace) -> int:
-    from dcp_inspect.runs.scan import newest_sound
+    from dcp_inspect.runs.newest import newest_sound
     from dcp_inspect.storage.paths import store_at
 
     root = store_at(args.path, args.storage_options)
-    found = newest_sound(root, args.deep, args.strict, args.keys, args.stats, args.allow_empty)
+    found = newest_sound(root, args.keys, args.exclude, args.allow_empty)
     remarks = [f"Skipped {quoted(name)}: {why}" for name, why in found.skipped]
     remarks += [f"Warning for {quoted(name)}: {why}" for name, why in found.warnings]
     if found.is_empty:
@@ -85,7 +89,9 @@ def _newest(args: argparse.Namespace) -> int:
     for remark in remarks:
         print_remark(remark)
     if args.json:
-        print_json({"newest_sound": found.path})
+        skipped = [{"name": name, "detail": why} for name, why in found.skipped]
+        warnings = [{"name": name, "detail": why} for name, why in found.warnings]
+        print_json({"newest_sound": found.path, "skipped": skipped, "warnings": warnings})
     elif found.path is not None:
         print(found.path)
     return exit_status(found.path is not None or found.is_empty)
@@ -94,7 +100,9 @@ def _newest(args: argparse.Namespace) -> int:
 def _history(args: argparse.Namespace) -> int:
     from dcp_inspect.checkpoint import history
 
-    found = history(args.path, args.keys, storage_options=args.storage_options)
+    found = history(
+        args.path, args.keys, exclude=args.exclude, storage_options=args.storage_options
+    )
     if args.json:
         tables = ("anomalies", "steps", "tensors", "scalars")
         bounds = {"not_checked": found.not_checked}
@@ -103,5 +111,5 @@ def _history(args: argparse.Namespace) -> int:
         print(found)
     if args.html:
         found.to_html(args.html)
-    is_damaged = found.steps["status"].isin(["damaged", "unfinished"]).any()
-    return exit_status(not is_damaged and found.anomalies.empty)
+    is_faultless = found.steps["status"].isin(["ok", "unsupported"]).all()
+    return exit_status(bool(is_faultless) and found.anomalies.empty)

@@ -17,7 +17,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dcp_inspect.keys.folding import fold_keys
-from dcp_inspect.runs.scalars import is_learning_rate
+from dcp_inspect.soundness.kinds import is_learning_rate
 
 Floats = NDArray[np.float64]
 Oddity = Literal["nan", "inf", "norm", "max_abs", "change", "value"]

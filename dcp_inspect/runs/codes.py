@@ -1,4 +1,4 @@
-"""The codes that `scan` adds to those of `check`."""
+"""The codes that `scan` adds to those of `check` and of `soundness`."""
 
 from dcp_inspect.findings import Code, Codes
 
@@ -13,29 +13,14 @@ CODES = Codes(
             "error", "the metadata is past a limit, or in a form that cannot be read"
         ),
         "unreadable-values": Code("error", "a followed tensor is damaged"),
-        "nan-values": Code(
-            "error",
-            "a followed tensor or, with `strict`, an optimizer's setting holds NaN. A warning in a "
-            "side file without model or optimizer state",
-            "warning",
-        ),
-        "inf-values": Code(
-            "error",
-            "a followed tensor holds Inf. With `strict`, a warning for a buffer that has held as "
-            "many since the first step, as a mask does",
-            "warning",
-        ),
-        "part-missing": Code(
-            "error",
-            "with `strict`: a step has less of the model or optimizer than an earlier one, none "
-            "where another has some, or lacks other state or a side file that earlier ones had",
-        ),
         "tracker-wrong": Code(
-            "error", "a tracker file or a `latest` link names an absent or unsound step"
+            "error", "a tracker file or a `latest` link names an absent, unsound or set-aside step"
         ),
-        "no-optimizer": Code("warning", "with `strict`: no step seems to hold optimizer state"),
+        "set-aside": Code(
+            "warning", "the name says that it is unfinished or discarded, so it is never chosen"
+        ),
         "keys-dropped": Code(
-            "warning", "tensors of the step before are absent, as in a salvage or a model-only save"
+            "warning", "weights or optimizer state of the step before are absent or renamed"
         ),
         "weights-unchanged": Code("warning", "no weight has changed since the step before"),
     }

@@ -1,13 +1,15 @@
-"""The checkpoints below a folder, their steps, and the places where one is due but absent."""
+"""Find the checkpoints below a folder, their steps, and the places where one is due but absent.
+
+This lists folders and opens nothing, unless the run consists of plain torch.save files.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UNREADABLE, NotFoundError, UsageError
@@ -16,43 +18,14 @@ from dcp_inspect.formats.dialects import is_checkpoint, loose_entries, read_inde
 from dcp_inspect.formats.locate import checkpoints_below
 from dcp_inspect.formats.step_names import find_step, is_part, told_epoch, told_step
 from dcp_inspect.keys.roles import role_of_name, tensor_roles
+from dcp_inspect.runs import set_aside
+from dcp_inspect.runs.places import Folders, Place, below, files_in, listing_of, scheme
 from dcp_inspect.storage.store import Listing, Store
 from dcp_inspect.wording import quoted, some
-
-Folders = tuple[str, ...]
 
 _STATE_NAME = re.compile(
     r"ckpt|checkpoint|snapshot|model|weights|state|last|latest|best|final", re.I
 )
-
-
-@dataclass(frozen=True)
-class Place:
-    """`save` leads from the run to the step's folder, and `part` on to the checkpoint.
-
-    `absence` says why a checkpoint was expected here, if there is none.
-    """
-
-    store: Store
-    save: Folders
-    part: Folders
-    step: int | None
-    absence: str | None = None
-    file: str | None = None  # that opens it, where the folder does not
-    companion: Folders = ()  # the way to a torch.save file that goes with another checkpoint
-
-    @property
-    def name(self) -> str:
-        return "/".join(self.companion or (*self.save, *self.part)) or "."
-
-    @property
-    def location(self) -> str:
-        return (self.store.child(self.file) if self.file else self.store).location
-
-    @property
-    def run(self) -> Folders:
-        """The same for all steps of one run."""
-        return (*self.save[:-1], *map(scheme, self.save[-1:]))
 
 
 def discover(root: Store) -> list[Place]:
@@ -64,7 +37,7 @@ def discover(root: Store) -> list[Place]:
     places = _without_false_steps([_place(root, store) for store, _ in found])
     if is_checkpoint(listing.files):
         beside_steps = any(place.save for place in places)  # as a final model is
-        places.append(Place(root, (), (), None if beside_steps else _own_step(root)))
+        places.append(Place(root, (), (), None if beside_steps else _step_of_root(root)))
     if all(place.step is None for place in places):
         places += _training_files(root, listing, places)
     if not places:
@@ -73,99 +46,51 @@ def discover(root: Store) -> list[Place]:
             f"There is no checkpoint in {root.quoted()} or the {limits.SEARCH_DEPTH} levels below "
             f"it: it holds {some(entries) or 'nothing'}. Give the folder that a run saves into."
         )
-    places = _in_order(places)
-    return _in_order([*places, *_empty_steps(root, places), *_absent_parts(root, places)])
-
-
-def _training_files(root: Store, listing: Listing, others: list[Place]) -> list[Place]:
-    """The torch.save files that a job saved its state in, unlike its data, samples and logs."""
-    series: dict[tuple[Folders, Folders], list[Place]] = {}
-    for place in _with_companions(_loose_places(root, listing)):
-        if not others or _tells_step(place):
-            series.setdefault((place.run, place.part), []).append(place)
-    folders = {place.store for place in others}  # where a lone file is a side file
-    found = [files for files in series.values() if files[1:] or files[0].store not in folders]
-    holds: dict[Place, bool | None] = {}
-    for files in found:
-        holds |= dict.fromkeys(files, _holds_training(files))
-    kept = {place.save for place in holds if holds[place]}
-    if not kept and others:
-        return []
-    kept = kept or {p.save for p in holds if _tells_step(p) or _STATE_NAME.search(p.name)}
-    kept |= {place.save for place in holds if holds[place] is None}
-    return [place for place in holds if place.save in kept]
-
-
-def _tells_step(place: Place) -> bool:
-    return any(told_step(name) is not None for name in place.save[-1:])
-
-
-def _holds_training(series: list[Place]) -> bool | None:
-    """Going by the first that opens. None if none does."""
-    for place in series:
-        with suppress(*UNREADABLE, UsageError):
-            files = (place.store.list() or Listing({}, [])).files
-            roles = tensor_roles(read_index(place.store, files, place.file)).values()
-            return any(role != "other" for role in roles)
-    return None
-
-
-def _with_companions(places: list[Place]) -> Iterator[Place]:
-    """`optim_9.pt` is a part of the step that `model_9.pt` names."""
-
-    def when(place: Place) -> tuple[object, ...]:
-        return place.save[:-1], told_epoch(place.save), place.step
-
-    files = [one for one in places if one.step is not None and one.save[-1:] == (one.file,)]
-    lesser = {one.save for one in files if role_of_name(one.save[-1]) in ("optimizer", "other")}
-    mains = {when(one): one for one in reversed(files) if one.save not in lesser}
-    for place in places:
-        if place.save in lesser and (main := mains.get(when(place))):
-            place = replace(place, save=main.save, part=place.run[-1:], companion=place.save)
-        yield place
-
-
-def _loose_places(root: Store, listing: Listing) -> list[Place]:
-    """torch.save files, each a step or a part of one."""
-    places = []
-    for store, found in ((root, listing), *checkpoints_below(root, listing, True, loose=True)):
-        for file in (files := loose_entries(found.files)):
-            is_named = len(files) > 1 or store is root or told_step(file) is not None
-            place = _place(root, store.child(file) if is_named else store)
-            places.append(replace(place, store=store, file=file))
-    return _without_false_steps(places)
-
-
-def saves(places: Iterable[Place]) -> list[list[Place]]:
-    """The parts of each save, oldest first. Saves without a step count only if none has one."""
-    grouped: dict[Folders, list[Place]] = {}
-    for place in places:
-        grouped.setdefault(place.save, []).append(place)
-    numbered = [parts for parts in grouped.values() if parts[0].step is not None]
-    return numbered or sorted(
-        grouped.values(), key=lambda parts: max(last_written(p.store, p.file) for p in parts)
-    )
-
-
-def last_written(store: Store, file: str | None = None) -> float:
-    files = (store.list() or Listing({}, [])).files
-    return max((i.modified or 0 for name, i in files.items() if file in (None, name)), default=0)
-
-
-def below(root: Store, folders: Folders) -> Store:
-    return reduce(lambda store, name: store.child(name), folders, root)
+    places = set_aside.marked(_in_order(places))
+    in_use = [place for place in places if place.set_aside is None]
+    known = {place.save for place in places}
+    due = [*_empty_steps(root, listing, in_use, known), *_absent_parts(root, in_use)]
+    return _in_order(places + due)
 
 
 def _no_folder(root: Store) -> Exception:
     parent, name = root.parent()
-    if name in (parent.list() or Listing({}, [])).files:
+    if name in files_in(parent):
         return UsageError(f"{root.quoted()} is a file. Give the folder that a run saves into.")
     return NotFoundError(f"{root.quoted()} does not exist, or is a broken link. Check the path.")
 
 
+def _place(root: Store, store: Store) -> Place:
+    """Split a checkpoint's path into its step's folder and the rest."""
+    folders = tuple(store.label.removeprefix(root.join("")).split("/"))
+    found = find_step(folders)
+    if found:
+        position, step = found
+        return Place(store, folders[: position + 1], folders[position + 1 :], step)
+    depth = max((at + 1 for at, name in enumerate(folders) if not is_part(name)), default=0)
+    return Place(store, folders[:depth], folders[depth:], None if depth else _step_of_root(root))
+
+
+def _step_of_root(root: Store) -> int | None:
+    """Of a folder that was given by itself, whose other ancestors may be called anything."""
+    folders = os.path.normpath(root.location).split(os.sep)
+    return told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
+
+
+def _without_false_steps(places: list[Place]) -> list[Place]:
+    """A folder that holds steps is no step, so beside `4711/step-9`, `4711/final` has none."""
+    run_folders = {place.save[:-1] for place in places if place.step is not None}
+    corrected = []
+    for place in places:
+        if place.save and place.save in run_folders:
+            place = replace(place, save=(*place.save, *place.part), part=(), step=None)
+        corrected.append(place)
+    return corrected
+
+
 def _in_order(places: list[Place]) -> list[Place]:
     """By epoch first if every step has one, since steps may then start again in each."""
-    epochs = {p.name: told_epoch(p.save) for p in places if p.step is not None}
+    epochs = {place.name: told_epoch(place.save) for place in places if place.step is not None}
     by_epoch = None not in epochs.values()
 
     def order(place: Place) -> tuple[bool, int, int, list[tuple[int, str]]]:
@@ -176,33 +101,92 @@ def _in_order(places: list[Place]) -> list[Place]:
     return sorted(places, key=order)
 
 
-def _place(root: Store, store: Store) -> Place:
-    folders = tuple(store.label.removeprefix(root.join("")).split("/"))
-    if found := find_step(folders):
-        return Place(store, folders[: found[0] + 1], folders[found[0] + 1 :], found[1])
-    depth = max((at + 1 for at, name in enumerate(folders) if not is_part(name)), default=0)
-    return Place(store, folders[:depth], folders[depth:], None if depth else _own_step(root))
+def _training_files(root: Store, listing: Listing, checkpoints: list[Place]) -> list[Place]:
+    """The torch.save files that a job saved its state in, unlike its data, samples and logs.
+
+    `checkpoints` are those of other formats that were found, such as an exported model.
+    """
+    series: dict[tuple[Folders, Folders], list[Place]] = {}
+    for place in _with_companions(_loose_places(root, listing)):
+        if not checkpoints or _names_a_step(place):
+            series.setdefault((place.series, place.part), []).append(place)
+    checkpoint_folders = {place.store for place in checkpoints}
+    candidates, with_state, unopened = [], set(), set()
+    for files in series.values():
+        is_side_file = len(files) == 1 and files[0].store in checkpoint_folders
+        if is_side_file:
+            continue
+        candidates += files
+        holds_state = _holds_training_state(files)
+        if holds_state is None:
+            unopened.update(place.save for place in files)
+        elif holds_state:
+            with_state.update(place.save for place in files)
+    if not with_state and checkpoints:
+        return []
+    if not with_state:  # only the names are left to go by
+        with_state = {p.save for p in candidates if _names_a_step(p) or _STATE_NAME.search(p.name)}
+    kept = with_state | unopened
+    return [place for place in candidates if place.save in kept]
 
 
-def _without_false_steps(places: list[Place]) -> list[Place]:
-    """A folder that holds steps is no step, so beside `4711/step-9`, `4711/final` has none."""
-    runs = {place.save[:-1] for place in places if place.step is not None}
-    return [
-        replace(place, save=(*place.save, *place.part), part=(), step=None)
-        if place.save and place.save in runs
-        else place
-        for place in places
-    ]
+def _names_a_step(place: Place) -> bool:
+    return bool(place.save) and told_step(place.save[-1]) is not None
 
 
-def _empty_steps(root: Store, places: list[Place]) -> Iterator[Place]:
-    """Folders that are named like the others, but hold nothing of a checkpoint."""
-    known = {place.save for place in places}
-    runs = {place.run for place in places if place.save and place.step is not None}
-    for parent in {run[:-1] for run in runs}:
-        for name in (below(root, parent).list() or Listing({}, [])).folders:
+def _holds_training_state(series: list[Place]) -> bool | None:
+    """Going by the first that opens. None if none does."""
+    for place in series:
+        with suppress(*UNREADABLE, UsageError):
+            index = read_index(place.store, files_in(place.store), place.file)
+            return any(role != "other" for role in tensor_roles(index).values())
+    return None
+
+
+def _loose_places(root: Store, listing: Listing) -> list[Place]:
+    """torch.save files, each a step or a part of one."""
+    places = []
+    for store, found in ((root, listing), *checkpoints_below(root, listing, True, loose=True)):
+        files = loose_entries(found.files)
+        for file in files:
+            goes_by_own_name = len(files) > 1 or store is root or told_step(file) is not None
+            place = _place(root, store.child(file) if goes_by_own_name else store)
+            places.append(replace(place, store=store, file=file))
+    return _without_false_steps(places)
+
+
+def _with_companions(places: list[Place]) -> Iterator[Place]:
+    """`optim_9.pt` is a part of the step that `model_9.pt` names."""
+
+    def moment(place: Place) -> tuple[object, ...]:
+        return place.save[:-1], told_epoch(place.save), place.step
+
+    companions = set()
+    main_files: dict[tuple[object, ...], Place] = {}
+    for place in places:
+        if place.step is None or not place.is_whole_file:
+            continue
+        if role_of_name(place.save[-1]) in ("optimizer", "other"):
+            companions.add(place.save)
+        else:
+            main_files.setdefault(moment(place), place)
+    for place in places:
+        main = main_files.get(moment(place)) if place.save in companions else None
+        if main is not None:
+            place = replace(place, save=main.save, part=place.series[-1:], companion=place.save)
+        yield place
+
+
+def _empty_steps(
+    root: Store, root_listing: Listing, places: list[Place], known: set[Folders]
+) -> Iterator[Place]:
+    """Folders that are named like the steps, but hold nothing of a checkpoint."""
+    series = {place.series for place in places if place.save and place.step is not None}
+    for parent in {one[:-1] for one in series}:
+        siblings = listing_of(below(root, parent)) if parent else root_listing
+        for name in siblings.folders:
             save, found = (*parent, name), find_step([name])
-            if save in known or (*parent, scheme(name)) not in runs or not found:
+            if save in known or (*parent, scheme(name)) not in series or not found:
                 continue
             store = below(root, save)
             listing = store.list()  # raises if it is only that we may not look
@@ -220,39 +204,33 @@ def _absent_parts(root: Store, places: list[Place]) -> Iterator[Place]:
 
     Older steps may well have had their optimizers deleted.
     """
-    runs: dict[Folders, dict[Folders, list[Place]]] = {}
+    series: dict[Folders, dict[Folders, list[Place]]] = {}
     for place in places:
         if place.step is not None:
-            runs.setdefault(place.run, {}).setdefault(place.save, []).append(place)
-    for saves in runs.values():
-        groups = list(saves.values())
-        held = [{place.part for place in group} for group in groups]
-        fullest = max(range(len(groups)), key=lambda at: (len(held[at]), at))
-        # A part of another name, such as an export, is due only if it has always been there.
-        constant = set.intersection(*held[: fullest + 1]) if fullest else set()
-        due = constant | {part for part in held[fullest] if all(map(_is_trained, part))}
-        for (first, *_), present in zip(groups[fullest + 1 :], held[fullest + 1 :], strict=True):
-            for part in due - present if present < held[fullest] else ():
-                if first.save[-1:] == (first.file,):
-                    store, why = first.store, f"No {some(part)} goes with {quoted(first.name)}"
-                else:
-                    store = below(root, (*first.save, *part))
-                    store.list()  # raises if it is only that we may not look
-                    why = f"{store.quoted()} holds no checkpoint"
-                why += f", unlike at step {groups[fullest][0].step}"
-                yield Place(store, first.save, part, first.step, why)
+            series.setdefault(place.series, {}).setdefault(place.save, []).append(place)
+    for by_save in series.values():
+        steps = list(by_save.values())
+        parts = [{place.part for place in step} for step in steps]
+        fullest = max(range(len(steps)), key=lambda at: (len(parts[at]), at))
+        due = {part for part in parts[fullest] if all(map(_names_trained_state, part))}
+        if fullest > 0:
+            # A part of another name, such as an export, is due only if it has always been there.
+            due |= set.intersection(*parts[: fullest + 1])
+        for step, present in zip(steps[fullest + 1 :], parts[fullest + 1 :], strict=True):
+            if present < parts[fullest]:
+                for part in due - present:
+                    yield _absent_part(root, step[0], part, steps[fullest][0])
 
 
-def _is_trained(name: str) -> bool:
+def _absent_part(root: Store, sibling: Place, part: Folders, complete: Place) -> Place:
+    if sibling.is_whole_file:
+        store, why = sibling.store, f"No {some(part)} goes with {quoted(sibling.name)}"
+    else:
+        store = below(root, (*sibling.save, *part))
+        store.list()  # raises if it is only that we may not look
+        why = f"{store.quoted()} holds no checkpoint"
+    return Place(store, sibling.save, part, sibling.step, f"{why}, unlike at step {complete.step}")
+
+
+def _names_trained_state(name: str) -> bool:
     return is_part(name) or role_of_name(name) == "optimizer"
-
-
-def _own_step(root: Store) -> int | None:
-    """Of a folder that was given by itself, whose other ancestors may be called anything."""
-    folders = os.path.normpath(root.location).split(os.sep)
-    return told_step(next((name for name in reversed(folders) if not is_part(name)), ""))
-
-
-def scheme(name: str) -> str:
-    """The same for the folders of a run's steps."""
-    return re.sub(r"[0-9]+", "#", name)

@@ -18,9 +18,9 @@ from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.display.page import Page
 from dcp_inspect.errors import ChangedError, MissingKeyError
 from dcp_inspect.findings import Finding
-from dcp_inspect.runs.discover import Place
 from dcp_inspect.runs.heat import HeatMap, HeatPanel, step_text
 from dcp_inspect.runs.opening import open_place
+from dcp_inspect.runs.places import Place
 from dcp_inspect.runs.plots import FILLS, cell_colors, color_scale, history_figure
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.values.reader import Reader

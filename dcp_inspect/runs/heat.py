@@ -15,8 +15,8 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.keys.folding import fold_keys, module_names
 from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.runs.anomalies import Anomaly, Floats
-from dcp_inspect.runs.discover import Place
-from dcp_inspect.runs.scalars import is_learning_rate
+from dcp_inspect.runs.places import Place
+from dcp_inspect.soundness.kinds import is_learning_rate
 from dcp_inspect.wording import quoted, some
 
 HeatMeasure = Literal["change", "norm", "max_abs"]

@@ -1,4 +1,4 @@
-"""What happened over a run: its tensors and numbers step by step, and what moved first."""
+"""`di.history`: a run's tensors and numbers step by step, and what moved first."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from dcp_inspect.compare.plain_numbers import MOST_BYTES
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
 from dcp_inspect.hints import Figure, deferred
@@ -16,7 +17,7 @@ from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.anomalies import Anomaly, find_anomalies
 from dcp_inspect.runs.following import follow
 from dcp_inspect.runs.heat import HeatMap, HeatMeasure, step_text
-from dcp_inspect.runs.scalars import MOST_BYTES, is_learning_rate
+from dcp_inspect.soundness.kinds import is_learning_rate
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, counted, quoted, some
@@ -53,15 +54,16 @@ _ANOMALIES = {
 _STEPS = {"step": "Int64", **dict.fromkeys(("name", "status", "detail", "path"), TEXT)}
 _SHOWN_STEPS, _SHOWN_ROWS = 6, 8
 _ENOUGH_STEPS = 4
+_UNREAD = ("damaged", "unfinished", "unsupported")
 
 
 class History(Paged):
     """The tensors and plain numbers of a run, step by step. Get one from `history`."""
 
-    def __init__(self, root: Store, keys: Keys, executor: Executor | None) -> None:
-        trail = follow(root, keys, executor)
+    def __init__(self, root: Store, keys: Keys, exclude: Keys, executor: Executor | None) -> None:
+        trail = follow(root, keys, exclude, executor)
         self._label, self._places, self._saves = root.label, trail.places, trail.saves
-        self._health, self._skipped, self._is_chosen = trail.health, trail.skipped, keys is not None
+        self._health, self._skipped, self._follows_all = trail.health, trail.skipped, keys is None
         rows = self._dated(rows_frame(_ROWS, trail.tensors))
         step_of = dict(enumerate(trail.step_of_place))
         self._rows = rows.assign(before_at=rows["before_place"].map(step_of).astype("Int64"))
@@ -72,7 +74,7 @@ class History(Paged):
 
     @property
     def tensors(self) -> pd.DataFrame:
-        """A row for each step and floating tensor. `change` is relative to the step before."""
+        """A row for each step and floating tensor. `change` is since it was last readable."""
         return self._rows[[*_TENSORS, "status", "detail", "name"]].copy()
 
     @property
@@ -87,20 +89,27 @@ class History(Paged):
 
     @property
     def steps(self) -> pd.DataFrame:
-        """A row for each checkpoint, with whether all that was followed in it could be read."""
-        pairs = zip(self._places, self._health, strict=True)
-        return rows_frame(_STEPS, ((p.step, p.name, *told, p.location) for p, told in pairs))
+        """A row for each checkpoint, with its `status` as far as the followed tensors show it."""
+        rows = []
+        for place, health in zip(self._places, self._health, strict=True):
+            rows.append((place.step, place.name, *health, place.location))
+        return rows_frame(_STEPS, rows)
 
     @property
     def not_checked(self) -> tuple[str, ...]:
         """What was left out, in words."""
         phrases = ["what came and went between two saves"]
-        phrases += ["the tensors that `keys` left out"] * self._is_chosen
+        if not self._follows_all:
+            phrases.append("the tensors that `keys` left out")
         phrases.append(f"integer tensors, and objects above {byte_size(MOST_BYTES)}")
         if len(self._saves) < _ENOUGH_STEPS:
             phrases.append(f"all but gross jumps, since {counted(len(self._saves), 'step')} is few")
-        if self._skipped:
-            phrases.append(f"{some(self._skipped, 3)}, for want of a step of its own")
+        set_aside = [place.name for place in self._skipped if place.set_aside]
+        others = [place.name for place in self._skipped if not place.set_aside]
+        if set_aside:
+            phrases.append(f"{some(set_aside, 3)}, set aside")
+        if others:
+            phrases.append(f"{some(others, 3)}, for want of a step of its own")
         return tuple(phrases)
 
     def plot(self, measure: HeatMeasure = "change") -> Figure:
@@ -168,31 +177,46 @@ class History(Paged):
         if by_step[_SHOWN_STEPS:]:
             later = counted(len(by_step) - _SHOWN_STEPS, "later step")
             parts.append(Note("More", f"`.anomalies` also has {later}."))
-        parts += [*self._unread(), Note("Not checked", "; ".join(self.not_checked) + ".")]
+        parts += [*self._faults(), Note("Not checked", "; ".join(self.not_checked) + ".")]
         return Page(*self._verdict(), facts, parts)
 
-    def _unread(self) -> Iterator[Note]:
-        unread = self.steps.query("status != 'ok'")
-        for row in unread.head(_SHOWN_STEPS).to_dict("records"):
+    def _faults(self) -> Iterator[Note]:
+        faulty = self.steps.query("status != 'ok'")
+        for row in faulty.head(_SHOWN_STEPS).to_dict("records"):
             yield Note(f"{row['status']} {row['name']}", row["detail"], "error")
-        if len(unread) > _SHOWN_STEPS:
-            yield Note("More", "`.steps` has the other steps that could not be read in full.")
+        if len(faulty) > _SHOWN_STEPS:
+            yield Note("More", "`.steps` has the other steps that are not sound.")
 
     def _verdict(self) -> tuple[str, Tone]:
-        unread = sum(status != "ok" for status, _ in self._health)
-        caveat = f" {counted(unread, 'checkpoint')} could not be read in full." if unread else ""
-        if not self._anomalies:
-            told = f"NO ANOMALY FOUND in {counted(len(self._saves), 'step')}."
-            return told + caveat, "warning" if unread else "good"
+        unread, unsound = [], []
+        for place, health in zip(self._places, self._health, strict=True):
+            if health.status in _UNREAD:
+                unread.append(place)
+            elif health.status != "ok":
+                unsound.append((place, health.detail))
+        tone: Tone = "error"
+        if self._anomalies:
+            sentences = self._first_anomaly()
+            if unsound:
+                sentences.append(f"The first that is not sound is {step_text(unsound[0][0])}.")
+        elif unsound:
+            place, detail = unsound[0]
+            sentences = [f"NOT SOUND at {step_text(place)}: {detail}"]
+        else:
+            sentences = [f"NO ANOMALY FOUND in {counted(len(self._saves), 'step')}."]
+            tone = "warning" if unread else "good"
+        if unread:
+            sentences.append(f"{counted(len(unread), 'checkpoint')} could not be read in full.")
+        return " ".join(sentences), tone
+
+    def _first_anomaly(self) -> list[str]:
         first = self._anomalies[0]
-        others = sum(one.at == first.at for one in self._anomalies) - 1
+        others = [one for one in self._anomalies[1:] if one.at == first.at]
         rank = "" if first.rank is None else f" on rank {first.rank}"
-        more = f", and {counted(others, 'more key')} moved" if others else ""
+        more = f", and {counted(len(others), 'more key')} moved" if others else ""
         when = step_text(self._saves[first.at])
-        rates = (one for one in self._anomalies if one.at == first.at and is_learning_rate(one.key))
-        if (rate := next(rates, first)) is not first:
-            caveat = f" The learning rate {rate.text}, which may be the cause.{caveat}"
-        return (
-            f"FIRST ANOMALY at {when}: {quoted(first.key)} {first.text}{rank}{more}.{caveat}",
-            "error",
-        )
+        sentences = [f"FIRST ANOMALY at {when}: {quoted(first.key)} {first.text}{rank}{more}."]
+        rates = [one for one in others if is_learning_rate(one.key)]
+        if rates and not is_learning_rate(first.key):
+            sentences.append(f"The learning rate {rates[0].text}, which may be the cause.")
+        return sentences

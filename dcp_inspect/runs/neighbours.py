@@ -1,4 +1,4 @@
-"""The steps that lie beside a save."""
+"""Find an intact step beside a save. `recover` takes its keys and shapes from there."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dcp_inspect.check import examine
 from dcp_inspect.errors import UNREADABLE, NotFoundError
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
 from dcp_inspect.formats.step_names import find_step, is_part
-from dcp_inspect.runs.discover import below, last_written
+from dcp_inspect.runs.places import below, last_written, listing_of
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.reader import Reader
 
@@ -32,21 +32,28 @@ def nearest_sound(store: Store) -> Reader:
 
 
 def _neighbours(store: Store) -> Iterator[Store]:
-    """Nearest first, and of two the earlier. Without steps in their names, the newest first."""
+    """The same part of other steps, nearest first."""
+    # `folders` are the last names of the path, and `parents[n]` holds `folders[n]`.
     parents, folders = [store], list[str]()
     for _ in range(_LEVELS_IN_A_STEP):
         parent, name = parents[0].parent()
-        parents, folders = [parent, *parents], [name, *folders]
+        parents.insert(0, parent)
+        folders.insert(0, name)
     innermost = max((at for at, name in enumerate(folders) if not is_part(name)), default=0)
-    level, step = find_step(folders) or (innermost, None)
+    step_level, step = find_step(folders) or (innermost, None)
     # What looks like a step may be the run's own folder, so the save's siblings are tried too.
-    for at in dict.fromkeys([level, innermost]):
-        listing, found = parents[at].list(), []
-        for name in listing.folders if listing else ():
-            if name != folders[at] and not name.startswith("."):
-                other, told = below(parents[at], (name, *folders[at + 1 :])), find_step([name])
-                if told and step is not None:
-                    found.append(((0, abs(told[1] - step), float(told[1])), other))
-                else:
-                    found.append(((1, 0, -last_written(other)), other))
-        yield from (other for _, other in sorted(found, key=lambda pair: pair[0]))
+    for level in dict.fromkeys([step_level, innermost]):
+        siblings = {}
+        for name in listing_of(parents[level]).folders:
+            if name != folders[level] and not name.startswith("."):
+                other = below(parents[level], (name, *folders[level + 1 :]))
+                siblings[other] = _distance(name, other, step)
+        yield from sorted(siblings, key=siblings.__getitem__)
+
+
+def _distance(name: str, other: Store, step: int | None) -> tuple[int, int, float]:
+    """Of two steps as near, the earlier comes first. Those without a step follow, newest first."""
+    found = find_step([name])
+    if found and step is not None:
+        return 0, abs(found[1] - step), found[1]
+    return 1, 0, -last_written(other)

@@ -1,9 +1,13 @@
-"""Open the checkpoints of a run, and the torch.save files that go with them."""
+"""Open the checkpoints of a run, and the torch.save files that go with them.
+
+What is wrong with a checkpoint becomes a finding. A `StorageError` passes through, so that a
+failing mount never makes a step look damaged.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dcp_inspect.check.codes import CODES as DAMAGE_CODES
 from dcp_inspect.errors import (
@@ -17,18 +21,20 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.formats import signatures
 from dcp_inspect.formats.dialects import read_index, torch_files
 from dcp_inspect.runs.codes import CODES
-from dcp_inspect.runs.discover import Folders, Place
-from dcp_inspect.storage.store import FileInfo, Listing, Store
+from dcp_inspect.runs.places import Folders, Place, files_in
+from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.values.reader import Reader
 
 FAULTS = (ChangedError, NotFoundError, DamageError, UnsupportedError, UsageError)
-STATE_FILES = (".pt", ".pth", ".bin", ".pkl")
+"""The errors that say something about a checkpoint, and not about its storage."""
+
+_STATE_FILES = (".pt", ".pth", ".bin", ".pkl")
+_SETTINGS = re.compile(r"(state|config|meta(data)?|args)\.(json|ya?ml)$")
 # There is one for each rank, and it holds only integers.
 _RANDOM_STATE = re.compile(r"(?<![a-z])(rng|random)(?![a-z])", re.I)
 
 
 def open_place(place: Place) -> Reader | Finding:
-    """A StorageError passes through, so that a failing mount never makes a step look damaged."""
     listing = place.store.list()
     if place.absence or listing is None or (place.file and place.file not in listing.files):
         return absent(place)
@@ -41,6 +47,7 @@ def open_place(place: Place) -> Reader | Finding:
 
 
 def finding_of(place: Place, error: Exception) -> Finding:
+    """For one of the `FAULTS`."""
     if isinstance(error, ChangedError | NotFoundError):
         return absent(place)
     if isinstance(error, DamageError):
@@ -54,36 +61,47 @@ def absent(place: Place) -> Finding:
     return CODES.finding("no-checkpoint", message, "Use another step.")
 
 
-def side_files(reader: Reader) -> dict[str, FileInfo]:
-    return {name: reader.index.listing[name] for name in reader.side_files()}
+def _folders_with_side_files(
+    place: Place, reader: Reader, parts: Sequence[Place]
+) -> Iterator[tuple[Store, Mapping[str, FileInfo], Folders]]:
+    """Each with its side files and its path in the step.
+
+    If all checkpoints of a step lie in subfolders, the step's own files go with the first.
+    """
+    listing = reader.index.listing
+    yield place.store, {name: listing[name] for name in reader.side_files()}, place.part
+    lie_in_subfolders = all(one.part and not one.file for one in parts)
+    if place == parts[0] and place.save and lie_in_subfolders:
+        store = place.store
+        for _ in place.part:
+            store, _ = store.parent()
+        yield store, files_in(store), ()
 
 
-def step_files(parts: Sequence[Place]) -> tuple[Store, dict[str, FileInfo]]:
-    """A step's own folder with its files, if its checkpoints all lie further down."""
-    store = parts[0].store
-    if not parts[0].save or not all(place.part and not place.file for place in parts):
-        return store, {}
-    for _ in parts[0].part:
-        store, _ = store.parent()
-    return store, (store.list() or Listing({}, [])).files
+def state_files(place: Place, reader: Reader, parts: Sequence[Place]) -> list[str]:
+    """The names of the side files that hold state or settings, and are not empty."""
+    found = []
+    for _, files, _ in _folders_with_side_files(place, reader, parts):
+        for name, info in files.items():
+            if info.size and (name.endswith(_STATE_FILES) or _SETTINGS.search(name)):
+                found.append(name)
+    return found
 
 
 def side_checkpoints(
     place: Place, reader: Reader, parts: Sequence[Place]
 ) -> Iterator[tuple[Place, Reader | Finding]]:
-    """Such as a trainer's `optimizer.pt`. Those in the step's own folder go with its first part."""
-    folders: list[tuple[Store, dict[str, FileInfo], Folders]] = [
-        (place.store, side_files(reader), place.part)
-    ]
-    if place == parts[0]:
-        folders.append((*step_files(parts), ()))
-    for store, files, part in folders:
-        opened = set[str]()  # the files of all ranks open together
+    """The side files that are checkpoints themselves, such as a trainer's `optimizer.pt`."""
+    for store, files, folders in _folders_with_side_files(place, reader, parts):
+        opened: set[str] = set()  # the files of all ranks open together
         for name in sorted(files):
-            if not name.endswith(STATE_FILES) or name in opened or _RANDOM_STATE.search(name):
+            if not name.endswith(_STATE_FILES) or name in opened or _RANDOM_STATE.search(name):
                 continue
-            if signatures.is_torch_save(store.read(name, 0, signatures.POINTER_BYTES)):
-                way = (*place.save, *part, name)
-                side = Place(store, place.save, (*part, name), place.step, None, name, way)
-                yield side, (found := open_place(side))
-                opened.update(found.index.file_names if isinstance(found, Reader) else ())
+            if not signatures.is_torch_save(store.read(name, 0, signatures.POINTER_BYTES)):
+                continue
+            part = (*folders, name)
+            side = Place(store, place.save, part, place.step, None, name, (*place.save, *part))
+            found = open_place(side)
+            yield side, found
+            if isinstance(found, Reader):
+                opened.update(found.index.file_names)

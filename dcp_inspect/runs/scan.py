@@ -1,11 +1,12 @@
-"""The checkpoints of a run, as a frame that also knows the newest sound one."""
+"""`di.scan`: the checkpoints of a run, as a frame that also knows the newest sound one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -13,13 +14,16 @@ from dcp_inspect.compare.stats import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Table, Tone
 from dcp_inspect.display.report import FINDINGS
-from dcp_inspect.errors import NotFoundError, UsageError
-from dcp_inspect.findings import Aspect, Finding
+from dcp_inspect.errors import UsageError
+from dcp_inspect.findings import Aspect
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.progress import progress
-from dcp_inspect.runs.discover import Place, below, discover, saves
-from dcp_inspect.runs.resuming import Tracker, is_unused, trackers
-from dcp_inspect.runs.visit import Followed, Visit, Visitor
+from dcp_inspect.runs.examining import Examiner, Row, set_aside_row
+from dcp_inspect.runs.followed import Followed
+from dcp_inspect.runs.newest import is_newer
+from dcp_inspect.runs.places import Place
+from dcp_inspect.runs.steps import Run, Step
+from dcp_inspect.runs.trackers import wrong_trackers
 from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, counted, some
 
@@ -27,6 +31,7 @@ _WHERE = {"path": TEXT, "name": TEXT, "step": "Int64"}
 _HEALTH = {
     "ok": "bool",
     "status": TEXT,
+    "examined": TEXT,
     "nbytes": "int64",
     **dict.fromkeys(("tensors", "world_size"), "Int64"),
     **dict.fromkeys(("errors", "warnings"), "int64"),
@@ -44,12 +49,13 @@ class _Facts:
 
     root: Store
     newest: Sequence[Place]  # the parts of the newest sound save
+    newest_location: str | None
     count: int
     faulty: int
-    depth: str
     checked: tuple[Aspect, ...]
     not_checked: tuple[Aspect, ...]
     findings: pd.DataFrame
+    skipped: pd.DataFrame
     stats: pd.DataFrame
 
 
@@ -74,8 +80,13 @@ class Scan(pd.DataFrame):
 
     @property
     def newest_sound(self) -> str | None:
-        """The folder of the highest step whose checkpoints are all `ok`. See `checked`."""
-        return _folder(self._facts.root, self._facts.newest)
+        """The folder of the highest step that training can go on from. It was read in full."""
+        return self._facts.newest_location
+
+    @property
+    def skipped(self) -> pd.DataFrame:
+        """The newer checkpoints that were passed over, with a `status` and the `detail` of why."""
+        return self._facts.skipped.copy()
 
     @property
     def plot(self) -> _ScanPlot:
@@ -114,13 +125,12 @@ class Scan(pd.DataFrame):
                 columns={"nbytes": "size"}
             )
         title = f"The last {len(shown):,} of {len(rows):,}" if len(shown) < len(rows) else ""
-        parts: list[Table | Note] = [Table.of(title, shown, limit), *_notes(facts.findings)]
+        parts: list[Table | Note] = [Table.of(title, shown, limit), *_notes(facts)]
         for label, aspects in (("Checked", facts.checked), ("Not checked", facts.not_checked)):
-            if aspects:
-                parts.append(
-                    Note(label, "; ".join(aspect.text.rstrip(".") for aspect in aspects) + ".")
-                )
-        health = f"{facts.faulty:,} not sound" if facts.faulty else "all sound"
+            phrases = [aspect.text.rstrip(".") for aspect in aspects]
+            if phrases:
+                parts.append(Note(label, "; ".join(phrases) + "."))
+        health = f"{facts.faulty:,} not sound" if facts.faulty else "no fault found"
         lines = [
             ("run", facts.root.label),
             ("found", f"{counted(facts.count, 'checkpoint')}, {health}"),
@@ -140,65 +150,61 @@ def scan(
     strict: bool,
     keys: Keys,
     stats: str | Iterable[str] | None,
+    exclude: Keys,
     executor: Executor | None,
 ) -> Scan:
     columns = _stats_columns(keys, stats)
-    places, visits = discover(root), {}
-    visitor = Visitor(places, deep, strict, Followed(keys) if columns else None, True, executor)
-    with progress("Scanning", len(places), " checkpoints") as advance:
-        for place in places:
-            visits[place.name] = visitor.visit(place)
-            advance(1)
-    if visitor.followed:
-        visitor.followed.require_matches()
-    rows = rows_frame(_WHERE | _HEALTH | NUMBERS | _REST, map(_row, visits.values()))
-    result = Scan(rows[[*_WHERE, *_HEALTH, *columns, *_REST]])
-    newest = _newest(places, lambda place: visits[place.name].ok)
-    result._facts = _facts(root, visitor, list(visits.values()), newest)
+    followed = Followed(keys) if columns else None
+    run = Run(root, executor)
+    rows, newest, skipped = _examine(run, Examiner(run, exclude, deep, followed), strict)
+    if followed:
+        followed.require_matches()
+    frame = rows_frame(_WHERE | _HEALTH | NUMBERS | _REST, map(_cells, rows))
+    result = Scan(frame[[*_WHERE, *_HEALTH, *columns, *_REST]])
+    stats_rows = []
+    for row in rows:
+        stats_rows += [(*_where(row.place), *cells) for cells in row.stats_rows]
+    reasons = [(*_where(row.place), row.status, row.reason) for row in skipped]
+    result._facts = _Facts(
+        root=root,
+        newest=newest.places if newest else (),
+        newest_location=newest.location if newest else None,
+        count=len(rows),
+        faulty=sum(not row.ok for row in rows),
+        checked=_checked(strict, deep, followed is not None),
+        not_checked=tuple(dict.fromkeys(_not_checked(run, rows, exclude is not None))),
+        findings=_findings(run, rows),
+        skipped=rows_frame(_WHERE | {"status": TEXT, "detail": TEXT}, reasons),
+        stats=rows_frame(_WHERE | BY_TENSOR, stats_rows),
+    )
     return result
 
 
-class Newest(NamedTuple):
-    """`skipped` and `warnings` have the name of a checkpoint or tracker, and what is wrong."""
-
-    path: str | None
-    skipped: list[tuple[str, str]]
-    warnings: list[tuple[str, str]]
-    is_empty: bool = False
-
-
-def newest_sound(
-    root: Store, deep: bool, strict: bool, keys: Keys, stats: Iterable[str] | None, empty_ok: bool
-) -> Newest:
-    """What `scan` would name, but reading the data of no older step."""
-    followed = Followed(keys) if _stats_columns(keys, stats) else None
-    try:
-        places = discover(root)
-    except NotFoundError:
-        if empty_ok and is_unused(root):
-            return Newest(None, [], [], is_empty=True)
-        raise
-    visitor, visits = Visitor(places, deep, strict, followed, False, None), list[Visit]()
-
-    def is_sound(place: Place) -> bool:
-        visits.append(visitor.visit(place))
-        return visits[-1].ok
-
-    newest = _newest(places, is_sound)
-    if followed:
-        followed.require_matches()
-    skipped = [(v.place.name, v.of("error")[0].message) for v in visits if not v.ok]
-    chosen = [visit for visit in visits if visit.place in newest]
-    warnings = [(v.place.name, found.message) for v in chosen for found in v.of("warning")]
-    warnings += [(one.name, found.message) for one, found in _wrong_trackers(root, places, visits)]
-    return Newest(_folder(root, newest), skipped, warnings)
-
-
-def _wrong_trackers(
-    root: Store, places: list[Place], visits: list[Visit]
-) -> list[tuple[Tracker, Finding]]:
-    unsound = [visit.place for visit in visits if not visit.ok]
-    return [(one, found) for one in trackers(root, places) if (found := one.finding(unsound))]
+def _examine(
+    run: Run, examiner: Examiner, strict: bool
+) -> tuple[list[Row], Step | None, list[Row]]:
+    """The rows in the run's order, the newest sound step, and the rows that it is chosen over."""
+    found: dict[str, Row] = {}
+    newest, skipped = None, []
+    with progress("Scanning", len(run.places), " checkpoints") as advance:
+        for step in run.candidates():
+            rows = examiner.rows(step, strict or newest is None, even_if_damaged=strict)
+            found |= {row.place.name: row for row in rows}
+            if newest is None:
+                skipped += [row for row in rows if not row.ok]
+                newest = step if all(row.ok for row in rows) else None
+            advance(len(rows))
+        for place in run.places:
+            if place.set_aside is not None:
+                found[place.name] = set_aside_row(place)
+                if is_newer(place, newest):
+                    skipped.insert(0, found[place.name])
+                advance(1)
+            elif place.name not in found:  # it has no step, unlike others
+                step = Step(run.root, [place], run.executor)
+                (found[place.name],) = examiner.rows(step, strict, even_if_damaged=True)
+                advance(1)
+    return [found[place.name] for place in run.places], newest, skipped
 
 
 def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
@@ -206,7 +212,8 @@ def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
         return [] if keys is None else list(_USUAL_STATS)
     several = isinstance(stats, Iterable) and not isinstance(stats, str)
     names = list(stats) if several else [str(stats)]
-    if unknown := [name for name in names if name not in NUMBERS]:
+    unknown = [name for name in names if name not in NUMBERS]
+    if unknown:
         raise UsageError(
             f"`stats` takes some of {some(NUMBERS, 9)}, not {some(unknown)}. "
             "Tensors are chosen with `keys`."
@@ -214,99 +221,100 @@ def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(names or _stats_columns(keys, None)))
 
 
-def _newest(places: list[Place], is_sound: Callable[[Place], bool]) -> Sequence[Place]:
-    return next((parts for parts in reversed(saves(places)) if all(map(is_sound, parts))), ())
+def _where(place: Place) -> tuple[str, str, int | None]:
+    return place.location, place.name, place.step
 
 
-def _folder(root: Store, parts: Sequence[Place]) -> str | None:
-    if not parts:
-        return None
-    return parts[0].location if len(parts) == 1 else below(root, parts[0].save).location
-
-
-def _where(visit: Visit) -> tuple[str, str, int | None]:
-    return visit.place.location, visit.place.name, visit.place.step
-
-
-def _row(visit: Visit) -> tuple[Any, ...]:
-    errors, warnings = visit.of("error"), visit.of("warning")
-    times = [info.modified for info in visit.files.values() if info.modified is not None]
+def _cells(row: Row) -> tuple[Any, ...]:
+    """In the order of the frame's columns."""
+    errors, warnings = row.of("error"), row.of("warning")
+    serious = [*errors, *warnings]
+    times = [info.modified for info in row.files.values() if info.modified is not None]
     return (
-        *_where(visit),
-        *(visit.ok, visit.status, sum(info.size for info in visit.files.values())),
-        *(visit.tensors, visit.world_size, len(errors), len(warnings)),
-        *(visit.weights, visit.unchanged, *number_cells(visit.pooled)),
+        *_where(row.place),
+        row.ok,
+        row.status,
+        row.examined,
+        sum(info.size for info in row.files.values()),
+        row.tensors,
+        row.world_size,
+        len(errors),
+        len(warnings),
+        row.weights,
+        row.unchanged,
+        *number_cells(row.pooled),
         pd.Timestamp(int(max(times)), unit="s", tz="UTC") if times else None,
-        tuple(dict.fromkeys(finding.code for finding in (*errors, *warnings))),
-        next((finding.message for finding in (*errors, *warnings)), None),
+        tuple(dict.fromkeys(finding.code for finding in serious)),
+        serious[0].message if serious else None,
     )
 
 
-def _facts(root: Store, visitor: Visitor, visits: list[Visit], newest: Sequence[Place]) -> _Facts:
-    found = [(_where(visit), finding) for visit in visits for finding in visit.findings]
-    found += [
-        ((one.location, one.name, one.places[0].step if one.places else None), finding)
-        for one, finding in _wrong_trackers(root, visitor.places, visits)
+def _findings(run: Run, rows: list[Row]) -> pd.DataFrame:
+    found = []
+    for row in rows:
+        found += [(_where(row.place), finding) for finding in row.findings]
+    unsound = {row.place for row in rows if not row.ok}
+    for tracker, finding in wrong_trackers(run.root, run.places, unsound):
+        step = tracker.places[0].step if tracker.places else None
+        found.append(((tracker.location, tracker.name, step), finding))
+    cells = attrgetter(*FINDINGS)
+    return rows_frame(_WHERE | FINDINGS, [(*where, *cells(finding)) for where, finding in found])
+
+
+def _checked(strict: bool, deep: bool, follows: bool) -> tuple[Aspect, ...]:
+    steps = "every step" if strict else "each step from the newest back to the first sound one"
+    checked = [
+        Aspect("files", "the metadata and the file listing of each checkpoint"),
+        Aspect("values", f"every byte and value of {steps}, also against the steps before"),
     ]
-    findings = [(*where, *(getattr(one, name) for name in FINDINGS)) for where, one in found]
-    stats = [(*_where(visit), *row) for visit in visits for row in visit.stats_rows]
-    strict, followed = visitor.strict, visitor.followed is not None
-    checked = [Aspect("files", "the metadata and the file listing of each checkpoint")]
-    checked += [Aspect("crcs", "the structure and CRC of every item")] * (visitor.deep or strict)
-    depth = "a deep check" if visitor.deep else "its metadata and file listing"
-    if strict:
-        checked.append(Aspect("values", "every tensor for NaN and Inf"))
-        checked.append(Aspect("parts", "that no step lacks a part of the others"))
-        depth = "a deep check, its values and what the other steps hold"
-    elif followed:
-        checked.append(Aspect("values", "the followed tensors for NaN and Inf"))
-        depth += ", and by the followed values" if stats else ""
-    return _Facts(
-        root=root,
-        newest=newest,
-        count=len(visits),
-        faulty=sum(not visit.ok for visit in visits),
-        depth=depth,
-        checked=tuple(checked),
-        not_checked=tuple(dict.fromkeys(_not_checked(visits, followed, strict))),
-        findings=rows_frame(_WHERE | FINDINGS, findings),
-        stats=rows_frame(_WHERE | BY_TENSOR, stats),
-    )
+    if deep and not strict:
+        checked.append(Aspect("crcs", "the structure and CRC of every item in every step"))
+    if follows and not strict:
+        checked.append(Aspect("followed", "the followed tensors in every step"))
+    return tuple(checked)
 
 
-def _not_checked(visits: list[Visit], followed: bool, strict: bool) -> Iterator[Aspect]:
-    # What `check` says of values is told below, and the folders that it left out have been seen.
-    aspects = (aspect for visit in visits if visit.ok for aspect in visit.not_checked)
-    yield from (aspect for aspect in aspects if aspect.id not in ("values", "subfolders"))
-    if not followed and not strict:
-        yield Aspect("values", "whether the values hold NaN or Inf (strict=True looks)")
-    elif not strict and any(len(visit.stats_rows) < (visit.tensors or 0) for visit in visits):
-        yield Aspect("values", "the values of the tensors that were not followed")
-    places = [visit.place for visit in visits]
+def _not_checked(run: Run, rows: list[Row], excludes: bool) -> Iterator[Aspect]:
+    # What `check` leaves out of older steps is told below, and its subfolders have rows.
+    for row in rows:
+        if row.ok and row.examined == "full":
+            yield from (one for one in row.not_checked if one.id not in ("values", "subfolders"))
+    unread = sum(row.ok and row.examined != "full" for row in rows)
+    if unread:
+        others = counted(unread, "other checkpoint")
+        yield Aspect("values", f"whether {others} would be sound too (strict=True judges all)")
+    if excludes:
+        yield Aspect("excluded", "the values of the keys in `exclude`")
+    places = [place for place in run.places if place.set_aside is None]
     unnumbered = [place.name for place in places if place.step is None]
-    if len(unnumbered) < len(places) and unnumbered:
+    if unnumbered and len(unnumbered) < len(places):
         yield Aspect("order", f"whether {some(unnumbered, 3)}, with no step in the name, is newer")
-    elif len(saves(places)) > 1 and unnumbered:
+    elif unnumbered and len(run.steps) > 1:
         yield Aspect("order", "the order of steps: no name holds one, so file times stand in")
-    if len(runs := {place.save[:-1] for place in places if place.step is not None}) > 1:
-        yield Aspect(
-            "one-run", f"whether the steps in {counted(len(runs), 'folder')} are of one run"
-        )
+    folders = {place.save[:-1] for place in places if place.step is not None}
+    if len(folders) > 1:
+        text = f"whether the steps in {counted(len(folders), 'folder')} are of one run"
+        yield Aspect("one-run", text)
 
 
 def _verdict(facts: _Facts) -> tuple[str, Tone]:
     if not facts.newest:
         return ("NO SOUND STEP" if facts.faulty < facts.count else "NO SOUND CHECKPOINT"), "error"
     findings, names = facts.findings, [place.name for place in facts.newest]
-    own = findings["name"].isin(names) & (findings["severity"] == "warning")
+    warnings = int((findings["name"].isin(names) & (findings["severity"] == "warning")).sum())
     step = "" if facts.newest[0].step is None else f" (step {facts.newest[0].step})"
-    text = f"Newest sound: {some(names)}{step}, going by {facts.depth}"
-    text += f", with {counted(int(own.sum()), 'warning')}" if own.any() else ""
-    return text, "warning" if own.any() or (findings["severity"] == "error").any() else "good"
+    text = f"Newest sound: {some(names)}{step}, read in full"
+    if warnings:
+        text += f", with {counted(warnings, 'warning')}"
+    if len(facts.skipped):
+        text += f". Passed over: {some(list(facts.skipped['name']), 3)}"
+    is_calm = not warnings and not (findings["severity"] == "error").any()
+    return text, "good" if is_calm else "warning"
 
 
-def _notes(findings: pd.DataFrame) -> Iterator[Note]:
+def _notes(facts: _Facts) -> Iterator[Note]:
     """For each code, where it first appears. A fault often repeats at every later step."""
+    findings = facts.findings
     serious = findings[findings["severity"] != "info"].sort_values("severity", kind="stable")
     groups = list(serious.groupby(["severity", "code"], sort=False))
     for _, group in groups[:_MAX_NOTES]:

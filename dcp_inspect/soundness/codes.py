@@ -16,7 +16,7 @@ CODES = Codes(
             "buffer that was finite does. A warning in other tensors. Masks are not reported",
             "warning",
         ),
-        "no-values": Code("error", "most weights have no elements, or one that had some has none"),
+        "no-values": Code("error", "a weight that had elements has none"),
         "huge-values": Code("error", "a weight or a moment is far larger than training makes any"),
         "negative-moment": Code(
             "error", "a second moment, which is a mean of squares, is negative"

@@ -22,7 +22,7 @@ _STORED_STEP = re.compile(
     r"(^|[.:])_?((global|train|training|current|completed|num|optimizer)_)?"
     r"(steps?|iter|iteration|iter_num|updates)$"
 )
-_OWN_CLOCK = re.compile(r"sched|loader|sampler|dataset|args|config|cfg|param|best|eval|val|metric")
+_OWN_CLOCK = re.compile(r"sched|loader|sampler|dataset|args|config|cfg|param|best|val|metric|log")
 _EPOCH = re.compile(r"(^|[.:])_?(current_)?epochs?$")
 _LEAST_INTERVAL = 5  # steps, for "one more than the folders' names say" to be no chance
 
@@ -180,12 +180,15 @@ def misplaced_step(state: State, past: Past) -> Iterator[Sighting]:
     number = state.step.number
     if number is None:
         return
+    lower = [one for one in past.states if (one.step.number or 0) < number]
     stored = _stored_steps(state)
     agrees = any(_is_near(value, number) for value in stored.values())
     for key, value in stored.items():
-        history = [(one, one.scalars[key]) for one in past.states if key in one.scalars]
-        history = [(one, old) for one, old in history if state.steps_since(one)]
-        if not history or _is_near(value, number):
+        history = [(one, one.scalars[key]) for one in lower if key in one.scalars]
+        if _is_near(value, number):
+            continue
+        if not history:
+            past.wanted.add(key)
             continue
         last, last_value = history[0]
         named_it = [one for one, old in history if old > 1 and _is_near(old, one.step.number)]
@@ -222,7 +225,7 @@ def _is_near(value: float, number: int | None) -> bool:
 
 def _is_new_epoch(state: State, earlier: State) -> bool:
     for key, value in state.scalars.items():
-        if _EPOCH.search(key) and value > earlier.scalars.get(key, math.inf):
+        if _EPOCH.search(key) and value // 1 > earlier.scalars.get(key, math.inf):
             return True
     return False
 

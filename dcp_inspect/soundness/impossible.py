@@ -94,13 +94,9 @@ def _settings(state: State) -> Iterator[Sighting]:
 
 
 def _empty_weights(state: State, past: Past) -> Iterator[Sighting]:
-    """As when a framework's placeholders are saved in place of its sharded parameters."""
+    """`check` knows the placeholders of ZeRO-3 and FSDP by themselves. Others need a past."""
     weights = [key for key, kind in state.kinds.items() if kind is Kind.WEIGHT]
     empty = [key for key in weights if not state.tensors[key].numel]
-    if len(empty) >= _FEW_TENSORS and 2 * len(empty) > len(weights):
-        message = f"{len(empty):,} of {counted(len(weights), 'weight')} have no elements."
-        yield Sighting("error", "no-values", empty[0], message)
-        return
     for key in empty:
         for earlier in past.states:
             old = earlier.tensor_like(key)

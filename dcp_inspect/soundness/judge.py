@@ -6,6 +6,7 @@ step and the steps before it. Neither reads anything: a key that was not measure
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from dcp_inspect.soundness.sightings import Sighting, summarised
 from dcp_inspect.soundness.state import Past, State
 from dcp_inspect.soundness.wipes import wipes
 from dcp_inspect.wording import quoted
+
+_EXPORT = re.compile(r"(?<![a-z])(hf|huggingface|export|consolidated|converted|best)", re.I)
 
 STEPS_FOR_CONTENTS = 3
 """A step must hold what this many steps before it held. Their keys and shapes are enough."""
@@ -109,8 +112,8 @@ def _missing_parts(
             return
     for one in earlier:
         for part, old in one.items():
-            # A part without an optimizer may be an occasional export.
-            if part and part not in states and len(states) < len(one) and old.slot_keys:
+            is_gone = part and part not in states and len(states) < len(one)
+            if is_gone and old.slot_keys and not _EXPORT.search(part):
                 message = f"This step lacks {quoted(part)}, which {old.title} has."
                 yield first, Sighting("error", "part-missing", None, message)
                 return
@@ -126,10 +129,10 @@ def has_optimizer(step: StepMeasures) -> bool:
     return bool(states) and "optimizer" in completeness.contents_of(states).needed
 
 
-def lack_of_optimizer(holder: StepMeasures | None) -> Finding:
-    """For a step that has none. `holder` is any other step of the run that has one."""
+def lack_of_optimizer(holder: str | None) -> Finding:
+    """For a step that has none. `holder` names any other step of the run that has one."""
     if holder is None:
         message = "No optimizer state was recognised in any step, so a resume may start it anew."
         return Sighting("warning", "no-optimizer", None, message).finding()
-    message = f"This step lacks the optimizer that {quoted(holder.name)} has."
+    message = f"This step lacks the optimizer that {quoted(holder)} has."
     return Sighting("error", "part-missing", None, message).finding()

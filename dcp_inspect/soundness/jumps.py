@@ -156,10 +156,7 @@ def _may_have_decayed(state: State, earlier: State, key: str) -> bool:
     decays = state.settings("weight_decay")
     if decays and not any(decays):
         return False
-    steps = state.steps_since(earlier)
-    now, then = state.count_of(key), earlier.count_of(key)
-    if now is not None and then is not None and now > then:
-        steps = int(now - then)
+    steps = state.steps_taken(earlier, key)
     if steps is not None and steps < _STEPS_TO_DECAY:
         return False
     # If the penalty was all of its gradient, the first moment has faded with the weight.

@@ -90,13 +90,16 @@ class Classified(NamedTuple):
     trained: set[str]  # the tensors that some optimizer state is named after
 
 
-def classify(state: KeyedTensors) -> Classified:
-    """`state` is a `Measures`, an `Index`, or anything else with `keys` and shaped `tensors`."""
+def classify(state: KeyedTensors, is_whole_step: bool = True) -> Classified:
+    """`state` is a `Measures`, an `Index`, or anything else with `keys` and shaped `tensors`.
+
+    If no name in a whole step says what the model is, all of its tensors are taken for the model.
+    """
     roles = tensor_roles(state)
     slots = {key: slot_of(key) for key, role in roles.items() if role == "optimizer"}
     named_after = _tensors_named_by(slots, state.tensors)
     trained = {key for keys in named_after.values() for key in keys}
-    has_model = bool(trained) or "model" in roles.values()
+    has_model = bool(trained) or "model" in roles.values() or not is_whole_step
     kinds = {}
     for key, role in roles.items():
         if role == "optimizer":

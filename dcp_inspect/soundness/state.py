@@ -17,6 +17,7 @@ Parameter = tuple[str, str]
 
 # Norms that were summed in another order, or by another program, differ by up to this share.
 _NORM_TOLERANCE = 1e-5
+_FEW_STEPS = 5  # folders that are numbered more closely may well count epochs
 
 
 class State:
@@ -26,7 +27,8 @@ class State:
         self.step = step
         self.measures = step.parts[part]
         self.tensors = self.measures.tensors
-        self.kinds, self.slots, self.weight_of, self.trained = classify(self.measures)
+        classified = classify(self.measures, is_whole_step=len(step.parts) == 1)
+        self.kinds, self.slots, self.weight_of, self.trained = classified
 
     @property
     def title(self) -> str:
@@ -115,6 +117,14 @@ class State:
         if now is None or then is None or self.step.counts_epochs or now <= then:
             return None
         return now - then
+
+    def steps_taken(self, earlier: State, key: str) -> float | None:
+        """By the optimizer of a weight or moment, or None if nothing tells."""
+        now, then = self.count_of(key), earlier.count_of(key)
+        if now is not None and then is not None and now >= then:
+            return now - then
+        passed = self.steps_since(earlier)
+        return passed if passed is not None and passed >= _FEW_STEPS else None
 
 
 class Earlier(NamedTuple):

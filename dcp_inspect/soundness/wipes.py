@@ -146,8 +146,7 @@ def _may_have_faded(state: State, wipe: Wipe) -> bool:
     key, shard, before = wipe
     if state.tensors[key].dtype not in ("float32", "float64", "bfloat16"):
         return True
-    now, then = state.count_of(key), before.state.count_of(key)
-    steps = now - then if now is not None and then is not None else state.steps_since(before.state)
+    steps = state.steps_taken(before.state, key)
     if steps is None:
         return True
     if state.kinds[key] is Kind.FIRST_MOMENT:

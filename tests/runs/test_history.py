@@ -156,7 +156,7 @@ def test_damaged_steps_are_told_and_stop_nothing(tmp_path):
     history = di.history(run)
     assert history.steps["status"].tolist() == ["ok", "damaged", "ok", "ok", "unfinished", "ok"]
     rows = history.tensors.query("key == 'model.layers.0.w'")
-    assert rows["change"].notna().tolist() == [False, False, False, True, True]
+    assert rows["change"].notna().tolist() == [False, False, True, True, True]
     assert first_of(history)[:2] == [40, MOMENT] and "2 checkpoints could not" in repr(history)
 
 

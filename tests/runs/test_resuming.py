@@ -17,7 +17,10 @@ from tests.values.tiling import noise
 def state(step):
     model = {"a.weight": noise(4, 4, seed=step), "b.weight": noise(4, seed=step)}
     model["mask"] = torch.tensor([0, -math.inf])
-    optim = {"state": {"a.weight": {"exp_avg": noise(4, 4)}}, "param_groups": [{"lr": 0.1}]}
+    optim = {
+        "state": {"a.weight": {"exp_avg": noise(4, 4, seed=step)}},
+        "param_groups": [{"lr": 0.1}],
+    }
     rng = {f"rank{rank}": torch.full((4,), 255, dtype=torch.uint8) for rank in range(2)}
     return {"model": model, "optim": optim, "scheduler": {"last_epoch": step}, "rng": rng}
 
@@ -32,24 +35,24 @@ def run_of(folder, edit, edited=(3, 4)):
 
 
 def newest(capsys, folder, *flags):
-    status = main(["scan", str(folder), "--strict", "--newest", *flags])
+    status = main(["scan", str(folder), "--newest", *flags])
     return status, *capsys.readouterr()
 
 
 UNSAFE = {
-    "NaN": lambda saved: saved["model"]["a.weight"].fill_(math.nan),
-    "Inf in": lambda saved: saved["optim"]["state"]["a.weight"]["exp_avg"].fill_(math.inf),
+    "has 16 NaN": lambda saved: saved["model"]["a.weight"].fill_(math.nan),
+    "has 16 Inf": lambda saved: saved["optim"]["state"]["a.weight"]["exp_avg"].fill_(math.inf),
     "lr' is NaN": lambda saved: saved["optim"]["param_groups"][0].update(lr=math.nan),
-    "optimizer state": lambda saved: saved.pop("optim"),
-    "model values": lambda saved: saved["model"].pop("b.weight"),
-    "'scheduler'": lambda saved: saved.pop("scheduler"),
+    "the optimizer": lambda saved: saved.pop("optim"),
+    "1 weight": lambda saved: saved["model"].pop("b.weight"),
+    "the schedule": lambda saved: saved.pop("scheduler"),
 }
 
 
 @pytest.mark.parametrize("told", UNSAFE)
 def test_unsafe_steps_are_passed_over_aloud(tmp_path, capsys, told):
     run = run_of(tmp_path, UNSAFE[told])
-    assert di.scan(run).newest_sound == str(run / "step-4")
+    assert di.scan(run).newest_sound == str(run / "step-2")
     assert di.scan(run, strict=True).newest_sound == str(run / "step-2")
     status, out, err = newest(capsys, run)
     assert (status, out) == (0, f"{run / 'step-2'}\n")
@@ -67,7 +70,7 @@ def test_a_rename_a_cast_and_fewer_ranks_lose_nothing(tmp_path):
 
 
 def test_an_old_step_without_its_optimizer_is_no_way_out(tmp_path):
-    run = run_of(tmp_path, UNSAFE["optimizer state"], edited=(1,))
+    run = run_of(tmp_path, UNSAFE["the optimizer"], edited=(1,))
     assert di.scan(run, strict=True)["status"].tolist() == ["incomplete", "ok", "ok", "ok"]
 
 
@@ -127,10 +130,10 @@ def test_check_takes_several_paths(tmp_path, capsys):
 
 
 PPO_FAULTS = {
-    "optimizer state": lambda step: [file.unlink() for file in step.glob("actor/optim*")],
-    "model state": lambda step: [file.unlink() for file in step.glob("critic/model*")],
+    "the optimizer": lambda step: [file.unlink() for file in step.glob("actor/optim*")],
+    "weights that": lambda step: [file.unlink() for file in step.glob("critic/model*")],
     "'critic'": lambda step: shutil.rmtree(step / "critic"),
-    "lacks 'data.pt'": lambda step: (step / "data.pt").write_bytes(b""),
+    "position in the data": lambda step: (step / "data.pt").write_bytes(b""),
     "In 'data.pt'": lambda step: os.truncate(step / "data.pt", 300),
 }
 

@@ -72,14 +72,13 @@ def test_broken_and_unfinished_steps_are_rows(tmp_path, sound):
     (tmp_path / "logs").mkdir()
     (tmp_path / "latest").symlink_to("step-5")
     run = di.scan(tmp_path)
-    assert run["status"].tolist() == ["ok", "ok", "damaged", "damaged", "unfinished", "unfinished"]
-    assert run["ok"].tolist() == [True, True, False, False, False, False]
+    assert run["status"].tolist() == ["ok", *["damaged"] * 3, "unfinished", "unfinished"]
+    assert run["ok"].tolist() == [True, *[False] * 5]
+    assert run["examined"].tolist() == ["full", "full", *["listing"] * 4]
     assert "__1_0.distcp" in run["detail"][2] and "is empty" in run["detail"][5]
-    assert repr(run).startswith("Newest sound: 'step-2' (step 2), going by its metadata")
-    assert any("deep=True" in phrase for phrase in run.not_checked)
-    deep = di.scan(tmp_path, deep=True)
-    assert repr(deep).startswith("Newest sound: 'step-1' (step 1), going by a deep check")
-    assert di.scan(tmp_path, keys=WEIGHT).newest_sound == deep.newest_sound
+    assert run.newest_sound == str(tmp_path / "step-1")
+    assert run.skipped["step"].tolist() == [6, 5, 4, 3, 2]
+    assert repr(run).startswith("Newest sound: 'step-1' (step 1), read in full")
     assert di.scan(tmp_path / "step-3").newest_sound is None
 
 
@@ -101,7 +100,7 @@ def test_following_a_nan(tmp_path):
     run = tmp_path / "run"
     saved(run, "step-1", 1), saved(run, "step-2", 2)
     testing.set_values(saved(tmp_path, "clean", 3), run / "step-3", WEIGHT, math.nan, (5, 1))
-    assert di.scan(run)["ok"].all()
+    assert di.scan(run)["ok"].tolist() == [True, True, False]
     found = di.scan(run, keys="model.*", stats=["norm", "nan"])
     assert found["nan"].tolist() == [0, 0, 1] and found["status"].tolist() == ["ok", "ok", "nan"]
     together = torch.cat([tensor.flatten() for tensor in state(2)["model"].values()])
@@ -124,8 +123,9 @@ def test_weights_that_did_not_change(tmp_path):
     tiled(tmp_path / "step-4", weights, (3, 2))
     weights[WEIGHT][-1, -1] += 1
     tiled(tmp_path / "step-5", weights, (2,), transposed=True)
-    run = di.scan(tmp_path)
-    assert run["unchanged"].tolist() == [pd.NA, 0, 2, 2, 1] and run["ok"].all()
+    assert di.scan(tmp_path)["unchanged"].isna().tolist() == [True] * 4 + [False]
+    run = di.scan(tmp_path, deep=True)
+    assert run["unchanged"].tolist() == [pd.NA, 0, 2, 2, 1]
     stale = run.findings.query("code == 'weights-unchanged'")
     assert stale["step"].tolist() == [3, 4] and "since step 2" in repr(run)
 
@@ -235,4 +235,4 @@ def test_a_salvage_among_the_steps_is_flagged(tmp_path):
     damaged = di.open(testing.drop_chunk(later, tmp_path / "damaged", "model.embed.weight"))
     report = damaged.export(tmp_path / "run/step-2", "dcp", salvage=True)
     assert repr(report).startswith("INCOMPLETE") and "model tensors" in repr(report)
-    assert di.scan(tmp_path / "run").codes.tolist() == [(), ("keys-dropped",)]
+    assert di.scan(tmp_path / "run").codes.tolist() == [(), ("part-missing",)]

@@ -34,6 +34,7 @@ from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.checksums import Span
 from dcp_inspect.values.prefetch import PREFETCHED_BYTES
 from dcp_inspect.values.reader import Reader
@@ -51,6 +52,7 @@ class _Answers:
         self.exam = exam
         self.has_crcs = np.zeros(len(exam.crc), bool)
         self.steps: dict[int, float] = {}
+        self.measured: dict[int, ShardMeasures] = {}
         self.flaws: dict[tuple[int, str], list[int]] = {}
         self.reasons: dict[int, str] = {}
         self.unreadable: list[int] = []
@@ -63,6 +65,8 @@ class _Answers:
             self.has_crcs[row] = answer.has_crcs
             if answer.step is not None:
                 self.steps[row] = answer.step
+            if answer.measures is not None:
+                self.measured[row] = answer.measures
             if answer.other_dtype:
                 self.other_dtypes[row] = answer.other_dtype
         elif answer.is_opaque:
@@ -79,10 +83,14 @@ class _Answers:
 
 
 def inspected(
-    reader: Reader, items: Iterable[tuple[int, Item]], total: int, executor: Executor | None
+    reader: Reader,
+    items: Iterable[tuple[int, Item]],
+    total: int,
+    executor: Executor | None,
+    measure: bool = False,
 ) -> Generator[tuple[int, Sound | Flawed], None, None]:
     """The verdict on each numbered item. Those of the largest come last."""
-    units = (Unit([Inspected(reader.located(item))], number) for number, item in items)
+    units = (Unit([Inspected(reader.located(item), measure)], number) for number, item in items)
     large: list[tuple[int, Sound, Span]] = []
     with scan(inspect_item, units, "Checking", total, executor, weight=_weight) as answers:
         for unit, answer in answers:
@@ -104,8 +112,13 @@ def _weight(unit: Unit[Inspected, int]) -> int:
     return unit.nbytes if unit.nbytes <= PREFETCHED_BYTES else unit.nbytes // 4
 
 
-def check_items(exam: Examination, executor: Executor | None) -> int:
-    """Returns how many items seem sound, but have no CRC to show it."""
+def check_items(
+    exam: Examination, executor: Executor | None, measured: dict[int, ShardMeasures] | None = None
+) -> int:
+    """Returns how many items seem sound, but have no CRC to show it.
+
+    If `measured` is given, it gets the measures of the rows whose values pass by.
+    """
     found = _Answers(exam)
     if exam.index.dialect.files_are_archives:
         check_archives(exam, executor)
@@ -114,11 +127,12 @@ def check_items(exam: Examination, executor: Executor | None) -> int:
     else:
         rows = left = _rows_to_read(exam)
     items = ((row, exam.item(row)) for row in map(int, left))
-    with closing(
-        inspected(exam.reader, items, int(exam.index.file_length[left].sum()), executor)
-    ) as answers:
+    total = int(exam.index.file_length[left].sum())
+    with closing(inspected(exam.reader, items, total, executor, measured is not None)) as answers:
         for row, answer in answers:
             found.note(row, answer)
+    if measured is not None:
+        measured.update(found.measured)
     _judge_opaque_objects(found, rows)
     _judge_other_dtypes(found)
     _report_flaws(found)

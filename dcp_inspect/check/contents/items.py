@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dcp_inspect.compare.measuring import Meter, is_judged
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import BY_STORAGE_CLASS, item_size
 from dcp_inspect.formats.index import UNKNOWN, Item
@@ -20,8 +21,10 @@ from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
 from dcp_inspect.formats.signatures import ZSTD_START
 from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
-from dcp_inspect.storage.checksums import PIECE_BYTES, crc32, joined_crc
+from dcp_inspect.soundness.measures import ShardMeasures
+from dcp_inspect.storage.checksums import PIECE_BYTES, SUMMED_BYTES, crc32, joined_crc
 from dcp_inspect.storage.store import BLOCK_BYTES, Store
+from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.values.chunk import Chunk, open_chunk
 from dcp_inspect.values.objects import ObjectCopy, decode, object_form, verified_fingerprint
 from dcp_inspect.values.reading import Reading, StoredItem
@@ -46,6 +49,7 @@ class Sound(NamedTuple):
     promised: int = UNKNOWN  # what `crc` must be, if it is still to be summed
     step: float | None = None
     other_dtype: str | None = None  # the stored one, if the metadata declares another
+    measures: ShardMeasures | None = None
 
 
 class Flawed(NamedTuple):
@@ -68,10 +72,12 @@ class Inspected:
     """An item as the input of a scan."""
 
     stored: StoredItem
+    measure: bool = False  # its values too, while its bytes pass
 
     @property
     def nbytes(self) -> int:
-        return self.stored.item.file_length if _is_summed_at_once(self.stored.item) else 0
+        item = self.stored.item
+        return item.file_length if self.measure or _is_summed_at_once(item) else 0
 
     def stored_items(self) -> Iterator[StoredItem]:
         yield self.stored
@@ -83,7 +89,9 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
     if not item.dtype:
         return _inspect_object(data, reading)
     chunk = reading.chunk(stored, True)
-    if item.fills_storage and chunk.crc is not None:
+    if unit.inputs[0].measure and _can_be_measured(item, chunk):
+        sound = _summed_and_measured(data, chunk)
+    elif item.fills_storage and chunk.crc is not None:
         sound = _summed(data, chunk.source, chunk.crc)
     elif item.inside:  # its file has been summed as a whole
         sound = Sound(item.file_offset, UNKNOWN, chunk.crc is not None)
@@ -120,6 +128,47 @@ def _summed(stored: ItemBytes, decoded: ItemBytes, promised: int) -> Sound:
     if decoded.crc() != promised:
         raise stored.damage(WRONG_CRC, "checksum-mismatch")
     return Sound(item.file_offset, _unverifiable(stored).crc if is_encoded(item) else promised)
+
+
+def _can_be_measured(item: Item, chunk: Chunk) -> bool:
+    """Whether its bytes are just its values, between edges that belong to it alone."""
+    if item.inside or item.transforms or chunk.crc is None or not chunk.is_plain():
+        return False
+    return is_judged(chunk.spec.dtype, prod(item.sizes)) and "complex" not in chunk.spec.dtype
+
+
+def _summed_and_measured(stored: ItemBytes, chunk: Chunk) -> Sound:
+    assert chunk.crc is not None
+    source, meter = chunk.source, Meter(stored.item)
+    head, tail = edges(source, chunk.start, chunk.length)
+    crc = crc32(head)
+    if chunk.archive:
+        promised = promised_crc(chunk.archive)
+    else:  # it matched a template
+        promised = crc32(tail, joined_crc(crc, chunk.crc, chunk.length))
+    with np.errstate(all="ignore"):
+        for block in _blocks_of_values(chunk):
+            crc = crc32(block, crc)
+            meter.add(block)
+    if crc32(tail, crc) != promised:
+        raise stored.damage(WRONG_CRC, "checksum-mismatch")
+    return Sound(stored.item.file_offset, promised, measures=meter.result())
+
+
+def _blocks_of_values(chunk: Chunk) -> Iterator[bytes | memoryview]:
+    """Each is valid until the next is taken."""
+    source = chunk.source
+    if source.held is not None:
+        yield source.read(chunk.start, chunk.length)
+        return
+    step = max(source.store.block_bytes, SUMMED_BYTES)
+    step -= step % item_size(chunk.spec.dtype)
+    buffer = memoryview(np.empty(min(step, chunk.length), np.uint8).data)
+    for at in range(0, chunk.length, step):
+        stop_if_abandoned()
+        block = buffer[: chunk.length - at]
+        source.read_into(chunk.start + at, block)
+        yield block
 
 
 def is_misplaced(store: Store, item: Item) -> bool:
