@@ -154,7 +154,8 @@ def test_damaged_steps_are_told_and_stop_nothing(tmp_path):
     testing.flip_bit(tmp_path / "sound", run / "step-20", "model.layers.0.w")
     (run / "step-45").mkdir()
     history = di.history(run)
-    assert history.steps["status"].tolist() == ["ok", "damaged", "ok", "ok", "unfinished", "ok"]
+    statuses = ["ok", "damaged", "ok", "unsound", "unfinished", "unsound"]
+    assert history.steps["status"].tolist() == statuses
     rows = history.tensors.query("key == 'model.layers.0.w'")
     assert rows["change"].notna().tolist() == [False, False, True, True, True]
     assert first_of(history)[:2] == [40, MOMENT] and "2 checkpoints could not" in repr(history)

@@ -123,7 +123,7 @@ def test_weights_that_did_not_change(tmp_path):
     tiled(tmp_path / "step-4", weights, (3, 2))
     weights[WEIGHT][-1, -1] += 1
     tiled(tmp_path / "step-5", weights, (2,), transposed=True)
-    assert di.scan(tmp_path)["unchanged"].isna().tolist() == [True] * 4 + [False]
+    assert di.scan(tmp_path)["unchanged"].isna().tolist() == [True] * 2 + [False] * 3
     run = di.scan(tmp_path, deep=True)
     assert run["unchanged"].tolist() == [pd.NA, 0, 2, 2, 1]
     stale = run.findings.query("code == 'weights-unchanged'")
