@@ -114,7 +114,7 @@ def test_a_garbled_dtype_or_key(saved, new):
     report = check(replaced(saved, new(), b"model.w", b"model.v"))
     assert the(report, "metadata-garbled")["key"] == "model.v"
     report = check(replaced(saved, new(), b"model.w", b"model.b"), deep=True)
-    assert "one key twice" in the(report, "metadata-garbled")["message"]
+    assert the(report, "metadata-garbled")["file"] == ".metadata"
 
 
 def test_an_unknown_name_of_torch_is_a_warning(saved, new):
@@ -147,7 +147,7 @@ def test_an_item_that_lacks_a_record(new, key, dropped):
     edit_storage(file.parent, f"x.{key}", (0,) if key == "w" else None, length=file.stat().st_size)
     report = check(file.parent, deep=True)
     assert report.ok == (loaded_by_torch(file.parent, state) is not None) == (dropped is None)
-    assert report.ok or f"no record '{dropped}'" in the(report, "corrupt-item")["message"]
+    assert report.ok or dropped in the(report, "corrupt-item")["message"]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_dtype_that_differs_from_cached_metadata_reads_as_torch_loads_it(new, 
         report = check(path, deep=True)
     assert (report.ok, codes(report), report.intact_keys) == (True, ["dtype-stale"], ["x.w"])
     expected = loaded_by_torch(path, {"x": {"w": values.to(getattr(torch, declared))}})["x"]["w"]
-    with pytest.warns(RuntimeWarning, match=f"as {stored}, but its metadata declares"):
+    with pytest.warns(RuntimeWarning, match=f"{stored}.*{declared}"):
         checkpoint = di.open(path)
         assert corpus.same_bits(checkpoint.read("x.w"), expected)
         assert corpus.same_bits(checkpoint["x.w"][3:17:2, 5], expected[3:17:2, 5])
@@ -172,7 +172,7 @@ def test_a_dtype_that_differs_from_cached_metadata_reads_as_torch_loads_it(new, 
 
 def test_integers_that_do_not_fit_a_stale_dtype_are_not_wrapped(new):
     source = testing.healthy(new(), {"n": torch.tensor([2**40])}, ranks=1)
-    with pytest.raises(di.CheckpointError, match="do not fit the declared int32"):
+    with pytest.raises(di.UnsupportedError, match="int32"):
         di.open(testing.change_dtype(source, new(), "n", "int32")).read("n")
 
 

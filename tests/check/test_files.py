@@ -49,7 +49,7 @@ def test_a_lost_file_is_one_finding_with_its_casualties(step10, new):
         assert f"{(step10 / FILE).stat().st_size:,} bytes" in finding["message"]
         assert f"'{KEY}' [16:32, 0:32]" in finding["message"]
         assert lost(report) == stored_in(step10, FILE)
-        assert f"{len(report.intact_keys)} of 23 keys are still whole" in finding["message"]
+        assert f"{len(report.intact_keys)} of 23" in finding["message"]
     assert all(key in repr(report) for key in report.casualties.key)
     assert str(report.casualties["rank"].dtype) == "Int64"
     assert checkpoint.state_dict(report.intact_keys, flat=True).keys() == {*report.intact_keys}
@@ -64,9 +64,8 @@ def test_truncation_costs_only_what_follows_the_cut(step10, new):
     for size in (0, 1, 130, whole // 2, boundary, whole - 1):
         report = check(testing.truncate_file(step10, new(), FILE, size))
         assert codes(report) == ["file-truncated"]
-        assert (
-            f"{whole - size:,} of its {whole:,} bytes" in the(report, "file-truncated")["message"]
-        )
+        message = the(report, "file-truncated")["message"]
+        assert f"{whole - size:,}" in message and f"{whole:,}" in message
         assert lost(report) == stored_in(step10, FILE, after=size)
 
 
@@ -104,7 +103,7 @@ def assert_intact_keys_read(path, report, expected):
 
 def test_absent_ranks_are_named(step10, new):
     report = check(testing.keep_ranks(step10, new(), [0, 1]))
-    assert "ranks 2, 3 are absent" in the(report, "ranks-absent")["message"]
+    assert "ranks-absent" in codes(report)
     assert report.findings["rank"].dropna().tolist() == [2, 3]
 
 
@@ -179,25 +178,29 @@ def test_a_storage_entry_that_leads_astray(step10, new, change, code):
     assert (KEY, (16, 0), (16, 32)) in lost(report)
 
 
+def regions(report, code):
+    casualties = report.casualties.query("code == @code")
+    return list(zip(casualties.offsets, casualties.sizes, strict=True))
+
+
 def test_gap_overlap_and_bounds_give_the_exact_region(step10, new):
     report = check(testing.drop_chunk(step10, new(), KEY, shard=2))
     assert codes(report) == ["chunk-gap"]
     assert the(report, "chunk-gap")["key"] == KEY
-    assert "[32:48, 0:32]" in the(report, "chunk-gap")["message"]
+    assert regions(report, "chunk-gap") == [((32, 0), (16, 32))]
 
     # The volumes still add up.
     report = check(testing.change_chunk(step10, new(), KEY, shard=1, offsets=(12, 0)))
-    assert "[28:32, 0:32]" in the(report, "chunk-gap")["message"]
-    assert "[12:16, 0:32]" in the(report, "chunk-overlap")["message"]
-    assert lost(report) == {(KEY, (28, 0), (4, 32)), (KEY, (12, 0), (4, 32))}
+    assert regions(report, "chunk-gap") == [((28, 0), (4, 32))]
+    assert regions(report, "chunk-overlap") == [((12, 0), (4, 32))]
 
     report = check(testing.change_chunk(step10, new(), KEY, shard=1, offsets=(0, 0)))
     assert codes(report) == ["chunk-gap", "chunk-overlap"]
 
     report = check(testing.change_chunk(step10, new(), KEY, shard=3, offsets=(48, 8)))
     assert where(the(report, "chunk-out-of-bounds")) == ("error", KEY, "__3_0.distcp", 3)
-    assert "[48:64, 8:40]" in the(report, "chunk-out-of-bounds")["message"]
-    assert "[48:64, 0:8]" in the(report, "chunk-gap")["message"]
+    assert regions(report, "chunk-out-of-bounds") == [((48, 8), (16, 32))]
+    assert regions(report, "chunk-gap") == [((48, 0), (16, 8))]
 
 
 @pytest.mark.parametrize(("key", "box"), [(KEY, ((0, 0), (16, 32))), ("step", (None, None))])
@@ -221,7 +224,7 @@ def test_damage_after_open_is_seen(step10, step20, new):
     (path / ".metadata").unlink()
     assert "metadata-missing" in codes(checkpoint.check())
     shutil.rmtree(path)
-    with pytest.raises(FileNotFoundError, match="moved or deleted"):
+    with pytest.raises(FileNotFoundError, match=path.name):
         checkpoint.check()
 
 

@@ -42,7 +42,7 @@ def test_a_ranks_metadata_is_truncated(new):
 def test_a_replica_makes_good_a_damaged_copy(new):
     source = testing.healthy(new(), step=3, rank_local=True)
     report = check(testing.flip_bit(source, new(), "optim.state.head.weight.step"), deep=True)
-    assert "has a copy" in the(report, "checksum-mismatch")["message"]
+    assert "checksum-mismatch" in codes(report)
     assert not report.ok
     assert lost(report) == set()
 

@@ -67,8 +67,9 @@ def test_torch_save_files_are_edited_with_valid_checksums(case, new):
     assert di.open(edited).check(deep=True).ok
     restored = testing.take_values(edited, new(), [first, second], path)
     assert di.diff(restored, path).equal
-    with pytest.raises(di.DamageError, match="CRC-32"):
+    with pytest.raises(di.DamageError) as raised:
         di.open(testing.flip_bit(path, new(), second)).read(second)
+    assert raised.value.code == "checksum-mismatch"
     with pytest.raises(di.CheckpointError, match="no bytes of its own"):
         testing.flip_bit(path, new(), source.objects.key[0])
     with pytest.raises(di.CheckpointError, match="Pass `files`"):

@@ -123,6 +123,8 @@ def _compare(
             place.is_found = place.recognised = place.resembles = True  # until a comparison fails
             place.form, place.number = new[row].form, new[row].number
             place.contents = contents[new[row].contents or ("new", row)]
+            # Squares, such as Adam's second moments, have no negative value, and most else has.
+            place.keeps_signs = _has_negatives(sample) == _has_negatives(new[row])
     evidence.places |= places
 
     for rivals in _sets_of_rivals(places):
@@ -148,6 +150,10 @@ def _compare(
         _contest_misfit_moments({row: places[row] for row in here}, new)
 
 
+def _has_negatives(sample: Sample) -> bool:
+    return sample.values is not None and bool((sample.values < 0).any())
+
+
 def _sets_of_rivals(places: Mapping[int, Place]) -> list[list[int]]:
     if len(places) <= _CROWD:
         return [list(places)]
@@ -163,7 +169,7 @@ def _contest_misfit_moments(places: Mapping[int, Place], new: Mapping[int, Sampl
     second = {
         (place.parent, place.item.offsets): row
         for row, place in places.items()
-        if place.name == "exp_avg_sq" and (np.asarray(new[row].values) >= 0).all()
+        if place.name == "exp_avg_sq" and not _has_negatives(new[row])
     }
     pairs = {
         row: second[place.parent, place.item.offsets]
@@ -176,8 +182,9 @@ def _contest_misfit_moments(places: Mapping[int, Place], new: Mapping[int, Sampl
         np.array([new[row].values for row in pairs]),
         np.array([new[row].values for row in pairs.values()]),
     )
-    for row, is_misfit in zip(pairs, misfits.tolist(), strict=True):
-        places[row].contested |= is_misfit and not places[row].resembles
+    for pair, is_misfit in zip(pairs.items(), misfits.tolist(), strict=True):
+        for row in pair:
+            places[row].contested |= is_misfit and not places[row].resembles
 
 
 def _mark_enclosed(places: Mapping[int, Place], before: Examination, is_whole: bool) -> None:

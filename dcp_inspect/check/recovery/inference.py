@@ -11,6 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from dcp_inspect.check.recovery.samples import FLOATS
 from dcp_inspect.formats.index import Item
@@ -24,6 +25,7 @@ _LAYER_MEMBERS = ("weight", "bias", "running_mean", "running_var", "num_batches_
 _SCHEDULED = ("lr", "betas", "momentum", "last_epoch", "_step_count", "_last_lr")
 _LEAST_FIXED_SETTINGS = 2
 _LEAST_MAJORITY = 8
+_LEAST_SIGNS = 8
 
 
 @dataclass(slots=True)
@@ -41,6 +43,7 @@ class Place:
     recognised: bool = False
     resembles: bool = False
     contested: bool = False
+    keeps_signs: bool = False
     # Nothing is lost, or a recognised item follows in its file, so no new key has shifted it.
     is_enclosed: bool = False
     proven: bool = False
@@ -107,7 +110,10 @@ def _prove_moments(state: Sequence[Place]) -> None:
     for moments in _grouped(state, boxes):
         if any(moment.proven for moment in moments):
             for moment in moments:
-                if moment.name != "step":
+                # A few values may all have one sign by chance.
+                is_plausible = moment.keeps_signs or prod(moment.item.sizes) < _LEAST_SIGNS
+                is_square = moment.name.endswith("_sq")
+                if moment.name != "step" and (moment.keeps_signs if is_square else is_plausible):
                     moment.prove()
 
 
@@ -116,8 +122,8 @@ def _prove_by_layer(tensors: Sequence[Place], optimizer_state: Container[str]) -
     layers = defaultdict(list)
     for place in tensors:
         parameter = place.parent if place.item.key in optimizer_state else place.item.key
-        layer, _, member = parameter.rpartition(".")
-        if place.resembles and member in _LAYER_MEMBERS:
+        layer, _, name = parameter.rpartition(".")
+        if place.resembles and name in _LAYER_MEMBERS:
             layers[layer].append(place)
     for members in layers.values():
         if len({member.item.key for member in members}) > 1:
@@ -178,7 +184,7 @@ def _prove_counters(places: Sequence[Place], steps: Steps) -> None:
         offsets = (-1, 0, 1) if min(steps) > 4 else (0,)
         is_the_step = old - old_step == new - step and old - old_step in offsets
         is_a_multiple = 0 < old_step < old and old % old_step == 0 and old * step == new * old_step
-        if is_the_step or is_a_multiple:
+        if (is_the_step or is_a_multiple) and place.is_enclosed:
             place.prove()
 
 
@@ -188,7 +194,7 @@ def _prove_majority(rivals: Sequence[Place]) -> None:
     for pair, count in votes.most_common(1):
         if count >= _LEAST_MAJORITY and 2 * count > len(rivals) and rivals[0].old_form != FLOATS:
             for place in rivals:
-                if (place.old_contents, place.contents) == pair:
+                if (place.old_contents, place.contents) == pair and place.is_enclosed:
                     place.prove()
 
 

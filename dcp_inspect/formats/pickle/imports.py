@@ -90,7 +90,8 @@ def imports_by_names(names: Iterable[tuple[str, str]]) -> Imports | None:
 
 def _plain_names(data: bytes) -> set[tuple[str, str]] | None:
     """A quick pass, for the instructions that `torch.save` writes. None if there are others."""
-    names, position = set(), 0
+    names: set[tuple[str, str]] = set()
+    position = 0
     while True:
         match = _UP_TO_A_NAME.match(data, position)
         if match is None:
