@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcp_inspect.compare import numbers
+from dcp_inspect.compare import copies, numbers
 from dcp_inspect.compare.delta import NO_DELTA, Tolerance, compare_numbers, compare_piece
-from dcp_inspect.compare.tensors import in_turns
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
@@ -44,14 +43,16 @@ _ABSENT = _Absent()
 
 def compare_objects(unit: Unit[StoredObject, Tolerance], reading: Reading) -> str | None:
     """What differs, or None if they are equal."""
-    copies = [stored.alternatives(reading) for stored in unit.inputs]
-    ranked = max(copies, key=len)
+    turns = copies.turns(unit.inputs, reading)
+    a_has_most_copies = len({a for a, _ in turns}) == len(turns)
     with numbers.arithmetic():
-        for (a, b), own in zip(in_turns(*copies), ranked, strict=True):
-            if found := _change(a, b, unit.detail, reading):
-                if len(ranked) == 1:
-                    return found
-                return f"In the copy of rank {next(own.stored_items()).item.rank}: {found}"
+        for a, b in turns:
+            change = _change(a, b, unit.detail, reading)
+            if change and len(turns) == 1:
+                return change
+            if change:
+                rank = (a if a_has_most_copies else b).copies[0].stored.item.rank
+                return f"In the copy of rank {rank}: {change}"
     return None
 
 

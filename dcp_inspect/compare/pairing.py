@@ -10,6 +10,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from dcp_inspect.compare.copies import in_turns
 from dcp_inspect.compare.delta import NO_DELTA, Delta, Tolerance
 from dcp_inspect.compare.numbers import NUMERIC
 from dcp_inspect.compare.objects import compare_objects
@@ -20,7 +21,6 @@ from dcp_inspect.compare.tensors import (
     cell_units,
     compare_cell,
     equal_part,
-    in_turns,
 )
 from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
 from dcp_inspect.formats.index import Item, TensorEntry
@@ -112,7 +112,8 @@ class Comparison:
             for owner, row in zip(owners.tolist(), rows.tolist(), strict=True):
                 holders[owner][side].append(items[row])
         for (mismatch, turns), copies in zip(ordered, holders, strict=True):
-            yield from ((a, b, mismatch) for a, b in list(in_turns(*copies))[turns])
+            for a, b in in_turns(copies)[turns]:
+                yield a, b, mismatch
 
     def _pairs(self, keys: Keys, rename: Rename) -> list[Pair]:
         a, b = self.a.index, self.b.index
@@ -153,19 +154,19 @@ class Comparison:
         by_key, total = {pair.key: pair for pair in pairs}, sum(pair.nbytes for pair in pairs)
         same: list[Unit[Source, Cell]] = []
         with scan(compare_cell, self._cells(pairs), "Comparing", total, self.executor) as answers:
-            for unit, rounds in answers:
+            for unit, compared in answers:
                 pair = by_key[unit.detail.key]
-                if isinstance(rounds, CheckpointError):
-                    pair.fail(rounds)
+                if isinstance(compared, CheckpointError):
+                    pair.fail(compared)
                     continue
-                for turn, (_, mismatches) in enumerate(rounds):
-                    # Copies that agree have one round, which stands for all their turns.
-                    turns = slice(turn, turn + 1 if turn + 1 < len(rounds) else None)
+                for turn, (_, mismatches) in enumerate(compared):
+                    # Copies that agree are compared once, which stands for all their turns.
+                    turns = slice(turn, turn + 1 if turn + 1 < len(compared) else None)
                     pair.mismatches += [(mismatch, turns) for mismatch in mismatches]
-                if not rounds:
+                if not compared:
                     same.append(Unit(unit.inputs[:1], unit.detail))
                 elif pair.delta is not None:
-                    worst = max(rounds, key=lambda one: (one.delta.differing, one.delta.max_abs))
+                    worst = max(compared, key=lambda one: (one.delta.differing, one.delta.max_abs))
                     pair.delta = pair.delta.plus(worst.delta)
         self._complete_norms(same, by_key)
         for pair in pairs:

@@ -14,6 +14,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
+from dcp_inspect.compare.copies import first_copy
 from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.values.objects import StoredObject
 from dcp_inspect.values.reader import Reader
@@ -55,7 +56,7 @@ def plain_numbers(
 
 def _numbers_of_object(unit: Unit[StoredObject, str], reading: Reading) -> dict[str, float]:
     """Where each rank stored its own, these are the first rank's."""
-    value = unit.inputs[0].alternatives(reading)[0].value(reading)
+    value = first_copy(unit.inputs[0], reading).value(reading)
     return numbers_in(value, unit.detail)
 
 

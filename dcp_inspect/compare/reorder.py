@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.compare import numbers
+from dcp_inspect.compare.copies import first_copy
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.values.reading import Reading
@@ -64,7 +65,7 @@ def find_reordering(unit: Unit[Source, str], reading: Reading) -> Reordering | N
 
 def _fingerprints(source: Source, key: str, dims: list[int], reading: Reading) -> dict[int, Hashes]:
     fingerprints = {dim: np.zeros(source.shape[dim], np.uint64) for dim in dims}
-    for box, raw in numbers.pieces(source.alternatives(reading)[0], key, reading):
+    for box, raw in numbers.pieces(first_copy(source, reading), key, reading):
         hashes = _value_hashes(raw, source.dtype)
         for dim, totals in fingerprints.items():
             start = box[0][dim]

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import numpy as np
 
 from dcp_inspect.compare import numbers
+from dcp_inspect.compare.copies import copies_differ
 from dcp_inspect.compare.numbers import Position
 from dcp_inspect.compare.tally import Tally, tally_piece
 from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError, MissingKeyError
@@ -139,7 +140,7 @@ def _read(unit: Unit[Source, Any], reading: Reading) -> Any:
     item = unit.detail
     if not isinstance(item, Item):
         parts = zip(unit.inputs, unit.detail, strict=True)
-        return {box for part, box in parts if len(part.alternatives(reading)) > 1}
+        return {box for part, box in parts if copies_differ(part, reading)}
     tally, (shard,) = Tally(), unit.inputs
     with numbers.arithmetic():
         for box, raw in numbers.pieces(shard, item.key, reading, item.offsets):

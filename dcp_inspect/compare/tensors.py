@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from dcp_inspect.compare import numbers
+from dcp_inspect.compare import copies, numbers
 from dcp_inspect.compare.delta import (
     NO_DELTA,
     Delta,
@@ -31,7 +31,6 @@ from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, cells, scan
 from dcp_inspect.values.source import Source, row_major_slabs
 
-Copy = TypeVar("Copy")
 _FIRST_FEW = 1024
 _LARGE_BYTES = 2**20
 
@@ -53,8 +52,8 @@ class Mismatch(NamedTuple):
     first: numbers.Position | None
 
 
-class Round(NamedTuple):
-    """A cell has one, unless its ranks stored different copies. These take turns, rank by rank."""
+class Turn(NamedTuple):
+    """What comparing one copy of each side gave. A cell has one, unless its copies differ."""
 
     delta: Delta
     mismatches: list[Mismatch]
@@ -71,20 +70,14 @@ def cell_units(
     return [Unit(pair, Cell(key, origin, tolerance)) for *pair, (origin, _) in parts]
 
 
-def in_turns(a: Sequence[Copy], b: Sequence[Copy]) -> Iterator[tuple[Copy, Copy]]:
-    """The copies of both sides, pair by pair. The side with fewer repeats its last."""
-    turns = range(max(len(a), len(b)))
-    return ((a[min(turn, len(a) - 1)], b[min(turn, len(b) - 1)]) for turn in turns)
-
-
-def compare_cell(unit: Unit[Source, Cell], reading: Reading) -> list[Round]:
-    """There is no round for a large cell of the same bytes. Its `equal_part` is seldom needed."""
+def compare_cell(unit: Unit[Source, Cell], reading: Reading) -> list[Turn]:
+    """There is no turn for a large cell of the same bytes. Its `equal_part` is seldom needed."""
     a, b = unit.inputs
     if a.nbytes >= _LARGE_BYTES and a.is_copy_of(b, reading):
         return []
     with numbers.arithmetic():
-        turns = in_turns(a.alternatives(reading), b.alternatives(reading))
-        return [_round(*pair, unit.detail, reading) for pair in turns]
+        turns = copies.turns(unit.inputs, reading)
+        return [_compare_turn(left, right, unit.detail, reading) for left, right in turns]
 
 
 def equal_part(unit: Unit[Source, Cell], reading: Reading) -> Delta:
@@ -96,7 +89,7 @@ def equal_part(unit: Unit[Source, Cell], reading: Reading) -> Delta:
     return total
 
 
-def _round(a: Source, b: Source, cell: Cell, reading: Reading) -> Round:
+def _compare_turn(a: Source, b: Source, cell: Cell, reading: Reading) -> Turn:
     by_overlap: dict[Box, Delta] = {}
     tilings = a.boxes, b.boxes
     is_simple = len(tilings[0]) == len(tilings[1]) == 1
@@ -114,7 +107,7 @@ def _round(a: Source, b: Source, cell: Cell, reading: Reading) -> Round:
         if delta.differing:
             box = moved(cell.origin, offsets), sizes
             mismatches.append(Mismatch(box, delta.differing, delta.max_abs, delta.first))
-    return Round(total, mismatches)
+    return Turn(total, mismatches)
 
 
 def side_by_side(a: Source, b: Source, reading: Reading) -> Iterator[tuple[Box, list[Raw]]]:
@@ -130,6 +123,14 @@ def flat_pieces(
     for box in slabs(*part, numbers.PIECE):
         cut = raws if box == slab else [raw[slices_from(slab[0], box)] for raw in raws]
         yield (moved(origin, box[0]), box[1]), [raw.ravel() for raw in cut]
+
+
+def paired_pieces(a: Source, b: Source, reading: Reading) -> Iterator[tuple[Box, tuple[Raw, Raw]]]:
+    """The same pieces of two tensors, for every turn of their copies."""
+    for copy_a, copy_b in copies.turns([a, b], reading):
+        for slab, raws in side_by_side(copy_a, copy_b, reading):
+            for box, pieces in flat_pieces(slab, raws, slab, a.whole[0]):
+                yield box, (pieces[0], pieces[1])
 
 
 def _overlaps(tilings: tuple[Boxes, Boxes], slab: Box) -> Iterator[tuple[Box, Box]]:
@@ -172,12 +173,9 @@ def unchanged_tensors(
 
 def _is_unchanged(unit: Unit[Source, str], reading: Reading) -> bool:
     def is_same(a: Source, b: Source) -> bool:
-        turns = in_turns(a.alternatives(reading), b.alternatives(reading))
         return not any(
-            compare_piece((left, right), (a.dtype, b.dtype), box, Tolerance()).differing
-            for pair in turns
-            for slab, raws in side_by_side(*pair, reading)
-            for box, (left, right) in flat_pieces(slab, raws, slab, a.whole[0])
+            compare_piece(raws, (a.dtype, b.dtype), box, Tolerance()).differing
+            for box, raws in paired_pieces(a, b, reading)
         )
 
     with numbers.arithmetic():

@@ -13,11 +13,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from dcp_inspect.compare import measuring, numbers
+from dcp_inspect.compare.copies import copy_in_turn, turns, worst_by_place
 from dcp_inspect.compare.delta import NO_DELTA, Delta, Tolerance, compare_piece
 from dcp_inspect.compare.numbers import Position
 from dcp_inspect.compare.survey import Health, shard_verdict
 from dcp_inspect.compare.tally import Tally, tally_piece
-from dcp_inspect.compare.tensors import Cell, cell_units, flat_pieces, in_turns, side_by_side
+from dcp_inspect.compare.tensors import Cell, cell_units, flat_pieces, side_by_side
 from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.padding import Padding
@@ -115,19 +116,15 @@ def _unreadable(error: CheckpointError) -> TensorChange:
 
 def _measure_cell(unit: Unit[Source, Cell], reading: Reading) -> dict[Position, _Sums]:
     """By the offsets of each shard. Of copies that differ, the one that is worst off counts."""
-    *earlier, copies = (source.alternatives(reading) for source in unit.inputs)
-    old_copies: list[Source | None] = [*earlier[0]] if earlier else [None]
-    worst: dict[Position, _Sums] = {}
-    for copy, (old, new) in enumerate(in_turns(old_copies, [*copies])):
-        assert new is not None
+    measured = []
+    for turn, (*earlier, new) in enumerate(turns(unit.inputs, reading)):
+        old = earlier[0] if earlier else None
         found: dict[Position, _Sums] = {}
         with numbers.arithmetic():
             for offsets, tally, delta in _pieces(old, new, unit.detail, reading):
-                found[offsets] = found.get(offsets, _Sums()).plus(_Sums(tally, delta, copy))
-        for offsets, sums in found.items():
-            if offsets not in worst or _badness(sums) > _badness(worst[offsets]):
-                worst[offsets] = sums
-    return worst
+                found[offsets] = found.get(offsets, _Sums()).plus(_Sums(tally, delta, turn))
+        measured.append(found)
+    return worst_by_place(measured, _badness)
 
 
 def _badness(sums: _Sums) -> tuple[int, int, float]:
@@ -164,8 +161,7 @@ def _with_items(
             copies.setdefault(item.offsets, []).append(item)
     found = []
     for offsets, sums in by_offsets.items():
-        items = copies[offsets]
-        found.append((items[min(sums.copy, len(items) - 1)], sums))
+        found.append((copy_in_turn(copies[offsets], sums.copy), sums))
     return found
 
 

@@ -17,7 +17,7 @@ from dcp_inspect.compare.delta import Tolerance, compare_piece
 from dcp_inspect.compare.pairing import Comparison, Pair
 from dcp_inspect.compare.survey import Surveyed, survey
 from dcp_inspect.compare.tally import Tally, tally_piece
-from dcp_inspect.compare.tensors import flat_pieces, in_turns, side_by_side
+from dcp_inspect.compare.tensors import paired_pieces
 from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
@@ -166,12 +166,11 @@ def _gaps(comparison: Comparison, pair: Pair) -> dict[Box, Amount] | None:
 
 
 def _gap(unit: Unit[Source, Box], reading: Reading) -> Amount:
+    a, b = unit.inputs
     amounts: list[Amount] = [0]
     with numbers.arithmetic():
-        for a, b in in_turns(*(source.alternatives(reading) for source in unit.inputs)):
-            for slab, raws in side_by_side(a, b, reading):
-                for box, (left, right) in flat_pieces(slab, raws, slab, a.whole[0]):
-                    amounts.append(_piece_gap((left, right), (a.dtype, b.dtype), box))
+        for box, raws in paired_pieces(a, b, reading):
+            amounts.append(_piece_gap(raws, (a.dtype, b.dtype), box))
     return max(amounts, key=_badness)
 
 
