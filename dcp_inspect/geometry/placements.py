@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcp_inspect.errors import MissingKeyError, UsageError
 from dcp_inspect.geometry.boxes import Boxes, Ints
@@ -101,14 +102,22 @@ def is_scattered(shape: Sequence[int], mesh_shape: Sequence[int], placements: ob
 
     torch still reports a box for such a rank, and so saves and loads the wrong elements.
     """
-    for dim, (_, splits) in _splits_by_dim(shape, mesh_shape, placements).items():
+    return bool(scattered_places(shape, mesh_shape, placements).any())
+
+
+def scattered_places(
+    shape: Sequence[int], mesh_shape: Sequence[int], placements: object
+) -> NDArray[np.bool_]:
+    """For each mesh coordinate in row-major order, whether its elements are no box."""
+    scattered = np.zeros(mesh_shape, bool)
+    for dim, (axes, splits) in _splits_by_dim(shape, mesh_shape, placements).items():
         if all(factor == 1 for _, factor in splits):
             continue
         steps, lengths = _descend(shape[dim], splits)
         span = _ascend(steps, lengths - 1) - _ascend(steps, lengths * 0) + 1
-        if ((lengths > 0) & (span != lengths)).any():
-            return True
-    return False
+        spread = [size if axis in axes else 1 for axis, size in enumerate(mesh_shape)]
+        scattered |= ((lengths > 0) & (span != lengths)).reshape(spread)
+    return scattered.ravel()
 
 
 def split_dimension(length: int, splits: Splits) -> tuple[Ints, Ints]:
@@ -200,11 +209,20 @@ def _one_per_axis(placements: Placements, mesh_shape: Sequence[int]) -> Placemen
 def resolve_placements(
     spec: PlacementsSpec, shapes: Mapping[str, Sequence[int]], mesh: Mesh
 ) -> dict[str, Placements]:
-    """Placements for every key of `shapes`, from one list for all or from `{pattern: list}`.
+    """Placements for every key of `shapes`. Those that `spec` does not name are replicated."""
+    named = named_placements(spec, shapes, mesh)
+    replicated = (REPLICATE,) * len(mesh.shape)
+    return {key: named.get(key, replicated) for key in shapes}
+
+
+def named_placements(
+    spec: PlacementsSpec, shapes: Mapping[str, Sequence[int]], mesh: Mesh
+) -> dict[str, Placements]:
+    """Placements for the keys that `spec` names: one list for all, or `{pattern: list}`.
 
     An exact key wins, then the first glob or compiled regex that matches, and `"*"` comes last.
-    Keys that nothing matches are replicated. So is a tensor that lacks the dimension which its
-    pattern shards, such as an optimizer's `step`, provided that the pattern suits some tensor.
+    A tensor that lacks the dimension which its pattern shards, such as an optimizer's `step`, is
+    replicated, provided that the pattern suits some tensor.
     """
     rules = spec if isinstance(spec, Mapping) else {"*": spec}
     if rules and all(name in (mesh.names or ()) and name not in shapes for name in rules):
@@ -223,8 +241,7 @@ def resolve_placements(
         fitted = {ndim: tuple(_fitted(p, ndim) for p in placements) for ndim in ndims}
         for key in keys:
             resolved.setdefault(key, fitted[len(shapes[key])])
-    replicated = (REPLICATE,) * len(mesh.shape)
-    return {key: resolved.get(key, replicated) for key in shapes}
+    return resolved
 
 
 def _fitted(placement: Placement, ndim: int) -> Placement:

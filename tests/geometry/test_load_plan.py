@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 import dcp_inspect as di
 from benchmarks.plan_load import fake_rank, torch_plan
-from dcp_inspect.catalog.load_plan import plan_load
+from dcp_inspect.catalog.load_plan.report import plan_load
 from dcp_inspect.display.figure import new_figure
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.reads import transfers
@@ -137,7 +137,7 @@ def test_the_summary_gives_amplification_and_imbalance():
 
 
 def test_hugging_face_files_are_read_in_part():
-    plan = di.open(corpus.path("hf_sharded")).plan_load(2, {"rows": S1})
+    plan = di.open(corpus.path("hf_sharded")).plan_load(2, {"rows": S1}, keys="rows")
     assert plan.bytes_read.tolist() == plan.bytes_needed.tolist()
     assert plan.chunk_bytes.sum() > plan.bytes_read.sum() == plan.traffic().bytes_read.sum()
 
@@ -157,7 +157,7 @@ def test_loads_that_would_go_wrong_are_warned_of(tmp_path):
 
 
 def test_the_plan_behaves_as_a_dataframe():
-    plan = di.open(corpus.path("fsdp2_adamw")).plan_load({"dp": 2}, {"model.*": S0})
+    plan = di.open(corpus.path("fsdp2_adamw")).plan_load({"dp": 2}, {"model.*": S0, "*": R})
     assert isinstance(plan, pd.DataFrame)
     assert list(plan.columns[:5]) == ["rank", "key", "bytes_needed", "bytes_read", "reads"]
     assert [str(dtype) for dtype in plan.dtypes[:3]] == ["Int64", "object", "int64"]

@@ -1,4 +1,4 @@
-"""Pictures of a load plan: the old layout over the new, and the traffic between ranks."""
+"""Pictures of a load plan: each rank's reads, the old layout over the new, and the traffic."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.figure import Figure
 
-from dcp_inspect.catalog.load_plan import TensorPlan, Traffic
+from dcp_inspect.catalog.load_plan.planning import Plan, TensorPlan, Traffic
 from dcp_inspect.catalog.plots.shards import Projection, mark_offsets, no_elements, project
 from dcp_inspect.catalog.shard_map import Slab, default_dims
-from dcp_inspect.display.colors import INK, PAPER, rank_color, text_color, tint
+from dcp_inspect.display.colors import DAMAGE_COLOR, INK, PAPER, rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
     HOLLOW,
     Drawing,
@@ -24,37 +24,68 @@ from dcp_inspect.display.drawing import (
     Swatch,
     headed,
 )
-from dcp_inspect.display.figure import Chart, Plot, byte_ticks, render
+from dcp_inspect.display.figure import LEGEND_BESIDE, Chart, Plot, byte_ticks, render
 from dcp_inspect.geometry.boxes import Boxes, Ints, clip
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import format_placements, shard_boxes
-from dcp_inspect.wording import byte_size, counted, number_runs, shape_text
+from dcp_inspect.wording import byte_size, counted, number_runs, rank_list, shape_text
 
 _LAYOUT_ROOM = Room(320.0, 280.0)
 _MOST_LABELS = 128
+_READ_COLOR, _NEEDED_COLOR = "#ddaa33", "#004488"
 _OLD_EDGE = Style(INK, 1.0)
 
 
-def layout_figure(plan: TensorPlan, writers: Ints, mesh: Mesh) -> Figure:
-    tensor = plan.tensor
-    old, new = tensor.chunks, shard_boxes(tensor.shape, mesh.shape, plan.placements)
+def reads_figure(plan: Plan, ax: Axes | None) -> Figure:
+    chart = Chart(ax, Room(620.0, 320.0))
+    ax, ranks = chart.ax, plan.ranks
+    # A rank that the mesh leaves out gets an empty step.
+    read, needed = np.zeros((2, ranks[-1] + 1), np.int64)
+    read[ranks], needed[ranks] = plan.read_by_rank, plan.needed_by_rank
+    edges = np.arange(len(read) + 1) - 0.5
+    ax.stairs(read, edges, fill=True, color=_READ_COLOR, label="read")
+    ax.stairs(needed, edges, fill=True, color=_NEEDED_COLOR, label="needed")
+    wrong = plan.misplaced_ranks
+    if len(wrong):
+        at_the_top = ax.get_xaxis_transform()
+        style = {"color": DAMAGE_COLOR, "marker": "v", "ls": "", "label": "loads wrongly"}
+        ax.plot(wrong, np.full(len(wrong), 0.97), transform=at_the_top, **style)
+    ax.set(xlabel="loading rank", xlim=edges[[0, -1]], ylim=(0, 1.12 * max(read.max(), 1)))
+    ax.locator_params("x", integer=True, min_n_ticks=1)
+    ax.yaxis.set_major_formatter(byte_ticks())
+    ax.legend(**LEGEND_BESIDE)
+    facts = [
+        f"Mesh: {plan.mesh}",
+        f"{byte_size(read.sum())} are read for the {byte_size(needed.sum())} needed. "
+        f"Rank {read.argmax()} reads the most, {byte_size(read.max())}.",
+    ]
+    return chart.finish("Bytes that each rank loads", facts, _misplaced_warning(wrong), share=0.8)
+
+
+def _misplaced_warning(ranks: Ints) -> list[str]:
+    return [f"torch would raise, or load wrong data, on {rank_list(ranks)}."] if len(ranks) else []
+
+
+def layout_figure(plan: TensorPlan, writers: Ints) -> Figure:
+    tensor, destination = plan.tensor, plan.destination
+    old, new = tensor.chunks, destination.boxes
     both = Boxes(np.vstack([old.offsets, new.offsets]), np.vstack([old.sizes, new.sizes]))
     dims = default_dims(tensor.shape, both)
     view = project(Slab("", (0,) * old.ndim, tensor.shape), dims, both, _LAYOUT_ROOM)
     panels = [
         headed("Saved, by writer", _panel(view, old, writers)),
-        headed("Loaded, under the saved chunks", _panel(view, new, mesh.ranks.ravel(), old)),
+        headed("Loaded, under the saved chunks", _panel(view, new, destination.ranks, old)),
     ]
     needed, read = byte_size(plan.bytes_needed.sum()), byte_size(plan.bytes_read.sum())
     facts = [
         f"{shape_text(tensor.shape)} · from {counted(len(old), 'chunk')} to "
-        f"[{', '.join(format_placements(plan.placements))}] on a mesh of {mesh}",
+        f"[{destination.placements}] on a mesh of {destination.mesh}",
         f"{read} in {counted(int(plan.reads.counts.sum()), 'read')}, for the {needed} needed",
     ]
     swatches = [Swatch("a saved chunk", PAPER, _OLD_EDGE)]
-    warnings = ["These placements scatter a rank's elements; torch would load wrong data."]
+    warnings = _misplaced_warning(destination.misplaced_ranks)
     notes = list(_layout_notes(plan, dims))
-    return render(Plot(tensor.key, facts, panels, swatches, warnings * plan.is_scattered, notes))
+    return render(Plot(tensor.key, facts, panels, swatches, warnings, notes))
 
 
 def _in_view(view: Projection, boxes: Boxes) -> tuple[Ints, Boxes]:
