@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, islice
 from typing import Any, NamedTuple
 
@@ -153,9 +153,12 @@ def top_level_keys(index: Index) -> dict[str, int]:
 def tied_weights(reader: Reader, roles: Mapping[str, str]) -> dict[str, str]:
     """Each model key that repeats another's tensor, with that other. DCP stores both in full.
 
-    A pair counts if few tensors have its shape, it starts a row with the same varied values, and
-    the optimizer has no state for each of the two.
+    In files, a pair counts if few tensors have its shape, it starts a row with the same varied
+    values, and the optimizer has no state for each of the two.
     """
+    known = reader.ties()
+    if known is not None:
+        return _repeats(known, reader.index, roles)
     tensors, alike = reader.index.tensors, defaultdict(list)
     for key, role in roles.items():
         if role == "model" and len(tensors[key].shape) == 2 and tensors[key].numel:
@@ -173,6 +176,23 @@ def tied_weights(reader: Reader, roles: Mapping[str, str]) -> dict[str, str]:
         if first and first == second and len(set(rows[pair[0]].ravel().tolist())) > 2:
             tied[pair[1]] = tied.get(pair[0], pair[0])
     return tied
+
+
+def _repeats(
+    ties: Iterable[Sequence[str]], index: Index, roles: Mapping[str, str]
+) -> dict[str, str]:
+    """Of keys that are known to share memory. A view of a part of a tensor is no repeat of it."""
+    position = {key: number for number, key in enumerate(index.keys)}
+    repeats = {}
+    for tie in ties:
+        first_of_shape: dict[tuple[int, ...], str] = {}
+        for key in sorted(
+            (key for key in tie if roles.get(key) == "model"), key=position.__getitem__
+        ):
+            first = first_of_shape.setdefault(index.tensors[key].shape, key)
+            if first != key:
+                repeats[key] = first
+    return repeats
 
 
 def _are_copies(first: str, second: str) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dcp_inspect.errors import DamageError, SliceError, UsageError
 from dcp_inspect.formats.dialects import dcp_metadata
@@ -30,6 +30,10 @@ from dcp_inspect.wording import counted, printable, quoted, rank_list, shape_tex
 
 if TYPE_CHECKING:
     import torch
+
+Provenance = Literal["written", "in memory", "edited", "simulated"]
+"""Only a "written" checkpoint has files, and ranks that really wrote them. The index of any other
+says what a save or an export would write."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,14 @@ class Reader:
 
     def origins(self) -> Mapping[str, Sequence[Origin]] | None:
         """For a state dict, the stored keys that each of its keys is made from. Else None."""
+        return None
+
+    @property
+    def provenance(self) -> Provenance:
+        return "written"
+
+    def ties(self) -> Sequence[Sequence[str]] | None:
+        """Lists of keys that share memory, where that is known. Files do not tell."""
         return None
 
     def stores(self) -> set[Store]:

@@ -26,8 +26,6 @@ from dcp_inspect.display.drawing import (
 )
 from dcp_inspect.display.figure import LEGEND_BESIDE, Chart, Plot, byte_ticks, render
 from dcp_inspect.geometry.boxes import Boxes, Ints, clip
-from dcp_inspect.geometry.mesh import Mesh
-from dcp_inspect.geometry.placements import format_placements, shard_boxes
 from dcp_inspect.wording import byte_size, counted, number_runs, rank_list, shape_text
 
 _LAYOUT_ROOM = Room(320.0, 280.0)
@@ -48,8 +46,8 @@ def reads_figure(plan: Plan, ax: Axes | None) -> Figure:
     wrong = plan.misplaced_ranks
     if len(wrong):
         at_the_top = ax.get_xaxis_transform()
-        style = {"color": DAMAGE_COLOR, "marker": "v", "ls": "", "label": "loads wrongly"}
-        ax.plot(wrong, np.full(len(wrong), 0.97), transform=at_the_top, **style)
+        heights = np.full(len(wrong), 0.97)
+        ax.plot(wrong, heights, "v", color=DAMAGE_COLOR, transform=at_the_top, label="fails")
     ax.set(xlabel="loading rank", xlim=edges[[0, -1]], ylim=(0, 1.12 * max(read.max(), 1)))
     ax.locator_params("x", integer=True, min_n_ticks=1)
     ax.yaxis.set_major_formatter(byte_ticks())

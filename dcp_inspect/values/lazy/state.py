@@ -22,17 +22,25 @@ from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.holdings.leaves import Leaf, leaves
-from dcp_inspect.holdings.pieces import local_part
+from dcp_inspect.holdings.pieces import global_shape, local_part
+from dcp_inspect.holdings.record import Holding, Holdings
 from dcp_inspect.holdings.statefuls import call_statefuls
 from dcp_inspect.holdings.untouched import optimizers_untouched
+from dcp_inspect.holdings.walk import holdings_of
 from dcp_inspect.storage.memory import MemoryStore
+from dcp_inspect.values.in_memory.distributed import (
+    has_boxes_everywhere,
+    held_chunks,
+    is_distributed,
+    remarks_on,
+)
 from dcp_inspect.values.in_memory.objects import likeness, serialized
 from dcp_inspect.values.in_memory.tensors import source_of_values
 from dcp_inspect.values.lazy.tensor import LazyTensor, is_untouched, origins_of, source_of
 from dcp_inspect.values.lazy.ties import stored_memories
 from dcp_inspect.values.lazy.unreadable import UnreadableSource, readable, stored_part
 from dcp_inspect.values.objects import whole_bytes
-from dcp_inspect.values.reader import Origin, Reader, read_objects
+from dcp_inspect.values.reader import Origin, Provenance, Reader, read_objects
 from dcp_inspect.values.source import Source
 from dcp_inspect.wording import printable, quoted, some
 
@@ -68,6 +76,14 @@ class StateReader(Reader):
 
     tensors: Mapping[str, Source | Origin]
     made_from: Mapping[str, Sequence[Origin]]
+    holdings: Holdings  # of all but the lazy tensors
+
+    @property
+    def provenance(self) -> Provenance:
+        return "edited" if any(self.made_from.values()) else "in memory"
+
+    def ties(self) -> Sequence[Sequence[str]] | None:
+        return self.holdings.ties if self.provenance == "in memory" else None
 
     def source(
         self, key: str, selection: Selection | None = None, rank: int | None = None
@@ -106,9 +122,9 @@ class _PlacedBoxes(NamedTuple):
     ranks: Ints
 
 
-def read_state(state: Mapping[Any, Any]) -> StateReader:
-    with optimizers_untouched(state):
-        state = call_statefuls(state)
+def read_state(given: Mapping[Any, Any]) -> StateReader:
+    with optimizers_untouched(given):
+        state = call_statefuls(given)
     lazy = (leaf.value for leaf in leaves(state) if isinstance(leaf.value, LazyTensor))
     readers = list(dict.fromkeys(origin.reader for one in lazy for origin in origins_of(one)))
 
@@ -125,11 +141,17 @@ def read_state(state: Mapping[Any, Any]) -> StateReader:
     objects = {leaf.key: leaf.value for leaf in found if leaf.key not in tensors}
     untouched, stored = _object_bytes(objects, readers)
     world_size = max((reader.index.world_size or 1 for reader in readers), default=1)
+    not_lazy = [leaf for leaf in found if not isinstance(leaf.value, LazyTensor)]
+    holdings = holdings_of(given, state, not_lazy)
+    if is_distributed(holdings):
+        world_size = max(world_size, holdings.world_size or 1)
     label = f"<edit of {some([r.store.label for r in readers], 2)}>" if readers else "<state dict>"
-    store, index = _as_exported(found, stored, untouched, world_size, label.replace("'", ""))
+    label = label.replace("'", "")
+    store, index = _as_exported(found, holdings, stored, untouched, world_size, label)
     made_from = {key: _stored(origins_of(tensor)) for key, tensor in tensors.items()}
     made_from |= {key: _stored([origin]) for key, origin in untouched.items()}
-    return StateReader(store, index, {k: _tensor(k, t) for k, t in tensors.items()}, made_from)
+    sources = {key: _tensor(key, tensor) for key, tensor in tensors.items()}
+    return StateReader(store, index, sources, made_from, holdings)
 
 
 def _stored(origins: Sequence[Origin]) -> Sequence[Origin]:
@@ -144,7 +166,7 @@ def _stored(origins: Sequence[Origin]) -> Sequence[Origin]:
 def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
     if isinstance(tensor, LazyTensor):
         return origins_of(tensor)[0] if is_untouched(tensor) else source_of(tensor)
-    shape, local = tuple(tensor.size()), local_part(key, tensor)
+    shape, local = global_shape(tensor), local_part(key, tensor)
     whole = [piece.tensor for piece in local.pieces if piece.box[1] == shape]
     try:
         if local.kind != "plain" and not whole and all(shape):
@@ -195,6 +217,7 @@ def _same_object(key: str, digest: bytes, readers: Sequence[Reader]) -> Origin |
 
 def _as_exported(
     found: Sequence[Leaf],
+    holdings: Holdings,
     objects: Mapping[str, bytes],
     untouched: Mapping[str, Origin],
     world_size: int,
@@ -205,7 +228,7 @@ def _as_exported(
     contents: list[list[bytes]] = [[] for _ in files]
     for leaf in found:
         is_tensor = leaf.key not in objects
-        kind = (tuple(leaf.value.size()), dtype_name(leaf.value.dtype)) if is_tensor else None
+        kind = (global_shape(leaf.value), dtype_name(leaf.value.dtype)) if is_tensor else None
         builder.declare(leaf.key, kind, label)
     for key, data in objects.items():
         rank = min(_writer(untouched[key]), world_size - 1) if key in untouched else 0
@@ -213,10 +236,15 @@ def _as_exported(
         contents[rank].append(data)
         ends[rank] += len(data)
     raw, layouts = builder.transforms[(RAW,)], _RecordedLayouts()
+    live = holdings.entries if is_distributed(holdings) else {}
     for leaf in (leaf for leaf in found if leaf.key not in objects):
-        model = _same_shaped_origin(leaf.value)
-        boxes, ranks = _as_stored(model) if model else _new_sharding(leaf.value, ends)
-        layouts.copy(leaf.key, model)
+        if leaf.key in live:
+            boxes, ranks = held_chunks(live[leaf.key], leaf.value, holdings.rank, ends)
+            layouts.take(leaf.key, live[leaf.key])
+        else:
+            model = _same_shaped_origin(leaf.value)
+            boxes, ranks = _as_stored(model) if model else _new_sharding(leaf.value, ends)
+            layouts.copy(leaf.key, model)
         lengths = boxes.numel * item_size(dtype_name(leaf.value.dtype))
         for box, rank, length in zip(boxes, ranks.tolist(), lengths.tolist(), strict=True):
             builder.add(leaf.key, box, files[rank], ends.item(rank), length, raw)
@@ -225,7 +253,9 @@ def _as_exported(
     store = MemoryStore(dict(zip(files, map(b"".join, contents), strict=True)), label, sizes)
     paths = {leaf.key: leaf.stored_path for leaf in found}
     facts = {"dialect": STATE_DICT, "metadata_files": (), "recorded": layouts.text()}
-    return store, builder.build(store.list().files, paths=paths, **facts)
+    return store, builder.build(
+        store.list().files, paths=paths, remarks=remarks_on(holdings), **facts
+    )
 
 
 def _writer(origin: Origin) -> int:
@@ -259,7 +289,7 @@ def _new_sharding(tensor: torch.Tensor, load: Ints) -> _PlacedBoxes:
 
 
 class _RecordedLayouts:
-    """What `RecordingPlanner` stored of a tensor holds for one that is sharded like it."""
+    """A live DTensor's own layout, or what a save recorded of a tensor that is sharded like it."""
 
     def __init__(self) -> None:
         self._of_reader: dict[Reader, Mapping[str, Sequence[recorded.RecordedLayout]]] = {}
@@ -274,6 +304,10 @@ class _RecordedLayouts:
                 self._of_reader[origin.reader] = recorded.decode(text)
         if layouts := self._of_reader[origin.reader].get(origin.key):
             self._copied[key] = layouts
+
+    def take(self, key: str, holding: Holding) -> None:
+        if holding.layout is not None and has_boxes_everywhere(holding):
+            self._copied[key] = [holding.layout]
 
     def text(self) -> str | None:
         return recorded.encode(self._copied) if self._copied else None
