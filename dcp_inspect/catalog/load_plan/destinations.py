@@ -49,7 +49,9 @@ class Destinations:
     derived_ranks: int = field(default=0, kw_only=True)
 
 
-def from_placements(index: Index, mesh: Mesh, spec: PlacementsSpec, chosen: list[str]) -> Destinations:
+def from_placements(
+    index: Index, mesh: Mesh, spec: PlacementsSpec, chosen: list[str]
+) -> Destinations:
     shapes = {key: tensor.shape for key, tensor in index.tensors.items()}
     named = named_placements(spec, shapes, mesh)
     replicated = (REPLICATE,) * len(mesh.shape)

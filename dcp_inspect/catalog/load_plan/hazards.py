@@ -20,7 +20,9 @@ def _of_the_job(plan: Plan) -> list[str]:
     if missing:
         found.append(f"The checkpoint lacks {some(missing, 3)}, so the load would raise.")
     if other_shape:
-        found.append(f"The job has another shape for {some(other_shape, 3)}, so the load would raise.")
+        found.append(
+            f"The job has another shape for {some(other_shape, 3)}, so the load would raise."
+        )
     if found:
         found[-1] += " These figures leave such keys out. preflight(job) says what to do."
     return found
@@ -51,7 +53,9 @@ def _of_the_checkpoint(plan: Plan) -> list[str]:
         found.append(f"No chunk covers parts of {some(with_gaps, 3)}; torch leaves those unfilled.")
     # The last entry is for chunks that name no file.
     is_absent = np.array([*(name not in index.listing for name in index.file_names), True])
-    lost = [key for key, one in plan.tensors.items() if is_absent[index.file[one.tensor.rows]].any()]
+    lost = [
+        key for key, one in plan.tensors.items() if is_absent[index.file[one.tensor.rows]].any()
+    ]
     if lost:
         found.append(f"Data for {some(lost, 3)} is missing, so the load would fail. Run check().")
     if index.dialect.metadata_per_rank:
