@@ -458,6 +458,8 @@ class Checkpoint:
             placements: For `mesh`, as `plan_load` takes them. Patterns match the new keys.
             weights_only: Keep a "torch" export to what `torch.load` opens by default. Other
                 objects are then carried as bytes.
+            allow_code: Export objects that run commands or touch files when torch loads them. By
+                default a "dcp" export refuses them, and so does one without `weights_only`.
             sync: Wait for the disk. False returns sooner, but a power cut soon after may then
                 leave files with wrong contents.
             executor: Runs the copying. Its workers must mount `dest`'s disk at the same path.

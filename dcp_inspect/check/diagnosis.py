@@ -1,4 +1,7 @@
-"""What a finished check says: its worded findings, and what is lost and what is left."""
+"""What a finished check says: its worded findings, and what is lost and what is left.
+
+`run` makes a `Diagnosis` from its examination. Reports, exports and the viewer read it.
+"""
 
 from __future__ import annotations
 
@@ -60,11 +63,13 @@ class Diagnosis:
         for finding in self.outcome.worst_first():
             if finding.key is not None:
                 found.setdefault(finding.key, []).append(finding)
-        told = {(key, finding.code) for key, findings in found.items() for finding in findings}
-        for one in self._exam.faults:
-            if one.key is not None and (one.key, one.code) not in told:
-                own = CODES.finding(one.code, one.what, one.fix, one.key, severity=one.severity)
-                found.setdefault(one.key, []).append(own)
+        reported = {(finding.key, finding.code) for finding in self.outcome.findings}
+        for fault in self._exam.faults:
+            if fault.key is not None and (fault.key, fault.code) not in reported:
+                finding = CODES.finding(
+                    fault.code, fault.what, fault.fix, fault.key, severity=fault.severity
+                )
+                found.setdefault(fault.key, []).append(finding)
         return found
 
     def casualties(self) -> Iterator[Casualty]:
@@ -87,21 +92,21 @@ class Diagnosis:
         `rank` asks for that rank's copies, so another's sound one does not make up for them.
         """
         exam = self._exam
-        lost = (
-            exam.lost() if rank is None else exam.lost() | exam.damaged & (exam.index.rank == rank)
-        )
+        lost = exam.lost()
+        if rank is not None:
+            lost = lost | (exam.damaged & (exam.index.rank == rank))
         causes: dict[str, Fault] = {}
         for fault in exam.faults:
-            for key in (
-                *exam.keys_of(fault.rows[lost[fault.rows]]),
-                *(r.key for r in fault.regions),
-            ):
+            keys = exam.keys_of(fault.rows[lost[fault.rows]])
+            keys += [region.key for region in fault.regions]
+            for key in keys:
                 causes.setdefault(key, fault)
-        return {
-            key: DamageError(f"{_named(key, cause)} {cause.fix}", cause.code)
-            for key in (*exam.index.keys, *exam.index.lost_keys)
-            if (cause := causes.get(key))
-        }
+        errors = {}
+        for key in (*exam.index.keys, *exam.index.lost_keys):
+            if key in causes:
+                cause = causes[key]
+                errors[key] = DamageError(f"{_named(key, cause)} {cause.fix}", cause.code)
+        return errors
 
 
 def _named(key: str, cause: Fault) -> str:
@@ -116,8 +121,10 @@ def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
         f"in {byte_size(size)} of data files"
     )
     facts = [("Contents", contents)]
-    if exam.has_errors and not index.tensors.keys() <= (intact := set(exam.whole_keys())):
-        facts.append(("Still whole", share_by_role(index, index.tensors, intact)))
+    if exam.has_errors:
+        whole = set(exam.whole_keys())
+        if not whole.issuperset(index.tensors):
+            facts.append(("Still whole", share_by_role(index, index.tensors, whole)))
     outcome = Outcome(
         f"{kind} of {exam.reader.label}",
         _findings(exam),
@@ -127,6 +134,7 @@ def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
     )
     if same_rows(opened, index):
         return Diagnosis(outcome, exam.damaged, exam.codes, exam)
+    # The checkpoint was saved over, so no row of the index that the caller has can be trusted.
     rows = len(opened.file)
     return Diagnosis(outcome, np.ones(rows, bool), np.full(rows, "index-stale", object), exam)
 
@@ -175,7 +183,8 @@ def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Findi
     sentences = [fault.what]
     if count and not (count == 1 and named[0].place in fault.what):
         sentences.append(_losses(named, count))
-    if copied := int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum()):
+    copied = int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum())
+    if copied:
         sentences.append(f"Another file has a copy of {counted(copied, 'affected item')}.")
     if count or len(fault.rows):
         sentences.append(remains)
@@ -189,9 +198,6 @@ def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Findi
 
 def _losses(named: list[Casualty], count: int) -> str:
     listed = ", ".join(casualty.place for casualty in named)
-    more = (
-        f" and {count - len(named):,} more, listed among the casualties"
-        if count > len(named)
-        else ""
-    )
-    return f"Lost: {listed}{more}."
+    if count > len(named):
+        listed += f" and {count - len(named):,} more, listed among the casualties"
+    return f"Lost: {listed}."

@@ -87,7 +87,6 @@ def report_imports(exam: Examination, deep: bool) -> None:
     if not deep:
         return
     _report_foreign(exam)
-    exam.checked["imports"] = "what a load would import or call"
     partial = [holder.text for holder, found in exam.imports.items() if found.is_partial]
     if partial:
         others = f" and {len(partial) - 1:,} more" if len(partial) > 1 else ""

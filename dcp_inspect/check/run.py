@@ -1,4 +1,7 @@
-"""One check, from a fresh listing to its diagnosis."""
+"""One check, from a fresh listing to its diagnosis.
+
+`examine` is called by `Checkpoint.check`, exports and scans of runs. `_run` lists the steps.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from dcp_inspect.check.contents.deep import check_items
 from dcp_inspect.check.diagnosis import Diagnosis, diagnosis
 from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Examination, Fault
+from dcp_inspect.check.imports import note_file_imports, report_imports
 from dcp_inspect.check.listing import files, pickles
 from dcp_inspect.check.listing.chunks import check_chunks
 from dcp_inspect.check.listing.current import begin
@@ -24,6 +28,7 @@ from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
+from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted
 
@@ -35,7 +40,8 @@ def examine(
     measured: dict[int, ShardMeasures] = {}
 
     def examination(examined: Reader) -> Examination:
-        if (made_from := examined.origins()) is not None:
+        made_from = examined.origins()
+        if made_from is not None:
             exam = examine_edit(examined, made_from, examination)
             check_weights(exam)
             return exam
@@ -70,10 +76,8 @@ def examine_to_seal(
 
 def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[None]:
     """Raises at its end if the checkpoint's files, or these others, changed since the listing."""
-    metadata, data = (
-        {name: exam.listing.get(name) for name in names}
-        for names in (exam.index.metadata_files, (*exam.index.file_names, *others))
-    )
+    metadata = {name: exam.listing.get(name) for name in exam.index.metadata_files}
+    data = {name: exam.listing.get(name) for name in (*exam.index.file_names, *others)}
     return unchanged({Snapshot(exam.store, metadata): data})
 
 
@@ -94,14 +98,29 @@ def _run(
     if deep:
         unverified = check_items(exam, executor, measured)
         side_files.check_side_files(exam, executor)
+        note_file_imports(exam, exam.store, _files_that_may_be_pickles(exam), executor)
     _check_conflicting_items(exam, deep, executor)
+    report_imports(exam, deep)
     if use_seal:
         check_seal(exam, deep, executor)
     suspicions.suspect_killed_overwrite(exam)
     suspicions.suspect_shared_state(exam)
     files.note_leftovers(exam)
     files.note_unreferenced(exam)
-    left, sealed = exam.not_checked, "seal" in exam.checked
+    _note_what_was_not_checked(exam, deep, unverified)
+
+
+def _files_that_may_be_pickles(exam: Examination) -> dict[str, FileInfo]:
+    """All but the metadata and the data files whose items have been looked into."""
+    names = side_files.sealed_side_files(exam)
+    if exam.index.dialect.files_are_archives:
+        names += exam.index.file_names
+    return {name: exam.listing[name] for name in names if name in exam.listing}
+
+
+def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -> None:
+    left = exam.not_checked
+    sealed = "seal" in exam.checked
     if not deep:
         left["bytes"] = (
             "the bytes inside the data files (deep=True verifies every item and its CRC)"
@@ -125,19 +144,24 @@ def _check_conflicting_items(exam: Examination, deep: bool, executor: Executor |
         return
     keys_by_source: dict[str, set[str]] = {}
     for key, sources in exam.index.conflicts.items():
-        for source in (source for source in sources if source in exam.listing):
-            keys_by_source.setdefault(source, set()).add(key)
+        for source in sources:
+            if source in exam.listing:
+                keys_by_source.setdefault(source, set()).add(key)
     for source, keys in keys_by_source.items():
         index = dcp_metadata.read_index(exam.store, exam.listing, [source])
-        own = Examination(Reader(exam.store, index))
-        wanted = own.holds(keys)
-        own.damaged[~wanted] = True  # so that what is checked already is passed over
-        files.check_files(own, deep)
+        of_rank = Examination(Reader(exam.store, index))
+        wanted = of_rank.holds(keys)
+        of_rank.damaged[~wanted] = True  # so that what is checked already is passed over
+        files.check_files(of_rank, deep)
         if deep:
-            check_items(own, executor)
-        for fault in (fault for fault in own.faults if fault.severity == "error"):
-            regions = tuple(map(own.casualty, fault.rows[wanted[fault.rows]].tolist()))
-            _merge(exam, replace(fault, rows=fault.rows[:0], regions=regions))
+            check_items(of_rank, executor)
+        for holder, imports in of_rank.imports.items():
+            exam.note_imports(holder, imports)
+        for fault in of_rank.faults:
+            if fault.severity == "error":
+                # Its rows are those of another index, so they become regions.
+                regions = tuple(map(of_rank.casualty, fault.rows[wanted[fault.rows]].tolist()))
+                _merge(exam, replace(fault, rows=fault.rows[:0], regions=regions))
 
 
 def _merge(exam: Examination, fault: Fault) -> None:

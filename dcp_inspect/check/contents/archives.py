@@ -1,8 +1,13 @@
-"""Files that are each one `torch.save` archive, in which many items may share a storage."""
+"""Check files that are each one `torch.save` archive, for `deep` and the listing.
+
+Many items may share a storage there, so CRCs are verified by record and not by item.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from itertools import chain
 
 import numpy as np
 
@@ -20,7 +25,7 @@ from dcp_inspect.wording import counted
 
 
 def report_damaged_files(exam: Examination) -> None:
-    """What opening them showed. Those that are absent with their rows are told of as any others."""
+    """What opening them showed. An absent file with rows is reported like any other."""
     for name, error in exam.index.damaged_files.items():
         rows = exam.rows_in(name)
         if name in exam.listing or not len(rows):
@@ -29,33 +34,20 @@ def report_damaged_files(exam: Examination) -> None:
 
 def check_archives(exam: Examination, executor: Executor | None) -> None:
     """Every byte of every file: each record once, however many items lie in it."""
-    index, store = exam.index, exam.store
-    told = {*index.damaged_files, *index.unreadable_files}
-    whole = [(store, n, exam.listing[n].size) for n in index.file_names if n in exam.listing]
-    whole = [task for task in whole if task[1] not in told]
-    recorded: dict[Span, int] = {}
-    framings = run_tasks(_framing, whole, lambda _: 0, executor)
-    for (_, name, _), (records, error) in zip(whole, framings, strict=True):
-        recorded |= records
-        if error:
-            exam.add(Fault.of(error, name))
+    recorded = _check_framing(exam, executor)
     users: dict[Span, list[int]] = {}
-    assert index.container is not None
-    for name, rows in exam.file_rows.items():
-        for row in exam.sound(rows).tolist():
-            inside = index.containers[index.container.item(row)]
-            stored = inside.storages if type(inside) is Embedded else [inside]
-            for storage in stored:
-                if type(storage) is Storage and storage.crc is not None:
-                    recorded[span := Span(name, storage.start, storage.length)] = storage.crc
-                    users.setdefault(span, []).append(row)
-    crcs = summed(store, list(recorded), "Checking", executor)
+    for row, span, crc in _storages_in_use(exam):
+        recorded[span] = crc
+        users.setdefault(span, []).append(row)
+    crcs = summed(exam.store, list(recorded), "Checking", executor)
     wrong: dict[str, list[Span]] = {}
     for (span, expected), crc in zip(recorded.items(), crcs, strict=True):
         if crc != expected:
             wrong.setdefault(span.file, []).append(span)
     for name, spans in wrong.items():
-        rows = np.unique(np.array([row for s in spans for row in users.get(s, ())], np.int64))
+        rows = np.unique(
+            np.fromiter(chain.from_iterable(users.get(s, ()) for s in spans), np.int64)
+        )
         what = (
             f"In {file_name(name)}, the bytes of {counted(len(spans), 'record')} do not have the "
             "CRC-32 that was recorded when it was written. A CRC covers a whole storage, so it "
@@ -63,6 +55,34 @@ def check_archives(exam: Examination, executor: Executor | None) -> None:
         )
         key = only(exam.keys_of(rows))
         exam.add(Fault("checksum-mismatch", what, RESTORE, key=key, file=name, rows=rows))
+
+
+def _check_framing(exam: Examination, executor: Executor | None) -> dict[Span, int]:
+    """Check the bytes between the records. Returns the CRC that each record should have."""
+    index = exam.index
+    reported = {*index.damaged_files, *index.unreadable_files}
+    names = [name for name in index.file_names if name in exam.listing and name not in reported]
+    tasks = [(exam.store, name, exam.listing[name].size) for name in names]
+    recorded: dict[Span, int] = {}
+    framings = run_tasks(_framing, tasks, lambda _: 0, executor)
+    for name, (records, error) in zip(names, framings, strict=True):
+        recorded |= records
+        if error:
+            exam.add(Fault.of(error, name))
+    return recorded
+
+
+def _storages_in_use(exam: Examination) -> Iterator[tuple[int, Span, int]]:
+    """Each sound row with the place and the CRC of each storage that it reads."""
+    index = exam.index
+    assert index.container is not None
+    for name, rows in exam.file_rows.items():
+        for row in exam.sound(rows).tolist():
+            inside = index.containers[index.container.item(row)]
+            storages = inside.storages if type(inside) is Embedded else [inside]
+            for storage in storages:
+                if type(storage) is Storage and storage.crc is not None:
+                    yield row, Span(name, storage.start, storage.length), storage.crc
 
 
 def _framing(task: tuple[Store, str, int]) -> tuple[dict[Span, int], DamageError | None]:

@@ -1,4 +1,7 @@
-"""Verify the structure and the CRCs of every item that the listing leaves standing."""
+"""The deep check of items: `run` calls `check_items` for those that the listing leaves standing.
+
+`items` looks into each one on the executor. This collects the answers, and turns them into faults.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,17 @@ from dcp_inspect.check.examination import (
     RESTORE,
     Examination,
     Fault,
+    Holder,
     file_name,
     only,
     place,
 )
+from dcp_inspect.check.imports import note_flawed_imports
 from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import is_encoded
+from dcp_inspect.formats.pickle.imports import NOTHING
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.checksums import Span
@@ -53,10 +59,10 @@ class _Answers:
         self.has_crcs = np.zeros(len(exam.crc), bool)
         self.steps: dict[int, float] = {}
         self.measured: dict[int, ShardMeasures] = {}
-        self.flaws: dict[tuple[int, str], list[int]] = {}
-        self.reasons: dict[int, str] = {}
-        self.unreadable: list[int] = []
-        self.opaque: dict[int, Flawed] = {}
+        self.flaws: dict[tuple[int, str], list[int]] = {}  # rows, by file and finding code
+        self.reasons: dict[int, str] = {}  # only for the rows that a message may name
+        self.unreadable: list[int] = []  # not damaged, but of an unknown form
+        self.opaque: dict[int, Flawed] = {}  # objects that may be either
         self.other_dtypes: dict[int, str] = {}
 
     def note(self, row: int, answer: Sound | Flawed) -> None:
@@ -69,6 +75,8 @@ class _Answers:
                 self.measured[row] = answer.measures
             if answer.other_dtype:
                 self.other_dtypes[row] = answer.other_dtype
+            if answer.imports != NOTHING:
+                self.exam.note_imports(Holder.of_key(self.exam.key(row)), answer.imports)
         elif answer.is_opaque:
             self.opaque[row] = answer
         else:
@@ -134,6 +142,7 @@ def check_items(
     if measured is not None:
         measured.update(found.measured)
     _judge_opaque_objects(found, rows)
+    note_flawed_imports(exam, chain(found.unreadable, *found.flaws.values()), executor)
     _judge_other_dtypes(found)
     _report_flaws(found)
     _report_stale_dtypes(found)
@@ -213,17 +222,23 @@ def _report_flaws(found: _Answers) -> None:
     for row in found.other_dtypes:
         misfits.setdefault(names[exam.index.file[row]], []).append(row)
     foreign = foreign_files(exam, misfits)
-    for name in (name for name in misfits if name in foreign):
+    for name in misfits:
+        if name not in foreign:
+            continue
         what = (
             f"The items in {file_name(name)} are not what the metadata describes, though it has "
             "the right size: it is from another rank or another save."
         )
         exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=exam.sound_in(name)))
     for (file, code), rows in found.flaws.items():
-        if (name := names[file]) in foreign:
+        name = names[file]
+        if name in foreign:
             continue
-        for group in [rows] if len(rows) > _SEPARATE_ITEMS else [[row] for row in rows]:
-            exam.add(_flawed_items(found, name, code, group))
+        if len(rows) > _SEPARATE_ITEMS:
+            exam.add(_flawed_items(found, name, code, rows))
+        else:
+            for row in rows:
+                exam.add(_flawed_items(found, name, code, [row]))
 
 
 def _flawed_items(found: _Answers, name: str, code: str, rows: list[int]) -> Fault:
@@ -241,7 +256,8 @@ def _flawed_items(found: _Answers, name: str, code: str, rows: list[int]) -> Fau
 
 
 def _report_unreadable(found: _Answers) -> None:
-    if rows := found.unreadable:
+    rows = found.unreadable
+    if rows:
         keys = Counter(map(found.exam.key, rows))
         found.exam.not_checked["unreadable-items"] = (
             f"{counted(len(rows), 'item')} of {some(keys, 3)}, in a form that cannot be read "
@@ -252,13 +268,14 @@ def _report_unreadable(found: _Answers) -> None:
 def _compare_copies(exam: Examination, rows: Ints, executor: Executor | None) -> None:
     """Copies of the same bytes are equal. The others may still hold the same values."""
     original, crcs = exam.original[rows], exam.crc[rows]
-    unlike = (np.diff(original) == 0) & ((np.diff(crcs) != 0) | (crcs[1:] == UNKNOWN))
-    doubted = np.unique(original[1:][unlike & ~exam.is_empty[rows[1:]]])
-    bounds = zip(
-        original.searchsorted(doubted), original.searchsorted(doubted, "right"), strict=True
-    )
-    groups = (map(exam.item, rows[first:last].tolist()) for first, last in bounds)
-    units = [Unit([Inspected(exam.reader.located(item)) for item in group], 0) for group in groups]
+    # Copies are neighbours, so each row is compared with the one before it.
+    is_copy = (np.diff(original) == 0) & ~exam.is_empty[rows[1:]]
+    may_differ = (np.diff(crcs) != 0) | (crcs[1:] == UNKNOWN)
+    units = []
+    for doubted in np.unique(original[1:][is_copy & may_differ]):
+        first, last = original.searchsorted(doubted), original.searchsorted(doubted, "right")
+        copies = map(exam.item, rows[first:last].tolist())
+        units.append(Unit([Inspected(exam.reader.located(item)) for item in copies], 0))
     with scan(odd_copies, units, "Comparing", sum(u.nbytes for u in units), executor) as answers:
         for unit, odd in answers:
             if odd and not isinstance(odd, CheckpointError):
@@ -266,7 +283,8 @@ def _compare_copies(exam: Examination, rows: Ints, executor: Executor | None) ->
 
 
 def _copies_differ(count: int, odd: Sequence[Item]) -> Fault:
-    ranks, item = {copy.rank for copy in odd if copy.rank is not None}, odd[0]
+    item = odd[0]
+    ranks = {copy.rank for copy in odd if copy.rank is not None}
     holders = rank_list(ranks) if ranks else some([copy.file for copy in odd])
     what = (
         f"{place(item.key, item.offsets, item.sizes)} is stored {count:,} times, and what "

@@ -1,4 +1,4 @@
-"""Look into single items. This is the part of a check that runs on the executor."""
+"""Look into single items, for `deep`. This is the part of a check that runs on the executor."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import numpy as np
 
 from dcp_inspect.compare.measuring import Meter, is_judged
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
-from dcp_inspect.formats.dtypes import BY_STORAGE_CLASS, item_size
+from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
-from dcp_inspect.formats.pickle.placeholder import Placeholder
-from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine
+from dcp_inspect.formats.pickle.imports import NOTHING, Imports
+from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine, storage_of
 from dcp_inspect.formats.signatures import ZSTD_START
 from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
@@ -26,6 +26,12 @@ from dcp_inspect.storage.checksums import PIECE_BYTES, SUMMED_BYTES, crc32, join
 from dcp_inspect.storage.store import BLOCK_BYTES, Store
 from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.values.chunk import Chunk, open_chunk
+from dcp_inspect.values.imports import (
+    has_its_own_pickle,
+    imports_in,
+    imports_in_archive,
+    imports_in_chunk,
+)
 from dcp_inspect.values.objects import ObjectCopy, decode, object_form, verified_fingerprint
 from dcp_inspect.values.reading import Reading, StoredItem
 from dcp_inspect.values.replicas import judge
@@ -38,6 +44,7 @@ WRONG_CRC = "its bytes do not have the CRC-32 that was recorded when it was writ
 _STEP_DTYPES = ("float32", "float64", "int32", "int64")
 _ARCHIVE_TRACE = re.compile(rb"\APK|PK\x05\x06|/data\.pkl|/\.data/serialization_id")
 _TRACE_BYTES = 512
+_NUMBER_PICKLE_BYTES = 32
 
 
 class Sound(NamedTuple):
@@ -50,6 +57,7 @@ class Sound(NamedTuple):
     step: float | None = None
     other_dtype: str | None = None  # the stored one, if the metadata declares another
     measures: ShardMeasures | None = None
+    imports: Imports = NOTHING  # of its own pickle
 
 
 class Flawed(NamedTuple):
@@ -103,6 +111,10 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
         head, tail = edges(chunk.source, chunk.start, chunk.length)
         promised = crc32(tail, joined_crc(crc32(head), chunk.crc, chunk.length))
         sound = _summed(data, chunk.source, promised)
+    if has_its_own_pickle(item):
+        imports = imports_in_chunk(chunk)
+        if imports != NOTHING:
+            sound = sound._replace(imports=imports)
     if chunk.spec.dtype != item.dtype and all(item.sizes):
         return sound._replace(other_dtype=chunk.spec.dtype)
     is_step = item.dtype in _STEP_DTYPES and prod(item.sizes) == 1 and _is_step(item.key)
@@ -113,7 +125,10 @@ def odd_copies(unit: Unit[Inspected, int], reading: Reading) -> Sequence[Item]:
     """Of one item's copies, those that hold another value than the first."""
     stored = [copy.stored for copy in unit.inputs]
     copies = [Shard.of(one) if one.item.dtype else ObjectCopy(one) for one in stored]
-    return [copy.stored.item for group in judge(copies, reading).groups[1:] for copy in group]
+    odd: list[Item] = []
+    for group in judge(copies, reading).groups[1:]:
+        odd += [copy.stored.item for copy in group]
+    return odd
 
 
 def _inspect_archive(stored: ItemBytes, archive: Archive) -> Sound:
@@ -210,19 +225,24 @@ def _inspect_object(stored: ItemBytes, reading: Reading) -> Sound | Flawed:
     if form == "json":
         return Flawed(None, "a planner stored it as JSON")
     if form != "archive":
-        verified_fingerprint(source, reading)
-        return _unverifiable(stored)
+        verified_fingerprint(source, reading)  # which raises for a corrupt pickle
+        return _unverifiable(stored)._replace(imports=imports_in(source))
     edge = min(_TRACE_BYTES, source.length)
-    head, tail = (source.read_near_edge(at, edge) for at in (0, source.length - edge))
+    head = source.read_near_edge(0, edge)
+    tail = source.read_near_edge(source.length - edge, edge)
     if any(head[: END.size]) and not _ARCHIVE_TRACE.search(head + tail):
         return Flawed("item-mismatch", "it is no torch.save archive", is_opaque=True)
     archive = Archive(source)
-    is_step = archive.record(b"data.pkl").length < 32 and _is_step(stored.item.key)
-    inside = stored.item.inside
-    sound = Sound(stored.item.file_offset, UNKNOWN) if inside else _inspect_archive(stored, archive)
+    is_short = archive.record(b"data.pkl").length < _NUMBER_PICKLE_BYTES
+    if stored.item.inside:  # its file has been summed as a whole
+        sound = Sound(stored.item.file_offset, UNKNOWN)
+    else:
+        sound = _inspect_archive(stored, archive)._replace(imports=imports_in_archive(archive))
     _require_storages(archive)
-    if is_step and type(value := decode(source)) in (int, float):
-        return sound._replace(step=float(value))
+    if is_short and _is_step(stored.item.key):
+        value = decode(source)
+        if type(value) in (int, float):
+            return sound._replace(step=float(value))
     return sound
 
 
@@ -230,20 +250,17 @@ def _require_storages(archive: Archive) -> None:
     """Each tensor inside an object names the record that has its bytes."""
     if archive.record(b"data.pkl").length > BLOCK_BYTES:
         return
-    machine = Machine(pickled := archive.read(b"data.pkl"))
-    if b"storage" in pickled:
-        with suppress(BadPickle, UnsupportedError):  # its CRC has shown that it was saved so
-            machine.run()
-    for value in machine.memo:
-        match value:
-            case ("storage", Placeholder(class_name=kind), str(name), _, int(count), *_):
-                width = item_size(BY_STORAGE_CLASS.get(kind.rpartition(".")[2], "uint8"))
-                if (
-                    archive.record(b"data/" + name.encode("utf-8", "replace")).length
-                    < count * width
-                ):
-                    raise archive.source.damage("a tensor needs more bytes than its storage has")
+    pickled = archive.read(b"data.pkl")
+    if b"storage" not in pickled:
+        return
+    machine = Machine(pickled)
+    with suppress(BadPickle, UnsupportedError):  # its CRC has shown that it was saved so
+        machine.run()
+    for name, needed in filter(None, map(storage_of, machine.persistent_ids)):
+        if archive.storage(name).length < needed:
+            raise archive.source.damage("a tensor needs more bytes than its storage has")
 
 
 def _unverifiable(stored: ItemBytes) -> Sound:
-    return Sound(stored.item.file_offset, UNKNOWN if stored.held is None else stored.crc(), False)
+    crc = UNKNOWN if stored.held is None else stored.crc()
+    return Sound(stored.item.file_offset, crc, has_crcs=False)
