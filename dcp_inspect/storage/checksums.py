@@ -35,14 +35,18 @@ def middle_crc(whole: int, head: int, middle_length: int, tail: int, tail_length
     return head_and_middle ^ joined_crc(head, 0, middle_length)
 
 
-def sample_crc(store: Store, name: str, size: int) -> int:
-    """The CRC-32 of windows spread evenly over a file, or of all of a small one."""
+def sample_windows(size: int) -> list[Range]:
+    """Windows spread evenly over a file, or all of a small one. They do not overlap."""
     if size <= _SAMPLE_WINDOWS * _SAMPLE_WINDOW_BYTES:
-        return crc32(store.read(name, 0, size))
+        return [(0, size)]
     last_start = size - _SAMPLE_WINDOW_BYTES
     starts = [last_start * window // (_SAMPLE_WINDOWS - 1) for window in range(_SAMPLE_WINDOWS)]
-    windows = store.read_ranges(name, [(start, _SAMPLE_WINDOW_BYTES) for start in starts])
-    return crc32(b"".join(windows))
+    return [(start, _SAMPLE_WINDOW_BYTES) for start in starts]
+
+
+def sample_crc(store: Store, name: str, size: int) -> int:
+    """The CRC-32 of a file's `sample_windows`, which tells files apart cheaply."""
+    return crc32(b"".join(store.read_ranges(name, sample_windows(size))))
 
 
 @dataclass
