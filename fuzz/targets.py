@@ -4,6 +4,8 @@ A target says whether all seemed sound, or raises CheckpointError. Anything else
 """
 
 import io
+import json
+import tempfile
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -120,6 +122,45 @@ def use_recorded(data: bytes) -> bool:
     return bool(recorded.decode(index.recorded or ""))
 
 
+def use_base_config(data: bytes) -> bool:
+    """As the config.json of the folder that `like=` names, which has the weights to export."""
+    with tempfile.TemporaryDirectory() as scratch:
+        base = Path(scratch, "base")
+        _llama_weights().export(base, sync=False)
+        (base / "config.json").write_bytes(data)
+        report = di.open(base).export(Path(scratch, "out"), like=base, dtype="bfloat16", sync=False)
+        repr(report)
+        return report.findings.empty
+
+
+@cache
+def _llama_weights() -> di.Checkpoint:
+    import torch
+
+    shapes = {"embed_tokens": (6, 4), "norm": (4,)}
+    shapes |= {f"layers.0.{norm}_layernorm": (4,) for norm in ("input", "post_attention")}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (4, 4) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (4, 4) for name in ("gate", "up", "down")}
+    return di.open({f"model.{name}.weight": torch.ones(shape) for name, shape in shapes.items()})
+
+
+def base_config_seeds() -> list[bytes]:
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 6,
+        "hidden_size": 4,
+        "intermediate_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "tie_word_embeddings": True,
+        "torch_dtype": "float32",
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "quantization_config": {"quant_method": "fp8"},
+    }
+    return [json.dumps(config).encode()]
+
+
 def object_seeds() -> list[bytes]:
     ckpt = di.open(DATA / "corpus/single_process_zoo/ckpt")
     items = [ckpt._index.items(key)[0] for key in ckpt]
@@ -219,6 +260,7 @@ TARGETS = {
     ),
     "zero_model": pickle_in(_ZERO_3, "zero_pp_rank_0_mp_rank_00_model_states.pt"),
     "zero_optimizer": pickle_in(_ZERO_2, "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"),
+    "base_config": Target(use_base_config, base_config_seeds),
     "recorded": Target(use_recorded, recorded_seeds),
     "object": Target(use_object, object_seeds),
     "pickle": Target(use_pickle, pickle_seeds),

@@ -71,9 +71,9 @@ class ModelFolder:
             fix = "If the model needs these, give a base of the class that was trained."
             self.findings.append(CODES.finding("weights-left-out", message, fix))
         self._warn_if_float32_is_unknown()
-        self.findings += differing_settings(
-            reader, self._candidates.keys.values(), options.rank, self._config, self._model
-        )
+        used = set(fit.keys.values())
+        unused = [key for key in self._candidates.keys.values() if key not in used]
+        self.findings += differing_settings(reader, unused, options.rank, self._config, self._model)
 
     def tensors(self) -> list[ExportedTensor]:
         """With the names, splits and dtypes that they have on disk. Nothing is read."""
@@ -195,7 +195,7 @@ class ModelFolder:
         return {name: key for name, key in keys.items() if name not in dropped}
 
     def _untie(self, naming: Naming, differing: list[str], keys: Mapping[str, str]) -> set[str]:
-        """Configure the model to load both values. Returns the names that stay tied."""
+        """Configure the model to load both values. Returns the names that need no copy."""
         key, other = keys[differing[0]], keys[naming.tied_to[differing[0]]]
         difference = f"The base ties {some([key, other])}, but their values differ."
         fix = "If they were meant to stay tied, look at how the training job builds the model."
@@ -205,7 +205,7 @@ class ModelFolder:
             self._config = config
             message = f"{difference} Both were kept, and the configuration no longer ties them."
             self.findings.append(CODES.finding("weights-untied", message, fix, key))
-            return still_tied
+            return set()  # releases differ on which ties remain, so every name is stored
         if self._model is None or not self._model.loads_differing_ties:
             raise UsageError(
                 f"{difference} Untying them in the configuration could change what the model "

@@ -30,11 +30,12 @@ _ROUNDING = 0.01  # frequencies are often stored in bfloat16
 
 def differing_settings(
     reader: Reader,
-    keys: Iterable[str],
+    unused: Iterable[str],
     rank: int | None,
     config: Config,
     model: Architecture | None,
 ) -> Iterator[Finding]:
+    """`unused` has the checkpoint's keys that the model will not load."""
     differences = _differences_from_saved_config(reader, config, model)
     if differences:
         message = (
@@ -43,7 +44,7 @@ def differing_settings(
         )
         yield CODES.finding("settings-differ", message, _FIX)
     # One is enough, since every layer has the same.
-    stored = next((key for key in keys if key.endswith("rotary_emb.inv_freq")), None)
+    stored = next((key for key in unused if key.endswith("rotary_emb.inv_freq")), None)
     if stored and model and _frequencies_differ(reader, stored, rank, model):
         message = (
             f"{quoted(stored)} is not what the base's rope settings give. transformers computes "

@@ -1,13 +1,15 @@
-"""Notice optimizer state that no longer fits the exported weights, by name or by shape."""
+"""Notices optimizer state that no longer fits the exported weights, for the export's report."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.selection.optimizers import Optimizers, by_ending
+from dcp_inspect.export.selection.optimizers import Optimizers
+from dcp_inspect.export.selection.parameter_fates import by_ending
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
@@ -16,11 +18,12 @@ from dcp_inspect.wording import quoted, shape_text, some
 
 # Others may have any shape: a step counter, or one factor of a second moment.
 _PARAMETER_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
+_START_AFRESH = "To start the optimizer afresh, `exclude` all of its keys."
 
 Shape = tuple[int, ...]
 
 
-class _Slot(NamedTuple):
+class _Moment(NamedTuple):
     """A tensor of optimizer state that should have its parameter's shape."""
 
     key: str
@@ -32,61 +35,80 @@ class _Slot(NamedTuple):
 def misfits(optimizers: Optimizers, shapes: Mapping[str, Shape]) -> Iterator[Finding]:
     """`shapes` has the tensors that are exported, by their old keys."""
     names = optimizers.names
-    weights = {_plain(names[key]): shapes[key] for key in optimizers.weights if key in shapes}
+    weights: dict[str, Shape] = {}  # by new name
+    for key in optimizers.weights:
+        if key in shapes:
+            weights[_without_wrappers(names[key])] = shapes[key]
     if not weights:
         return
-    shapes_of = {end: [weights[key] for key in keys] for end, keys in by_ending(weights).items()}
+    weights_named = by_ending(weights)
     groups = parameter_groups({names[key]: value for key, value in optimizers.lists.items()})
-    slots = list(_slots(optimizers, shapes, groups))
-    lists = (own for g in groups.values() for group in g.values() for own in group.values())
-    wanted = [name for own in lists for name in own if isinstance(name, str)]
-    wanted += [slot.parameter for slot in slots if not slot.parameter.isdecimal()]
-    if strays := [name for name in dict.fromkeys(wanted) if _plain(name) not in shapes_of]:
+    moments = list(_moments(optimizers, shapes, groups))
+
+    parameters = _parameter_names(groups, moments)
+    strays = [name for name in parameters if _without_wrappers(name) not in weights_named]
+    if strays:
         yield CODES.finding(
             "optimizer-misfit",
             f"The optimizer has {some(strays)} among its parameters, but the export has no "
             "weight of such a name. A job that resumes from it would not find its state.",
             "Rename or drop the optimizer's state together with the weights, and the names in "
-            "`param_groups` with it. To start the optimizer afresh, `exclude` all of its keys.",
-        )
-    first: dict[str, tuple[_Slot, str]] = {}
-    for slot, cause in _reshaped(slots, shapes_of, Counter(weights.values())):
-        first.setdefault(slot.parameter, (slot, cause))
-    for slot, cause in first.values():
-        yield CODES.finding(
-            "optimizer-misfit",
-            f"{quoted(slot.key)} is {shape_text(slot.shape)}, but {cause}.",
-            "Edit the parameter's state as you edited the weight. To start the optimizer "
-            "afresh, `exclude` all of its keys.",
-            slot.key,
+            f"`param_groups` with it. {_START_AFRESH}",
         )
 
+    reported = set()
+    for moment, cause in _misshapen(moments, weights, weights_named):
+        if moment.parameter not in reported:
+            reported.add(moment.parameter)
+            yield CODES.finding(
+                "optimizer-misfit",
+                f"{quoted(moment.key)} is {shape_text(moment.shape)}, but {cause}.",
+                f"Edit the parameter's state as you edited the weight. {_START_AFRESH}",
+                moment.key,
+            )
 
-def _slots(
+
+def _moments(
     optimizers: Optimizers, shapes: Mapping[str, Shape], groups: Mapping[str, Groups]
-) -> Iterator[_Slot]:
-    recorded = {prefix: optimizer_keys.recorded_names(own) for prefix, own in groups.items()}
+) -> Iterator[_Moment]:
+    recorded = {prefix: optimizer_keys.recorded_names(groups[prefix]) for prefix in groups}
     for key, shape in shapes.items():
         state = optimizers.new_states.get(optimizers.names[key])
         if state and state.slot in _PARAMETER_SHAPED:
             parameter = recorded.get(state.prefix, {}).get(state.parameter, state.parameter)
-            yield _Slot(optimizers.names[key], state, parameter, shape)
+            yield _Moment(optimizers.names[key], state, parameter, shape)
 
 
-def _reshaped(
-    slots: Iterable[_Slot], shapes_of: Mapping[str, list[Shape]], of_shape: Counter[Shape]
-) -> Iterator[tuple[_Slot, str]]:
-    claimed = Counter[tuple[str, str, Shape]]()
-    for slot in slots:
-        if slot.parameter.isdecimal():
-            # Only the count of each shape tells. Flat state never has a weight's shape.
-            claimed[kind := (slot.state.prefix, slot.state.slot, slot.shape)] += 1
-            if len(slot.shape) > 1 and claimed[kind] > of_shape[slot.shape]:
-                further = "further " if slot.shape in of_shape else ""
-                yield slot, f"no {further}weight has that shape"
-        elif (own := shapes_of.get(_plain(slot.parameter))) and slot.shape not in own:
-            yield slot, f"its parameter is {shape_text(own[0])}"
+def _parameter_names(groups: Mapping[str, Groups], moments: Iterable[_Moment]) -> list[str]:
+    """Each name that the optimizers have for a parameter, once. Numbers are left out."""
+    names: list[str] = []
+    for optimizer in groups.values():
+        for group in optimizer.values():
+            names += [member for member in chain(*group.values()) if isinstance(member, str)]
+    names += [moment.parameter for moment in moments if not moment.parameter.isdecimal()]
+    return list(dict.fromkeys(names))
 
 
-def _plain(key: str) -> str:
+def _misshapen(
+    moments: Iterable[_Moment], weights: Mapping[str, Shape], weights_named: Mapping[str, list[str]]
+) -> Iterator[tuple[_Moment, str]]:
+    """Each moment whose shape is not its weight's, with the end of a sentence that says so."""
+    weight_counts = Counter(weights.values())
+    moment_counts = Counter[tuple[str, str, Shape]]()
+    for moment in moments:
+        if not moment.parameter.isdecimal():
+            matches = weights_named.get(_without_wrappers(moment.parameter), [])
+            expected = [weights[name] for name in matches]
+            if expected and moment.shape not in expected:
+                yield moment, f"its parameter is {shape_text(expected[0])}"
+        elif len(moment.shape) > 1:  # flat state never has a weight's shape
+            # A number does not say which weight it means, so only the count of each shape tells.
+            kind = (moment.state.prefix, moment.state.slot, moment.shape)
+            moment_counts[kind] += 1
+            if moment_counts[kind] > weight_counts[moment.shape]:
+                further = "further " if moment.shape in weight_counts else ""
+                yield moment, f"no {further}weight has that shape"
+
+
+def _without_wrappers(key: str) -> str:
     return ".".join(unwrapped(key))

@@ -30,6 +30,7 @@ SPEECH = {"num_mel_bins": 4, "max_source_positions": 4, "bos_token_id": 1, "eos_
 QWEN_VL = {
     "text_config": TEXT | {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
     "vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2},
+    "vision_start_token_id": 38,
 }
 
 ARCHITECTURES = {
