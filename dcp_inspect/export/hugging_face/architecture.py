@@ -8,17 +8,20 @@ nothing is downloaded.
 from __future__ import annotations
 
 import inspect
+import json
 import re
+import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import CheckpointError, UnsupportedError
 from dcp_inspect.export.hugging_face import configuration
-from dcp_inspect.export.hugging_face.base_folder import TensorSpec
+from dcp_inspect.export.hugging_face.base_folder import CONFIG, TensorSpec
 from dcp_inspect.export.hugging_face.configuration import Config
 from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.wording import printable, quoted
@@ -26,11 +29,11 @@ from dcp_inspect.wording import printable, quoted
 if TYPE_CHECKING:
     from torch import Tensor
 
-# These may name a kernel on the Hub, or need a package, and they change no weight.
+# These may name code, a kernel on the Hub or another file, and they change no stored weight.
 _IMPLEMENTATION_FIELDS = (
     *("attn_implementation", "_attn_implementation", "_attn_implementation_internal"),
     *("experts_implementation", "_experts_implementation", "_experts_implementation_internal"),
-    *("trust_remote_code", "auto_map", "fusion_config"),
+    *("trust_remote_code", "auto_map", "fusion_config", "configuration_files"),
 )
 _HALF_FLOATS = ("bfloat16", "float16")
 
@@ -59,7 +62,7 @@ class Architecture:
                 self._state: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
                 self._note_conversions_of(base_names)
         except Exception as error:  # each model's constructor raises what it likes
-            cause = printable(str(error).partition(". Should contain")[0], 200)
+            cause = printable(error, 200)
             raise UnknownArchitecture(
                 f"transformers {self.version} cannot build it ({cause})"
             ) from error
@@ -237,9 +240,14 @@ def _built(transformers: Any, config: Config, dtype: str | None) -> Any:
     dtype = dtype if dtype in _HALF_FLOATS else "float32"
     fields = configuration.with_dtype(configuration.without_quantization(config), dtype)
     fields = configuration.without(fields, _IMPLEMENTATION_FIELDS)
-    if "model_type" not in fields:
-        raise ValueError("its configuration has no model_type")
-    settings = transformers.AutoConfig.for_model(**fields)
+    model_type = fields.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"it does not know the model_type {quoted(model_type)}")
+    # Through a file, since reading one also decodes values such as infinity.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(fields))
+        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    settings.name_or_path = ""  # or no two configurations would compare equal
     settings._attn_implementation = "eager"
     model_class = _model_class(transformers, settings)
     previous = torch.get_default_dtype()

@@ -27,6 +27,8 @@ BART = {"vocab_size": 40, "d_model": 16, "pad_token_id": 0, "decoder_start_token
 for side in ("encoder", "decoder"):
     BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
 SPEECH = {"num_mel_bins": 4, "max_source_positions": 4, "bos_token_id": 1, "eos_token_id": 2}
+STATE_SPACE = {"vocab_size": 40, "hidden_size": 8, "num_hidden_layers": 1, "state_size": 4}
+STATE_SPACE |= {"num_heads": 2, "head_dim": 8, "n_groups": 1, "chunk_size": 4}
 QWEN_VL = {
     "text_config": TEXT | {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
     "vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2},
@@ -40,7 +42,7 @@ ARCHITECTURES = {
     "gpt2": ("GPT2LMHeadModel", {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2}),
     "gpt_neox": ("GPTNeoXForCausalLM", TEXT | TIED),
     "phi3": ("Phi3ForCausalLM", TEXT),
-    "mamba": ("MambaForCausalLM", {"vocab_size": 40, "hidden_size": 8, "num_hidden_layers": 1}),
+    "mamba2": ("Mamba2ForCausalLM", STATE_SPACE),
     "bert": ("BertForMaskedLM", TEXT),
     "mixtral": ("MixtralForCausalLM", TEXT | {"num_local_experts": 3}),
     "qwen2_moe": ("Qwen2MoeForCausalLM", EXPERTS | {"shared_expert_intermediate_size": 8}),

@@ -79,7 +79,7 @@ def test_the_names_in_the_bases_files_need_no_transformers(bases, tmp_path, monk
     assert_loads_as(path, model)
 
 
-@pytest.mark.parametrize("kind", ["llama_tied", "mixtral", "llava", "bart", "bert"])
+@pytest.mark.parametrize("kind", ["llama_tied", "mixtral", "llava", "bart", "bert", "mamba2"])
 def test_a_base_with_only_its_configuration(kind, tmp_path):
     (model := build(kind, 1)).config.save_pretrained(tmp_path / "base")
     path = saved(model.state_dict(), tmp_path).export(tmp_path / "hf", like=tmp_path / "base").path
