@@ -10,8 +10,9 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from dcp_inspect.errors import ChangedError
+from dcp_inspect.storage.read_ahead import ExpectedRead, run_reading_tasks
 from dcp_inspect.storage.store import Range, Store, files_kept_open
-from dcp_inspect.tasks import batched_by_weight, run_tasks
+from dcp_inspect.tasks import batched_by_weight
 
 PIECE_BYTES = 64 * 2**20
 SUMMED_BYTES = 2**20
@@ -98,7 +99,7 @@ def span_crcs(
     batches = batched_by_weight(pieces, lambda numbered: numbered[1].length, PIECE_BYTES)
     tasks = ((store, batch) for batch in batches)
     crcs = [0] * len(spans)
-    for answers in run_tasks(_sum_pieces, tasks, _task_bytes, executor, advance):
+    for answers in run_reading_tasks(_sum_pieces, tasks, _task_bytes, _reads, executor, advance):
         for number, crc, length in answers:
             crcs[number] = joined_crc(crcs[number], crc, length)
     return crcs
@@ -111,6 +112,11 @@ def _pieces(span: Span) -> Iterator[Span]:
 
 def _task_bytes(task: tuple[Store, list[tuple[int, Span]]]) -> int:
     return sum(piece.length for _, piece in task[1])
+
+
+def _reads(task: tuple[Store, list[tuple[int, Span]]]) -> list[ExpectedRead]:
+    store, pieces = task
+    return [ExpectedRead(store, *piece) for _, piece in pieces]
 
 
 def _sum_pieces(task: tuple[Store, list[tuple[int, Span]]]) -> list[tuple[int, int, int]]:
