@@ -20,8 +20,8 @@ from dcp_inspect.catalog.training import (
     top_level_keys,
 )
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
-from dcp_inspect.formats import dtypes, names
-from dcp_inspect.formats.index import IN_SAFETENSORS, Index
+from dcp_inspect.formats import dtypes
+from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.keys.roles import ROLES
@@ -92,8 +92,8 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "top_level_keys": dict(top_level_keys(index)),
         "per_rank_state": per_rank_state(index, inventory.roles, reader.side_files()),
         "tied": tied,
-        "format": _format(index),
-        "producer": "; ".join(filter(None, [framework, _torch_release(index)])),
+        "format": index.dialect.describe(index),
+        "producer": "; ".join(filter(None, [framework, index.dialect.writer(index)])),
         "size": sum(info.size for info in files.values()),
         "files": len(files),
         "side_files": reader.side_files(),
@@ -193,27 +193,8 @@ def tensor_table(
     return Table(title, _TENSOR_COLUMNS, shown, omitted, folded)
 
 
-def _format(index: Index) -> str:
-    if index.dialect.files_are_archives or not (
-        index.metadata_files or index.dialect.self_describing_files
-    ):
-        return index.dialect.title
-    if index.dialect.self_describing_files:
-        sharded = any(map(names.shard_group, index.file_names))
-        return "safetensors shards (shapes are taken from the chunks)" if sharded else "safetensors"
-    parts = ["DCP"]
-    if index.dialect.metadata_per_rank:
-        parts = [f"DCP, rank-local ({counted(len(index.metadata_files), 'metadata file')} merged)"]
-    used = {name for transforms in index.transform_sets for name in transforms}
-    parts += sorted("safetensors inside" if name == IN_SAFETENSORS else name for name in used)
-    return ", ".join(parts)
-
-
 def _cautions(index: Index) -> list[str]:
     """What makes the summary itself doubtful. Finding damage is the job of check()."""
-    hidden = index.metadata_files == (names.METADATA,) and any(
-        map(names.is_rank_metadata, index.listing)
-    )
     lists = {
         "Missing data files": [name for name in index.file_names if name not in index.listing],
         "Damaged files": [name for name in index.damaged_files if name in index.listing],
@@ -225,12 +206,7 @@ def _cautions(index: Index) -> list[str]:
     cautions = [f"{label}: {some(sorted(found))}." for label, found in lists.items() if found]
     if index.recovery:
         cautions.append(index.recovery.evidence)
-    if hidden:
-        cautions.append(
-            "There is rank-local metadata too, so two saves went to this folder. `.metadata` is "
-            "shown, as torch would use it; open `__0.metadata` for the other save."
-        )
-    return [*cautions, *index.remarks]
+    return [*cautions, *index.dialect.cautions(index)]
 
 
 def _framework(index: Index, folder: str) -> str | None:
@@ -250,23 +226,6 @@ def _framework(index: Index, folder: str) -> str | None:
     if foreign := sorted(packages.difference(_STANDARD_MODULES)):
         return f"a writer with classes from {printable(', '.join(foreign), 100)}"
     return None
-
-
-def _torch_release(index: Index) -> str:
-    if index.dialect.files_are_archives:
-        return "torch.save"
-    if index.dialect.self_describing_files:
-        by_dcp = index.attributes.get("sharding_info")
-        return "torch's Hugging Face writer" if by_dcp else "unknown (plain safetensors files)"
-    if any("._shard.checkpoint." in name for name in index.classes):
-        return "torch 1.13 or older (from its class paths)"
-    if not any(name.startswith("torch.distributed.checkpoint.") for name in index.classes):
-        return "torch release unknown"
-    newest_first = (("version", "2.9 or newer"), ("modules", "2.8"), ("storage_meta", "2.4 to 2.7"))
-    release = next(
-        (name for field, name in newest_first if field in _names(index, "fields")), "2.0 to 2.3"
-    )
-    return f"torch {release} (from the metadata's fields)"
 
 
 def _names(index: Index, attribute: str) -> frozenset[str]:

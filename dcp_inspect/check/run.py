@@ -16,7 +16,7 @@ from dcp_inspect.check.diagnosis import Diagnosis, diagnosis
 from dcp_inspect.check.edits import examine_edit
 from dcp_inspect.check.examination import Examination, Fault
 from dcp_inspect.check.imports import note_file_imports, report_imports
-from dcp_inspect.check.listing import files, pickles
+from dcp_inspect.check.listing import files
 from dcp_inspect.check.listing.chunks import check_chunks
 from dcp_inspect.check.listing.current import begin
 from dcp_inspect.check.listing.metadata_files import check_metadata_files
@@ -24,7 +24,6 @@ from dcp_inspect.check.listing.weights import check_weights
 from dcp_inspect.check.recovery.rebuild import report_recovery
 from dcp_inspect.check.seals.comparing import check_seal, take_seal
 from dcp_inspect.errors import UsageError
-from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
@@ -89,8 +88,7 @@ def _run(
     measured: dict[int, ShardMeasures] | None = None,
 ) -> None:
     report_recovery(exam)
-    check_metadata_files(exam)
-    pickles.check_pickles(exam, deep)
+    check_metadata_files(exam, deep)
     check_chunks(exam)
     files.check_files(exam, deep)
     check_weights(exam)
@@ -113,7 +111,7 @@ def _run(
 def _files_that_may_be_pickles(exam: Examination) -> dict[str, FileInfo]:
     """All but the metadata and the data files whose items have been looked into."""
     names = side_files.sealed_side_files(exam)
-    if exam.index.dialect.files_are_archives:
+    if exam.index.dialect.items_share_storages:
         names += exam.index.file_names
     return {name: exam.listing[name] for name in names if name in exam.listing}
 
@@ -130,7 +128,7 @@ def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -
             f"the values of {counted(unverified, 'item')}, unverifiable because they were saved "
             "without checksums (a seal makes later changes show)"
         )
-    is_one_archive = exam.index.dialect.files_are_archives and len(exam.index.file_names) == 1
+    is_one_archive = exam.index.dialect.items_share_storages and len(exam.index.file_names) == 1
     if not sealed and not is_one_archive:
         left["one-save"] = (
             "whether all files are from one save (only a seal made right after it shows that)"
@@ -140,15 +138,15 @@ def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -
 
 def _check_conflicting_items(exam: Examination, deep: bool, executor: Executor | None) -> None:
     """Items that are not in the index, since their rank gives the key another shape or dtype."""
-    if not exam.index.dialect.metadata_per_rank:
-        return
     keys_by_source: dict[str, set[str]] = {}
     for key, sources in exam.index.conflicts.items():
         for source in sources:
             if source in exam.listing:
                 keys_by_source.setdefault(source, set()).add(key)
     for source, keys in keys_by_source.items():
-        index = dcp_metadata.read_index(exam.store, exam.listing, [source])
+        index = exam.index.dialect.read_part(exam.store, exam.index, source)
+        if index is None:
+            continue
         of_rank = Examination(Reader(exam.store, index))
         wanted = of_rank.holds(keys)
         of_rank.damaged[~wanted] = True  # so that what is checked already is passed over

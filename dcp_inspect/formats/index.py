@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.errors import DamageError, MissingKeyError
+from dcp_inspect.formats.dialect import Dialect
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.keys.selecting import KeyPath
@@ -32,46 +33,6 @@ KEEP_UNPROVEN = (
     "recover(path, keep_unproven=True) reads it, which is safe if the code did not change between "
     "the two saves."
 )
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What a kind of checkpoint allows. Code outside `formats` asks for these, never for a name."""
-
-    title: str
-    """For people."""
-    repeats_replicas: bool = False
-    """Several files may hold the same chunk. Elsewhere a repeat is an overlap."""
-    deduplicated: bool = True
-    """As a rule, one of a replica's holders was chosen to write it."""
-    metadata_per_rank: bool = False
-    """Each rank describes its own items, and torch shows a loading rank only those."""
-    self_describing_files: bool = False
-    """The index comes from the data files, so a lost file takes its description with it."""
-    idle_ranks_leave_files: bool = True
-    """A rank with nothing to write still shows, as an empty file."""
-    loads_by_slices: bool = False
-    """torch maps the files and reads just what a rank needs, and not whole items."""
-    needs_hugging_face_reader: bool = False
-    files_are_archives: bool = False
-    """Each file is one `torch.save` archive of many items, which torch's readers cannot load."""
-    shares_folder: bool = False
-    """The other files in its folder are no part of it, and may be other checkpoints."""
-
-    sharding: str | None = None
-    """How it was saved, for people, where the format tells that and the chunks do not."""
-
-    @staticmethod
-    def of_archives(title: str, shares_folder: bool = False) -> Dialect:
-        return Dialect(
-            title,
-            repeats_replicas=True,
-            deduplicated=False,
-            self_describing_files=True,
-            loads_by_slices=True,
-            files_are_archives=True,
-            shares_folder=shares_folder,
-        )
 
 
 class Storage(NamedTuple):
@@ -237,15 +198,14 @@ class Index:
         if isinstance(key, str) and key in self.lost_keys:
             file = self.lost_keys[key]
             cause = self.unreadable_files.get(file)
-            raise DamageError(
-                f"{quoted(key)} is lost: {cause or f'{quoted(file)} should hold it but does not.'}",
-                cause.code if cause else "item-mismatch",
-            )
+            if cause is None:
+                cause = DamageError(f"{quoted(file)} should hold it but does not.", "item-mismatch")
+            raise DamageError(f"{quoted(key)} is lost: {cause}", cause.code)
         raise MissingKeyError(f"The checkpoint has no key {quoted(key)}. {self.hint(str(key))}")
 
     def hint(self, wanted: str) -> str:
-        near = near_names(wanted, self.keys)
-        offer = f"Did you mean {some(near)}? " if near else ""
+        similar = near_names(wanted, self.keys)
+        offer = f"Did you mean {some(similar)}? " if similar else ""
         if self.unreadable_files:
             offer += f"It may be in {some(self.unreadable_files)}, which could not be read. "
         return f"{offer}The `tensors` and `objects` frames, or `dcp-inspect ls`, list every key."
@@ -255,6 +215,14 @@ class Index:
         if key not in self.tensors:
             raise MissingKeyError(f"{quoted(key)} is an object, not a tensor. Use read(key).")
         return self.tensors[key]
+
+    def require_values(self, key: str) -> None:
+        if key in self.missing_weights:
+            raise DamageError(
+                f"{quoted(key)} has no values: {self.missing_weights[key]}. Run check() for where "
+                "they may be.",
+                "weights-without-values",
+            )
 
     def chunk_item(self, tensor: TensorEntry, chunk: int) -> Item:
         offsets, sizes = tensor.chunks.box(chunk)

@@ -1,6 +1,7 @@
 """What a file's name says: its kind, the rank that wrote it, and whether it is safe to open."""
 
 import re
+from functools import lru_cache
 
 from dcp_inspect import limits
 
@@ -45,23 +46,39 @@ def is_metadata(name: str) -> bool:
 
 def writing_rank(name: str) -> int | None:
     base = name.rpartition("/")[2]
-    rules = _DCP_RANK, _PREFIXED_RANK, _ARCHIVE_RANK
-    if found := next(filter(None, (rule.fullmatch(base) for rule in rules)), None):
-        rank = int(found[1])
-    elif found := _HF_SHARD.fullmatch(base):
-        rank = int(found[1]) - 1
-    else:
+    found = (
+        _DCP_RANK.fullmatch(base)
+        or _PREFIXED_RANK.fullmatch(base)
+        or _ARCHIVE_RANK.fullmatch(base)
+        or _HF_SHARD.fullmatch(base)
+    )
+    if found is None:
         return None
+    rank = int(found[1])
+    if found.re is _HF_SHARD:  # which counts from 1
+        rank -= 1
     return rank if 0 <= rank < limits.RANKS else None
 
 
+@lru_cache(maxsize=4096)
 def shard_group(name: str) -> str | None:
     """For one rank's Hugging Face shard, the name of the file that it would be merged into."""
     found = _HF_SHARD.fullmatch(name)
     return found[2] if found else None
 
 
+def shard_name(rank: int, group: str) -> str:
+    """What torch calls a rank's part of the Hugging Face file `group`."""
+    return f"shard-{rank + 1:05}-{group}"
+
+
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A sort key that puts step_9 before step_10."""
-    parts = re.split(r"([0-9]+)", name)
-    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(parts)]
+    key = []
+    for position, part in enumerate(re.split(r"([0-9]+)", name)):
+        if position % 2:  # a number: fewer digits sort first
+            digits = part.lstrip("0")
+            key.append((len(digits), digits))
+        else:
+            key.append((0, part))
+    return key

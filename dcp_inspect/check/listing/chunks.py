@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +19,16 @@ _BAD_METADATA = (
 
 
 class _Tiling(NamedTuple):
-    outside: Ints
+    """What is wrong with how a tensor's chunks lie. All three are empty for a sound one."""
+
+    outside: Ints  # the chunks that reach beyond the tensor
     gaps: Boxes
     overlaps: Boxes
 
 
 def check_chunks(exam: Examination) -> None:
     index = exam.index
-    known: dict[tuple[object, ...], _Tiling] = {}
+    known: dict[tuple[object, ...], _Tiling] = {}  # most tensors are cut like another one
     for tensor in index.tensors.values():
         if tensor.key in index.conflicts:
             continue
@@ -37,7 +40,7 @@ def check_chunks(exam: Examination) -> None:
         if len(tiling.outside) or len(tiling.gaps) or len(tiling.overlaps):
             _report_tiling(exam, tensor, tiling)
     _check_storage_entries(exam)
-    if not index.dialect.files_are_archives:  # whose tensors share storages as they did in memory
+    if not index.dialect.items_share_storages:
         _check_byte_ranges(exam)
     exam.checked["chunks"] = "that chunks fill every tensor exactly once"
 
@@ -60,16 +63,24 @@ def _report_tiling(exam: Examination, tensor: TensorEntry, tiling: _Tiling) -> N
             "chunk-out-of-bounds", what, _BAD_METADATA, key=tensor.key, file=file, rows=rows
         )
         exam.add(fault)
-    gap = f"No chunk of {name} covers", "torch leaves that part unfilled without a word"
-    overlap = f"Several chunks of {name} claim", "which of them a load keeps is arbitrary"
-    for code, boxes, (claim, effect), fix in (
-        ("chunk-gap", tiling.gaps, gap, _gap_fix(exam.index)),
-        ("chunk-overlap", tiling.overlaps, overlap, _overlap_fix(exam.index)),
-    ):
-        if len(boxes):
-            regions = tuple(Casualty(tensor.key, *box, code) for box in boxes)
-            what = f"{claim} {_first(boxes)}; {effect}."
-            exam.add(Fault(code, what, fix, key=tensor.key, regions=regions))
+    if len(tiling.gaps):
+        what = (
+            f"No chunk of {name} covers {_first(tiling.gaps)}; torch leaves that part unfilled "
+            "without a word."
+        )
+        _report_regions(exam, tensor, tiling.gaps, Fault("chunk-gap", what, _gap_fix(exam.index)))
+    if len(tiling.overlaps):
+        what = (
+            f"Several chunks of {name} claim {_first(tiling.overlaps)}; which of them a load keeps "
+            "is arbitrary."
+        )
+        fault = Fault("chunk-overlap", what, _overlap_fix(exam.index))
+        _report_regions(exam, tensor, tiling.overlaps, fault)
+
+
+def _report_regions(exam: Examination, tensor: TensorEntry, boxes: Boxes, fault: Fault) -> None:
+    regions = tuple(Casualty(tensor.key, *box, fault.code) for box in boxes)
+    exam.add(replace(fault, key=tensor.key, regions=regions))
 
 
 def _first(boxes: Boxes) -> str:
@@ -108,9 +119,12 @@ def _check_storage_entries(exam: Examination) -> None:
         ("metadata-corrupt", negative, "gives {} a negative byte range"),
     ):
         rows = np.flatnonzero(mask)
-        if not len(rows) or not len(rows := rows[~exam.is_empty[rows]]):
+        if len(rows):  # `is_empty` costs a pass over all tensors
+            rows = rows[~exam.is_empty[rows]]
+        if not len(rows):
             continue
-        for of_key in np.split(rows, np.flatnonzero(np.diff(exam.key_of_row[rows])) + 1):
+        starts_of_keys = np.flatnonzero(np.diff(exam.key_of_row[rows])) + 1
+        for of_key in np.split(rows, starts_of_keys):
             first = exam.casualty(of_key.item(0))
             what = f"The metadata {problem.format(first.place)}."
             exam.add(Fault(code, what, _BAD_METADATA, key=first.key, rows=of_key))
@@ -133,7 +147,7 @@ def _check_byte_ranges(exam: Examination) -> None:
 
 def _stored_once_on_purpose(exam: Examination, name: str) -> bool:
     """Tied weights may share an item. An entry that went astray would leave its own bytes over."""
-    items = {exam.item(row)[1:]: row for row in exam.file_rows[name].tolist()}
+    items = {exam.item(row)._replace(key=""): row for row in exam.file_rows[name].tolist()}
     rows = np.array([*items.values()], np.int64)
     size = exam.listing[name].size if name in exam.listing else -1
     return exam.index.file_length[rows].sum() == size and not len(_sharing_bytes(exam, rows))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from dcp_inspect.check.examination import Examination, Fault
 from dcp_inspect.errors import DamageError, NotFoundError
 from dcp_inspect.findings import Severity
-from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import read_index
 from dcp_inspect.formats.index import Index
 from dcp_inspect.storage.store import FileInfo, Listing, Store, with_subfolders
@@ -20,8 +19,8 @@ def begin(reader: Reader) -> Examination:
     store, index = reader.store, reader.index
     listing = _listing(store, index)
     if index.dialect.shares_folder:
-        own = (*index.listing, *index.file_names)
-        listing = Listing({name: listing.files[name] for name in own if name in listing.files}, [])
+        used = (*index.listing, *index.file_names)
+        listing = Listing({name: listing.files[name] for name in used if name in listing.files}, [])
     exam = _current_exam(store, index, listing.files)
     if listing.folders:
         where = some(listing.folders, 3)
@@ -43,15 +42,9 @@ def _listing(store: Store, index: Index) -> Listing:
 
 def _current_exam(store: Store, index: Index, listing: Mapping[str, FileInfo]) -> Examination:
     """For what is on disk now, which may no longer be what was opened."""
-    sources = [
-        *index.metadata_files,
-        *(index.file_names if index.dialect.self_describing_files else ()),
-    ]
-    if index.dialect.metadata_per_rank:
-        sources += filter(names.is_rank_metadata, listing)
-    is_gone = index.dialect.files_are_archives and listing.keys().isdisjoint(sources)
-    if is_gone or all(index.listing.get(name) == listing.get(name) for name in sources):
+    if not index.dialect.is_outdated(index, listing):
         return Examination(Reader(store, replace(index, listing=listing)))
+    sources = index.dialect.source_files(index, listing)
     try:
         chosen = next((name for name in sources if name in listing), None)
         current = read_index(store, listing, chosen)
@@ -72,6 +65,8 @@ def _current_exam(store: Store, index: Index, listing: Mapping[str, FileInfo]) -
 
 
 def same_rows(one: Index, other: Index) -> bool:
+    """Whether both put the same items at the same bytes."""
+
     def described(index: Index) -> list[object]:
         tensors = [
             (t.key, t.shape, t.dtype, t.chunks.offsets.tobytes(), t.chunks.sizes.tobytes())

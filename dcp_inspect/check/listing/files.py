@@ -18,6 +18,7 @@ from dcp_inspect.check.examination import (
     lfs_pointer,
     only,
 )
+from dcp_inspect.check.listing.metadata_files import report_flaw
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects.safetensors_files import read_header
@@ -32,8 +33,8 @@ from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 # With these, a sound file may hold items that the metadata does not know.
-_FORGETFUL = ("chunk-gap", "no-storage-entry")
-_WANTING = ("file-missing", "file-truncated", "metadata-truncated", "rank-metadata-missing")
+_INCOMPLETE_METADATA = ("chunk-gap", "no-storage-entry")
+_MISSING_OR_CUT = ("file-missing", "file-truncated", "metadata-truncated", "rank-metadata-missing")
 _EMPTY_BLOB_BYTES = 1024
 _GATHER = (
     "If each node wrote to its own disk, gather all nodes' files into one folder. Otherwise copy "
@@ -57,7 +58,8 @@ def replaced_files(reader: Reader) -> dict[str, str]:
 
     All of its rows are lost, also those that `Index.lost_rows` finds within its size.
     """
-    check_files(exam := Examination(reader), deep=False)
+    exam = Examination(reader)
+    check_files(exam, deep=False)
     faults = (fault for fault in exam.faults if fault.code in ("lfs-pointer", "item-mismatch"))
     return {fault.file: fault.code for fault in faults if fault.file}
 
@@ -72,24 +74,26 @@ def check_files(exam: Examination, deep: bool) -> None:
             exam.add(Fault("unsafe-path", what, fix, file=name, rows=rows))
         elif name not in exam.listing:
             missing.append(name)
-        elif exam.index.dialect.files_are_archives:
-            continue  # it has no other size than the one that it had when it was read
-        elif suspect := _suspect(exam, name, exam.sound(rows), read_blobs):
-            suspects.append(suspect)
+        elif not exam.index.dialect.items_share_storages:
+            suspect = _suspect(exam, name, exam.sound(rows), read_blobs)
+            if suspect:
+                suspects.append(suspect)
     _report_missing(exam, missing)
     codes = list(run_tasks(_look_into, suspects, lambda _: 0))
-    strays = _strays(exam, suspects, codes)
+    swapped = _swapped_files(exam, suspects, codes)
     for suspect, code in zip(suspects, codes, strict=True):
-        _report_size(exam, suspect, "item-mismatch" if suspect.name in strays else code)
+        _report_size(exam, suspect, "item-mismatch" if suspect.name in swapped else code)
     exam.checked["files"] = f"the presence and size of {counted(len(exam.file_rows), 'data file')}"
     if not read_blobs and exam.in_blob.any():
         exam.not_checked["blob-ends"] = "the last bytes of files that end in a safetensors blob"
 
 
 def _suspect(exam: Examination, name: str, rows: Ints, read_blobs: bool) -> _Suspect | None:
+    """None if the file has the size that its items need."""
     size = exam.listing[name].size
-    loose, in_blob = rows[~exam.in_blob[rows]], rows[exam.in_blob[rows]]
-    ends = exam.start[loose] + exam.index.file_length[loose]
+    in_blob = rows[exam.in_blob[rows]]
+    located = rows[~exam.in_blob[rows]]  # by the metadata alone, without a blob's header
+    ends = exam.start[located] + exam.index.file_length[located]
     needed = int(ends.max(initial=0))
     if len(in_blob):
         needed = max(needed, _blob_end(exam, name, in_blob, read_blobs))
@@ -97,7 +101,7 @@ def _suspect(exam: Examination, name: str, rows: Ints, read_blobs: bool) -> _Sus
     has_lost_rows = len(rows) < len(exam.file_rows[name])
     if size == needed or (size > needed and has_lost_rows):
         return None
-    whole = loose[ends <= size].tolist()
+    whole = located[ends <= size].tolist()
     items = tuple(dict.fromkeys(map(exam.item, whole[:1] + whole[-1:])))
     return _Suspect(exam.store, name, size, needed, items, size > needed or size in ends)
 
@@ -147,21 +151,29 @@ def _look_into(suspect: _Suspect) -> str:
     return "file-truncated"
 
 
-def _strays(exam: Examination, suspects: list[_Suspect], codes: list[str]) -> set[str]:
+def _swapped_files(exam: Examination, suspects: list[_Suspect], codes: list[str]) -> set[str]:
     """Where one rank's items begin as another's do, only the sizes tell that files were swapped."""
     index = exam.index
-    forgets_items = index.conflicts or any(fault.code in _FORGETFUL for fault in exam.faults)
-    if not suspects or forgets_items or index.dialect.self_describing_files:
+    is_incomplete = any(fault.code in _INCOMPLETE_METADATA for fault in exam.faults)
+    if not suspects or index.conflicts or is_incomplete:
         return set()
+    if index.dialect.files_describing_themselves(index):
+        return set()  # a swap would have taken the descriptions along
     needed = {name: exam.listing[name].size for name in exam.file_rows if name in exam.listing}
     needed |= {suspect.name: suspect.needed for suspect in suspects}
-    sizes = set(needed.values())
-    coded = list(zip(suspects, codes, strict=True))
-    strays = [s for s, code in coded if code == "file-too-long" and s.size in sizes]
-    displaced = {s.needed for s, code in coded if code == "item-mismatch"}
-    displaced |= {stray.needed for stray in strays}
-    strays += [s for s, code in coded if code == "file-truncated" and s.size in displaced]
-    return {stray.name for stray in strays}
+    needed_sizes = set(needed.values())
+
+    swapped = set()
+    displaced_sizes = set()  # of the files in whose place another one lies
+    for suspect, code in zip(suspects, codes, strict=True):
+        if code == "file-too-long" and suspect.size in needed_sizes:
+            swapped.add(suspect.name)
+        if code == "item-mismatch" or suspect.name in swapped:
+            displaced_sizes.add(suspect.needed)
+    for suspect, code in zip(suspects, codes, strict=True):
+        if code == "file-truncated" and suspect.size in displaced_sizes:
+            swapped.add(suspect.name)
+    return swapped
 
 
 def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
@@ -183,15 +195,7 @@ def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
         exam.add(Fault(code, what, fix, file=name, rows=cut))
     elif not _has_unindexed_items(exam, name) and not _ends_in_empty_blob(suspect):
         what = f"{named} has {counted(size - needed, 'byte')} after its last item."
-        if exam.index.dialect.self_describing_files:
-            fix = f"The safetensors library refuses such a file. {RESTORE}"
-            exam.add(Fault(code, what, fix, instead="error", file=name))
-        else:
-            fix = (
-                "torch ignores them. Unless keys were taken out of the metadata on purpose, the "
-                "file was appended to or is from another save: compare it with a copy."
-            )
-            exam.add(Fault(code, what, fix, file=name))
+        report_flaw(exam, exam.index.dialect.trailing_bytes(name, what))
 
 
 def _ends_in_empty_blob(suspect: _Suspect) -> bool:
@@ -202,8 +206,10 @@ def _ends_in_empty_blob(suspect: _Suspect) -> bool:
 
 
 def _has_unindexed_items(exam: Examination, name: str) -> bool:
+    """The index leaves out the items of keys that files describe differently."""
     sources = {source for files in exam.index.conflicts.values() for source in files}
-    return name in sources or f"__{names.writing_rank(name)}.metadata" in sources
+    rank_metadata = exam.index.dialect.rank_metadata(names.writing_rank(name))
+    return name in sources or rank_metadata in sources
 
 
 def _report_missing(exam: Examination, missing: list[str]) -> None:
@@ -218,11 +224,11 @@ def _report_missing(exam: Examination, missing: list[str]) -> None:
             f"All data files of {rank_list(absent)} are absent: {len(absent):,} of "
             f"{counted(exam.index.world_size or 0, 'rank')}."
         )
-        theirs = [fault for fault in faults if fault.rank in absent]
-        if len(theirs) <= SEPARATE_FINDINGS:
+        of_absent_ranks = [fault for fault in faults if fault.rank in absent]
+        if len(of_absent_ranks) <= SEPARATE_FINDINGS:
             exam.add(Fault("ranks-absent", what, _GATHER))
         else:
-            rows = np.concatenate([fault.rows for fault in theirs])
+            rows = np.concatenate([fault.rows for fault in of_absent_ranks])
             exam.add(Fault("ranks-absent", what, _GATHER, rows=rows))
             faults = [fault for fault in faults if fault.rank not in absent]
     for fault in faults:
@@ -243,38 +249,33 @@ def note_leftovers(exam: Examination) -> None:
     used = {*exam.index.file_names, *exam.index.metadata_files}
     strays = {name: info for name, info in exam.listing.items() if name not in used}
     # Each comparison goes through all strays, and only a few findings are shown singly.
-    wanting = [at for at, fault in enumerate(exam.faults) if fault.code in _WANTING and fault.file]
-    for at in wanting[: SEPARATE_FINDINGS + 1]:
+    positions = []
+    for at, fault in enumerate(exam.faults):
+        if fault.code in _MISSING_OR_CUT and fault.file:
+            positions.append(at)
+    for at in positions[: SEPARATE_FINDINGS + 1]:
         fault = exam.faults[at]
         rows, size = exam.file_rows.get(str(fault.file)), None
         if rows is not None and not exam.in_blob[rows].any():
             size = int((exam.index.file_offset[rows] + exam.index.file_length[rows]).max())
-        if found := leftovers(str(fault.file), size, strays):
+        found = leftovers(str(fault.file), size, strays)
+        if found:
             exam.faults[at] = replace(fault, what=f"{fault.what} {found.what}", fix=found.fix)
             exam.explained.update(found.files)
 
 
 def note_unreferenced(exam: Examination) -> None:
     """Call this last, so that files which another finding explains are left out."""
-    index = exam.index
-    used = {*index.file_names, *exam.explained, *(fault.file for fault in exam.faults)}
-    unexplained = [
-        name
-        for name, info in exam.listing.items()
-        if info.size and names.is_data(name) and name not in used
-    ]
-    # In a rank-local save these belong to a rank whose metadata is lost.
-    if (
-        unexplained
-        and not index.dialect.files_are_archives
-        and (not index.dialect.metadata_per_rank or not exam.has_errors)
-    ):
-        stale = sorted(unexplained, key=names.natural_order)
-        size = sum(exam.listing[name].size for name in stale)
-        what = (
-            f"The metadata does not refer to {counted(len(stale), 'data file')} of "
-            f"{byte_size(size)} in all: {some(stale)}. An earlier save with more ranks leaves such "
-            "files behind. They do not count toward the world size."
-        )
-        fix = "A load of this checkpoint does not need them. Save into an empty folder."
-        exam.add(Fault("unreferenced-files", what, fix, file=only(stale)))
+    explained = {*exam.explained, *(fault.file for fault in exam.faults)}
+    unused = exam.index.dialect.unused_data_files(exam.index, exam.has_errors)
+    stale = sorted((name for name in unused if name not in explained), key=names.natural_order)
+    if not stale:
+        return
+    size = sum(exam.listing[name].size for name in stale)
+    what = (
+        f"The metadata does not refer to {counted(len(stale), 'data file')} of "
+        f"{byte_size(size)} in all: {some(stale)}. An earlier save with more ranks leaves such "
+        "files behind. They do not count toward the world size."
+    )
+    fix = "A load of this checkpoint does not need them. Save into an empty folder."
+    exam.add(Fault("unreferenced-files", what, fix, file=only(stale)))

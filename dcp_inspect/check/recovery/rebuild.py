@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -32,23 +31,7 @@ def own_index(store: Store, files: Files) -> Index | None:
     """From the save's own metadata, if all of that was written, under whichever name."""
     if not any(map(dcp_metadata.owns, files)):
         return read_index(store, files)
-    ranks = sorted({names.writing_rank(name) or 0 for name in files if name.endswith(".distcp")})
-    for dialect, wanted in (
-        (dcp_metadata.DCP, [names.METADATA]),
-        (dcp_metadata.RANK_LOCAL, [f"__{rank}.metadata" for rank in ranks]),
-    ):
-        # A temporary file is newer than the one that it was about to replace.
-        sources = [f"{name}.tmp" if f"{name}.tmp" in files else name for name in wanted]
-        if not sources or not files.keys() >= {*sources}:
-            continue
-        with suppress(DamageError):
-            index = dcp_metadata.read_index(store, files, sources)
-            if not index.unreadable_files:
-                temporary = [name for name in sources if name.endswith(".tmp")]
-                evidence = f"Recovered from the save's own {some(temporary, 3)}, written in full."
-                recovery = Recovery(evidence, {}, {}) if temporary else None
-                return replace(index, dialect=dialect, recovery=recovery)
-    return None
+    return dcp_metadata.read_unfinished(store, files)
 
 
 def index_like(
@@ -148,7 +131,7 @@ def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mas
         )
     index = replace(
         old,
-        dialect=replace(old.dialect, metadata_per_rank=False),
+        dialect=old.dialect.without_metadata(),
         file_offset=offset,
         file_length=length,
         transform=transform,

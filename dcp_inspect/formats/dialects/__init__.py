@@ -4,6 +4,8 @@
 - `read(store, files, chosen)`: its index. `chosen` is the file that the user pointed at, if any.
 - `IS_FIRM`: whether such files make their folder a checkpoint. Other dialects are *loose*: their
   files are as often side files, so they count only where no firm checkpoint is found.
+
+The index that `read` returns has a `Dialect`, which does the work that differs from then on.
 """
 
 from collections.abc import Collection, Iterable, Mapping

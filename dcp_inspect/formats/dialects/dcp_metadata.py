@@ -1,54 +1,205 @@
 """DCP: `.metadata`, or the `__N.metadata` files of a rank-local save.
 
-Frameworks move, subclass and replace torch's classes, so a record is known by its fields.
+This module picks the metadata files and reads them. `dcp_rows` turns their tables into rows, and
+`dcp_audit` judges whether torch would take them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from math import prod
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dcp_inspect import limits
 from dcp_inspect.errors import CheckpointError, DamageError, MissingFileError, UnsupportedError
 from dcp_inspect.formats import names, recorded
-from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Dialect, Index
-from dcp_inspect.formats.index_builder import (
-    IndexBuilder,
-    Kind,
-    Malformed,
-    dimensions,
-    shape_of,
-    whole_number,
-)
+from dcp_inspect.formats.dialect import Dialect, Flaw, Review
+from dcp_inspect.formats.dialects.dcp_audit import audit
+from dcp_inspect.formats.dialects.dcp_rows import Rows
+from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Recovery
+from dcp_inspect.formats.index_builder import IndexBuilder, Malformed
 from dcp_inspect.formats.leftovers import leftovers
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.formats.pickle.placeholder import Placeholder, contents, field_of
-from dcp_inspect.formats.pickle.runs import InDoubt, Run, RunMachine, narrowed, spans
+from dcp_inspect.formats.pickle.runs import InDoubt, RunMachine
 from dcp_inspect.formats.pickle.unpickle import BadPickle, collector_paused, loads
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
-from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, with_subfolders
-from dcp_inspect.wording import byte_size, counted, printable, quoted, some
+from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
-DCP = Dialect("DCP")
-RANK_LOCAL = Dialect(
-    "rank-local DCP", repeats_replicas=True, deduplicated=False, metadata_per_rank=True
-)
 IS_FIRM = True
 _RESTORE = "Copy it again from where it was saved, or use another checkpoint."
 _OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
-_NO_OFFSET = -1
-_EMPTY_FRAME_BYTES = 9
-_OBJECT_ROW = {"offsets": (), "sizes": ()}
+# The fields that releases of torch added to the metadata, newest first.
+_RELEASE_BY_FIELD = {"version": "2.9 or newer", "modules": "2.8", "storage_meta": "2.4 to 2.7"}
+
+
+@dataclass(frozen=True)
+class Dcp(Dialect):
+    """One `.metadata` describes what all ranks wrote."""
+
+    def describe(self, index: Index) -> str:
+        if not index.metadata_files:  # it was recovered without them
+            return self.title
+        transforms = set[str]().union(*index.transform_sets)
+        encodings = ["safetensors inside" if n == IN_SAFETENSORS else n for n in transforms]
+        return ", ".join([self._heading(index), *sorted(encodings)])
+
+    def _heading(self, index: Index) -> str:
+        return "DCP"
+
+    def writer(self, index: Index) -> str:
+        if any("._shard.checkpoint." in name for name in index.classes):
+            return "torch 1.13 or older (from its class paths)"
+        if not any(name.startswith("torch.distributed.checkpoint.") for name in index.classes):
+            return super().writer(index)
+        fields = index.attributes.get("fields")
+        for name, release in _RELEASE_BY_FIELD.items():
+            if isinstance(fields, frozenset) and name in fields:
+                return f"torch {release} (from the metadata's fields)"
+        return "torch 2.0 to 2.3 (from the metadata's fields)"
+
+    def cautions(self, index: Index) -> list[str]:
+        if index.metadata_files != (METADATA,) or not _rank_files(index.listing):
+            return super().cautions(index)
+        return [
+            "There is rank-local metadata too, so two saves went to this folder. `.metadata` is "
+            "shown, as torch would use it; open `__0.metadata` for the other save.",
+            *super().cautions(index),
+        ]
+
+    def review_folder(self, store: Store, index: Index) -> Review:
+        rank_files = _rank_files(index.listing)
+        if rank_files and METADATA in index.listing:
+            return Review([_two_saves(store, index, rank_files)])
+        return Review()
+
+    def review_metadata(self, store: Store, index: Index, deep: bool) -> Review:
+        return audit(store, index, deep)
+
+
+@dataclass(frozen=True)
+class RankLocalDcp(Dcp):
+    """Each rank describes its own items, and torch shows a loading rank only those."""
+
+    def _heading(self, index: Index) -> str:
+        return f"DCP, rank-local ({counted(len(index.metadata_files), 'metadata file')} merged)"
+
+    def source_files(self, index: Index, listing: Mapping[str, FileInfo]) -> list[str]:
+        return [*index.metadata_files, *filter(names.is_rank_metadata, listing)]
+
+    def conflict(self, key: str, files: tuple[str, ...]) -> Flaw:
+        fix = (
+            "Each rank can still load its own; read(key, rank=) gives one. To load it on any other "
+            "layout, save it under one key for each rank."
+        )
+        return replace(super().conflict(key, files), fix=fix, severity="warning", lost_keys=())
+
+    def review_folder(self, store: Store, index: Index) -> Review:
+        described = {names.writing_rank(name.removesuffix(".tmp")) for name in index.metadata_files}
+        traces = [name for name in index.listing if name.endswith((".distcp", ".metadata.tmp"))]
+        last = max(rank or 0 for rank in (*described, *map(names.writing_rank, traces)))
+        absent = sorted(set(range(last + 1)) - described)
+        flaws = [_ranks_undescribed(absent)] if absent else []
+        what = (
+            f"This is a rank-local save (use_collectives=False) of {counted(last + 1, 'rank')}. "
+            "torch gives each rank only its own metadata, so on any other layout or world size a "
+            "load leaves holes without a word."
+        )
+        fix = (
+            'ckpt.export(dest, format="dcp") writes an ordinary checkpoint, which loads on any '
+            "mesh."
+        )
+        flaws.append(Flaw("rank-local-save", what, fix))
+        flaws += super().review_folder(store, index).flaws
+        later_ranks = (
+            f"whether ranks after {last} took part, which shows only if they leave a tensor "
+            "unfilled"
+        )
+        return Review(flaws, {"later-ranks": later_ranks})
+
+    def unused_data_files(self, index: Index, is_damaged: bool) -> list[str]:
+        # They may then belong to a rank whose metadata is lost.
+        return [] if is_damaged else super().unused_data_files(index, is_damaged)
+
+    def rank_metadata(self, rank: int | None) -> str:
+        return f"__{rank}.metadata"
+
+    def read_part(self, store: Store, index: Index, source: str) -> Index:
+        return read_index(store, index.listing, [source])
+
+    def index_seen_by(self, store: Store, index: Index, rank: int) -> Index:
+        source = METADATA if METADATA in index.listing else self.rank_metadata(rank)
+        is_readable = source in index.listing and source not in index.unreadable_files
+        if not is_readable or index.metadata_files == (source,):
+            return index
+        return self.read_part(store, index, source)
+
+    def without_metadata(self) -> Dialect:
+        return Dcp(**asdict(self))
+
+
+DCP = Dcp("DCP", torch_reader="FileSystemReader")
+RANK_LOCAL = RankLocalDcp(
+    "rank-local DCP", repeats_replicas=True, deduplicated=False, torch_reader="FileSystemReader"
+)
+
+
+def _rank_files(listing: Mapping[str, FileInfo]) -> list[str]:
+    return sorted(filter(names.is_rank_metadata, listing), key=names.natural_order)
+
+
+def _ranks_undescribed(ranks: list[int]) -> Flaw:
+    files = [RANK_LOCAL.rank_metadata(rank) for rank in ranks]
+    what = (
+        f"The metadata of {rank_list(ranks)} is absent ({some(files, 3)}), so nothing that "
+        "was written there can be found, and keys that no other rank had are not even listed."
+    )
+    fix = "Gather every rank's files from its node. If its save failed, use another checkpoint."
+    if len(ranks) > 1:
+        return Flaw("rank-metadata-missing", what, fix)
+    return Flaw("rank-metadata-missing", what, fix, file=files[0], rank=ranks[0])
+
+
+def _two_saves(store: Store, index: Index, rank_files: list[str]) -> Flaw:
+    """`.metadata` lies beside `__N.metadata`, and torch always reads the former."""
+    listing = index.listing
+    fits = index.metadata_files == (METADATA,) and _fits_data_files(index)
+    newest_rank_file = max(listing[name].modified or 0 for name in rank_files)
+    is_newer = (listing[METADATA].modified or 0) > newest_rank_file
+    if fits and (is_newer or not _rank_files_fit(store, listing, rank_files)):
+        what = (
+            f"{some(rank_files, 3)} seem to be left from an earlier, rank-local save. The data "
+            "files fit `.metadata`, which is the one that torch reads."
+        )
+        file = rank_files[0] if len(rank_files) == 1 else None
+        return Flaw("unreferenced-files", what, "Save into an empty folder.", file=file)
+    what = (
+        f"A stale `.metadata` hides a rank-local save ({some(rank_files, 3)}). torch prefers it, "
+        "and so reads that save's data files by an earlier save's description."
+    )
+    fix = f"Move `.metadata` out of the folder. To look first, open {quoted(rank_files[0])}."
+    return Flaw("metadata-stale", what, fix, file=METADATA)
+
+
+def _rank_files_fit(store: Store, listing: Mapping[str, FileInfo], rank_files: list[str]) -> bool:
+    try:
+        return _fits_data_files(read_index(store, listing, rank_files))
+    except (DamageError, UnsupportedError):
+        return False
+
+
+def _fits_data_files(index: Index) -> bool:
+    """Whether each data file ends just where its last item does."""
+    ends = np.zeros(len(index.file_names) + 1, np.int64)  # the last is for rows without a file
+    np.maximum.at(ends, index.file, index.file_offset + index.file_length)
+    sizes = [index.listing[n].size if n in index.listing else -1 for n in index.file_names]
+    return bool(sizes == ends[:-1].tolist())
 
 
 def owns(name: str) -> bool:
@@ -57,7 +208,7 @@ def owns(name: str) -> bool:
 
 def read(store: Store, files: Mapping[str, FileInfo], chosen: str | None) -> Index:
     """Pick the metadata as torch would, unless the user pointed at a rank's own."""
-    rank_local = sorted(filter(names.is_rank_metadata, files), key=names.natural_order)
+    rank_local = _rank_files(files)
     if METADATA in files and chosen not in rank_local:
         return read_index(store, files, [METADATA])
     if rank_local:
@@ -65,6 +216,27 @@ def read(store: Store, files: Mapping[str, FileInfo], chosen: str | None) -> Ind
     error = _no_metadata(store, files)
     error.file = METADATA
     raise error
+
+
+def read_unfinished(store: Store, files: Mapping[str, FileInfo]) -> Index | None:
+    """For `recover`: from the save's own metadata, if all of it was written, under any name."""
+    ranks = sorted({names.writing_rank(name) or 0 for name in files if name.endswith(".distcp")})
+    rank_files = [RANK_LOCAL.rank_metadata(rank) for rank in ranks]
+    for dialect, wanted in ((DCP, [METADATA]), (RANK_LOCAL, rank_files)):
+        # A temporary file is newer than the one that it was about to replace.
+        sources = [f"{name}.tmp" if f"{name}.tmp" in files else name for name in wanted]
+        if not sources or not files.keys() >= set(sources):
+            continue
+        try:
+            index = read_index(store, files, sources)
+        except DamageError:
+            continue
+        if not index.unreadable_files:
+            temporary = [name for name in sources if name.endswith(".tmp")]
+            evidence = f"Recovered from the save's own {some(temporary, 3)}, written in full."
+            recovery = Recovery(evidence, {}, {}) if temporary else None
+            return replace(index, dialect=dialect, recovery=recovery)
+    return None
 
 
 def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
@@ -86,7 +258,8 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
         "disk. If it is gone, recover(path) or `dcp-inspect recover` finds the items by the step "
         "before."
     )
-    if not renamed and (found := leftovers(METADATA, None, files)):
+    found = None if renamed else leftovers(METADATA, None, files)
+    if found:
         cause = f"{found.what} {found.fix}"
     return MissingFileError(
         f"{store.quoted()} has {data_files}, but `.metadata` is missing. {cause}",
@@ -138,7 +311,7 @@ def _add_file(
             raise UnsupportedError(f"it is past the limit of {byte_size(limits.METADATA_BYTES)}")
         try:
             _add_metadata(builder, facts, RunMachine(_pickle(store, name, size)), name)
-        except InDoubt:
+        except InDoubt:  # the fast way of reading repeated records does not suit this pickle
             _add_metadata(builder, facts, RunMachine(_pickle(store, name, size), False), name)
     except BadPickle as error:
         if error.truncated:
@@ -184,14 +357,17 @@ def _add_metadata(
         machine.expanded(planner_data), machine.expanded(planner_data.values(), 1), strict=True
     )
     planner_data = {key: value for key, value in pairs if type(key) is str}
-    rows = _Rows(builder, machine, keys, entries)
+    rows = Rows(builder, machine, keys, entries)
     facts.classes |= machine.names
     rows.add(storage, source)
     facts.paths |= _paths(planner_data, rows.positions)
     facts.attributes = _attributes(top) | facts.attributes
-    if (record := next(iter(storage.values()), None)) is not None:  # torch reads it by attribute
-        form = (record.class_name, record.fields) if type(record) is Placeholder else ("dict", ())
-        facts.attributes["storage_record"] = form[0], frozenset(map(str, form[1]))
+    # torch reads storage entries by attribute, so preflight needs their class and their fields.
+    record = next(iter(storage.values()), None)
+    if type(record) is Placeholder:
+        facts.attributes["storage_record"] = record.class_name, frozenset(map(str, record.fields))
+    elif record is not None:
+        facts.attributes["storage_record"] = "dict", frozenset()
     # Where torch's writer drops attributes, RecordingPlanner uses an entry of planner_data.
     entry = planner_data.get(recorded.ATTRIBUTE)
     texts = (field_of(top, recorded.ATTRIBUTE), *(entry if type(entry) is tuple else ()))
@@ -233,184 +409,9 @@ def _attributes(top: Any) -> dict[str, object]:
         "save_id": field_of(storage_meta, "save_id", 1),
     }
     attributes: dict[str, object] = {k: v for k, v in found.items() if type(v) is str}
-    records = [record.fields for record in (top, storage_meta) if type(record) is Placeholder]
-    attributes["fields"] = frozenset(name for r in records for name in r if type(name) is str)
+    fields: set[str] = set()
+    for record in (top, storage_meta):
+        if type(record) is Placeholder:
+            fields.update(name for name in record.fields if type(name) is str)
+    attributes["fields"] = frozenset(fields)
     return attributes
-
-
-class _Rows:
-    """Joins one metadata file's chunks with its storage entries, into rows of the index."""
-
-    def __init__(
-        self, builder: IndexBuilder, machine: RunMachine, keys: list[str], table: dict[Any, Any]
-    ) -> None:
-        self.builder, self.machine = builder, machine
-        # Tensors of one shape and layout have equal entries, and each is looked at only once.
-        entries, places = machine.distinct(table.values(), 1)
-        by_key = dict(zip(keys, places.tolist(), strict=True))
-        self.keys, self.positions = list(by_key), dict(zip(by_key, range(len(by_key)), strict=True))
-        examples = dict(zip(by_key.values(), by_key, strict=True))
-        self.entries = [(key, entries[place]) for place, key in examples.items()]
-        numbers = np.zeros(len(entries), np.int64)
-        numbers[list(examples)] = np.arange(len(examples))
-        self.entry_of_key = numbers[list(by_key.values())]
-        self.kinds = [_kind(key, entry) for key, entry in self.entries]
-
-    def add(self, storage: dict[Any, Any], source: str) -> None:
-        builder, tuples = self.builder, self.builder.tuples
-        key, offsets, sizes = self._chunks()
-        stored_key, stored_offsets = self._storage_keys(storage)
-        places = self._places(storage)
-        vars(self.machine).clear()  # the largest thing here, and part of a cycle
-        key, stored_key = key.astype(np.int64), stored_key.astype(np.int64)
-        ndim = self._of_each_key(lambda kind: len(kind[0]) if kind else 0)[key]
-        wrong = (builder.measured(offsets, len) != ndim) | (builder.measured(sizes, len) != ndim)
-        if wrong.any():
-            name = self.keys[key[wrong.argmax()]]
-            raise Malformed(f"a chunk of {quoted(name)} has another number of dimensions than it")
-
-        entry = _matching_rows(
-            key * len(tuples) + offsets, stored_key * len(tuples) + stored_offsets
-        )
-        absent = np.array([[UNKNOWN], [0], [0], [0]])
-        located = np.hstack([places, absent])[:, entry]
-        widths = self._of_each_key(lambda kind: item_size(kind[1]) if kind else -1)[key]
-        self._mark_safetensors(located, builder.measured(sizes, prod) * widths, widths > 0)
-
-        kinds = map(self.kinds.__getitem__, self.entry_of_key.tolist())
-        numbers = builder.declare_all(dict(zip(self.keys, kinds, strict=True)), source)[key]
-        rows = np.array([numbers, offsets, sizes, *located])
-        builder.add_columns(rows if numbers.min(initial=0) >= 0 else rows[:, numbers != UNKNOWN])
-
-    def _mark_safetensors(self, located: Ints, nbytes: Ints, tensors: NDArray[np.bool_]) -> None:
-        """The metadata does not say which items are in a safetensors blob. Their lengths do."""
-        builder, (file, file_offset, file_length, transform) = self.builder, located
-        if transform.any() and _is_safetensors_after_frames(
-            *(values[tensors] for values in (file_offset, file_length, nbytes, transform))
-        ):
-            last = np.zeros(len(builder.files) + 1, np.int64)
-            np.maximum.at(last, file[tensors], file_offset[tensors])
-            file_offset[tensors], transform[tensors] = last[file[tensors]] + _EMPTY_FRAME_BYTES, 0
-        bare = (file_length == nbytes) & (transform == 0) & (file != UNKNOWN)
-        if bare.any():
-            # Only a blob gives every tensor in a file no more bytes than its values.
-            archives = file[~bare & tensors]
-            transform[bare & ~np.isin(file, archives)] = builder.transforms[(IN_SAFETENSORS,)]
-
-    def _of_each_key(self, measure: Callable[[Kind], int]) -> Ints:
-        return np.array(list(map(measure, self.kinds)), np.int64)[self.entry_of_key]
-
-    def _column(
-        self,
-        records: Collection[Any],
-        name: str,
-        position: int,
-        number: Callable[[Any], int],
-        side: int = 0,
-    ) -> Ints:
-        values, places = self.machine.distinct(records, side, lambda r: field_of(r, name, position))
-        return narrowed(np.array(list(map(number, values)), np.int64))[places]
-
-    def _chunks(self) -> tuple[Ints, Ints, Ints]:
-        """Each chunk's key, offsets and sizes, with one stand-in for each object."""
-        records: list[Any] = []
-        counts, total = [], 0
-        uses = np.bincount(self.entry_of_key).tolist()
-        for (key, entry), kind, times in zip(self.entries, self.kinds, uses, strict=True):
-            chunks = contents(field_of(entry, "chunks", 2)) if kind else [_OBJECT_ROW]
-            if type(chunks) not in (list, tuple):
-                raise Malformed(f"{quoted(key)} has no list of chunks")
-            records += chunks
-            counts.append(sum(len(chunk.rows) if type(chunk) is Run else 1 for chunk in chunks))
-            total += counts[-1] * times
-            if total > limits.CHUNKS:
-                raise UnsupportedError(f"it is past the limit of {limits.CHUNKS:,} chunks")
-        tuples, each = self.builder.tuples, np.array(counts, np.int64)
-        rows = spans((np.cumsum(each) - each)[self.entry_of_key], each[self.entry_of_key])
-        return (
-            np.repeat(narrowed(np.arange(len(self.keys))), each[self.entry_of_key]),
-            self._column(records, "offsets", 0, lambda v: tuples[dimensions(contents(v))])[rows],
-            self._column(records, "sizes", 1, lambda v: tuples[shape_of(contents(v))])[rows],
-        )
-
-    def _storage_keys(self, storage: dict[Any, Any]) -> tuple[Ints, Ints]:
-        """For each storage entry, its key's position and its offsets."""
-        tuples, position = self.builder.tuples, self.positions.get
-        key = self._column(storage, "fqn", 0, lambda v: position(_text(v), UNKNOWN))
-        offsets = self._column(
-            storage,
-            "offset",
-            1,
-            lambda v: _NO_OFFSET if v is None else tuples[dimensions(contents(v))],
-        )
-        # An entry without an offset is an object, or a tensor from its first element on.
-        origins = self._of_each_key(lambda kind: tuples[(0,) * len(kind[0]) if kind else ()])
-        is_object = np.append(self._of_each_key(lambda kind: kind is None), True)
-        whole = (offsets == _NO_OFFSET) | (is_object[key] != 0)
-        return key, np.where(whole, narrowed(np.append(origins, 0))[key], offsets)
-
-    def _places(self, storage: dict[Any, Any]) -> list[Ints]:
-        """For each storage entry, its file, offset, length and transforms."""
-        infos, builder = storage.values(), self.builder
-        first = next(iter(infos), None)
-        if type(first) is Placeholder and field_of(first, "relative_path", 0) is None:
-            raise UnsupportedError(
-                f"its storage entries ({printable(first.class_name)}) have the fields "
-                f"{some([name for name in first.fields if type(name) is str])}, and not "
-                "relative_path, offset and length. It needs the storage reader that goes with them"
-            )
-        numbers: dict[str, Callable[[Any], int]] = {
-            "relative_path": lambda value: builder.files[_file_name(value)],
-            "offset": whole_number,
-            "length": whole_number,
-            "transform_descriptors": lambda value: builder.transforms[_transforms(value)],
-        }
-        return [self._column(infos, name, at, numbers[name], 1) for at, name in enumerate(numbers)]
-
-
-def _kind(key: str, entry: Any) -> Kind:
-    if type(entry) not in (Placeholder, dict):
-        raise Malformed("its table of tensors holds something else")
-    size, properties = field_of(entry, "size", 1), field_of(entry, "properties", 0)
-    if size is None and properties is None and field_of(entry, "chunks", 2) is None:
-        return None
-    dtype = field_of(properties, "dtype", 0)
-    if type(dtype) is not Placeholder or not dtype.class_name.startswith("torch."):
-        raise Malformed(f"{quoted(key)} has no dtype")
-    return shape_of(contents(size)), dtype.class_name.removeprefix("torch.")
-
-
-def _is_safetensors_after_frames(
-    file_offset: Ints, file_length: Ints, nbytes: Ints, transform: Ints
-) -> bool:
-    """With zstd and safetensors both, torch writes an empty frame for each tensor, then a blob."""
-    if not ((file_length == nbytes) & (transform != 0)).all():
-        return False
-    # Tensors of one size could compress to just that size by chance.
-    return len(np.unique(nbytes)) > 1 or _EMPTY_FRAME_BYTES in np.diff(np.sort(file_offset))
-
-
-def _matching_rows(wanted: Ints, stored: Ints) -> Ints:
-    """For each wanted number, its position among the stored ones, or -1."""
-    order = np.append(np.argsort(stored, kind="stable"), -1)
-    ordered = stored[order[:-1]]
-    at = np.searchsorted(ordered, wanted)
-    return np.where(np.append(ordered, -1)[at] == wanted, order[at], -1)
-
-
-def _text(value: Any) -> str:
-    if type(value) is not str:
-        raise Malformed("a key or a file name in its storage entries is not text")
-    return value
-
-
-def _file_name(value: Any) -> str:
-    if type(value) is Placeholder and value.class_name.startswith("pathlib."):
-        return "/".join(map(_text, (value.call_args or ())[: limits.NESTING]))
-    return _text(value).removeprefix("./")
-
-
-def _transforms(value: Any) -> tuple[str, ...]:
-    if value is not None and (type(value) not in (list, tuple) or len(value) > 16):
-        raise Malformed("a storage entry's transforms are not a list of names")
-    return tuple(map(_text, value or ()))

@@ -10,8 +10,9 @@ from typing import Any
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dialect import Archives
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.formats.index import Dialect, Embedded, Index, Storage
+from dcp_inspect.formats.index import Embedded, Index, Storage
 from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
 from dcp_inspect.formats.torchzip.collector import Collector
@@ -22,7 +23,7 @@ from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.wording import counted, some
 
-RANK_FILES = Dialect.of_archives("a torch.save file for each rank")
+RANK_FILES = Archives("a torch.save file for each rank")
 IS_FIRM = True
 
 _NAME = re.compile(r"(?!\._)(.+)_world_size_([1-9][0-9]{0,8})_rank_([0-9]{1,9})\.pt")

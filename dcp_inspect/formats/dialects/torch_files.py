@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from dcp_inspect import limits
 from dcp_inspect.errors import UsageError
+from dcp_inspect.formats.dialect import Archives
 from dcp_inspect.formats.dialects import rank_files
-from dcp_inspect.formats.index import Dialect, Index
+from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.names import is_data, is_metadata, natural_order
 from dcp_inspect.formats.torchzip.collector import Collector
 from dcp_inspect.formats.torchzip.leaves import Flattener
@@ -17,8 +18,8 @@ from dcp_inspect.formats.weight_maps import numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.wording import some
 
-ONE_FILE = Dialect.of_archives("one torch.save file", shares_folder=True)
-SHARDS = Dialect.of_archives("torch.save shards", shares_folder=True)
+ONE_FILE = Archives("one torch.save file", shares_folder=True)
+SHARDS = Archives("torch.save shards", shares_folder=True)
 RANK_FILES = replace(rank_files.RANK_FILES, shares_folder=True)
 IS_FIRM = False
 

@@ -14,11 +14,11 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import dtypes, recorded
+from dcp_inspect.formats.dialect import Dialect
 from dcp_inspect.formats.index import (
     RAW,
     UNKNOWN,
     Container,
-    Dialect,
     Index,
     Unreadable,
 )

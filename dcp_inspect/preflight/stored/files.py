@@ -42,7 +42,7 @@ def review_coverage(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
         if tensor := load.tensor(key):
             if own := holes(tensor, load.wanted[key].boxes):
                 yield _unfilled(load, key, own, "error")
-            elif not load.index.dialect.metadata_per_rank and (
+            elif not load.index.dialect.rank_metadata(load.target.rank) and (
                 others := holes(tensor, (((0,) * len(tensor.shape), tensor.shape),))
             ):
                 yield _unfilled(load, key, others, "warning")
@@ -56,7 +56,7 @@ def _unfilled(load: Load, key: str, holes: list[Box], severity: Severity) -> Fin
         if severity == "error"
         else "This rank's part is whole, but a rank that holds that part is silently left without"
     )
-    local = load.index.dialect.metadata_per_rank
+    local = load.index.dialect.rank_metadata(load.target.rank) is not None
     return CODES.finding(
         "region-unfilled",
         f"No stored chunk{' of this rank' if local else ''} covers {regions} of {quoted(key)}. "

@@ -7,12 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dcp_inspect.check.examination import Examination
-from dcp_inspect.check.listing.pickles import check_pickles
 from dcp_inspect.errors import UNREADABLE, DamageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats import names
-from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Index
 from dcp_inspect.preflight.codes import CODES
@@ -28,13 +25,8 @@ _TORCH_1_13 = "torch.distributed._shard.checkpoint."
 
 def reader_for_rank(reader: Reader, rank: int) -> Reader:
     """What torch will see: `.metadata` if there is one, and otherwise only the rank's own."""
-    index = reader.index
-    if not index.dialect.metadata_per_rank:
-        return reader
-    own = names.METADATA if names.METADATA in index.listing else f"__{rank}.metadata"
-    if own not in index.listing or own in index.unreadable_files or index.metadata_files == (own,):
-        return reader
-    return Reader(reader.store, dcp_metadata.read_index(reader.store, index.listing, [own]))
+    seen = reader.index.dialect.index_seen_by(reader.store, reader.index, rank)
+    return reader if seen is reader.index else Reader(reader.store, seen)
 
 
 def review_dialect(load: Load) -> Iterator[Finding]:
@@ -45,7 +37,8 @@ def review_dialect(load: Load) -> Iterator[Finding]:
 def _review_reader(load: Load) -> Iterator[Finding]:
     """Which reader the load needs, and which files that one would take."""
     index, rank = load.index, load.target.rank
-    if index.dialect.needs_hugging_face_reader:
+    rank_metadata = index.dialect.rank_metadata(rank)
+    if index.dialect.torch_reader == "HuggingFaceStorageReader":
         yield from _hugging_face(load)
     elif load.own_reader:
         yield CODES.finding(
@@ -54,8 +47,8 @@ def _review_reader(load: Load) -> Iterator[Finding]:
             "cannot read it. The rest of this report assumes this package's reader.",
             f"Pass storage_reader=ckpt.storage_reader(). Or: {EXPORT}",
         )
-    elif index.dialect.metadata_per_rank:
-        yield _rank_local(index, rank)
+    elif rank_metadata:
+        yield _rank_local(index, rank, rank_metadata)
     elif others := sorted(filter(names.is_rank_metadata, index.listing)):
         times = [index.listing[name].modified or 0 for name in (names.METADATA, others[0])]
         yield CODES.finding(
@@ -89,9 +82,9 @@ def _review_metadata(load: Load) -> Iterator[Finding]:
         fix = f"Load with that framework's storage reader. Or: {EXPORT}"
         yield CODES.finding("format-unloadable", message, fix, file=index.metadata_files[0])
     else:
-        check_pickles(exam := Examination(load.reader), deep=True)
-        for garbled in (one for one in exam.faults if one.severity == "error"):
-            yield CODES.finding("format-unloadable", garbled.what, garbled.fix, file=garbled.file)
+        for flaw in index.dialect.review_metadata(load.reader.store, index, deep=True).flaws:
+            if flaw.code == "metadata-garbled":
+                yield CODES.finding("format-unloadable", flaw.what, flaw.fix, file=flaw.file)
 
 
 def _foreign_records(load: Load) -> str:
@@ -180,8 +173,7 @@ def _differing_copies(load: Load) -> Iterator[Finding]:
         yield CODES.finding("key-conflict", message, "Keep one model in the folder.", key)
 
 
-def _rank_local(index: Index, rank: int) -> Finding:
-    own = f"__{rank}.metadata"
+def _rank_local(index: Index, rank: int, own: str) -> Finding:
     if index.metadata_files != (own,):
         state = "unreadable" if own in index.listing else "absent"
         message = f"Rank {rank} loads this rank-local save from {quoted(own)}, which is {state}."

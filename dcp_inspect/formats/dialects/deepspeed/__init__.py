@@ -13,16 +13,17 @@ from dataclasses import replace
 from statistics import mode
 
 from dcp_inspect.errors import UnsupportedError
+from dcp_inspect.formats.dialect import Archives
 from dcp_inspect.formats.dialects import torch_files
 from dcp_inspect.formats.dialects.deepspeed.assembly import Assembly
 from dcp_inspect.formats.dialects.deepspeed.saved_files import parse_model, parse_optimizer
-from dcp_inspect.formats.index import Dialect, Index
+from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.names import natural_order
 from dcp_inspect.formats.torchzip.collector import Collector
 from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.wording import counted, some
 
-ZERO = Dialect.of_archives("DeepSpeed ZeRO")
+ZERO = Archives("DeepSpeed ZeRO")
 IS_FIRM = True
 
 _ONLY_MODEL_FILE = "mp_rank_00_model_states.pt"
