@@ -44,7 +44,7 @@ def contents_of(states: Sequence[State]) -> Contents:
     for state in states:
         own = {}
         for key, kind in state.kinds.items():
-            if kind is Kind.WEIGHT and key not in state.slots and not is_adapter(key):
+            if kind is Kind.WEIGHT and key not in state.slots:
                 own[key] = state.tensors[key].numel
         weights = max(weights, own, key=lambda one: sum(one.values()))
         needed |= _needed_state(state)
@@ -86,11 +86,13 @@ def missing_state(own: Contents, earlier: Sequence[Contents], subject: str) -> I
 
 def _weights_gone(own: Contents, other: Contents) -> list[str]:
     """Renamed weights are as many as before, and fused ones as large. Pruned ones keep the name."""
-    has_fewer = len(own.weights) < len(other.weights)
-    if not has_fewer or sum(own.weights.values()) >= sum(other.weights.values()):
+    due = other.weights
+    if not any(map(is_adapter, own.weights)):  # they may have been merged into the model
+        due = {key: numel for key, numel in due.items() if not is_adapter(key)}
+    if len(own.weights) >= len(due) or sum(own.weights.values()) >= sum(due.values()):
         return []
     present = set(map(unwrapped, own.weights))
-    return [key for key in other.weights if unwrapped(key) not in present]
+    return [key for key in due if unwrapped(key) not in present]
 
 
 def missing_moments(state: State, past: Past) -> Iterator[Sighting]:

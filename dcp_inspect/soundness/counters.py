@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dcp_inspect.findings import Severity
-from dcp_inspect.soundness.kinds import MOMENTS, is_expert
+from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_expert
 from dcp_inspect.soundness.sightings import Sighting
 from dcp_inspect.soundness.state import Parameter, Past, State, is_same
 from dcp_inspect.wording import quoted
@@ -92,12 +92,15 @@ def _judge_group(state: State, earlier: State | None, counts: list[Count]) -> It
             yield sighting("error", left_behind, leading[0], cause)
             return
     dense = [count for count in lagging if not _may_be_an_expert(state, count)]
-    if dense and all(count.now == highest - 1 and count.advance > 0 for count in dense):
-        if earlier is None or _looks_frozen(counts, dense):
+    one_short = [count for count in dense if count.now == highest - 1 and count.advance > 0]
+    # Layers that were frozen stopped together. Where they stop at any time, one short is chance.
+    stopped = {count.now for count in dense} - {highest - 1}
+    if one_short and len(stopped) <= 1:
+        if earlier is None or _looks_frozen([c for c in counts if c.now >= highest - 1], one_short):
             cause = "Unless some layers sat out one step, the save raced with optimizer.step()."
-            yield sighting("warning", dense, leading[0], cause)
+            yield sighting("warning", one_short, leading[0], cause)
         else:
-            yield sighting("error", dense, leading[0], "The save raced with optimizer.step().")
+            yield sighting("error", one_short, leading[0], "The save raced with optimizer.step().")
 
 
 def _on_time_while_others_ran_ahead(
@@ -110,12 +113,16 @@ def _on_time_while_others_ran_ahead(
         passed, then = state.steps_since(earlier), earlier.step.number or 0
     if passed is None:
         return None
-    lead = max(count.advance for count in counts) - passed
-    counts_as_folders_do = earlier is not None and counts[0].before == then > 0
-    if not (lead > 0 and counts_as_folders_do) and not (lead == 1 and passed >= _LEAST_INTERVAL):
-        return None
-    on_time = [count for count in counts if count.advance == passed]
-    return next((count for count in on_time if not is_expert(count.key)), None)
+    furthest, before = max(count.advance for count in counts), counts[0].before
+    counts_as_folders_do = earlier is not None and before == then > 0
+    in_its_own_units = passed * before / then if then else passed
+    for due in (passed, in_its_own_units):
+        is_one_ahead = furthest == due + 1 and due >= _LEAST_INTERVAL
+        if is_one_ahead or (furthest > due and counts_as_folders_do):
+            for count in counts:
+                if count.advance == due and not _may_be_an_expert(state, count):
+                    return count
+    return None
 
 
 def _is_left_behind(state: State, earlier: State, count: Count, leader: Count) -> bool:
@@ -137,7 +144,9 @@ def _is_left_behind(state: State, earlier: State, count: Count, leader: Count) -
 
 def _may_be_an_expert(state: State, count: Count) -> bool:
     if count.parameter[1].isdecimal():
-        return any(map(is_expert, state.tensors))
+        keys = state.slot_keys.get(count.parameter, {}).values()
+        shapes = {state.tensors[key].shape for key in keys if state.kinds[key] is Kind.FIRST_MOMENT}
+        return bool(shapes & state.expert_shapes if shapes else state.expert_shapes)
     return is_expert(count.key)
 
 

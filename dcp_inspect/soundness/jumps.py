@@ -14,7 +14,7 @@ from dcp_inspect.findings import Severity
 from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_adapter
 from dcp_inspect.soundness.measures import ShardMeasures, TensorMeasures
 from dcp_inspect.soundness.sightings import Sighting, place
-from dcp_inspect.soundness.state import Earlier, Past, State
+from dcp_inspect.soundness.state import Earlier, Past, State, adapters_restarted
 
 _GROSS, _UNUSUAL = 50, 10  # factors, for the root mean square of a weight
 _GROSS_OUTLIER = 500  # for its largest value
@@ -25,7 +25,7 @@ _SMALL_GRADIENT = 1e-6
 _ORDINARY_WEIGHT = 2  # no jump that ends below this is gross
 _RARE_WEIGHT = 100  # above this, a jump is also looked for further back
 _FAINT_WEIGHT = 3e-3  # nor is a fall that ends above this root mean square
-_FEW_VALUES = 16
+_FEW_VALUES, _LONG_VECTOR = 16, 2**16
 _STEPS_TO_DECAY = 100
 # With the usual betas, Adam's first moment is at most 7.3 times the root of its second.
 _USUAL_ADAM_RATIO, _GROSS_ADAM_RATIO = 10, 50
@@ -36,9 +36,12 @@ JumpTest = Callable[[TensorMeasures, Earlier], Jump | None]
 
 
 def jumps(state: State, past: Past) -> Iterator[Sighting]:
+    restarted = adapters_restarted(state, past)
     for key, tensor, whole in state.measured(Kind.WEIGHT, Kind.AVERAGE):
-        if whole.is_finite:
-            yield from _weight_growth(state, past, key, whole)
+        if not whole.is_finite:
+            continue
+        yield from _weight_growth(state, past, key, whole)
+        if not (restarted and is_adapter(key)):
             yield from _weight_fall(state, past, key, tensor)
     largest_of = cache(_largest_moments)
     for key, _, whole in state.measured(*MOMENTS):
@@ -131,13 +134,15 @@ def _weight_growth(state: State, past: Past, key: str, whole: ShardMeasures) -> 
 
 def _weight_fall(state: State, past: Past, key: str, tensor: TensorMeasures) -> Iterator[Sighting]:
     """Zeros are left to the rules on wiping."""
-    if tensor.numel < _FEW_VALUES or is_adapter(key):
+    if tensor.numel < _FEW_VALUES:
         return
 
     def fall(now: TensorMeasures, before: Earlier) -> Jump | None:
         for box, shard in now.by_box.items():
             # A flat buffer joins tensors of unlike sizes, so its whole is no measure for a part.
-            is_comparable = len(now.shape) > 1 or shard.sizes == now.shape
+            is_comparable = (
+                len(now.shape) > 1 or now.numel <= _LONG_VECTOR or shard.sizes == now.shape
+            )
             old = before.tensor.by_box.get(box, before.whole if is_comparable else None)
             if old is None or shard.numel < _FEW_VALUES / 4 or not 0 < shard.rms < _FAINT_WEIGHT:
                 continue
@@ -160,12 +165,15 @@ def _may_have_decayed(state: State, earlier: State, key: str) -> bool:
     if steps is not None and steps < _STEPS_TO_DECAY:
         return False
     # If the penalty was all of its gradient, the first moment has faded with the weight.
-    moment = state.moment_of(key)
-    old = earlier.tensor_like(moment) if moment else None
-    if moment is None or old is None or old.whole is None:
-        return True
-    shards = state.tensors[moment].by_box.values()
-    return any(_UNUSUAL * shard.max_abs <= old.whole.max_abs for shard in shards)
+    moments = state.first_moments_of(key)
+    for moment in moments:
+        old = earlier.tensor_like(moment)
+        if old is None or old.whole is None:
+            return True
+        for box, shard in state.tensors[moment].by_box.items():
+            if _UNUSUAL * shard.max_abs <= old.by_box.get(box, old.whole).max_abs:
+                return True
+    return not moments
 
 
 def _as_gradient(size: float, kind: Kind) -> float:

@@ -7,6 +7,7 @@ each update away.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ _DECAYS_IN = {
     Kind.SECOND_MOMENT: ("float32", "float64"),
 }
 _FADED = 1e-20
+_JUMP = 10
+
+Shape = tuple[int, ...]
 
 
 class Moment(NamedTuple):
@@ -40,25 +44,28 @@ class TrainedWeights:
     """
 
     def __init__(self, parts: Sequence[tuple[State, Past]]) -> None:
-        self._by_shape: dict[tuple[int, ...], list[bool]] = {}
+        self._weights, self._trained = Counter[Shape](), Counter[Shape]()
+        parameters = set()
         for state, past in parts:
             for key, tensor, whole in state.measured(Kind.WEIGHT):
                 before = past.last(key, tensor)
                 if before is not None:
-                    trained = _was_trained(tensor, whole, before.whole)
-                    self._by_shape.setdefault(tensor.shape, []).append(trained)
-        optimizers = set()
-        for state, _ in parts:
-            for key, _, _ in state.measured(*MOMENTS):
-                optimizers.add((id(state), state.slots[key].optimizer))
-        self._has_one_optimizer = len(optimizers) == 1
+                    self._weights[tensor.shape] += 1
+                    if _was_trained(tensor, before.tensor, whole, before.whole):
+                        self._trained[tensor.shape] += 1
+            for key, tensor, _ in state.measured(*MOMENTS):
+                optimizer, parameter, _ = state.slots[key]
+                parameters.add(((id(state), optimizer), parameter, tensor.shape))
+        self._with_moments = Counter(shape for _, _, shape in parameters)
+        self._has_one_optimizer = len({optimizer for optimizer, _, _ in parameters}) == 1
 
-    def all_of_shape(self, shape: tuple[int, ...]) -> bool:
-        """So also the one that a numbered moment of this shape belongs to."""
-        return all(self._by_shape.get(shape, [False]))
+    def all_of_shape(self, shape: Shape) -> bool:
+        """All, or as many as have moments. So also the one that a numbered moment belongs to."""
+        trained = self._trained[shape]
+        return trained > 0 and trained in (self._weights[shape], self._with_moments[shape])
 
     def by_the_only_optimizer(self) -> bool:
-        return self._has_one_optimizer and any(map(any, self._by_shape.values()))
+        return self._has_one_optimizer and self._trained.total() > 0
 
 
 def stale_moments(state: State, past: Past, weights: TrainedWeights) -> Iterator[Sighting]:
@@ -123,34 +130,47 @@ def _its_weight_was_trained(
     now, then = state.count_of(moment.key), moment.before.state.count_of(moment.key)
     has_stepped = now is not None and then is not None and now > then
     is_whole = shard.sizes == state.tensors[moment.key].shape
+    if has_stepped and is_whole:
+        return True
     key = state.weight_of.get(state.slots[moment.key][:2])
     if key is None:
         return has_stepped or (is_whole and weights.all_of_shape(shard.sizes))
     weight, old = state.tensors[key], moment.before.state.tensor_like(key)
     if old is None or old.whole is None or weight.whole is None:
         past.wanted.add(key)
-        return has_stepped and is_whole
+        return False
     if is_whole:
-        return _was_trained(weight, weight.whole, old.whole, has_stepped)
+        return _was_trained(weight, old, weight.whole, old.whole)
     # A sparse optimizer leaves the rows that got no gradient alone, in the weight as in its state.
     if shard.box in weight.by_box and shard.box in old.by_box:
-        return _was_trained(weight, weight.by_box[shard.box], old.by_box[shard.box], has_stepped)
+        return _was_trained(weight, old, weight.by_box[shard.box], old.by_box[shard.box])
     return False
 
 
 def _was_trained(
-    tensor: TensorMeasures, now: ShardMeasures, before: ShardMeasures, has_stepped: bool = False
+    tensor: TensorMeasures, old: TensorMeasures, now: ShardMeasures, before: ShardMeasures
 ) -> bool:
-    """Pruning and a decay without a gradient also change a weight, but not through its moments."""
-    if is_same(now, before):
+    """Whether a box changed in the way that training changes it.
+
+    Pruning and a decay without a gradient change a weight without its moments. And a jump may be a
+    fault of the earlier step.
+    """
+    if is_same(now, before) or not before.is_finite or _has_jumped(tensor, old):
         return False
-    if has_stepped:
-        return True
     if now.zeros is not None and before.zeros is not None and now.zeros > before.zeros:
         return False
-    if not before.norm or now.norm > before.norm:
+    if now.max_abs >= before.max_abs or now.norm >= before.norm:
         return True
     scale = now.norm / before.norm
     tolerance = 1e-4 if tensor.dtype in ("float32", "float64") else 2e-2
     extremes = ((now.max_abs, before.max_abs), (now.min, before.min))
-    return not all(math.isclose(new, scale * old, rel_tol=tolerance) for new, old in extremes)
+    return not all(math.isclose(new, scale * was, rel_tol=tolerance) for new, was in extremes)
+
+
+def _has_jumped(tensor: TensorMeasures, old: TensorMeasures) -> bool:
+    """Going by the smallest and the largest shard, which works across any two shardings."""
+    for extreme in (min, max):
+        sizes = [extreme(shard.max_abs for shard in one.by_box.values()) for one in (tensor, old)]
+        if max(sizes) > _JUMP * min(sizes):
+            return True
+    return False

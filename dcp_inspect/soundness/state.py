@@ -8,7 +8,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.soundness.kinds import Kind, classify, kind_of_number, slot_of
+from dcp_inspect.soundness.kinds import (
+    Kind,
+    classify,
+    is_adapter,
+    is_expert,
+    kind_of_number,
+    slot_of,
+)
 from dcp_inspect.soundness.measures import ShardMeasures, StepMeasures, TensorMeasures
 from dcp_inspect.wording import quoted
 
@@ -91,11 +98,17 @@ class State:
                 found.setdefault(slot[:2], {})[slot.name] = key
         return found
 
-    def moment_of(self, weight: str) -> str | None:
-        """The key of a weight's first moment."""
+    def first_moments_of(self, weight: str) -> list[str]:
+        """The key of a weight's first moment or, where parameters are numbered, all that fit it."""
         parameter = self._parameter_of.get(weight)
-        keys = self.slot_keys[parameter].values() if parameter in self.slot_keys else ()
-        return next((key for key in keys if self.kinds[key] is Kind.FIRST_MOMENT), None)
+        keys = self.slot_keys.get(parameter, {}).values() if parameter else self.slots
+        shape = self.tensors[weight].shape
+        moments = [key for key in keys if self.kinds[key] is Kind.FIRST_MOMENT]
+        return [key for key in moments if self.tensors[key].shape == shape]
+
+    @cached_property
+    def expert_shapes(self) -> set[tuple[int, ...]]:
+        return {one.shape for key, one in self.tensors.items() if is_expert(key)}
 
     def settings(self, *names: str) -> list[float]:
         """The values that the optimizers' groups have for options such as "weight_decay"."""
@@ -121,6 +134,8 @@ class State:
     def steps_taken(self, earlier: State, key: str) -> float | None:
         """By the optimizer of a weight or moment, or None if nothing tells."""
         now, then = self.count_of(key), earlier.count_of(key)
+        if now is None and self.counters and earlier.counters:
+            now, then = max(self.counters.values()), max(earlier.counters.values())
         if now is not None and then is not None and now >= then:
             return now - then
         passed = self.steps_since(earlier)
@@ -158,6 +173,18 @@ class Past:
 
     def last(self, key: str, tensor: TensorMeasures) -> Earlier | None:
         return next(iter(self.of(key, tensor)), None)
+
+
+def adapters_restarted(state: State, past: Past) -> bool:
+    """When adapters are merged into the model, one of each pair goes back to zero."""
+    adapters = fallen = 0
+    for key, tensor, whole in state.measured(Kind.WEIGHT):
+        if is_adapter(key):
+            adapters += 1
+            before = past.last(key, tensor)
+            if whole.is_zero or (before is not None and 10 * whole.norm < before.whole.norm):
+                fallen += 1
+    return adapters > 0 and 3 * fallen >= adapters
 
 
 def is_same(now: ShardMeasures, before: ShardMeasures) -> bool:

@@ -14,7 +14,7 @@ from dcp_inspect.findings import Severity
 from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_adapter, is_expert
 from dcp_inspect.soundness.measures import ShardMeasures, TensorMeasures
 from dcp_inspect.soundness.sightings import Sighting, place
-from dcp_inspect.soundness.state import Earlier, Past, State
+from dcp_inspect.soundness.state import Earlier, Past, State, adapters_restarted
 
 _FEW_VALUES = 4
 _PRUNED_SHARE = 0.05
@@ -32,13 +32,13 @@ class Wipe(NamedTuple):
 def wipes(state: State, past: Past) -> Iterator[Sighting]:
     weights = list(_wipes_among(state, past, Kind.WEIGHT, Kind.AVERAGE))
     is_pruned = bool(weights) and _is_pruned(state)
+    restarted = adapters_restarted(state, past)
     for wipe in weights:
-        tensor = state.tensors[wipe.key]
-        if is_adapter(wipe.key) and wipe.shard.sizes == tensor.shape:
+        if is_adapter(wipe.key) and restarted:
             continue
         is_explained = (
             is_pruned
-            or _share_of_zeros([tensor]) > _PRUNED_SHARE
+            or _is_pruned_itself(state, wipe)
             or wipe.shard.numel < _FEW_VALUES
             or wipe.before.whole.max_abs < _FADED_WEIGHT
         )
@@ -48,13 +48,12 @@ def wipes(state: State, past: Past) -> Iterator[Sighting]:
     emptied_ranks = _emptied_ranks(state, moments)
     alive = {state.slots[key].optimizer for key, _, whole in state.measured(*MOMENTS) if whole.norm}
     for wipe in moments:
-        if state.slots[wipe.key].optimizer not in alive:
-            # Without a counter, nothing tells this from a reset.
-            is_explained = state.count_of(wipe.key) is None
-        elif wipe.shard.rank in emptied_ranks:
+        if is_adapter(wipe.key) and restarted:
+            continue
+        if state.slots[wipe.key].optimizer not in alive or wipe.shard.rank in emptied_ranks:
             is_explained = False
         else:
-            is_explained = _may_have_faded(state, wipe) or is_adapter(wipe.key)
+            is_explained = _may_have_faded(state, wipe) or _is_pruned_itself(state, wipe)
         yield _sighting("warning" if is_explained else "error", state, wipe)
 
 
@@ -114,6 +113,12 @@ def _share_of_zeros(tensors: list[TensorMeasures]) -> float:
                 zeros += shard.zeros
                 numel += shard.numel
     return zeros / numel if numel else 0
+
+
+def _is_pruned_itself(state: State, wipe: Wipe) -> bool:
+    """Its other shards have many more zeros than they had."""
+    now, before = state.tensors[wipe.key], wipe.before.tensor
+    return _share_of_zeros([now]) > _share_of_zeros([before]) + _PRUNED_SHARE
 
 
 def _is_pruned(state: State) -> bool:
