@@ -2,6 +2,8 @@
 
 from dcp_inspect.findings import Code, Codes
 
+NOT_FINITE = ("nan-values", "inf-values")
+
 CODES = Codes(
     {
         "nan-values": Code(

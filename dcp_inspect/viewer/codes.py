@@ -1,10 +1,9 @@
-"""The finding codes of a scan of all keys. The page and the viewer show those of `check` too."""
+"""The finding codes of a scan of all keys. Those of `check`, and NaN and Inf, are shown too."""
 
 from dcp_inspect.findings import Code, Codes
 
 CODES = Codes(
     {
-        "not-finite": Code("error", "A tensor holds NaN or Inf"),
         "differs": Code(
             "error", "A key's values, shape or dtype differ from the other's, or only one has it"
         ),

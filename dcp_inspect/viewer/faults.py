@@ -13,13 +13,13 @@ from dcp_inspect.check import examine
 from dcp_inspect.display.page import Tone
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.geometry.boxes import Box, Ints
+from dcp_inspect.soundness.codes import NOT_FINITE
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.viewer.measures import Measure, MeasureName, differences, not_finite
 from dcp_inspect.wording import counted, quoted
 
 Mark = Literal["error", "nan", "diff", "warning"]
 WORST_MARK_FIRST: tuple[Mark, ...] = get_args(Mark)
-_MARK_OF_CODE: dict[str, Mark] = {"not-finite": "nan", "differs": "diff"}
 
 
 class DamagedBox(NamedTuple):
@@ -145,7 +145,8 @@ class Faults:
         """Green only if all that was asked is answered."""
         check, of_values = self.diagnosis.outcome, self.value_findings()
         codes = Counter(finding.code for finding in of_values)
-        problems = [*self._problems(codes["not-finite"], codes["differs"])]
+        not_finite = sum(finding.code in NOT_FINITE for finding in of_values)
+        problems = [*self._problems(not_finite, codes["differs"])]
         left = len(self.pending(["diff"])) if self.against else 0
         points = problems if problems or left else [*self._reassurances()]
         if count := check.count("warning"):
@@ -225,4 +226,8 @@ class Faults:
 
 
 def _mark_of(finding: Finding) -> Mark:
-    return _MARK_OF_CODE.get(finding.code, "error" if finding.severity == "error" else "warning")
+    if finding.code == "differs":
+        return "diff"
+    if finding.severity != "error":
+        return "warning"
+    return "nan" if finding.code in NOT_FINITE else "error"

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_inspect.compare import numbers
+from dcp_inspect.compare import measuring, numbers
 from dcp_inspect.compare.delta import Tolerance, compare_piece
 from dcp_inspect.compare.pairing import Comparison, Pair
 from dcp_inspect.compare.survey import Surveyed, survey
@@ -23,6 +23,9 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.geometry.selection import Selection
+from dcp_inspect.soundness.codes import NOT_FINITE
+from dcp_inspect.soundness.judge import judge_each_key
+from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.reading import Reading
 from dcp_inspect.values.scanning import Unit, answered, scan
@@ -68,8 +71,26 @@ def _badness(amount: Amount) -> float:
 
 
 def not_finite(reader: Reader, keys: Sequence[str]) -> dict[str, Measure]:
-    """How many values are NaN or infinite. Of several copies, the worst counts."""
-    return dict(survey(reader, keys, None, lambda one: (one.key, _counts(one))))
+    """How many values are NaN or infinite. Of several copies, the worst counts.
+
+    Soundness gives the findings, so a mask has none and a metric only a warning.
+    """
+    suspects: dict[str, list[ShardMeasures]] = {}
+
+    def counted_by_box(one: Surveyed) -> tuple[str, Measure]:
+        readable = [(shard.item, shard.tally) for shard in one.shards if shard.tally]
+        if any(tally.nan or tally.inf for _, tally in readable):
+            suspects[one.key] = [measuring.of_tally(it, tally) for it, tally in readable if it]
+        return one.key, _counts(one)
+
+    found = dict(survey(reader, keys, None, counted_by_box))
+    if suspects:
+        judged = judge_each_key(measuring.with_shards(measuring.declared(reader.index), suspects))
+        for key in suspects:
+            own = [finding for finding in judged.get(key, ()) if finding.code in NOT_FINITE]
+            findings = (*own, *found[key].findings)
+            found[key] = found[key]._replace(findings=findings) if findings else _NOTHING
+    return found
 
 
 def _counts(surveyed: Surveyed) -> Measure:
@@ -83,19 +104,12 @@ def _counts(surveyed: Surveyed) -> Measure:
             counts.setdefault(box, None)
             problem = problem or shard.detail
     findings, is_complete = [], surveyed.whole.tally is not None
-    if hit := [shard for shard in surveyed.shards if shard.status in ("nan", "inf")]:
-        first = min(hit, key=lambda shard: shard.first_bad or ())
-        rank = first.item.rank if first.item else None
-        kinds = " or ".join(sorted({"NaN" if one.status == "nan" else "Inf" for one in hit})[::-1])
-        count = counted(sum(filter(None, counts.values())), "value")
-        where = f"{list(first.first_bad or ())}{'' if rank is None else f', from rank {rank}'}"
-        message = f"{quoted(key)} has {kinds} in {count}, first at {where}."
-        fix = "Unless that is meant, as in a mask, resume from an earlier step that has none."
-        findings.append(CODES.finding("not-finite", message, fix, key, rank=rank))
     if why := problem or (None if is_complete else surveyed.whole.detail):
         findings.append(_not_judged(key, why, is_error=surveyed.whole.status == "damaged"))
     by_box: dict[Box, Amount] = {box: count for box, count in counts.items() if count != 0}
-    return Measure(by_box, 0, tuple(findings), problem, is_complete) if findings else _NOTHING
+    if not findings and not by_box:
+        return _NOTHING
+    return Measure(by_box, 0, tuple(findings), problem, is_complete)
 
 
 def _not_judged(key: str, why: str, is_error: bool) -> Finding:

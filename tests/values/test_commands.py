@@ -67,11 +67,11 @@ def test_a_crash_is_not_taken_for_a_difference(run, monkeypatch):
 
 def test_scan(run, tmp_path):
     status, text = run("scan .")
-    assert status == 0 and text.startswith("Newest sound: 'step-3'")
+    assert status == 1 and text.startswith("Newest sound: 'step-1'")
     status, found = run("scan . --deep --stats nan --json")
     assert (status, found["newest_sound"]) == (1, str(tmp_path / "step-1"))
     assert [row["status"] for row in found["checkpoints"]] == ["ok", "nan", "damaged"]
-    assert run("scan . --newest --deep") == (0, f"{tmp_path / 'step-2'}\n")
+    assert run("scan . --newest") == (0, f"{tmp_path / 'step-1'}\n")
     assert run("scan step-3 --newest --deep") == (1, "")
     (tmp_path / "step-4").mkdir()
     assert run("scan . --json")[1]["checkpoints"][3]["modified"] is None

@@ -51,7 +51,7 @@ def test_it_opens_on_the_one_nan():
     viewer = di.open(layers("spoilt", math.nan)).explore(color="nan")
     assert (viewer.key, amounts(viewer)) == (LAYER_9, [0, 0, 1, 0])
     assert verdict(viewer) == ("error", "FAILED: 'spoilt' has NaN or Inf in 1 tensor")
-    assert "first at [5, 1], from rank 2" in sent(viewer)["findings"][0]["message"]
+    assert "first at [5, 1], written by rank 2" in sent(viewer)["findings"][0]["message"]
 
 
 def test_a_chosen_key_is_all_that_is_read_until_the_scan():
@@ -144,7 +144,7 @@ def test_keys_shapes_dtypes_and_objects_count_as_differences_and_show_no_values(
 @pytest.mark.parametrize(
     ("value", "flags", "words", "code"),
     [
-        (math.nan, ["--values"], "has NaN or Inf in 1 tensor", "not-finite"),
+        (math.nan, ["--values"], "has NaN or Inf in 1 tensor", "nan-values"),
         (2, ["--against", "good"], "differs from 'good' in 1 key", "differs"),
     ],
 )
