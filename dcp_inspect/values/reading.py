@@ -12,7 +12,6 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.index import Item, Storage
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
@@ -20,9 +19,10 @@ from dcp_inspect.geometry.boxes import Box, Boxes, clip, slabs
 from dcp_inspect.geometry.selection import relative, slices_from
 from dcp_inspect.storage.checksums import PartialCrc, Span
 from dcp_inspect.storage.snapshot import Snapshot
-from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store
+from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo
 from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.values.chunk import Chunk, Headers
+from dcp_inspect.values.open_checksums import OpenChecksum
 from dcp_inspect.values.prefetch import Prefetch
 from dcp_inspect.values.sealed import SealedParts, sealed_chunk
 from dcp_inspect.values.template import open_like_others
@@ -65,18 +65,6 @@ class VerifiedItems:
         if type(item.inside) is Storage:  # which has one checksum for all of its tensors
             return stored.snapshot, (item.file, item.inside.start)
         return stored.snapshot, (item.file, item.file_offset, item.key)
-
-
-class OpenChecksum(NamedTuple):
-    """A storage that was only partly read. Other tasks may have read the rest."""
-
-    store: Store
-    item: Item
-    span: Span
-    recorded: int
-    summed: PartialCrc
-    wrong_crc: Callable[[ItemBytes, int, int], DamageError]
-    listed: FileInfo | None
 
 
 @dataclass
@@ -148,6 +136,8 @@ class Reading:
         store, item = chunk.source.store, chunk.source.item
         place = Span(str(item.file), item.file_offset + chunk.start, chunk.length)
         if (id(store), place) not in self._open:
+            if stored.listed and place.start + place.length > stored.listed.size:
+                raise chunk.source.cut_short()  # though the part that is wanted may be there
             summed = PartialCrc(chunk.length)
             self._open[id(store), place] = OpenChecksum(
                 store, item, place, chunk.crc, summed, chunk.wrong_crc, stored.listed

@@ -1,4 +1,8 @@
-"""Go through values: in batches, on any executor, verified, and all from one save."""
+"""Go through values: in batches, on any executor, verified, and all from one save.
+
+Every feature that reads values calls `scan`, or `fill` for plain reads into arrays. The package's
+docstring says how `Source`, `Reading` and `scan` divide the work.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,28 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import chain, pairwise, product
+from itertools import chain, product
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from dcp_inspect.errors import UNREADABLE, CheckpointError, DamageError
-from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box, Boxes
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
-from dcp_inspect.storage.checksums import PartialCrc, Span, span_crcs
 from dcp_inspect.storage.read_ahead import ExpectedRead, run_reading_tasks
 from dcp_inspect.storage.snapshot import Watched, require_unchanged, unchanged
-from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, files_kept_open
+from dcp_inspect.storage.store import BLOCK_BYTES, files_kept_open
 from dcp_inspect.tasks import batched_by_weight
 from dcp_inspect.values.expected_reads import all_of, edges_of, reads_of_source
+from dcp_inspect.values.open_checksums import OpenChecksum, first_fault, wrong_checksums
 from dcp_inspect.values.prefetch import is_small
-from dcp_inspect.values.reading import OpenChecksum, Reading, StoredItem, VerifiedItems
+from dcp_inspect.values.reading import Reading, StoredItem, VerifiedItems
 from dcp_inspect.values.source import Source
 
 BATCH_BYTES = BLOCK_BYTES
-_PIECE_BYTES = 4 * 2**20
 
 
 class Readable(Protocol):
@@ -62,6 +63,8 @@ class Unit(Generic[Input, Detail]):
 
 @dataclass
 class _Batch:
+    """One task for the executor. `items` are those that its units may read."""
+
     work: Callable[[Any, Reading], Any]
     units: list[Unit[Any, Any]]
     items: list[StoredItem]
@@ -139,7 +142,7 @@ def scan(
 
     def batches() -> Iterator[_Batch]:
         for group in batched_by_weight(units, weight, BATCH_BYTES):
-            items = [s for unit in group for source in unit.inputs for s in source.stored_items()]
+            items = _stored_items(group)
             for snapshot, item, listed, _ in items:
                 if snapshot not in watched and is_long:
                     require_unchanged(snapshot.store, snapshot.metadata)  # before hours are spent
@@ -161,6 +164,7 @@ def scan(
             )
         else:
             answers = (batch.run() for batch in tasks)  # too little to start threads for
+        # Answers keep their order, so all wait from the first one that is not verified yet.
         waiting: list[tuple[Unit[Any, Any], Any, list[OpenChecksum]]] = []
         with closing(answers):
             for found in answers:
@@ -169,10 +173,10 @@ def scan(
                         waiting.append((unit, answer, left_open))
                     else:
                         yield unit, answer
-        wrong = _wrong_checksums((one for *_, left in waiting for one in left), executor)
+        still_open = chain.from_iterable(left_open for _, _, left_open in waiting)
+        wrong = wrong_checksums(still_open, executor)
         for unit, answer, left_open in waiting:
-            faults = (_fault(one, wrong) for one in left_open if (one.store, one.span) in wrong)
-            yield unit, next(faults, answer)
+            yield unit, first_fault(left_open, wrong) or answer
 
     with (
         unchanged(watched),
@@ -182,54 +186,12 @@ def scan(
         yield answers
 
 
-def _wrong_checksums(
-    checksums: Iterable[OpenChecksum], executor: Executor | None
-) -> dict[tuple[Store, Span], int]:
-    """Join what the units read of each storage, and read only the rest."""
-    by_store: dict[Store, dict[Span, OpenChecksum]] = {}
-    for one in checksums:
-        if (first := by_store.setdefault(one.store, {}).setdefault(one.span, one)) is not one:
-            first.summed.runs += one.summed.runs
-    wrong: dict[tuple[Store, Span], int] = {}
-    for store, found in by_store.items():
-        gaps = {span: list(_unread_pieces(span, one.summed)) for span, one in found.items()}
-        known = {
-            span: _sound_pieces(store, one.listed, span, one.recorded)
-            for span, one in found.items()
-        }
-        unknown = [gap for span in found for gap in gaps[span] if gap not in known[span]]
-        with progress("Verifying", sum(gap.length for gap in unknown)) as advance:
-            read = dict(zip(unknown, span_crcs(store, unknown, executor, advance), strict=True))
-        for span, one in found.items():
-            sums = {gap: read[gap] if gap in read else known[span][gap] for gap in gaps[span]}
-            runs = ((gap.start - span.start, gap.length, crc) for gap, crc in sums.items())
-            if (crc := one.summed.completed(runs)) != one.recorded:
-                wrong[store, span] = crc
-            else:
-                known[span] |= {gap: crc for gap, crc in sums.items() if gap.length == _PIECE_BYTES}
-    return wrong
-
-
-def _unread_pieces(storage: Span, summed: PartialCrc) -> Iterator[Span]:
-    for start, length in summed.gaps():
-        cuts = range(start + -start % _PIECE_BYTES, start + length, _PIECE_BYTES)
-        for first, last in pairwise(dict.fromkeys([start, *cuts, start + length])):
-            yield Span(storage.file, storage.start + first, last - first)
-
-
-@lru_cache(maxsize=4096)
-def _sound_pieces(
-    store: Store, listed: FileInfo | None, storage: Span, recorded: int
-) -> dict[Span, int]:
-    """The CRCs of pieces that once added up to the recorded one, and so stand in for their bytes.
-
-    Without them, each tensor of a large shared storage would cost a read of all of it.
-    """
-    return {}
-
-
-def _fault(one: OpenChecksum, wrong: dict[tuple[Store, Span], int]) -> DamageError:
-    return one.wrong_crc(ItemBytes(one.store, one.item), wrong[one.store, one.span], one.recorded)
+def _stored_items(units: Sequence[Unit[Any, Any]]) -> list[StoredItem]:
+    items: list[StoredItem] = []
+    for unit in units:
+        for readable in unit.inputs:
+            items.extend(readable.stored_items())
+    return items
 
 
 def answered(answer: Answer | CheckpointError) -> Answer:
@@ -246,12 +208,15 @@ def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
     """
     binding = [source for source in sources if not source.cuts_freely] or sources
     tilings, shape = [source.boxes for source in binding], sources[0].shape
-    if not all(shape) or any(len(boxes) == 1 for boxes in tilings):
-        return Boxes.whole(shape)[: all(shape)]
+    if not all(shape):
+        return Boxes.whole(shape)[:0]
+    if any(len(boxes) == 1 for boxes in tilings):
+        return Boxes.whole(shape)
     starts = np.concatenate([boxes.offsets for boxes in tilings])
     ends = np.concatenate([boxes.ends for boxes in tilings])
     bands = []
     for dim, size in enumerate(shape):
+        # There is a cut where a part starts beyond the reach of all that start before it.
         order = np.argsort(starts[:, dim], kind="stable")
         low, reach = starts[order, dim][1:], np.maximum.accumulate(ends[order, dim])[:-1]
         cuts = low[low >= reach].tolist() if leading_dims is None or dim < leading_dims else []
@@ -266,12 +231,11 @@ def fill(
     verified: VerifiedItems | None = None,
 ) -> None:
     """Read each source into its array."""
-    units = [
-        Unit([part], output if part is source else output[slices(box)])
-        for source, output in targets
-        if output.size
-        for part, box in natural_parts(source)
-    ]
+    units = []
+    for source, output in targets:
+        if output.size:
+            for part, box in natural_parts(source):
+                units.append(Unit([part], output if part is source else output[slices(box)]))
     # Small items that lie side by side are fetched together, whichever tensors they are of.
     units.sort(key=_place)
     total = sum(output.nbytes for _, output in targets)
@@ -281,7 +245,8 @@ def fill(
 
 
 def natural_parts(source: Source) -> Iterable[tuple[Source, Box]]:
-    if type(source).boxes is Source.boxes:
+    """A source for each of its natural boxes, with that box."""
+    if type(source).boxes is Source.boxes:  # it is one part, which spares making its boxes
         return [(source, source.whole)]
     return zip(source.split(source.boxes), source.boxes, strict=True)
 

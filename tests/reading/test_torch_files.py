@@ -25,7 +25,7 @@ from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
 from dcp_inspect.formats.torchzip.tensor_spec import wrapper
 from dcp_inspect.geometry.boxes import run_boxes
-from dcp_inspect.values import scanning
+from dcp_inspect.values import open_checksums
 from scripts.fixtures.dialects import models
 from tests import corpus
 from tests.corpus import same_bits
@@ -127,7 +127,7 @@ def test_a_row_major_run_is_a_few_boxes(shape, data):
 
 
 def test_opening_and_slicing_read_only_their_bytes(tmp_path, bytes_read, monkeypatch):
-    monkeypatch.setattr(scanning, "_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(open_checksums, "_PIECE_BYTES", 2**14)
     flat = torch.randn(2**20)
     state = {f"w{n}": part.view(64, -1) for n, part in enumerate(flat.chunk(16))}
     ckpt = saved(state, file := tmp_path / "x.pt")

@@ -5,6 +5,7 @@ import random
 import shutil
 import warnings
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -231,6 +232,13 @@ def test_the_header_of_a_safetensors_file_is_bound(tmp_path):
     swapped = file.read_bytes().replace(b'"a"', b'"c"').replace(b'"b"', b'"a"')
     file.write_bytes(swapped)
     assert code_of(lambda: di.open(tmp_path).read("a")) == "seal-mismatch"
+
+
+def test_a_slice_of_a_cut_item_names_the_cause(tmp_path):
+    path = Path(di.open({"w": torch.ones(1000, 1000)}).export(tmp_path / "whole").path)
+    cut = di.open(testing.truncate_file(path, tmp_path / "cut", di.open(path).shards.file[0]))
+    assert code_of(lambda: cut["w"][0]) == "file-truncated"
+    assert cut.get_slice("w", verify=False)[0].sum() == 1000
 
 
 def test_a_lost_last_shard_file_does_not_shrink_a_tensor(tmp_path):

@@ -135,7 +135,9 @@ def read_state(given: Mapping[Any, Any]) -> StateReader:
         )
 
     found = list(leaves(state, was_one_object))
-    if twice := [key for key, n in Counter(leaf.key for leaf in found).items() if n > 1]:
+    counts = Counter(leaf.key for leaf in found)
+    twice = [key for key, count in counts.items() if count > 1]
+    if twice:
         raise UsageError(f"The state dict has two values for {some(twice)}, once it is flattened.")
     tensors = {leaf.key: leaf.value for leaf in found if isinstance(leaf.value, torch.Tensor)}
     objects = {leaf.key: leaf.value for leaf in found if leaf.key not in tensors}
@@ -190,7 +192,8 @@ def _object_bytes(
             digest, placeholders = likeness(value)
             # A placeholder can only be from a checkpoint, though none of its tensors may be here.
             candidates = [*readers, *_decoded] if placeholders else readers
-            if origin := _same_object(key, digest, candidates):
+            origin = _same_object(key, digest, candidates)
+            if origin:
                 untouched[key] = origin
             elif not placeholders:
                 stored[key] = serialized(value).getvalue()
@@ -209,7 +212,8 @@ def _object_bytes(
 
 def _same_object(key: str, digest: bytes, readers: Sequence[Reader]) -> Origin | None:
     for reader in readers:
-        if ranks := _decoded.get(reader, {}).get(digest):
+        ranks = _decoded.get(reader, {}).get(digest)
+        if ranks:
             name = key if key in ranks else next(iter(ranks))
             return Origin(reader, name, ranks[name])
     return None
@@ -296,13 +300,14 @@ class _RecordedLayouts:
         self._copied: dict[str, Sequence[recorded.RecordedLayout]] = {}
 
     def copy(self, key: str, origin: Origin | None) -> None:
-        if origin is None or not (text := origin.reader.index.recorded):
+        if origin is None or not origin.reader.index.recorded:
             return
         if origin.reader not in self._of_reader:
             self._of_reader[origin.reader] = {}
             with suppress(CheckpointError):  # they only describe the chunks
-                self._of_reader[origin.reader] = recorded.decode(text)
-        if layouts := self._of_reader[origin.reader].get(origin.key):
+                self._of_reader[origin.reader] = recorded.decode(origin.reader.index.recorded)
+        layouts = self._of_reader[origin.reader].get(origin.key)
+        if layouts:
             self._copied[key] = layouts
 
     def take(self, key: str, holding: Holding) -> None:

@@ -333,7 +333,8 @@ class _Dispatch:
             return [(View(lambda _: _constant(0, likes[0])),)]
         if self.operator is not torch.ops.aten.view.dtype:
             shapes = [tuple(like.shape) for like in likes]
-            if (views := moving_views(self.name, tuple(base.shape), rest, shapes)) is not None:
+            views = moving_views(self.name, tuple(base.shape), rest, shapes)
+            if views is not None:
                 return views
         if self.name == "as_strided" and (base._views or not base.is_contiguous()):
             refuse("`as_strided` of a view", "x.clone(memory_format=torch.contiguous_format)")
