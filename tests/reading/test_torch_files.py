@@ -133,7 +133,8 @@ def test_opening_and_slicing_read_only_their_bytes(tmp_path, bytes_read, monkeyp
     ckpt = saved(state, file := tmp_path / "x.pt")
     assert sum(bytes_read.values()) < 20_000
     bytes_read.clear()
-    assert same_bits(ckpt["w3"][5], state["w3"][5]) and sum(bytes_read.values()) == 4096
+    row = ckpt.get_slice("w3", verify=False)[5]
+    assert same_bits(row, state["w3"][5]) and sum(bytes_read.values()) == 4096
     # The first read verifies all of the shared storage. The later ones build on its sums.
     bytes_read.clear()
     assert all(same_bits(ckpt.read(key), state[key]) for key in state)
