@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -33,7 +32,6 @@ from dcp_inspect.formats.safetensors_checksums import METADATA_KEY, recorded_crc
 from dcp_inspect.formats.signatures import refuse_pointer
 from dcp_inspect.formats.weight_maps import NUMBERED, numbered_files, read_weight_map
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
-from dcp_inspect.tasks import REQUESTS_AT_ONCE
 from dcp_inspect.wording import byte_size, quoted, some
 
 IS_FIRM = True
@@ -112,12 +110,11 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
     ordered = sorted(files, key=names.natural_order)
     headers: dict[str, Header] = {}
     unreadable: dict[str, DamageError] = {}
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        for name, found in zip(ordered, pool.map(partial(_header, store), ordered), strict=True):
-            if isinstance(found, DamageError):
-                unreadable[name] = found
-            else:
-                headers[name] = found
+    for name, found in zip(ordered, store.map(partial(_header, store), ordered), strict=True):
+        if isinstance(found, DamageError):
+            unreadable[name] = found
+        else:
+            headers[name] = found
     if not headers:
         raise next(iter(unreadable.values()), UsageError(f"{store.quoted()} holds no tensors."))
     dialect = replace(SAFETENSORS, has_offsets=any(map(_has_offsets, headers.values())))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import prod
 from typing import Any, TypeVar
@@ -30,7 +29,6 @@ from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.store import FileInfo, Store, with_subfolders
-from dcp_inspect.tasks import REQUESTS_AT_ONCE
 from dcp_inspect.wording import counted
 
 T = TypeVar("T")
@@ -67,12 +65,8 @@ class Collector:
                 error.file = name
                 self.failed[name] = error.with_traceback(None)
 
-        with (
-            collector_paused(),
-            progress("Reading pickles", len(ranks)) as advance,
-            ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool,
-        ):
-            for _ in (pool.map if self.store.is_remote else map)(one, ranks):
+        with collector_paused(), progress("Reading pickles", len(ranks)) as advance:
+            for _ in self.store.map(one, ranks):
                 advance(1)
         return {name: results[name] for name in ranks if name in results}
 
