@@ -101,7 +101,7 @@ def _export(source: Path, dest: Path, edit: str) -> None:
         "arithmetic": lambda s: {"w": (s["w"] * 3 - s["w"][0]).bfloat16()},
     }
     edited = ckpt if edit == "none" else di.open(edits[edit](ckpt.state_dict(lazy=True)))
-    edited.export(dest, "dcp")
+    edited.export(dest, "dcp", sync=False)
 
 
 def _lazy_mean(steps: list[Path], dest: Path) -> None:
@@ -109,7 +109,7 @@ def _lazy_mean(steps: list[Path], dest: Path) -> None:
 
     states = [di.open(step).state_dict(lazy=True) for step in steps]
     mean = {key: sum(state[key] for state in states) / len(states) for key in states[0]}
-    di.open(mean).export(dest, "dcp")
+    di.open(mean).export(dest, "dcp", sync=False)
 
 
 def _target(folder: Path) -> dict:

@@ -57,7 +57,7 @@ def merge_with_torch(folder: Path, dest: Path) -> None:
 def merge(folder: Path, dest: Path) -> None:
     import dcp_inspect as di
 
-    assert di.open(folder).export(dest, "safetensors").ok
+    assert di.open(folder).export(dest, "safetensors", sync=False).ok
 
 
 def run(work: Path, scale: float) -> list[Result]:

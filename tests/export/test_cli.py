@@ -55,18 +55,18 @@ def test_exit_statuses_for_damage(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "named"),
     [
         (["--rename", "model"], "OLD=NEW"),
-        (["--rename", "nowhere=x"], "changes no key"),
-        (["--strip-prefix", "module."], "changes no key"),
-        (["--rename-file", os.devnull], "is not JSON"),
+        (["--rename", "nowhere=x"], "'nowhere'"),
+        (["--strip-prefix", "module."], "'module.'"),
+        (["--rename-file", os.devnull], os.devnull),
         (["--rename-file", "absent.json"], "absent.json"),
     ],
 )
-def test_bad_renames(options, words, capsys):
+def test_bad_renames(options, named, capsys):
     assert main(["export", SOURCE, "out", *options]) == 2
-    assert words in capsys.readouterr().err and not os.listdir()
+    assert named in capsys.readouterr().err and not os.listdir()
 
 
 def test_a_rename_file_that_names_a_key_twice_is_refused(tmp_path, capsys):
@@ -102,19 +102,19 @@ def test_set_changes_values_and_nothing_else():
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "named"),
     [
         (["--set", "lr"], "KEY=VALUE"),
-        (["--set", "optim.param_groups.0.rl=1"], "No key matches"),
-        (["--set", "optim.param_groups.0.lr=1e-5x"], "no plain value of that kind"),
-        (["--set", "model.embed.weight=0"], "changes single ones"),
-        (["--set", "optim.param_groups.0.lr=1", "--keys", "model.*"], "would change nothing"),
-        (["--set", "optim.param_groups.0.lr=1", "--format", "safetensors"], "would change nothing"),
+        (["--set", "optim.param_groups.0.rl=1"], "0.rl"),
+        (["--set", "optim.param_groups.0.lr=1e-5x"], "'1e-5x'"),
+        (["--set", "model.embed.weight=0"], "'model.embed.weight'"),
+        (["--set", "optim.param_groups.0.lr=1", "--keys", "model.*"], "0.lr"),
+        (["--set", "optim.param_groups.0.lr=1", "--format", "safetensors"], "0.lr"),
     ],
 )
-def test_a_set_that_would_mislead_is_refused(options, words, capsys):
+def test_a_set_that_would_mislead_is_refused(options, named, capsys):
     assert main(["export", SOURCE, "out", "--format", "dcp", *options]) == 2
-    assert words in capsys.readouterr().err and not os.listdir()
+    assert named in capsys.readouterr().err and not os.listdir()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

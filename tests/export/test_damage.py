@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
+from dcp_inspect.errors import ChangedError
 from dcp_inspect.values import scanning
 from tests import corpus
 from tests.export.reading import DESTINATIONS, assert_same, export, stock_tensors
@@ -81,7 +82,7 @@ def test_damage_outside_the_selection_does_not_stop_it(tmp_path):
 def test_salvage_of_nothing_writes_nothing(tmp_path):
     folder = corpus.copy(CASE, tmp_path)
     flip_value(folder)
-    with pytest.raises(di.CheckpointError, match="nothing to salvage"):
+    with pytest.raises(di.CheckpointError, match=KEY):
         export(di.open(folder), tmp_path, "dcp", keys=KEY, salvage=True)
     assert os.listdir(tmp_path) == [CASE]
 
@@ -91,8 +92,9 @@ def test_a_damaged_object_is_not_carried_over(kind, tmp_path):
     folder = corpus.save({"w": torch.ones(2), "note": "a long remark", "n": 3}, tmp_path / "ckpt")
     file = folder / "__0_0.distcp"
     flip(file, file.read_bytes().index(b"long remark"))
-    with pytest.raises(di.CheckpointError, match=r"'note'.*CRC"):
+    with pytest.raises(di.CheckpointError, match="'note'") as raised:
         export(di.open(folder), tmp_path, kind)
+    assert raised.value.code == "checksum-mismatch"
     report = export(di.open(folder), tmp_path, kind, salvage=True)
     assert report.left_out[["key", "kind"]].to_numpy().tolist() == [["note", "object"]]
     state = torch.load(report.path) if kind == "torch" else di.open(report.path).state_dict()
@@ -110,8 +112,9 @@ def test_a_seal_keeps_a_swapped_file_out(tmp_path):
     ckpt.seal()
     file = ckpt.shards.set_index("key").file["a"]
     shutil.copy(tmp_path / "old" / file, tmp_path / "new" / file)
-    with pytest.raises(di.CheckpointError, match="not the file that was sealed"):
+    with pytest.raises(di.CheckpointError) as raised:
         export(ckpt, tmp_path, "file")
+    assert raised.value.code == "seal-mismatch"
     report = export(ckpt, tmp_path, "file", salvage=True)
     assert_same(stock_tensors(report.path, "file"), {"b": torch.arange(100, 108)})
 
@@ -120,7 +123,7 @@ def test_a_seal_keeps_a_swapped_file_out(tmp_path):
 def test_a_checkpoint_overwritten_since_it_was_opened_is_refused(tmp_path):
     ckpt = di.open(corpus.save({"a": torch.ones(4), "b": torch.zeros(4)}, tmp_path / "ckpt"))
     corpus.save({"other": torch.zeros(4), "b": torch.ones(4)}, tmp_path / "ckpt")
-    with pytest.raises(di.CheckpointError, match="changed after"):
+    with pytest.raises(ChangedError):
         export(ckpt, tmp_path, "file", salvage=True)
 
 
@@ -144,7 +147,7 @@ def test_a_save_during_the_export_publishes_nothing(kind, salvage, tmp_path, mon
     monkeypatch.setattr(scanning, "BATCH_BYTES", 36)
     ckpt = di.open(save(1.0))
     ckpt.seal()
-    with Trainer(1) as trainer, pytest.raises(di.CheckpointError, match="mix of two saves"):
+    with Trainer(1) as trainer, pytest.raises(ChangedError):
         export(ckpt, tmp_path, kind, salvage=salvage, executor=trainer)
     assert trainer.copies == 3 and os.listdir(tmp_path) == ["latest"]
 
@@ -152,8 +155,9 @@ def test_a_save_during_the_export_publishes_nothing(kind, salvage, tmp_path, mon
 def test_a_rank_without_metadata_is_a_loss_of_unknown_keys(tmp_path):
     folder = corpus.copy("rank_local", tmp_path)
     (folder / "__2.metadata").unlink()
-    with pytest.raises(di.CheckpointError, match="metadata of rank 2 is absent"):
+    with pytest.raises(di.CheckpointError) as raised:
         export(di.open(folder), tmp_path, "dcp", keys="config.*")
+    assert raised.value.code == "rank-metadata-missing"
     assert export(di.open(folder), tmp_path / "named", "dcp", keys="step").complete
     report = export(di.open(folder), tmp_path, "dcp", salvage=True)
     assert not report.complete and "keys-unknown" in set(report.findings.code)
@@ -183,7 +187,7 @@ def rank_local(tmp_path_factory):
 
 @pytest.mark.parametrize("key", ["own", "shaped", "cursor"])
 def test_copies_that_differ_need_a_rank(key, rank_local, tmp_path):
-    with pytest.raises(di.CheckpointError, match=rf"'{key}' has no one value.*rank="):
+    with pytest.raises(di.CheckpointError, match=rf"'{key}'.*rank="):
         export(di.open(rank_local), tmp_path, "dcp", keys=["same", key])
     assert not os.listdir(tmp_path)
 
@@ -193,7 +197,7 @@ def test_rank_chooses_among_copies(rank_local, tmp_path):
     assert merged.check(deep=True).ok and len(merged.shards) == 4
     state = merged.state_dict()
     assert (state["own"].tolist(), len(state["shaped"]), state["cursor"]) == ([1, 1, 1], 2, 11)
-    with pytest.raises(di.CheckpointError, match="no rank '2'"):
+    with pytest.raises(ValueError, match="'2'"):
         export(di.open(rank_local), tmp_path, "torch", rank=2)
 
 

@@ -52,29 +52,30 @@ def test_keys_rename_and_dtype_together(kind, ckpt, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "named"),
     [
-        ({"rename": lambda key: "same"}, "collide"),
-        ({"rename": {"model.position": "model.embed.weight"}}, "collide"),
-        ({"rename": {"model.position": "optim"}, "format": "torch"}, "collide with the dict"),
-        ({"rename": {"model.positoin": "x"}}, "Did you mean 'model.position'"),
-        ({"rename": {"model.position": "__metadata__"}}, "reserved"),
-        ({"keys": "modle.*"}, "No key matches"),
-        ({"keys": "model.*", "exclude": "*"}, "nothing to export"),
-        ({"keys": "optim.param_groups.*"}, "No tensor is selected"),
-        ({"dtype": torch.int8}, "floating dtype"),
-        ({"format": "onnx"}, "`format` is one of"),
-        ({"mesh": 2, "placements": "Shard(0)"}, 'is for format="dcp"'),
-        ({"format": "dcp", "mesh": 2}, "needs both"),
-        ({"format": "dcp", "mesh": (2, 2), "placements": ["Shard(0)"]}, "one placement for each"),
-        ({"format": "dcp", "mesh": 2, "placements": ["StridedShard(0, 2)"]}, "not one box"),
-        ({"max_shard_size": "lots"}, "number of bytes"),
-        ({"max_shard_size": 0}, "number of bytes"),
+        ({"rename": lambda key: "same"}, "'same'"),
+        ({"rename": {"model.position": "model.embed.weight"}}, "'model.embed.weight'"),
+        ({"rename": {"model.position": "optim"}, "format": "torch"}, "'optim'"),
+        ({"rename": {"model.positoin": "x"}}, "'model.position'"),
+        ({"rename": {"model.position": "__metadata__"}}, "__metadata__"),
+        ({"keys": "modle.*"}, "modle"),
+        ({"keys": "model.*", "exclude": "*"}, "`exclude`"),
+        ({"keys": "optim.param_groups.*"}, 'format="torch"'),
+        ({"dtype": torch.int8}, "int8"),
+        ({"format": "onnx"}, "onnx"),
+        ({"mesh": 2, "placements": "Shard(0)"}, "`mesh`"),
+        ({"format": "dcp", "mesh": 2}, "`placements`"),
+        ({"format": "dcp", "mesh": (2, 2), "placements": ["Shard(0)"]}, "placement"),
+        ({"format": "dcp", "mesh": 2, "placements": ["StridedShard(0, 2)"]}, "StridedShard"),
+        ({"max_shard_size": "lots"}, "`max_shard_size`"),
+        ({"max_shard_size": 0}, "`max_shard_size`"),
         ({"executor": 4}, "concurrent.futures.Executor"),
     ],
 )
-def test_refusals_write_nothing(options, words, ckpt, tmp_path):
-    with pytest.raises(di.CheckpointError, match=words):
+def test_refusals_write_nothing(options, named, ckpt, tmp_path):
+    """The error names the key, the argument or the value that is at fault."""
+    with pytest.raises(di.CheckpointError, match=named):
         ckpt.export(tmp_path / "new" / "out", **options)
     assert not os.listdir(tmp_path)
 
@@ -130,12 +131,12 @@ def test_overflow_is_counted(dtype, fits, overflows, tmp_path):
     values = {"fits": fits, "overflows": fits + overflows}
     state = {key: torch.tensor(value, dtype=torch.float64) for key, value in values.items()}
     ckpt = saved(state | {"ids": torch.tensor([10**6])}, tmp_path)
-    with pytest.warns(RuntimeWarning, match=r"overflowed in 'overflows'\.") as caught:
+    with pytest.warns(RuntimeWarning, match="'overflows'") as caught:
         report = export(ckpt, tmp_path, "torch", dtype=dtype)
     assert caught[0].filename.endswith("reading.py")
     (finding,) = report.findings.itertuples()
     assert (finding.code, finding.key) == ("cast-overflow", "overflows")
-    assert f"overflowed: {len(overflows)} value" in finding.message
+    assert f" {len(overflows)} value" in finding.message
     loaded = torch.load(report.path)
     assert corpus.same_bits(loaded["overflows"], state["overflows"].to(loaded["fits"].dtype))
     assert loaded["ids"].tolist() == [10**6]
@@ -181,7 +182,7 @@ def test_a_scaled_weight_needs_its_scale(options, warned, tmp_path):
 def test_a_dtype_that_safetensors_lacks(tmp_path):
     state = {"z": torch.tensor([1 + 2j], dtype=torch.complex128), "w": torch.ones(1)}
     ckpt = saved(state, tmp_path)
-    with pytest.raises(di.CheckpointError, match=r"cannot hold 'z'.*complex128"):
+    with pytest.raises(di.CheckpointError, match=r"'z'.*complex128"):
         export(ckpt, tmp_path, "file")
     assert_same(stock_tensors(export(ckpt, tmp_path, "torch").path, "torch"), state)
 

@@ -36,6 +36,10 @@ from dcp_inspect.wording import some
 _SAVED_BY_TRANSFORMERS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
+class MisfitError(UsageError):
+    """The checkpoint's weights are not those of the base's model."""
+
+
 class ModelFolder:
     """The trained model, as a folder like the base's. It raises if the two do not fit.
 
@@ -284,7 +288,7 @@ class ModelFolder:
             fix = "Install a transformers that knows the model, or export without `dtype`."
             self.findings.append(CODES.finding("float32-weights-unknown", message, fix))
 
-    def _refusal(self, fit: Fit) -> UsageError:
+    def _refusal(self, fit: Fit) -> MisfitError:
         cure = (
             "Give the base that it was trained from, or cure the keys with `rename`, `exclude` or "
             "an edit of state_dict(lazy=True)."
@@ -300,7 +304,7 @@ class ModelFolder:
             cure += (
                 f" If the job had transformers 5, install that in place of {self._model.version}."
             )
-        return UsageError(
+        return MisfitError(
             f"The checkpoint does not fit the model in {self._base.store.quoted()}, so nothing was "
             f"written. {self._candidates.faults_text(fit)} {cure}"
         )

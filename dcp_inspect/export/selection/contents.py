@@ -16,7 +16,7 @@ from dcp_inspect.errors import (
     UsageError,
 )
 from dcp_inspect.export.exported_tensor import ExportedTensor, cast_dtype
-from dcp_inspect.export.hugging_face.model_folder import ModelFolder
+from dcp_inspect.export.hugging_face.model_folder import MisfitError, ModelFolder
 from dcp_inspect.export.lightning import META_FILE, LightningFile, lightning_file
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.export.selection.nesting import new_paths
@@ -24,7 +24,9 @@ from dcp_inspect.export.selection.optimizers import Optimizers
 from dcp_inspect.export.selection.replacements import Replacements
 from dcp_inspect.export.selection.survey import survey
 from dcp_inspect.formats import dtypes
+from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import KeyPath, renamed, select
+from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.values.reader import Origin, Reader
 from dcp_inspect.wording import quoted
 
@@ -43,7 +45,7 @@ class ExportContents:
         names = self._selected_names()
         self.base: ModelFolder | None = None
         if options.like is not None:
-            self.base = ModelFolder(options.like, reader, names, self._origin, options)
+            self.base = self._model_folder(options.like, names)
             weights = set(self.base.keys.values())
             names = {key: name for key, name in names.items() if key in weights}
             self.not_carried = []  # only the model was asked for
@@ -111,6 +113,19 @@ class ExportContents:
     def _origin(self, key: str) -> Origin:
         """Where a tensor's values are: in the checkpoint, or in what replaces them."""
         return self.replacements.tensors.get(key) or Origin(self.reader, key, self.options.rank)
+
+    def _model_folder(self, like: PathLike, names: dict[str, str]) -> ModelFolder:
+        try:
+            return ModelFolder(like, self.reader, names, self._origin, self.options)
+        except MisfitError:
+            # Weights that are lost, or were saved without values, also look missing or misshapen.
+            roles = tensor_roles(self.reader.index)
+            keys = [key for key in names if roles.get(key) != "optimizer"]
+            health = survey(self.reader, self.options, keys, self.options.executor)
+            causes = [*health.blind_spots.values(), *health.lost.values()]
+            if causes:
+                raise causes[0] from None
+            raise
 
     def _lightning_file(self) -> LightningFile | None:
         try:

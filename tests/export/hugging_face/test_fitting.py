@@ -135,3 +135,20 @@ def test_two_models_need_a_choice(bases, tmp_path):
         ckpt.export(tmp_path / "hf", like=bases / "llama")
     path = ckpt.export(tmp_path / "hf", keys="app.ref_model.*", like=bases / "llama").path
     assert_loads_as(path, other)
+
+
+def test_a_lost_file_is_damage_and_no_misfit(bases, tmp_path):
+    build("llama", 1).save_pretrained(tmp_path / "trained", max_shard_size=5000)
+    next((tmp_path / "trained").glob("model-00002-*")).unlink()
+    with pytest.raises(di.CheckpointError) as raised:
+        di.open(tmp_path / "trained").export(tmp_path / "hf", like=bases / "llama")
+    assert raised.value.code == "file-missing"
+
+
+def test_a_replaced_weight_is_split_like_a_stored_one(bases, tmp_path):
+    weights = build("mixtral", 1).state_dict()
+    model = build("mixtral", 2)
+    report = di.open(weights).export(
+        tmp_path / "hf", like=bases / "mixtral", replace=model.state_dict()
+    )
+    assert_loads_as(report.path, model)
