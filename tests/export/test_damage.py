@@ -123,8 +123,9 @@ def test_a_seal_keeps_a_swapped_file_out(tmp_path):
 def test_a_checkpoint_overwritten_since_it_was_opened_is_refused(tmp_path):
     ckpt = di.open(corpus.save({"a": torch.ones(4), "b": torch.zeros(4)}, tmp_path / "ckpt"))
     corpus.save({"other": torch.zeros(4), "b": torch.ones(4)}, tmp_path / "ckpt")
-    with pytest.raises(ChangedError):
+    with pytest.raises(di.CheckpointError) as raised:
         export(ckpt, tmp_path, "file", salvage=True)
+    assert raised.value.code == "index-stale"
 
 
 @pytest.mark.filterwarnings("ignore:Detected an existing")

@@ -233,9 +233,9 @@ class Trap:
 def test_objects_are_never_run_and_plain_torch_load_opens_the_file(tmp_path):
     sprung = tmp_path / "sprung"
     ckpt = saved({"trap": Trap(sprung), "array": np.arange(3), "lr": 0.1}, tmp_path)
-    export(ckpt, tmp_path, "dcp")
+    export(ckpt, tmp_path, "dcp", allow_code=True)
     plain = export(ckpt, tmp_path / "plain", "torch")
-    trusting = export(ckpt, tmp_path / "trusting", "torch", weights_only=False)
+    trusting = export(ckpt, tmp_path / "trusting", "torch", weights_only=False, allow_code=True)
     for report, code in ((plain, "object-as-bytes"), (trusting, "object-needs-trust")):
         assert list(report.findings.key[report.findings.code == code]) == ["trap", "array"]
     state = torch.load(plain.path)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from dcp_inspect.errors import CheckpointError, UnsupportedError
 from dcp_inspect.export.hugging_face import configuration
-from dcp_inspect.export.hugging_face.base_folder import CONFIG, TensorSpec
+from dcp_inspect.export.hugging_face.base_folder import CONFIG, HALF_FLOATS, TensorSpec
 from dcp_inspect.export.hugging_face.configuration import Config
 from dcp_inspect.formats.dtypes import dtype_name
 from dcp_inspect.wording import printable, quoted
@@ -35,7 +35,6 @@ _IMPLEMENTATION_FIELDS = (
     *("experts_implementation", "_experts_implementation", "_experts_implementation_internal"),
     *("trust_remote_code", "auto_map", "fusion_config", "configuration_files"),
 )
-_HALF_FLOATS = ("bfloat16", "float16")
 
 
 class UnknownArchitecture(Exception):
@@ -180,7 +179,7 @@ class Architecture:
     def _meta_weights(self) -> dict[str, Tensor]:
         """In the dtypes that `from_pretrained` gives them."""
         in_float32: list[str] = []
-        if self._dtype in _HALF_FLOATS:
+        if self._dtype in HALF_FLOATS:
             in_float32 += self._model._keep_in_fp32_modules_strict or ()
         if self._dtype == "float16":
             in_float32 += self._model._keep_in_fp32_modules or ()
@@ -237,7 +236,7 @@ def _built(transformers: Any, config: Config, dtype: str | None) -> Any:
     import torch
 
     # A weight that the model still makes in float32, when asked for less, is one that it keeps so.
-    dtype = dtype if dtype in _HALF_FLOATS else "float32"
+    dtype = dtype if dtype in HALF_FLOATS else "float32"
     fields = configuration.with_dtype(configuration.without_quantization(config), dtype)
     fields = configuration.without(fields, _IMPLEMENTATION_FIELDS)
     model_type = fields.get("model_type")

@@ -14,7 +14,8 @@ from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import with_subfolders
 
 CONFIG = "config.json"
-PLAIN_FLOATS = ("float64", "float32", "bfloat16", "float16")
+HALF_FLOATS = ("bfloat16", "float16")
+PLAIN_FLOATS = ("float64", "float32", *HALF_FLOATS)
 
 _COMPANION = re.compile(r"[^.].*\.(json|txt|model(\.v\d+)?|jinja|tiktoken|spm|vocab|bpe|codes|py)")
 _NO_COMPANION = re.compile(

@@ -4,34 +4,30 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
-from math import prod
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.codes import CODES
-from dcp_inspect.export.exported_tensor import ExportedTensor, cast_dtype
+from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.hugging_face import configuration, namings, ties
 from dcp_inspect.export.hugging_face.architecture import Architecture, UnknownArchitecture
 from dcp_inspect.export.hugging_face.base_folder import (
     CONFIG,
-    PLAIN_FLOATS,
     BaseFolder,
     TensorSpec,
 )
 from dcp_inspect.export.hugging_face.configuration import Config
 from dcp_inspect.export.hugging_face.fitting import Candidates, Fit
 from dcp_inspect.export.hugging_face.namings import Naming
+from dcp_inspect.export.hugging_face.precision import Precision
 from dcp_inspect.export.hugging_face.settings import differing_settings
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.findings import Aspect, Finding
-from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.values.reader import Origin, Reader
 from dcp_inspect.values.source import Source
-from dcp_inspect.wording import some
+from dcp_inspect.wording import quoted, some
 
 _SAVED_BY_TRANSFORMERS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
@@ -70,11 +66,10 @@ class ModelFolder:
         self.keys = self._keys_to_store(fit)
         """The checkpoint's key for each weight, by its name before it is converted for the disk."""
 
-        if fit.left_out:
-            message = f"The base model has no place for {some(fit.left_out, 10)}."
-            fix = "If the model needs these, give a base of the class that was trained."
-            self.findings.append(CODES.finding("weights-left-out", message, fix))
-        self._warn_if_float32_is_unknown()
+        self._note_left_out(fit)
+        self._precision = Precision(self._cast, self._base, self._model, self._is_quantized)
+        if self._precision.is_blind:
+            self._note_blind_cast()
         used = set(fit.keys.values())
         unused = [key for key in self._candidates.keys.values() if key not in used]
         self.findings += differing_settings(reader, unused, options.rank, self._config, self._model)
@@ -83,7 +78,7 @@ class ModelFolder:
         """With the names, splits and dtypes that they have on disk. Nothing is read."""
         exported = []
         for name, (keys, source) in self._on_disk().items():
-            dtype = self._dtype(name, source.dtype)
+            dtype = self._precision.dtype(name, source.dtype)
             exported.append(ExportedTensor(keys[0], name, source, dtype, keys[1:]))
         return exported
 
@@ -92,10 +87,9 @@ class ModelFolder:
         config = configuration.without(self._config, ["transformers_weights"])  # a file's name
         if not self._is_quantized:
             config = configuration.without_quantization(config)
-        dtype = _main_dtype(TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
-        if self._cast in PLAIN_FLOATS:
-            config = configuration.with_dtype(config, self._cast)
-        elif dtype and not self._is_quantized:
+        specs = [TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+        dtype = self._precision.configured_dtype(specs)
+        if dtype:
             config = configuration.with_dtype(config, dtype)
         if self._model and not config.get("architectures"):
             config["architectures"] = [self._model.class_name]
@@ -191,7 +185,7 @@ class ModelFolder:
         """A tied weight is stored once, unless training has made its names differ."""
         tied_to = fit.naming.tied_to
         keys = ties.with_tied_names(fit.keys, tied_to)
-        differing = ties.differing(keys, tied_to, lambda key: self._origin(key).source)
+        differing = ties.differing(keys, tied_to, self._source)
         dropped = set(tied_to)
         if differing:
             dropped = self._untie(fit.naming, differing, keys)
@@ -241,7 +235,7 @@ class ModelFolder:
     def _on_disk(self) -> dict[str, tuple[tuple[str, ...], Source]]:
         """For each name on disk, the keys that it is made from, and its values."""
         if self._model is None or self._naming.kind != "in memory":
-            return {name: ((key,), self._origin(key).source) for name, key in self.keys.items()}
+            return {name: ((key,), self._source(key)) for name, key in self.keys.items()}
         from dcp_inspect.values.lazy.state import lazy_values
         from dcp_inspect.values.lazy.tensor import origins_of, source_of
 
@@ -256,37 +250,44 @@ class ModelFolder:
             on_disk[name] = keys or (name,), source_of(tensor)
         return on_disk
 
-    def _dtype(self, name: str, stored: str) -> str:
-        if self._is_quantized and stored not in PLAIN_FLOATS:
-            return stored
-        dtype = cast_dtype(stored, self._cast)
-        is_narrowed = self._cast is not None and dtype == self._cast and item_size(dtype) < 4
-        return "float32" if is_narrowed and name in self._kept_in_float32 else dtype
+    def _note_blind_cast(self) -> None:
+        message = (
+            f"Every weight was cast to {self._cast}, though some models need a few in float32, "
+            "such as a router's bias. The base's files do not show which, and "
+            f"{self._unknown_because}."
+        )
+        fix = "Install a transformers that knows the model, or export without `dtype`."
+        self.findings.append(CODES.finding("float32-weights-unknown", message, fix))
 
-    @cached_property
-    def _kept_in_float32(self) -> set[str]:
-        """By names on disk: what the base or its class spares, such as a router's bias."""
-        tensors: list[tuple[str, TensorSpec]] = []
-        if self._is_quantized or self._is_base_in_half_precision():
-            tensors += self._base.tensors.items()
-        if self._model and self._cast in PLAIN_FLOATS:
-            tensors += self._model.saved_weights.items()
-        return {name for name, spec in tensors if spec.dtype == "float32"}
+    def _note_left_out(self, fit: Fit) -> None:
+        copies = self._heads_that_copy_the_embedding(fit) if self._model is None else set()
+        left_out = [key for key in fit.left_out if key not in copies]
+        if left_out:
+            message = f"The base model has no place for {some(left_out, 10)}."
+            fix = "If the model needs these, give a base of the class that was trained."
+            self.findings.append(CODES.finding("weights-left-out", message, fix))
 
-    def _is_base_in_half_precision(self) -> bool:
-        return _main_dtype(self._base.tensors.values()) in ("bfloat16", "float16")
-
-    def _warn_if_float32_is_unknown(self) -> None:
-        if self._model or self._cast is None or item_size(self._cast) >= 4:
-            return
-        if not self._is_quantized and not self._is_base_in_half_precision():
-            message = (
-                f"Every weight was cast to {self._cast}, though some models need a few in float32, "
-                f"such as a router's bias. The base's files do not show which, and "
-                f"{self._unknown_because}."
+    def _heads_that_copy_the_embedding(self, fit: Fit) -> set[str]:
+        """A base's files lack the second name of a tie, which only the model's class could give."""
+        tensors = self._reader.index.tensors
+        embeddings = [key for name, key in fit.keys.items() if namings.EMBEDDING.fullmatch(name)]
+        if not embeddings:
+            return set()
+        embedding = embeddings[0]
+        heads = [key for key in fit.left_out if tensors[key].shape == tensors[embedding].shape]
+        keys = {key: key for key in (embedding, *heads)}
+        differing = ties.differing(keys, dict.fromkeys(heads, embedding), self._source)
+        if differing:
+            raise MisfitError(
+                f"The base's files have no place for {some(differing)}, which may be a head that "
+                f"training untied from {quoted(embedding)}. That cannot be told, since "
+                f"{self._unknown_because}. Give a base that does not tie them or, if the model "
+                "does not need it, leave it out with `exclude`."
             )
-            fix = "Install a transformers that knows the model, or export without `dtype`."
-            self.findings.append(CODES.finding("float32-weights-unknown", message, fix))
+        return set(heads)
+
+    def _source(self, key: str) -> Source:
+        return self._origin(key).source
 
     def _refusal(self, fit: Fit) -> MisfitError:
         cure = (
@@ -308,15 +309,6 @@ class ModelFolder:
             f"The checkpoint does not fit the model in {self._base.store.quoted()}, so nothing was "
             f"written. {self._candidates.faults_text(fit)} {cure}"
         )
-
-
-def _main_dtype(tensors: Iterable[TensorSpec]) -> str | None:
-    """The plain floating dtype that most values have."""
-    counts = Counter[str]()
-    for shape, dtype in tensors:
-        if dtype in PLAIN_FLOATS:
-            counts[dtype] += prod(shape)
-    return counts.most_common(1)[0][0] if counts else None
 
 
 def _with_size(naming: Naming, old: int, new: int) -> Naming:

@@ -20,7 +20,9 @@ HEAD = "lm_head.weight"
 COMPUTED = re.compile(
     r".*\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|att(n|ention)\.bias|_extra_state)"
 )
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|shared)\.weight")
+EMBEDDING = re.compile(
+    r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|shared)\.weight"
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def as_saved(model: Architecture) -> Naming:
 def of_base_files(base: BaseFolder) -> Naming:
     """It needs no transformers, but knows no tie other than that of the head to the embedding."""
     weights = {name: spec for name, spec in base.tensors.items() if not COMPUTED.fullmatch(name)}
-    embeddings = [name for name in weights if _EMBEDDING.fullmatch(name)]
+    embeddings = [name for name in weights if EMBEDDING.fullmatch(name)]
     heads = [name for name in weights if name == HEAD or name.endswith(f".{HEAD}")]
     if not embeddings or not base.config.get("tie_word_embeddings", not heads):
         return Naming("base files", weights, {})

@@ -52,6 +52,23 @@ def test_a_head_that_training_untied_is_kept(architecture, base, export):
     assert_loads_as(report.path, model)
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_tie_that_only_the_models_class_knows(is_tied, base, export, monkeypatch):
+    build("bert", 0).save_pretrained(base)
+    model = build("bert", 1) if is_tied else with_own_head(build("bert", 1))
+    weights = model.state_dict()
+    del weights["cls.predictions.decoder.bias"]
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        if not is_tied:
+            with pytest.raises(ValueError, match=r"decoder\.weight"):
+                export(weights)
+            return
+        report = export(weights)
+    assert report.findings.empty
+    assert_loads_as(report.path, model)
+
+
 def test_untying_does_not_change_how_t5_scales_its_output(base, export):
     build("t5", 0).save_pretrained(base)
     edit_config(base, scale_decoder_outputs=None)
