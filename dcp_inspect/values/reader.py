@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from dcp_inspect.errors import DamageError, SliceError, UsageError
-from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.names import is_data, is_metadata
 from dcp_inspect.formats.pickle.unpickle import collector_paused
@@ -24,7 +23,7 @@ from dcp_inspect.values.replicas import preferred
 from dcp_inspect.values.scanning import Unit, answered, fill, scan
 from dcp_inspect.values.sealed import SealBinding
 from dcp_inspect.values.source import Source
-from dcp_inspect.values.stored import Shard, require_agreed, require_known_shape, stored_source
+from dcp_inspect.values.stored import Shard, conflict_error, require_known_shape, stored_source
 from dcp_inspect.values.torch_values import as_tensor, empty_raw, require_room
 from dcp_inspect.wording import counted, printable, quoted, rank_list, shape_text
 
@@ -184,14 +183,13 @@ class Reader:
         self.require_holder(key, rank)
         if key not in self.index.conflicts:
             return self.index
-        file = f"__{rank}.metadata"
-        if file not in self.index.metadata_files:
-            require_agreed(self.index, key)
-        if file not in self._rank_indexes:
-            self._rank_indexes[file] = dcp_metadata.read_index(
-                self.store, self.index.listing, [file]
-            )
-        return self._rank_indexes[file]
+        source = self.index.dialect.rank_metadata(rank)
+        if source is None or source not in self.index.metadata_files:
+            raise conflict_error(self.index, key)
+        if source not in self._rank_indexes:
+            part = self.index.dialect.read_part(self.store, self.index, source)
+            self._rank_indexes[source] = part or self.index
+        return self._rank_indexes[source]
 
     @cached_property
     def _rank_indexes(self) -> dict[str, Index]:

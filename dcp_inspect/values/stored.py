@@ -12,7 +12,6 @@ from functools import lru_cache
 import numpy as np
 
 from dcp_inspect.errors import DamageError, NoOneValueError
-from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
@@ -200,6 +199,7 @@ def stored_source(
 ) -> Source:
     """Raises unless the chunks cover the selection exactly once. `rank` chooses among copies."""
     tensor = index.tensor(key)
+    index.require_values(key)
     if selection is None:
         selection = _whole_selection(tensor.shape)
         if len(tensor.chunks) == 1 and all(tensor.shape):
@@ -225,27 +225,20 @@ def stored_source(
     return Tiled.of(selection.counts, tensor.dtype, parts, Boxes.of(places, len(tensor.shape)))
 
 
-def require_agreed(index: Index, key: str) -> None:
-    if key in index.conflicts:
-        cure = (
-            "Pass rank= to read one rank's."
-            if index.dialect.metadata_per_rank
-            else "Open one file."
-        )
-        raise NoOneValueError(
-            f"{quoted(key)} has no one value: {some(index.conflicts[key])} and an earlier file "
-            f"give it different shapes or dtypes. {cure}"
-        )
+def conflict_error(index: Index, key: str) -> NoOneValueError:
+    is_per_rank = index.dialect.rank_metadata(0) is not None
+    cure = "Pass rank= to read one rank's." if is_per_rank else "Open one file."
+    return NoOneValueError(
+        f"{quoted(key)} has no one value: {some(index.conflicts[key])} and an earlier file "
+        f"give it different shapes or dtypes. {cure}"
+    )
 
 
 def require_known_shape(index: Index, key: str, lost_files: Mapping[str, DamageError]) -> None:
     """Safetensors shards do not say how large the tensor is, so a lost one may hide its end."""
     tensor = index.tensor(key)
-    if not index.dialect.self_describing_files or not tensor.shape:
-        return
-    groups = {names.shard_group(index.file_names[file]) for file in index.file[tensor.rows]}
     for name, cause in lost_files.items():
-        if names.shard_group(name) in groups - {None}:
+        if index.dialect.may_continue_in(index, tensor, name):
             raise DamageError(
                 f"{quoted(tensor.key)} may be larger than the {shape_text(tensor.shape)} that can "
                 f"be seen; a slice with explicit bounds still reads. {cause}",

@@ -58,7 +58,7 @@ def _of_the_checkpoint(plan: Plan) -> list[str]:
     ]
     if lost:
         found.append(f"Data for {some(lost, 3)} is missing, so the load would fail. Run check().")
-    if index.dialect.metadata_per_rank:
+    if index.dialect.rank_metadata(0) is not None:
         found.append(
             "torch loads a rank-local checkpoint only onto the layout that saved it. These "
             "figures take the ranks' metadata as merged; export(format='dcp') can reshard it."

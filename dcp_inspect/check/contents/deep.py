@@ -128,7 +128,7 @@ def check_items(
     If `measured` is given, it gets the measures of the rows whose values pass by.
     """
     found = _Answers(exam)
-    if exam.index.dialect.files_are_archives:
+    if exam.index.dialect.items_share_storages:
         check_archives(exam, executor)
         rows = exam.sound(np.flatnonzero(~exam.is_empty))
         left = settle_storages(exam, rows, found.has_crcs)

@@ -15,8 +15,9 @@ import torch
 
 from dcp_inspect.errors import UNREADABLE, CheckpointError, UnsupportedError, UsageError
 from dcp_inspect.formats import recorded
+from dcp_inspect.formats.dialect import Dialect
 from dcp_inspect.formats.dtypes import dtype_name, item_size
-from dcp_inspect.formats.index import RAW, Dialect, Index
+from dcp_inspect.formats.index import RAW, Index
 from dcp_inspect.formats.index_builder import NO_BOX, IndexBuilder
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
