@@ -16,6 +16,8 @@ from dcp_inspect.compare.numbers import Numbers, Position, earliest
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
 from dcp_inspect.geometry.boxes import Box
 
+_HAVE_A_SIGN_BIT = ("float16", "bfloat16", "float32", "float64")
+
 
 class Moments(NamedTuple):
     """Of finite values. The sums are rationals, so adding two loses nothing."""
@@ -94,11 +96,14 @@ def tally_piece(raw: Raw, dtype: str, box: Box) -> Tally:
         return numbers.first_true(np.ndarray(raw.shape, bool, mask, 0, strides), box)
 
     strides = numbers.element_strides(raw)
-    values = numbers.decode(raw.ravel("K"), dtype)
-    zeros, denormal = _small_values(values, numbers.SMALLEST_NORMAL.get(dtype))
+    codes = raw.ravel("K")
+    values = numbers.decode(codes, dtype)
+    moments = _moments(values)
+    zeros, denormal = 0, None
+    if moments is None or _may_have_small_values(codes, dtype, moments):
+        zeros, denormal = _small_values(values, numbers.SMALLEST_NORMAL.get(dtype))
     denormals = 0 if denormal is None else int(np.count_nonzero(denormal))
     first_denormal = first(denormal) if denormal is not None and denormals else None
-    moments = _moments(values)
     if moments is not None:
         last_zeros = 0
         if zeros and values[-1] == 0 and raw.flags.c_contiguous and numbers.is_floating(dtype):
@@ -108,6 +113,23 @@ def tally_piece(raw: Raw, dtype: str, box: Box) -> Tally:
     moments = _moments(values[finite]) or Moments()
     inf = len(values) - moments.finite - nan
     return Tally(moments, nan, inf, zeros, denormals, first(~finite), first_denormal)
+
+
+def _may_have_small_values(codes: Raw, dtype: str, moments: Moments) -> bool:
+    """Most pieces hold no zero and no denormal. That is quicker to see than to count them."""
+    if dtype not in _HAVE_A_SIGN_BIT:
+        return True
+    smallest_normal = numbers.SMALLEST_NORMAL[dtype]
+    if moments.low >= smallest_normal or moments.high <= -smallest_normal:
+        return False
+    # As an unsigned integer, the positive value nearest to zero has the lowest bit pattern. As a
+    # signed one, the negative value nearest to zero has.
+    unsigned, signed = f"u{codes.itemsize}", f"i{codes.itemsize}"
+    for kind in (unsigned, signed):
+        lowest = codes.view(kind).min(keepdims=True).view(codes.dtype)
+        if abs(numbers.decode(lowest, dtype)[0]) < smallest_normal:
+            return True
+    return False
 
 
 def _small_values(values: Numbers, smallest_normal: float | None) -> tuple[int, Numbers | None]:

@@ -138,6 +138,8 @@ def _best_cut(sides: list[tuple[Ints, Ints]]) -> tuple[int, int] | None:
 def coverage(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> tuple[Boxes, Boxes]:
     """Within one box: the regions that no box covers, and those that several cover."""
     ndim = boxes.ndim
+    if _fill_as_a_stack(boxes, offsets, sizes):
+        return boxes[:0], boxes[:0]
     gaps: list[Box] = []
     overlaps: list[Box] = []
     pending = [(boxes, list(offsets), list(sizes))] if all(sizes) else []
@@ -168,6 +170,19 @@ def coverage(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> tupl
             half_start[dim], half_extent[dim] = low, high - low
             pending.append((inside, half_start, half_extent))
     return _merged(Boxes.of(gaps, ndim)), _merged(Boxes.of(overlaps, ndim))
+
+
+def _fill_as_a_stack(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> bool:
+    """The usual case, which is quick to see: in their order, they fill it along one dimension."""
+    cut_dims = np.flatnonzero(((boxes.offsets != offsets) | (boxes.sizes != sizes)).any(axis=0))
+    if len(cut_dims) != 1:
+        return False
+    dim = cut_dims[0]
+    starts, lengths = boxes.offsets[:, dim], boxes.sizes[:, dim]
+    ends = starts + lengths
+    if starts[0] != offsets[dim] or ends[-1] != offsets[dim] + sizes[dim]:
+        return False
+    return bool((lengths >= 0).all() and (starts[1:] == ends[:-1]).all())
 
 
 def _cell_counts(boxes: Boxes, edges: list[Ints], cut_dims: list[int]) -> Ints:

@@ -9,7 +9,9 @@ from dcp_inspect.formats.index import IN_SAFETENSORS, Item
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.storage.store import Range, Store, joined_ranges
 
-PREFETCHED_BYTES = 2**20
+PREFETCHED_BYTES = 2**18
+"""A larger item is quicker to read when it is used, straight to where its values go."""
+
 _MOST_BYTES = 32 * 2**20
 
 
