@@ -28,7 +28,9 @@ def test_a_healthy_case_raises_no_alarm(case, new):
             di.open(copy).seal(),
             check(copy, True),
         ):
-            assert codes(report) == NOTES.get(case, [])
+            # Megatron's pickles name its own classes, which a deep check notes.
+            noted = {"load-imports"} if case.startswith("megatron") else set()
+            assert [code for code in codes(report) if code not in noted] == NOTES.get(case, [])
             assert report.intact_keys == di.open(root).keys()
 
 

@@ -26,6 +26,7 @@ _SCHEDULED = ("lr", "betas", "momentum", "last_epoch", "_step_count", "_last_lr"
 _LEAST_FIXED_SETTINGS = 2
 _LEAST_MAJORITY = 8
 _LEAST_SIGNS = 8
+_LEAST_MOMENT_ELEMENTS = 32
 
 
 @dataclass(slots=True)
@@ -73,7 +74,7 @@ def infer(places: Sequence[Place], named_steps: Steps | None) -> None:
     tensors = [place for place in places if place.item.dtype]
     _prove_by_layer(tensors, optimizer_state)
     _prove_by_other_shards(tensors)
-    _prove_moments([place for place in tensors if place.item.key in optimizer_state])
+    _prove_moments(tensors, optimizer_state)
     _prove_settings([place for place in places if not place.item.dtype])
     counters = [p for p in places if p.item.key in optimizer_state and p.name == "step"]
     for steps in (_optimizer_steps(counters), named_steps):
@@ -104,17 +105,28 @@ def _prove_by_other_shards(tensors: Sequence[Place]) -> None:
                 shard.prove()
 
 
-def _prove_moments(state: Sequence[Place]) -> None:
+def _prove_moments(tensors: Sequence[Place], optimizer_state: Container[str]) -> None:
     """Adam's first moment is noise after a few dozen steps, but lies beside the second."""
+    state = [place for place in tensors if place.item.key in optimizer_state]
+    unproven = Counter(_kind(place) for place in tensors if not place.proven)
+    elements: Counter[str] = Counter()
+    for place in state:
+        elements[place.item.key] += prod(place.item.sizes)
     boxes = ((place.parent, place.item.offsets, place.item.sizes) for place in state)
     for moments in _grouped(state, boxes):
         if any(moment.proven for moment in moments):
             for moment in moments:
-                # A few values may all have one sign by chance.
-                is_plausible = moment.keeps_signs or prod(moment.item.sizes) < _LEAST_SIGNS
-                is_square = moment.name.endswith("_sq")
-                if moment.name != "step" and (moment.keeps_signs if is_square else is_plausible):
+                # So few values could not show that they go with another second moment.
+                is_short = elements[moment.item.key] < _LEAST_MOMENT_ELEMENTS
+                may_be_swapped = is_short and not moment.resembles and unproven[_kind(moment)] > 1
+                if moment.name != "step" and not may_be_swapped and _has_plausible_signs(moment):
                     moment.prove()
+
+
+def _has_plausible_signs(moment: Place) -> bool:
+    # A few values of a first moment may all have one sign by chance.
+    may_lose_signs = not moment.name.endswith("_sq") and prod(moment.item.sizes) < _LEAST_SIGNS
+    return moment.keeps_signs or may_lose_signs
 
 
 def _prove_by_layer(tensors: Sequence[Place], optimizer_state: Container[str]) -> None:
