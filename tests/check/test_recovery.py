@@ -118,7 +118,7 @@ def test_first_moments_counters_and_settings_are_proven_by_their_neighbours(run)
 
 
 def test_seeded_runs_with_changed_state_dicts_give_no_wrong_value(tmp_path):
-    counts, wrong = changed_jobs.survey([2, 7, 1042, 1094], tmp_path, changes=5)
+    counts, wrong = changed_jobs.survey([2, 1042, 1094, 2001, 3034, 3041], tmp_path, changes=4)
     assert wrong == []
     assert counts["changed keys proven"] > 100
     assert counts["unchanged keys proven"] > 0.8 * counts["unchanged keys"]

@@ -21,8 +21,9 @@ Steps = tuple[float, float]
 """The step of `like`, and that of the recovered save."""
 
 _LAYER_MEMBERS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_SCHEDULER_COUNTERS = ("last_epoch", "_step_count")
 # All else in a parameter group or a scheduler stays the same during a run.
-_SCHEDULED = ("lr", "betas", "momentum", "last_epoch", "_step_count", "_last_lr")
+_SCHEDULED = ("lr", "betas", "momentum", "_last_lr", *_SCHEDULER_COUNTERS)
 _LEAST_FIXED_SETTINGS = 2
 _LEAST_MAJORITY = 8
 _LEAST_SIGNS = 8
@@ -148,7 +149,7 @@ def _prove_settings(objects: Sequence[Place]) -> None:
     twins: dict[Hashable, list[list[Place]]] = defaultdict(list)
     for settings in _grouped(objects, (place.parent for place in objects)):
         is_group = group_prefix(settings[0].item.key) is not None
-        is_scheduler = {"last_epoch", "_step_count"} <= {place.name for place in settings}
+        is_scheduler = set(_SCHEDULER_COUNTERS) <= {place.name for place in settings}
         if is_group or is_scheduler:
             fixed = [(p.name, p.old_contents) for p in settings if p.name not in _SCHEDULED]
             twins[tuple(fixed)].append(settings)
@@ -159,10 +160,23 @@ def _prove_settings(objects: Sequence[Place]) -> None:
             for place in settings:
                 contents[place.name].add(place.contents)
         for settings in filter(_has_its_fixed_settings, alike):
+            is_on_schedule = _is_on_schedule(settings)
             for place in settings:
                 is_fixed = place.name not in _SCHEDULED
-                if is_fixed or (len(contents[place.name]) == 1 and place.form == place.old_form):
+                if is_fixed or (is_on_schedule and len(contents[place.name]) == 1):
                     place.prove()
+
+
+def _is_on_schedule(settings: Sequence[Place]) -> bool:
+    """None is lost or of another type, and a scheduler's two counters have advanced alike."""
+    advances = set()
+    for place in settings:
+        if not place.is_found or place.form != place.old_form:
+            return False
+        is_counter = place.name in _SCHEDULER_COUNTERS
+        if is_counter and place.number is not None and place.old_number is not None:
+            advances.add(place.number - place.old_number)
+    return len(advances) <= 1
 
 
 def _has_its_fixed_settings(settings: Sequence[Place]) -> bool:
