@@ -6,7 +6,7 @@ Each `Checkpoint` has one `Reader`, and hands it to whichever feature is called.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from dcp_inspect.errors import DamageError, SliceError, UsageError
@@ -15,7 +15,7 @@ from dcp_inspect.formats.names import is_data, is_metadata
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.geometry.selection import Selection, parse_index
 from dcp_inspect.storage.snapshot import Snapshot, require_unchanged
-from dcp_inspect.storage.store import Store
+from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.objects import ObjectCopy, StoredObject, decode_side_file, whole_bytes
 from dcp_inspect.values.reading import Reading, StoredItem, VerifiedItems
@@ -100,12 +100,22 @@ class Reader:
 
     @cached_property
     def _seal(self) -> SealBinding | None:
-        return SealBinding.of(self.store, self.index)
+        if not self._listed_after_sealing:
+            return SealBinding.of(self.store, self.index)
+        listing = {**self._listed_after_sealing, **self.index.listing}
+        return SealBinding.of(self.store, replace(self.index, listing=listing))
+
+    @cached_property
+    def _listed_after_sealing(self) -> dict[str, FileInfo]:
+        """It has the seal that this handle wrote, which the listing from `open` lacks."""
+        return {}
 
     def forget_seal(self) -> None:
-        """After the seal was replaced."""
-        vars(self).pop("_seal", None)
-        vars(self).pop("_lost_files", None)
+        """Call it after writing a seal, so that the next read is held against that one."""
+        listing = self.store.list()
+        self._listed_after_sealing.update(listing.files if listing else {})
+        for outdated in ("_seal", "_lost_files"):
+            vars(self).pop(outdated, None)
 
     @cached_property
     def _lost_files(self) -> Mapping[str, DamageError]:

@@ -241,6 +241,15 @@ def test_a_slice_of_a_cut_item_names_the_cause(tmp_path):
     assert cut.get_slice("w", verify=False)[0].sum() == 1000
 
 
+def test_a_handle_is_bound_by_the_seal_that_it_makes(tmp_path):
+    ckpt = di.open(corpus.copy("safetensors_format", tmp_path))
+    ckpt.read("rows")
+    ckpt.seal()
+    flipped = testing.flip_bit(ckpt, tmp_path / "flipped", "rows")
+    shutil.copytree(flipped, ckpt.path, dirs_exist_ok=True)  # with the same times
+    assert code_of(lambda: ckpt.read("rows")) == "seal-mismatch"
+
+
 def test_a_lost_last_shard_file_does_not_shrink_a_tensor(tmp_path):
     path = sealed(corpus.copy("hf_sharded", tmp_path))
     last = di.open(path).shards.query("key == 'rows' and numel > 0").sort_values("file").iloc[-1]
