@@ -200,6 +200,11 @@ class Inventory:
         return "data" if in_this_save and not self.index.listing[name].size else "unreferenced"
 
 
+def imbalance(nbytes: Ints) -> float:
+    """The largest of these over their mean. It is 1 if all are equal, also if all are 0."""
+    return float(nbytes.max() / nbytes.mean()) if nbytes.any() else 1.0
+
+
 def _sums(group: Ints, values: Ints | int, count: int) -> Ints:
     """Sum by group. Rows of the group -1 are left out."""
     totals = np.zeros(count + 1, np.int64)

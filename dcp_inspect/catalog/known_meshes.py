@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
@@ -122,6 +123,25 @@ def whole_recorded_job(candidates: Iterable[Candidate], world_size: int) -> JobM
     whole = [JobMesh.of(m, named_stage_axes(m)) for m in firsts if m.size >= world_size]
     stitched = (_stitched(family, world_size) for family in families.values())
     return max(whole or filter(None, stitched), key=lambda job: len(job.shape), default=None)
+
+
+def job_with_stages(mesh: Mesh, recorded: Iterable[Candidate]) -> JobMesh:
+    """A mesh that is known to be the job's, with the dimensions along which its stages lie.
+
+    They are those that are named so, and those in which most recorded tensors keep to one slice.
+    """
+    job = JobMesh.of(mesh)
+    tensor_counts = Counter(candidate.job for candidate in recorded)
+    stage_axes = set(named_stage_axes(mesh))
+    for axis, size in enumerate(mesh.shape):
+        in_one_slice = 0
+        for held_on, count in tensor_counts.items():
+            coordinates = job.coordinate(job.positions(held_on.mesh.ranks.ravel()), (axis,))
+            if size > 1 and coordinates.min() == coordinates.max():
+                in_one_slice += count
+        if 2 * in_one_slice > tensor_counts.total():
+            stage_axes.add(axis)
+    return JobMesh.of(mesh, tuple(sorted(stage_axes)))
 
 
 def _stitched(family: list[list[Mesh]], world_size: int) -> JobMesh | None:

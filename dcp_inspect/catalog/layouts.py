@@ -13,7 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from dcp_inspect.catalog.known_meshes import confirmed_records, declared_job, whole_recorded_job
+from dcp_inspect.catalog.known_meshes import (
+    confirmed_records,
+    declared_job,
+    job_with_stages,
+    whole_recorded_job,
+)
 from dcp_inspect.catalog.layout import (
     Evidence,
     TensorLayout,
@@ -69,6 +74,8 @@ class Layouts(Mapping[str, TensorLayout]):
     ) -> None:
         """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
         self._index, self._seen = index, _observations(index)
+        known_mesh = index.attributes.get("job_mesh")  # only a simulated job states its own
+        self._job_mesh = known_mesh if isinstance(known_mesh, Mesh) else None
         self._roles = roles = tensor_roles(index) if roles is None else roles
         world, by_megatron = _world_size(index, self._seen.values()), bool(megatron_trace(index))
         stages = find_stages(self._seen, roles, world, by_megatron)
@@ -164,6 +171,8 @@ class Layouts(Mapping[str, TensorLayout]):
 
     @cached_property
     def _recorded_job(self) -> JobMesh | None:
+        if self._job_mesh is not None:
+            return job_with_stages(self._job_mesh, self._recorded.values())
         return whole_recorded_job(self._recorded.values(), self._search.world_size)
 
     @cached_property
@@ -242,6 +251,8 @@ class Layouts(Mapping[str, TensorLayout]):
     @property
     def _is_stitched(self) -> bool:
         """Whether the job's first dimension is our own, added to line up the known sub-meshes."""
+        if self._job_mesh is not None:
+            return False
         if job := self._recorded_job:
             return all(prod(one.pair[0]) < job.mesh.size for one in self._recorded.values())
         return self._declared is not None and self._declared.stacked

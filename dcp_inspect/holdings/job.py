@@ -18,7 +18,7 @@ from dcp_inspect.formats.recorded import RecordedLayout
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.strided import misplaced
-from dcp_inspect.holdings.record import Holding
+from dcp_inspect.holdings.record import DefectCode, Holding
 
 _T = TypeVar("_T")
 
@@ -72,7 +72,7 @@ class Spread:
         order = np.argsort(holders, kind="stable")
         return holders[order], Boxes(offsets[order], sizes[order])
 
-    def ranks_with(self, code: Any) -> Ints:
+    def ranks_with(self, code: DefectCode) -> Ints:
         """The ranks whose holding has this defect."""
         found = [share.ranks for share in self.shares if share.example.defect(code)]
         return np.sort(np.concatenate([np.empty(0, np.int64), *found]))
@@ -105,6 +105,8 @@ class JobHoldings:
     """The others were derived."""
     groups: Sequence[Ints]
     """The ranks in each differ only in their offsets, and in the numbers in their keys."""
+    not_run: str | None
+    """For the "not checked" of any verdict on this job. None if all ranks were run."""
 
     @property
     def world_size(self) -> int:
@@ -117,5 +119,5 @@ class SimulatedRanks:
     _holdings: JobHoldings
 
     def _on_ranks(self, ranks: Sequence[int], look: Callable[[Any], _T]) -> dict[int, _T]:
-        """Build these ranks' state dicts again, and give `look(state)` of each."""
+        """Build these ranks again, and give what `look` makes of each `SimulatedRank`."""
         raise NotImplementedError

@@ -214,3 +214,51 @@ def unsafe_globals(pickled: IO[bytes]) -> list[str]:
     private: Any = weights_only
     allowed = {*private._get_allowed_globals(), *private._get_user_allowed_globals()}
     return sorted(private.get_globals_in_pkl(pickled) - allowed)
+
+
+def join_fake_group(rank: int, world_size: int) -> None:
+    """Become one rank of a process group whose collectives do nothing."""
+    import_module("torch.testing._internal.distributed.fake_pg")  # it registers the backend
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+_BOOKKEEPING = (
+    "set_",
+    "resize_",
+    "_has_compatible_shallow_copy_type",
+    "wait_tensor",
+    "_unsafe_view",
+)
+
+
+def is_view_or_bookkeeping(operator: Any) -> bool:
+    """Whether a dispatched operator neither reads nor writes any tensor's elements."""
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return True
+    return operator.namespace == "profiler" or operator._opname in _BOOKKEEPING
+
+
+def result_count(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
+def out_arguments(operator: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that were passed as `out=`."""
+    names = [declared.name for declared in operator._schema.arguments if declared.is_out]
+    return [kwargs[name] for name in names if isinstance(kwargs.get(name), torch.Tensor)]
+
+
+def skip_value_checks() -> None:
+    """For the rest of this process, skip two steps that look at values but change no layout.
+
+    `trunc_normal_` draws again until all values are in range, and DistributedDataParallel
+    compares its parameters' shapes with those of the other ranks.
+    """
+    init: Any = torch.nn.init
+    init._no_grad_trunc_normal_ = lambda tensor, *_, **__: tensor
+    distributed: Any = dist
+    distributed._verify_params_across_processes = lambda *_: None

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_inspect.errors import UsageError
-from dcp_inspect.holdings.torch_private import functional_gathers_replaced
+from dcp_inspect.holdings.torch_private import functional_gathers_replaced, join_fake_group
 from dcp_inspect.live.launcher.protocol import Device, Devices, LaunchOrder
 
 _TORCH_TIMEOUT_SECONDS = 1800
@@ -37,6 +37,10 @@ def backend_config(devices: Devices) -> str:
 def join_group(order: LaunchOrder, rank: int) -> Devices:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if order.fake_ranks is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        join_fake_group(rank, order.world_size)
+        return Devices("cpu", "fake")
     gpus = 0 if order.device == "cpu" else torch.cuda.device_count()
     nccl = dist.is_nccl_available()
     devices = choose(order.device, order.world_size, order.gpus_needed, gpus, nccl)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from dcp_inspect.errors import LaunchError
 from dcp_inspect.live.launcher import client, pickling
@@ -70,7 +70,6 @@ def launch(
         raise error.with_traceback(None)  # noqa: B904  # our frames would only bury the rank's
 
 
-@reason_first()
 def run_ranks(
     fn: Callable[..., _T],
     world_size: int,
@@ -80,23 +79,49 @@ def run_ranks(
     gpus_needed: int,
 ) -> RankValues[_T]:
     _require_sensible(fn, world_size, args, timeout, device)
+    return _run(fn, operator.index(world_size), args, timeout, device, gpus_needed, None)
+
+
+def run_fake_ranks(
+    fn: Callable[..., _T],
+    world_size: int,
+    ranks: Sequence[int],
+    args: Sequence[Any],
+    timeout: float | None,
+) -> RankValues[_T]:
+    """Start only these ranks of a world of any size, each in a fake process group."""
+    _require_sensible(fn, len(ranks), args, timeout, "cpu")
+    return _run(fn, world_size, args, timeout, "cpu", 0, tuple(ranks))
+
+
+@reason_first()
+def _run(
+    fn: Callable[..., _T],
+    world_size: int,
+    args: Sequence[Any],
+    timeout: float | None,
+    device: Device,
+    gpus_needed: int,
+    fake_ranks: tuple[int, ...] | None,
+) -> RankValues[_T]:
     with tempfile.TemporaryDirectory(prefix="dcp-launch-", ignore_cleanup_errors=True) as folder:
-        size = operator.index(world_size)
         order = LaunchOrder(
             Path(folder),
-            size,
+            world_size,
             device,
             gpus_needed,
             None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout),
-            _environment(size),
+            _environment(world_size),
             os.getcwd(),
             client.search_path(),
             sys.argv,
+            fake_ranks,
         )
-        definitions = _write_call(order, fn, tuple(args))
+        with order.call_file.open("wb") as file:
+            definitions = write_call(file, fn, tuple(args))
         with _supervised(order) as monitor:
             devices = monitor.finish()
-            values = [_read_result(order, rank, definitions) for rank in range(size)]
+            values = [_read_result(order, rank, definitions) for rank in order.ranks]
     return RankValues(values, *devices)
 
 
@@ -127,18 +152,17 @@ def _environment(world_size: int) -> dict[str, str]:
     return environment | {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
 
 
-def _write_call(
-    order: LaunchOrder, fn: Callable[..., Any], args: tuple[Any, ...]
+def write_call(
+    file: IO[bytes], fn: Callable[..., Any], args: tuple[Any, ...]
 ) -> pickling.Definitions:
-    with order.call_file.open("wb") as file:
-        try:
-            return pickling.write_call(file, fn, args)
-        except Exception as error:
-            raise LaunchError(
-                f"The function cannot be sent to the ranks, because "
-                f"{pickling.unpicklable_part(fn, args)} cannot be pickled "
-                f"({describe_error(error)}). Create that object inside the function."
-            ) from error
+    try:
+        return pickling.write_call(file, fn, args)
+    except Exception as error:
+        raise LaunchError(
+            f"The function cannot be sent to the ranks, because "
+            f"{pickling.unpicklable_part(fn, args)} cannot be pickled "
+            f"({describe_error(error)}). Create that object inside the function."
+        ) from error
 
 
 def _read_result(order: LaunchOrder, rank: int, definitions: pickling.Definitions) -> Any:

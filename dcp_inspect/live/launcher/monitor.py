@@ -46,14 +46,14 @@ class LaunchMonitor:
 
     def finish(self) -> Devices:
         """Wait until every rank has returned and ended, or raise."""
-        size, timeout = self._order.world_size, self._order.timeout
+        size, timeout = len(self._order.ranks), self._order.timeout
         # The user's clock starts with the function, so that a slow machine does not eat it up.
         self._require(lambda: len(self._ready) == size, _START_SECONDS, "did not start within")
         self._require(lambda: len(self._returned) == size, timeout, "timed out after")
         self._line.send(protocol.RELEASE)
         # A rank waits for its threads, such as an async_save that nobody awaited.
         self._require(lambda: len(self._exited) == size, timeout, "timed out after")
-        return self._ready[0]
+        return self._ready[min(self._ready)]
 
     def _require(self, done: Callable[[], bool], seconds: float | None, otherwise: str) -> None:
         self._follow(lambda: done() or bool(self._failures), seconds)
@@ -115,7 +115,7 @@ class LaunchMonitor:
         return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}".rstrip(), rank)
 
     def _all_settled(self) -> bool:
-        return len(self._returned | self._failures.keys()) == self._order.world_size
+        return len(self._returned | self._failures.keys()) == len(self._order.ranks)
 
     def _obituary(self, rank: int, code: int) -> str:
         if code >= 0:
@@ -130,7 +130,7 @@ class LaunchMonitor:
     def whereabouts(self) -> str:
         running = self._pids.keys() - self._returned - self._failures.keys()
         self._dump_stacks(running)
-        return stacks.grouped({rank: self._where(rank) for rank in range(self._order.world_size)})
+        return stacks.grouped({rank: self._where(rank) for rank in self._order.ranks})
 
     def _dump_stacks(self, ranks: set[int]) -> None:
         for rank in ranks:
@@ -147,7 +147,7 @@ class LaunchMonitor:
 
     def _where(self, rank: int) -> stacks.UserLine | str:
         if rank in self._returned:
-            lingers = len(self._returned) == self._order.world_size and rank not in self._exited
+            lingers = len(self._returned) == len(self._order.ranks) and rank not in self._exited
             return "returned, but left a thread or process running" if lingers else "returned"
         failure = self._failures.get(rank)
         if isinstance(failure, Raised):

@@ -1,6 +1,7 @@
 """What the caller, the supervisor and the ranks tell each other."""
 
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -39,6 +40,12 @@ class LaunchOrder:
     cwd: str
     sys_path: list[str]
     argv: list[str]
+    fake_ranks: tuple[int, ...] | None = None
+    """If given, only these ranks are started, each alone in a fake process group."""
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        return range(self.world_size) if self.fake_ranks is None else self.fake_ranks
 
     @property
     def call_file(self) -> Path:
@@ -55,7 +62,7 @@ class Devices(NamedTuple):
     """What a rank runs on. It sends this once it is ready to call the function."""
 
     device: Literal["cpu", "cuda"]
-    backend: Literal["gloo", "nccl"]
+    backend: Literal["gloo", "nccl", "fake"]
 
 
 class Started(NamedTuple):

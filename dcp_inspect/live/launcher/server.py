@@ -31,6 +31,7 @@ _PRELOAD = (
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
+    "dcp_inspect.live.simulation.rank",
     "dcp_inspect.live.trips.phases",
 )
 
@@ -130,7 +131,7 @@ def _supervise(line: int, control: socket.socket, server_pid: int) -> None:
     ranks: list[_RankProcess] = []
     try:
         with suppress(EOFError, ConnectionError):
-            for number in range(order.world_size):
+            for number in order.ranks:
                 ranks.append(_RankProcess(order, number, caller))
                 caller.send((number, Started(ranks[-1].pid)))
             while os.getppid() == server_pid:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from itertools import combinations
 from typing import TypeVar
 
@@ -201,7 +201,7 @@ def _tiling_faults(key: str, shape: tuple[int, ...], boxes: Boxes) -> Iterator[F
         yield CODES.finding("shards-overlap", message, fix, key)
 
 
-def uneven_keys(table: Mapping[str, Mapping[int, Holding]], world: int) -> Iterator[Finding]:
+def uneven_keys(table: Mapping[str, Sized], world: int) -> Iterator[Finding]:
     if partial := [key for key, held in table.items() if len(held) < world]:
         message = (
             f"{counted(len(partial), 'key is', 'keys are')} on some ranks only: {some(partial, 3)}."

@@ -25,6 +25,7 @@ from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.holdings.leaves import leaves, rebuilt
 from dcp_inspect.holdings.untouched import without_routine_notices
 from dcp_inspect.holdings.walk import holding_of
+from dcp_inspect.live.built import as_state_dict
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.launcher.causes import causes_kept, hidden_cause
 from dcp_inspect.live.launcher.devices import gathers_that_work
@@ -114,7 +115,7 @@ class _RankPhase:
             self.built = side.build(mesh)
         else:
             self.built = side.build(mesh, torch_placements(side.placements))
-        self.state = _as_state_dict(self.built)
+        self.state = as_state_dict(self.built)
 
     def run(self) -> RankResult:
         (self._save if self.phase.name == "save" else self._load)()
@@ -225,23 +226,6 @@ def _number(loss: Any) -> float | None:
     if isinstance(loss, torch.Tensor):
         loss = loss.detach()
     return None if loss is None else float(loss)
-
-
-def _as_state_dict(built: Any) -> Any:
-    """A module, or a tuple such as (model, optimizer), gets the usual keys."""
-    if isinstance(built, Mapping):
-        return built
-    parts = built if isinstance(built, tuple | list) else [built]
-    usual = {torch.nn.Module: "model", torch.optim.Optimizer: "optimizer"}
-    state = {}
-    for position, part in enumerate(parts):
-        if not isinstance(part, Stateful):
-            raise UsageError(
-                f"build must return a dict, as in {{'model': model}}, not a {type(part).__name__}."
-            )
-        name = next((usual[kind] for kind in usual if isinstance(part, kind)), "state")
-        state[f"{name}{position}" if name in state else name] = part
-    return state
 
 
 def _resolved(state: Mapping[Any, Any]) -> dict[Any, Any]:
