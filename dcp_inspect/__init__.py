@@ -37,6 +37,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.training.recording import RecordingPlanner
+    from dcp_inspect.training.writer import SealingWriter
     from dcp_inspect.values.reader import StoredTensor
     from dcp_inspect.viewer.explorer import Viewer
 
@@ -65,6 +66,7 @@ __all__ = [
     "ResumeReport",
     "RoundTripReport",
     "Scan",
+    "SealingWriter",
     "StorageError",
     "StoredTensor",
     "Summary",
@@ -106,6 +108,7 @@ _HOMES = {
     "preflight.report": ("PreflightReport",),
     "runs.history": ("History",),
     "runs.scan": ("Scan",),
+    "training.writer": ("SealingWriter",),
     "values.reader": ("StoredTensor",),
     "viewer.explorer": ("Viewer",),
 }

@@ -11,7 +11,7 @@ import pytest
 
 import dcp_inspect as di
 
-CONSTRUCTED_BY_USERS = (di.RenamingPlanner,)
+CONSTRUCTED_BY_USERS = (di.RenamingPlanner, di.SealingWriter)
 
 
 def ours(owner):

@@ -12,15 +12,17 @@ from dcp_inspect.check.codes import CODES
 from dcp_inspect.check.diagnosis import NAMED_CASUALTIES, Diagnosis
 from dcp_inspect.check.examination import Casualty, Fault
 from dcp_inspect.check.run import examine, examine_to_seal
+from dcp_inspect.check.values import with_values_judged
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Aspect, Outcome
-from dcp_inspect.formats.seal_file import NAME, require_writable, write_seal
+from dcp_inspect.formats.seal_file import NAME
 from dcp_inspect.hints import DataFrame
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, region
+from dcp_inspect.writing.seals import require_writable, write_seal
 
 _CASUALTIES = {
     "key": TEXT,
@@ -79,8 +81,9 @@ def casualty_table(
 
 
 def check(reader: Reader, deep: bool, executor: Executor | None) -> CheckReport:
-    diagnosis = examine(reader, deep, executor)
-    return CheckReport(diagnosis.outcome, diagnosis)
+    diagnosis = examine(reader, deep, executor, measure=deep)
+    outcome = with_values_judged(diagnosis, executor) if deep else diagnosis.outcome
+    return CheckReport(outcome, diagnosis)
 
 
 def unopened(error: DamageError, label: str) -> CheckReport:

@@ -22,7 +22,8 @@ from dcp_inspect.check.listing.current import begin
 from dcp_inspect.check.listing.metadata_files import check_metadata_files
 from dcp_inspect.check.listing.weights import check_weights
 from dcp_inspect.check.recovery.rebuild import report_recovery
-from dcp_inspect.check.seals.comparing import check_seal, take_seal
+from dcp_inspect.check.seals.comparing import check_seal
+from dcp_inspect.check.seals.taking import take_seal
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.soundness.measures import ShardMeasures

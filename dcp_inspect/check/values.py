@@ -8,6 +8,7 @@ from dataclasses import replace
 from dcp_inspect.check.diagnosis import Diagnosis
 from dcp_inspect.compare import measuring
 from dcp_inspect.compare.plain_numbers import plain_numbers
+from dcp_inspect.compare.recorded import recorded_shards
 from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.soundness.judge import judge_checkpoint
 from dcp_inspect.soundness.measures import Measures
@@ -20,6 +21,8 @@ def measures_after(diagnosis: Diagnosis, executor: Executor | None) -> Measures:
     index, lost = reader.index, diagnosis.lost_keys()
     shards = measuring.of_rows(index, diagnosis.measured_rows)
     shards = {key: own for key, own in shards.items() if key not in lost}
+    if not diagnosis.measured_rows:  # a quick check
+        shards = {key: own for key, own in recorded_shards(reader).items() if key not in lost}
     rest = [key for key in index.tensors if key not in shards and key not in lost]
     shards |= measuring.measure_tensors(reader, rest, executor)
     return with_numbers(reader, measuring.with_shards(measuring.declared(index), shards), executor)

@@ -8,7 +8,7 @@ from pathlib import Path
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.selection.misfits import misfits
-from dcp_inspect.export.writers.copying import Output
+from dcp_inspect.export.writers.output import Output
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.scales import scales
 from dcp_inspect.wording import counted, quoted, some

@@ -76,6 +76,7 @@ class ExportOptions:
     allow_code: bool = False
     sync: bool = True
     executor: Executor | None = None
+    storage_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:

@@ -14,12 +14,13 @@ from dcp_inspect.display.report import Report, abridged_page
 from dcp_inspect.export.findings import content_findings, destination_findings
 from dcp_inspect.export.lightning import META_FILE
 from dcp_inspect.export.selection.contents import ExportContents, damage_code
-from dcp_inspect.export.writers.copying import Output
+from dcp_inspect.export.writers.output import Output
 from dcp_inspect.findings import Aspect, Outcome
-from dcp_inspect.formats import seal_file as seal
+from dcp_inspect.formats.seal_file import is_seal
 from dcp_inspect.hints import DataFrame
 from dcp_inspect.keys.roles import share_by_role
 from dcp_inspect.wording import byte_size, counted, quoted
+from dcp_inspect.writing.destination import Destination
 
 _KEYS = {"key": TEXT, "new_key": TEXT, "shape": "object", "dtype": TEXT}
 _LEFT_OUT = dict.fromkeys(("key", "kind", "code", "reason"), TEXT)
@@ -40,14 +41,12 @@ class ExportReport(Report):
         self,
         contents: ExportContents,
         output: Output,
-        path: Path,
-        label: str,
+        destination: Destination,
+        file_sizes: dict[str, int],
         leftovers: Sequence[Path],
     ) -> None:
-        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-        folder = path if path.is_dir() else path.parent
-        self._path = path
-        self._files = {str(file.relative_to(folder)): file.stat().st_size for file in files}
+        label = destination.label
+        self._path, self._files = destination.path, file_sizes
         self._keys = _key_rows(contents)
         side_files = _side_files_left_out(contents)
         self._left_out = list(_left_out(contents, side_files))
@@ -60,13 +59,13 @@ class ExportReport(Report):
         format = contents.options.output_format
         findings = (
             *content_findings(contents, output, side_files),
-            *destination_findings(format, path, label, leftovers),
+            *destination_findings(format, Path(destination.name), label, leftovers),
         )
         written = counted(len(contents.tensors()), "tensor")
         objects = contents.objects()
         if objects:
             written += f" and {counted(len(objects), 'object')}"
-        size = f"{byte_size(sum(self._files.values()))} in {counted(len(files), 'file')}"
+        size = f"{byte_size(sum(self._files.values()))} in {counted(len(file_sizes), 'file')}"
         outcome = Outcome(
             f"exported {written} to {quoted(label)}",
             findings,
@@ -77,8 +76,8 @@ class ExportReport(Report):
         super().__init__(outcome)
 
     @property
-    def path(self) -> Path:
-        """The new file or folder, as an absolute path."""
+    def path(self) -> Path | str:
+        """The new file or folder, as an absolute `Path`. For a URL, it is that text."""
         return self._path
 
     @property
@@ -135,7 +134,7 @@ def _side_files_left_out(contents: ExportContents) -> list[str]:
     if contents.base:
         return []  # only the model was asked for
     # A seal is of the source's bytes, and so of no use beside the copy.
-    accounted_for = {seal.NAME, *contents.blind_spots}
+    accounted_for = {*filter(is_seal, contents.reader.side_files()), *contents.blind_spots}
     if contents.lightning:
         accounted_for.add(META_FILE)
     return [name for name in contents.reader.side_files() if name not in accounted_for]

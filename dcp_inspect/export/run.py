@@ -12,10 +12,10 @@ from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.export.report import ExportReport
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.writers import dcp_folder, safetensors_files, torch_file
-from dcp_inspect.export.writers.copying import LayoutOutdated, Output
+from dcp_inspect.export.writers.output import LayoutOutdated, Output
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import some
-from dcp_inspect.writing import destination
+from dcp_inspect.writing.destination import destination_at, files_below, require_space
 
 # Each fills the output's folder, and returns what to publish: that folder, or one file in it.
 _WRITERS = {
@@ -31,19 +31,21 @@ class CastOverflowWarning(RuntimeWarning):
 
 def export(reader: Reader, options: ExportOptions) -> ExportReport:
     executor = options.executor
-    path, label = destination.resolve_destination(options.dest, reader.stores())
+    destination = destination_at(options.dest, list(reader.stores()), options.storage_options)
     contents = ExportContents(reader, options, executor)
-    leftovers = destination.leftovers(path)
-    with destination.work_folder(path, label) as work:
-        destination.require_space(work, sum(tensor.nbytes for tensor in contents.tensors()))
-        output, finished = _write_what_reads(contents, work / "export", path.name, executor)
-        destination.publish(finished, path, label, options.sync)
+    leftovers = destination.leftovers()
+    with destination.work_folder() as work:
+        require_space(work, sum(tensor.nbytes for tensor in contents.tensors()))
+        output, finished = _write_what_reads(contents, work / "export", destination.name, executor)
+        files = files_below(finished) if finished.is_dir() else {destination.name: finished}
+        sizes = {name: file.stat().st_size for name, file in files.items()}
+        destination.publish(finished, options.sync)
     # A script may never look at the report, and these values are wrong.
     overflowed = [key for key, count in output.overflows.items() if count]
     if overflowed:
         message = f"The cast to {options.cast_dtype} overflowed in {some(overflowed)}."
         warnings.warn(f"{message} See the report.", CastOverflowWarning, stacklevel=4)
-    return ExportReport(contents, output, path, label, leftovers)
+    return ExportReport(contents, output, destination, sizes, leftovers)
 
 
 def _write_what_reads(

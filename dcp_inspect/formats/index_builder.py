@@ -23,6 +23,7 @@ Kind = tuple[tuple[int, ...], str] | None
 """A tensor's shape and dtype, or None for an object."""
 
 _COLUMNS = 7
+_PATH_PARTS = frozenset({str, int})
 # An idle rank closes its file when the save starts, so it may be older by the length of a save.
 _LONGEST_SAVE_SECONDS = 1800
 
@@ -81,6 +82,16 @@ def shape_of(values: Any) -> tuple[int, ...]:
     if prod(filter(None, shape)) > limits.NUMEL:
         raise UnsupportedError(f"the size {shape} is past the limit of {limits.NUMEL:,} elements")
     return shape
+
+
+def is_key_path(path: Any) -> bool:
+    """Whether this can be a flat key's nested path. A planner may store anything in its place."""
+    return (
+        type(path) in (tuple, list)
+        and 0 < len(path) <= limits.NESTING
+        and type(path[0]) is str
+        and _PATH_PARTS.issuperset(map(type, path))
+    )
 
 
 class IndexBuilder:

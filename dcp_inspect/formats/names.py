@@ -1,6 +1,7 @@
 """What a file's name says: its kind, the rank that wrote it, and whether it is safe to open."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 from dcp_inspect import limits
@@ -9,6 +10,7 @@ METADATA = ".metadata"
 SAFETENSORS_INDEX = ".safetensors.index.json"
 
 _RANK_METADATA = re.compile(r"__[0-9]{1,9}\.metadata")
+_DCP_DATA = re.compile(r"__[0-9]{1,9}_([0-9]{1,9})\.distcp")
 _DCP_RANK = re.compile(r"__([0-9]{1,9})(?:_[^/]*|\.metadata)")
 # Megatron puts the name of a part first, when it saves that part into files of its own.
 _PREFIXED_RANK = re.compile(r"[^.].*__([0-9]{1,9})_[0-9]+\.distcp")
@@ -16,6 +18,21 @@ _ARCHIVE_RANK = re.compile(
     r"(?:.+_world_size_[0-9]+|(?:bf16_)?zero_pp)_rank_([0-9]{1,9})(?:_mp_rank_\w+)?\.pt"
 )
 _HF_SHARD = re.compile(r"shard-([0-9]{1,9})-(.*\.safetensors)")
+
+
+def data_file(rank: int, number: int) -> str:
+    """As torch names them. It numbers a rank's files, and `SealingWriter` a folder's saves."""
+    return f"__{rank}_{number}.distcp"
+
+
+def data_file_numbers(files: Iterable[str]) -> dict[str, int]:
+    """Those of the files that are named as by `data_file`, with their numbers."""
+    matches = map(_DCP_DATA.fullmatch, files)
+    return {match[0]: int(match[1]) for match in matches if match}
+
+
+def rank_metadata(rank: int) -> str:
+    return f"__{rank}.metadata"
 
 
 def is_rank_metadata(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Recognise what stands where a checkpoint's file should be."""
 
 from dcp_inspect.errors import DamageError
+from dcp_inspect.formats.torchzip.zip_records import LOCAL_HEADER_MARK
 
 ZSTD, ZSTD_START = "stream.zstd/1", b"\x28\xb5\x2f\xfd"
 POINTER_BYTES = 1024
@@ -24,10 +25,12 @@ def is_legacy_torch_save(head: bytes) -> bool:
 
 
 def is_torch_save(head: bytes) -> bool:
-    return (head.startswith(b"PK\x03\x04") and b"data.pkl" in head) or is_legacy_torch_save(head)
+    return (head.startswith(LOCAL_HEADER_MARK) and b"data.pkl" in head) or is_legacy_torch_save(
+        head
+    )
 
 
 def is_packed(head: bytes) -> bool:
     """A zip, gzip, zstd, xz or tar archive."""
-    magics = (b"PK\x03\x04", b"\x1f\x8b", ZSTD_START, b"\xfd7zXZ")
+    magics = (LOCAL_HEADER_MARK, b"\x1f\x8b", ZSTD_START, b"\xfd7zXZ")
     return head.startswith(magics) or head[257:262] == b"ustar"

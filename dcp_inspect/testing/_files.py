@@ -14,7 +14,7 @@ from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import NotFoundError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index, Item
-from dcp_inspect.formats.seal_file import NAME as SEAL
+from dcp_inspect.formats.seal_file import is_seal
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import stays_inside
 from dcp_inspect.wording import counted, quoted, some
@@ -169,7 +169,7 @@ def overwrite(
             reached = killed_after is None or (
                 is_data and names.writing_rank(path.name) in killed_after
             )
-            if reached and path.name != SEAL:
+            if reached and not is_seal(path.name):
                 shutil.copyfile(path, folder / path.name)
                 _set_time(folder / path.name, later if is_data else later + 10**9)
     return folder

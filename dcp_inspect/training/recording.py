@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,9 +37,8 @@ class RecordingPlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
         # Also a cached, empty plan carries them: names can change while the chunks stay the same.
-        return replace(
-            plan, planner_data=_Carried(plan.planner_data, self._layouts(by_coordinator=False))
-        )
+        layouts = reported_layouts(self.state_dict, by_coordinator=False)
+        return replace(plan, planner_data=_Carried(plan.planner_data, layouts))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         texts, bare = [], []
@@ -48,21 +48,23 @@ class RecordingPlanner(DefaultSavePlanner):
                 plan = replace(plan, planner_data=plan.planner_data.planner_data)
             bare.append(plan)
         plans, metadata = super().create_global_plan(bare)
-        text = recorded.merge([self._layouts(by_coordinator=True), *texts])
+        text = recorded.merge([reported_layouts(self.state_dict, by_coordinator=True), *texts])
         setattr(metadata, recorded.ATTRIBUTE, text)
         if _WRITER_DROPS_ATTRIBUTES:
             metadata.planner_data = {**(metadata.planner_data or {}), recorded.ATTRIBUTE: (text,)}
         return plans, metadata
 
-    def _layouts(self, by_coordinator: bool) -> str:
-        layouts = {}
-        reports: dict[RecordedLayout, bool] = {}
-        for key, layout in layouts_of(self.state_dict).items():
-            if layout not in reports:
-                reports[layout] = _is_reported(layout, by_coordinator)
-            if reports[layout]:
-                layouts[key] = [layout]
-        return recorded.encode(layouts)
+
+def reported_layouts(flat_state: Mapping[str, Any], by_coordinator: bool) -> str:
+    """What this rank adds to a save's recorded layouts. `SealingWriter` asks for it too."""
+    layouts = {}
+    reports: dict[RecordedLayout, bool] = {}
+    for key, layout in layouts_of(flat_state).items():
+        if layout not in reports:
+            reports[layout] = _is_reported(layout, by_coordinator)
+        if reports[layout]:
+            layouts[key] = [layout]
+    return recorded.encode(layouts)
 
 
 def _is_reported(layout: RecordedLayout, by_coordinator: bool) -> bool:

@@ -34,6 +34,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
     row_major_strides,
     tensor_spec,
 )
+from dcp_inspect.formats.torchzip.zip_records import LOCAL_HEADER_MARK
 from dcp_inspect.geometry.selection import Selection, compact_parts, slices, span
 from dcp_inspect.storage.checksums import PartialCrc, crc32
 from dcp_inspect.storage.store import BLOCK_BYTES, BLOCKS_PER_SLAB
@@ -290,7 +291,7 @@ def _in_safetensors(stored: ItemBytes, headers: Headers) -> ItemBytes:
     item, store = stored.item, stored.store
     place = (str(item.file), item.file_offset)
     if place not in headers:
-        if store.read(*place, 8).startswith(b"PK\x03\x04\x00\x00\x08\x08"):
+        if store.read(*place, 8).startswith(LOCAL_HEADER_MARK + b"\x00\x00\x08\x08"):
             # An expanded tensor's archive, which happens to be just as long as its values.
             return ItemBytes(store, item._replace(transforms=()))
         headers[place] = read_header(store, *place)

@@ -17,12 +17,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, MissingFileError, UnsupportedError
-from dcp_inspect.formats import seal_file
 from dcp_inspect.formats.index import IN_SAFETENSORS, Embedded, Index, Item, Storage
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded
-from dcp_inspect.formats.seal_file import Seal, SealedFile
+from dcp_inspect.formats.seal_file import Seal, SealedFile, read_seal, save_id, seal_names
 from dcp_inspect.storage.checksums import (
     PartialCrc,
     Span,
@@ -32,8 +30,7 @@ from dcp_inspect.storage.checksums import (
     sample_crc,
 )
 from dcp_inspect.storage.snapshot import require_unchanged
-from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Range, Store
-from dcp_inspect.tasks import run_tasks
+from dcp_inspect.storage.store import BLOCK_BYTES, Range, Store
 from dcp_inspect.values.chunk import Chunk, Headers, open_chunk
 from dcp_inspect.values.template import edges, open_like_others
 from dcp_inspect.wording import quoted
@@ -86,13 +83,6 @@ def seal_mismatch(stored: ItemBytes, reason: str = _OTHER_BYTES) -> DamageError:
     return error
 
 
-def read_seal(store: Store, listed: FileInfo) -> Seal:
-    """The messages of its errors are clauses, which go on from the file's name."""
-    if listed.size > limits.METADATA_BYTES:
-        raise DamageError("is too large to be a seal", "seal-corrupt")
-    return seal_file.decode(store.read(seal_file.NAME, 0, listed.size))
-
-
 def is_left_over(store: Store, index: Index, seal: Seal, differing: Collection[str]) -> bool:
     """Whether the seal is of an earlier save into this folder, and so says nothing of this one.
 
@@ -106,15 +96,17 @@ def is_left_over(store: Store, index: Index, seal: Seal, differing: Collection[s
     return seal.save_id is None and _was_rewritten(store, index, seal)
 
 
-def save_id(index: Index) -> str | None:
-    found = index.attributes.get("save_id")
-    return found if isinstance(found, str) else None
+def _sealed_at(index: Index) -> float:
+    times = [index.listing[name].modified or 0 for name in seal_names(index, index.listing)]
+    return max(times, default=0)
 
 
 def _has_sealed_data(store: Store, index: Index, seal: Seal) -> bool:
     """The times count too, since a new save of the same state writes the same bytes."""
-    sealed_at = index.listing[seal_file.NAME].modified or 0
+    sealed_at = _sealed_at(index)
     data = {name: file for name, file in seal.files.items() if file.role == "data"}
+    if data.keys().isdisjoint(index.file_names):
+        return False  # a save under other file names has left them lying there
     for name, file in data.items():
         listed = index.listing.get(name)
         if listed is None or listed.size != file.size or (listed.modified or 0) > sealed_at:
@@ -133,7 +125,7 @@ def _was_rewritten(store: Store, index: Index, seal: Seal) -> bool:
         return False
     data_times = [listing[name].modified or 0 for name in data]
     metadata_time = max(listing[name].modified or 0 for name in index.metadata_files)
-    sealed_at = listing[seal_file.NAME].modified or 0
+    sealed_at = _sealed_at(index)
     if min(data_times) <= sealed_at or max(data_times) > metadata_time:
         return False
     sealed_samples = {file.sample for file in seal.files.values()}
@@ -144,7 +136,7 @@ def _samples(store: Store, index: Index, names: Iterable[str]) -> list[int]:
     def sample(name: str) -> int:
         return sample_crc(store, name, index.listing[name].size)
 
-    return list(run_tasks(sample, names, lambda _: 0))
+    return list(store.map(sample, names))
 
 
 class SealBinding:
@@ -172,9 +164,13 @@ class SealBinding:
             if is_used and (name in differing or name not in seal.files):
                 reason = f"{quoted(name)}, which says what is where, is not the one that was sealed"
                 binding._wrong_metadata = SealedParts(mismatch=reason)
-        if index.dialect.self_describing_files:
+        if index.dialect.files_describing_themselves(index):
             binding._compare_descriptions()
         return binding
+
+    def matching_seal(self) -> Seal | None:
+        """The seal, unless the metadata is not what was sealed."""
+        return None if self._wrong_metadata else self._seal
 
     def for_item(self, item: Item) -> SealedParts | None:
         """None if the seal has nothing to add to the item's own checksum."""
@@ -264,7 +260,7 @@ class SealBinding:
             except DamageError:
                 return False
 
-        verdicts = list(run_tasks(is_sealed, stretches, lambda _: 0))
+        verdicts = list(self._store.map(is_sealed, stretches))
         differing = {
             name for (name, _), sound in zip(stretches, verdicts, strict=True) if not sound
         }
@@ -274,19 +270,20 @@ class SealBinding:
 
 
 def _usable_seal(store: Store, index: Index) -> Seal | None:
-    listed = index.listing.get(seal_file.NAME)
-    if listed is None or index.dialect.shares_folder:
+    files = index.listing
+    found = seal_names(index, files)
+    if not found or index.dialect.shares_folder:
         return None
-    if store.changed({seal_file.NAME: listed}):  # it was replaced or removed after `open`
+    if store.changed({found[0]: files[found[0]]}):  # it was replaced or removed after `open`
         listing = store.list()
-        listed = listing.files.get(seal_file.NAME) if listing else None
+        files = listing.files if listing else {}
     try:
-        return read_seal(store, listed) if listed else None
+        return read_seal(store, index, files)
     except MissingFileError:
         return None
     except (DamageError, UnsupportedError) as error:
         warnings.warn(
-            f"The seal {store.quoted(seal_file.NAME)} {error}, so values are verified only by "
+            f"The seal {store.quoted(found[0])} {error}, so values are verified only by "
             "their own checksums. check() says what to do.",
             RuntimeWarning,
             stacklevel=1,

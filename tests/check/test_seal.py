@@ -130,7 +130,7 @@ def test_evidence_is_replaced_only_on_request(sealed, step20, new):
         (lambda text: text[:100], "seal-corrupt"),
         (lambda text: "[]", "seal-corrupt"),
         (lambda text: text.replace('"sample": ', '"sample": 1', 1), "seal-corrupt"),
-        (lambda text: json.dumps({"version": 2}), "seal-too-new"),
+        (lambda text: json.dumps({"version": 3}), "seal-too-new"),
     ],
 )
 def test_an_unusable_seal_is_not_blamed_on_the_data(sealed, new, change, code):

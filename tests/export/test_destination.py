@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import dcp_inspect as di
-from dcp_inspect.export.writers import copying
+from dcp_inspect.export.writers.files import OpenFiles
 from dcp_inspect.tasks import stop_if_abandoned
 from dcp_inspect.writing import destination
 from tests import corpus
@@ -98,7 +98,7 @@ def test_an_interrupt_stops_running_tasks_and_leaves_nothing(tmp_path, monkeypat
                     stop_if_abandoned()
                     time.sleep(0.01)
 
-    monkeypatch.setattr(copying._OpenFiles, "write", write)
+    monkeypatch.setattr(OpenFiles, "write", write)
     with pytest.raises(KeyboardInterrupt):
         export(ckpt, tmp_path, "file")
     assert len(writes) == 1 and os.listdir(tmp_path) == ["ckpt"]
@@ -153,9 +153,8 @@ def test_a_destination_inside_the_source_is_refused(source, dest, tmp_path, monk
 @pytest.mark.parametrize(
     ("dest", "words"),
     [
-        ("s3://key:secret@bucket/out", "is a URL"),
-        (Path("s3://bucket/out"), "is a URL"),
-        ("simplecache::gs://bucket/out", "is a URL"),
+        (Path("memory://key:secret@bucket/out"), "is a URL"),
+        (Path("simplecache::memory://bucket/out"), "is a URL"),
         ("", "path of a new file"),
         (None, "path of a new file"),
         ("file/out", "is not a folder"),

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import dcp_inspect as di
-from dcp_inspect.export.writers import copying
+from dcp_inspect.export.writers import bands
 from dcp_inspect.storage.checksums import joined_crc
 from dcp_inspect.storage.store import LocalStore
 from dcp_inspect.writing import archives, pickling
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 @pytest.fixture
 def tiny_slabs(monkeypatch):
-    monkeypatch.setattr(copying, "_SMALL_BAND_BYTES", 128)
+    monkeypatch.setattr(bands, "_SMALL_BAND_BYTES", 128)
     monkeypatch.setattr(LocalStore, "block_bytes", 56)
 
 

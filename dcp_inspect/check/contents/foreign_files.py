@@ -13,8 +13,9 @@ from dcp_inspect.check.contents.items import is_misplaced
 from dcp_inspect.check.contents.sums import sample_crcs
 from dcp_inspect.check.examination import Examination
 from dcp_inspect.formats.index import Item
+from dcp_inspect.formats.torchzip.zip_records import END_MARK, LOCAL_HEADER_MARK
 
-_SEAM = re.compile(b"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)
+_SEAM = re.compile(END_MARK + b".{18}" + LOCAL_HEADER_MARK, re.DOTALL)
 _EDGE_BYTES = 2**16
 _WITNESSES = 8
 

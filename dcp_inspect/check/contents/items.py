@@ -19,8 +19,9 @@ from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded, untransformed
 from dcp_inspect.formats.pickle.imports import NOTHING, Imports
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine, storage_of
 from dcp_inspect.formats.signatures import ZSTD_START
-from dcp_inspect.formats.torchzip.archive import END, Archive, promised_crc
+from dcp_inspect.formats.torchzip.archive import Archive, promised_crc
 from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
+from dcp_inspect.formats.torchzip.zip_records import END
 from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.checksums import PIECE_BYTES, SUMMED_BYTES, crc32, joined_crc
 from dcp_inspect.storage.store import BLOCK_BYTES, Store

@@ -13,12 +13,14 @@ from dcp_inspect import limits
 from dcp_inspect.check.contents.deep import inspected
 from dcp_inspect.check.contents.items import Flawed, Sound
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, lfs_pointer
+from dcp_inspect.check.imports import note_file_imports
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError
 from dcp_inspect.formats import names, signatures
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
-from dcp_inspect.formats.seal_file import NAME as SEAL
+from dcp_inspect.formats.seal_file import is_seal
 from dcp_inspect.formats.step_names import is_part, is_part_of
+from dcp_inspect.formats.torchzip.zip_records import END_MARK, LOCAL_HEADER_MARK
 from dcp_inspect.storage.snapshot import require_unchanged
 from dcp_inspect.storage.store import BLOCK_BYTES, Store, stays_inside
 from dcp_inspect.tasks import run_tasks
@@ -46,7 +48,7 @@ def sealed_side_files(exam: Examination) -> list[str]:
 
 
 def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name != SEAL and stays_inside(name)
+    return not name.startswith(".") and not is_seal(name) and stays_inside(name)
 
 
 def check_side_files(exam: Examination, executor: Executor | None) -> None:
@@ -83,6 +85,7 @@ def _of_the_step(exam: Examination, executor: Executor | None) -> dict[str, _Ver
     )
     files = sorted(filter(_is_shown, others))
     if is_part_of(parent.parent()[1], own):
+        note_file_imports(exam, parent, {name: found[name] for name in files}, executor)
         return _verdicts(
             Reader(parent, replace(exam.index, listing=found, metadata_files=())), files, executor
         )
@@ -140,14 +143,16 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
     if signatures.is_legacy_torch_save(head) or any(record in tail for record in _PROGRAM_RECORDS):
         return "unknown"
     # torch.load also takes an archive that was unpacked and zipped again.
-    is_zipped_again = head[:2] == b"PK" and head[8:10] == _DEFLATED and b"PK\x05\x06" in tail
+    is_zipped_again = head[:2] == b"PK" and head[8:10] == _DEFLATED and END_MARK in tail
     if is_zipped_again or head.startswith(_NUMPY_START):
         return "unknown"
     if signatures.is_torch_save(head) or (named and b"/data.pkl" in tail):
         return "torch"
     if not lower.endswith(_ALWAYS_TORCH):
-        cut_early = named and size < signatures.POINTER_BYTES and b"PK\x03\x04".startswith(head[:4])
-        return "torch" if cut_early and b"PK\x05\x06" not in tail else "unknown"
+        cut_early = (
+            named and size < signatures.POINTER_BYTES and LOCAL_HEADER_MARK.startswith(head[:4])
+        )
+        return "torch" if cut_early and END_MARK not in tail else "unknown"
     compressed = signatures.is_packed(head) and not head.startswith(b"PK")
     long_pickle = head.startswith(b"\x80") and size > BLOCK_BYTES
     return "unknown" if compressed or long_pickle else "torch"

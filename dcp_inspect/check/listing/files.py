@@ -25,7 +25,7 @@ from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.leftovers import leftovers
 from dcp_inspect.formats.signatures import POINTER_BYTES, is_lfs_pointer
-from dcp_inspect.formats.torchzip.archive import END
+from dcp_inspect.formats.torchzip.zip_records import END, END_MARK, LOCAL_HEADER_MARK
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.store import Store, stays_inside
 from dcp_inspect.tasks import run_tasks
@@ -114,7 +114,7 @@ def _blob_end(exam: Examination, name: str, rows: Ints, may_read: bool) -> int:
     if size > least and not may_read:
         return size
     if size == least and len(np.unique(exam.start[rows])) == len(rows):
-        if store.read(name, start, 4) == b"PK\x03\x04":  # expanded tensors, and no blob
+        if store.read(name, start, 4) == LOCAL_HEADER_MARK:  # expanded tensors, and no blob
             return size
     elif size == least + 8 + int.from_bytes(store.read(name, start, 8), "little"):
         return size
@@ -146,7 +146,7 @@ def _look_into(suspect: _Suspect) -> str:
         return "file-too-long"
     # A cut falls anywhere, while another save's file ends with a whole archive.
     may_be_foreign = size > END.size and not suspect.ends_between_items
-    if may_be_foreign and store.read(name, size - END.size, 4) == b"PK\x05\x06":
+    if may_be_foreign and store.read(name, size - END.size, 4) == END_MARK:
         return "item-mismatch"
     return "file-truncated"
 
@@ -275,7 +275,8 @@ def note_unreferenced(exam: Examination) -> None:
     what = (
         f"The metadata does not refer to {counted(len(stale), 'data file')} of "
         f"{byte_size(size)} in all: {some(stale)}. An earlier save with more ranks leaves such "
-        "files behind. They do not count toward the world size."
+        "files behind, as does a later one that was killed or is still running. They do not count "
+        "toward the world size."
     )
     fix = "A load of this checkpoint does not need them. Save into an empty folder."
     exam.add(Fault("unreferenced-files", what, fix, file=only(stale)))

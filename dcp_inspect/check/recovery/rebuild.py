@@ -13,6 +13,7 @@ import numpy as np
 
 from dcp_inspect.check.examination import Examination, Fault, Mask
 from dcp_inspect.check.recovery.evidence import Evidence, mismatch, weigh
+from dcp_inspect.check.recovery.manifests import index_from_manifests
 from dcp_inspect.check.recovery.walking import DataFile
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import names
@@ -28,10 +29,11 @@ Files = Mapping[str, FileInfo]
 
 
 def own_index(store: Store, files: Files) -> Index | None:
-    """From the save's own metadata, if all of that was written, under whichever name."""
+    """From what the save itself wrote: all of its metadata under any name, or its manifests."""
     if not any(map(dcp_metadata.owns, files)):
         return read_index(store, files)
-    return dcp_metadata.read_unfinished(store, files)
+    described = dcp_metadata.read_unfinished(store, files)
+    return index_from_manifests(store, files, described) or described
 
 
 def index_like(

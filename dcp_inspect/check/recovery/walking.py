@@ -6,11 +6,16 @@ import re
 from typing import NamedTuple
 
 from dcp_inspect.formats.signatures import ZSTD, ZSTD_START
-from dcp_inspect.formats.torchzip.archive import END, END64, END64_LOCATOR
+from dcp_inspect.formats.torchzip.zip_records import (
+    END,
+    END64,
+    END64_MARK,
+    END_MARK,
+    ENDING_BYTES,
+    LOCAL_HEADER_MARK,
+)
 from dcp_inspect.storage.store import Store
 
-_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
-_ENDING_BYTES = END64.size + END64_LOCATOR.size + END.size
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**12, 2**22
 _BLOCK_HEADER_BYTES, _REPEATED_BYTE_BLOCK = 3, 1
 
@@ -36,19 +41,19 @@ class DataFile:
         if magic == ZSTD_START:
             end = self._frame_end(start)
             return FoundItem(end - start, (ZSTD,)) if end else None
-        end = self._archive_end(start) if magic == _ZIP_START else None
+        end = self._archive_end(start) if magic == LOCAL_HEADER_MARK else None
         return FoundItem(end - start, ()) if end else None
 
     def _ends_archive(self, start: int, end: int) -> bool:
         """A zip's last record says how long the zip is, so one inside a value is passed over."""
-        if end - start < _ENDING_BYTES or end > self.size:
+        if end - start < ENDING_BYTES or end > self.size:
             return False
-        tail = self._read(end - _ENDING_BYTES, _ENDING_BYTES)
-        if len(tail) < _ENDING_BYTES or not tail.startswith(_ZIP_END, _ENDING_BYTES - END.size):
+        tail = self._read(end - ENDING_BYTES, ENDING_BYTES)
+        if len(tail) < ENDING_BYTES or not tail.startswith(END_MARK, ENDING_BYTES - END.size):
             return False
-        if tail.startswith(b"PK\x06\x06"):
+        if tail.startswith(END64_MARK):
             directory_length, directory_start = END64.unpack_from(tail)[8:]
-            ending = _ENDING_BYTES
+            ending = ENDING_BYTES
         else:
             directory_length, directory_start = END.unpack(tail[-END.size :])[5:7]
             ending = END.size
@@ -59,14 +64,14 @@ class DataFile:
         position, length = start, _FIRST_WINDOW
         while True:
             data = self._read(position, length)
-            if len(data) < len(_ZIP_END):
+            if len(data) < len(END_MARK):
                 return None
-            for mark in re.finditer(_ZIP_END, data):
+            for mark in re.finditer(END_MARK, data):
                 end = position + mark.start() + END.size
                 if self._ends_archive(start, end):
                     return end
             # Windows overlap, in case the mark lies across their border.
-            position += len(data) - len(_ZIP_END) + 1
+            position += len(data) - len(END_MARK) + 1
             length = min(4 * length, _LARGEST_WINDOW)
 
     def _frame_end(self, start: int) -> int | None:

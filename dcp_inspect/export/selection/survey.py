@@ -13,8 +13,8 @@ from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.formats import names
-from dcp_inspect.formats import seal_file as seal
 from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.seal_file import is_seal
 from dcp_inspect.keys.weights import flat_parameters
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
@@ -41,7 +41,7 @@ def survey(
     reader: Reader, options: ExportOptions, keys: Sequence[str], executor: Executor | None
 ) -> SourceHealth:
     index, listings = reader.index, (store.list() for store in reader.stores())
-    has_seal = any(listing and seal.NAME in listing.files for listing in listings)
+    has_seal = any(listing and any(map(is_seal, listing.files)) for listing in listings)
     deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
     diagnosis = examine(reader, deep, executor)
     outcome = diagnosis.outcome
@@ -97,7 +97,7 @@ def _all_named(options: ExportOptions, keys: Sequence[str]) -> bool:
 
 
 def _blind_spots(index: Index, errors: Sequence[Finding]) -> dict[str, DamageError]:
-    listed = index.dialect.self_describing_files and index.metadata_files
+    listed = index.dialect.files_describing_themselves(index) and index.metadata_files
     unreadable = {} if listed else index.unreadable_files
     spots = {name: DamageError(str(error), error.code) for name, error in unreadable.items()}
     for finding in errors:

@@ -12,7 +12,8 @@ from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.options import VERSION, VERSION_NAME
 from dcp_inspect.export.selection.contents import ExportContents
-from dcp_inspect.export.writers.copying import Output, Targets
+from dcp_inspect.export.writers.bands import Targets
+from dcp_inspect.export.writers.output import Output
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.formats.safetensors_checksums import METADATA_KEY, header_with_crcs
 from dcp_inspect.tasks import batched_by_weight
@@ -72,7 +73,7 @@ def _write_files(files: Mapping[str, Sequence[ExportedTensor]], output: Output) 
             end += tensor.nbytes
         output.create(file)
         output.allocate(file, end)
-    crcs = output.copy_tensors(targets, needs_crcs=True)
+    crcs = output.copy_tensors(targets)
     # Written last, so that what a killed export leaves behind does not open.
     for file, tensors in ordered.items():
         output.write(file, 0, _header(tensors, [crcs[tensor.name][0] for tensor in tensors]))

@@ -11,7 +11,8 @@ from dcp_inspect.export.imports import hazard_findings
 from dcp_inspect.export.lightning import META_FILE
 from dcp_inspect.export.options import VERSION, VERSION_NAME, ExportOptions
 from dcp_inspect.export.selection.contents import ExportContents
-from dcp_inspect.export.writers.copying import Output, Targets
+from dcp_inspect.export.writers.bands import Targets
+from dcp_inspect.export.writers.output import Output
 from dcp_inspect.export.writers.splicing import Spliced, splice
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import ItemBytes
@@ -58,7 +59,7 @@ def write(contents: ExportContents, output: Output) -> Path:
         start = layout.add(records[tensor.name], tensor.nbytes)
         targets[tensor.name] = Targets.whole(tensor.shape, _FILE, start)
     output.allocate(_FILE, layout.length)
-    crcs |= {records[name]: crc for name, (crc,) in output.copy_tensors(targets, True).items()}
+    crcs |= {records[name]: crc for name, (crc,) in output.copy_tensors(targets).items()}
 
     state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
     if contents.lightning:

@@ -20,7 +20,7 @@ from dcp_inspect.formats.dialect import Dialect, Flaw, Review
 from dcp_inspect.formats.dialects.dcp_audit import audit
 from dcp_inspect.formats.dialects.dcp_rows import Rows
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Recovery
-from dcp_inspect.formats.index_builder import IndexBuilder, Malformed
+from dcp_inspect.formats.index_builder import IndexBuilder, Malformed, is_key_path
 from dcp_inspect.formats.leftovers import leftovers
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.formats.pickle.placeholder import Placeholder, contents, field_of
@@ -33,6 +33,8 @@ from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, with_subfold
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
 IS_FIRM = True
+RANKS_ATTRIBUTE = "dcp_inspect_ranks"
+"""Under this name `SealingWriter` records in `.metadata` how many ranks saved."""
 _RESTORE = "Copy it again from where it was saved, or use another checkpoint."
 _OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
 # The fields that releases of torch added to the metadata, newest first.
@@ -290,7 +292,7 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], sources: Sequence[
             advance(listing[name].size)
         if len(unreadable) == len(sources):
             raise unreadable[sources[0]]
-        return builder.build(
+        index = builder.build(
             with_subfolders(store, listing, builder.files),
             dialect=DCP if list(sources) == [METADATA] else RANK_LOCAL,
             metadata_files=tuple(sources),
@@ -300,6 +302,10 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], sources: Sequence[
             attributes=facts.attributes,
             unreadable_files=unreadable,
         )
+    ranks = facts.attributes.get(RANKS_ATTRIBUTE)
+    if type(ranks) is int and (index.world_size or 1) <= ranks <= limits.RANKS:
+        return replace(index, world_size=ranks)
+    return index
 
 
 def _add_file(
@@ -390,16 +396,8 @@ def _merged_records(texts: list[str]) -> str | None:
 
 def _paths(planner_data: dict[str, Any], keys: Mapping[str, int]) -> dict[str, KeyPath]:
     """A planner may store anything here. Keep what is a flat key's nested path."""
-    part_types = {str, int}
-    return {
-        key: tuple(path)
-        for key, path in planner_data.items()
-        if key in keys
-        and type(path) in (tuple, list)
-        and 0 < len(path) <= limits.NESTING
-        and type(path[0]) is str
-        and part_types.issuperset(map(type, path))
-    }
+    pairs = planner_data.items()
+    return {key: tuple(path) for key, path in pairs if key in keys and is_key_path(path)}
 
 
 def _attributes(top: Any) -> dict[str, object]:
@@ -414,4 +412,6 @@ def _attributes(top: Any) -> dict[str, object]:
         if type(record) is Placeholder:
             fields.update(name for name in record.fields if type(name) is str)
     attributes["fields"] = frozenset(fields)
+    if RANKS_ATTRIBUTE in fields:
+        attributes[RANKS_ATTRIBUTE] = field_of(top, RANKS_ATTRIBUTE)
     return attributes

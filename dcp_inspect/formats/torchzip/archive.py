@@ -12,23 +12,34 @@ from typing import Any, NamedTuple
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.item_bytes import ItemBytes
+from dcp_inspect.formats.torchzip.zip_records import (
+    ALIGNMENT,
+    CRC_IN_DESCRIPTOR,
+    CRC_IN_DIRECTORY_ENTRY,
+    DESCRIPTOR,
+    DESCRIPTOR64,
+    DESCRIPTOR_MARK,
+    DIRECTORY_ENTRY,
+    DIRECTORY_ENTRY_MARK,
+    END,
+    END64,
+    END64_LOCATOR_MARK,
+    END64_MARK,
+    END_MARK,
+    ENDING_BYTES,
+    EXTRA_HEAD,
+    HAS_DESCRIPTOR,
+    IN_ZIP64,
+    LOCAL_HEADER,
+    LOCAL_HEADER_MARK,
+    ending,
+    padding_field,
+)
 from dcp_inspect.storage.checksums import crc32, joined_crc
 from dcp_inspect.wording import byte_size, quoted
 
-END = struct.Struct("<4s4H2IH")
-END64_LOCATOR = struct.Struct("<4sIQI")
-END64 = struct.Struct("<4sQ2H2I4Q")
-DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
-LOCAL_HEADER = struct.Struct("<4s5H3I2H")
-_ALIGNMENT = 64
-_IN_ZIP64 = 0xFFFFFFFF
 _SMALL_RECORD_BYTES = 8192
-_HAS_DESCRIPTOR = 0x08
-DESCRIPTORS = struct.Struct("<4s3I"), struct.Struct("<4sI2Q")
-_CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY = 4, 16
-_EXTRA = struct.Struct("<2sH")
 _REFUSED_FLAGS = 0x2061
-_MINIZ_VERSIONS = 0x031E, 45
 
 
 class Record(NamedTuple):
@@ -65,7 +76,11 @@ class Archive:
         signature, *_, name_length, extra_length = LOCAL_HEADER.unpack_from(header)
         named = name_length == len(record.name) and header.endswith(record.name)
         start: int = record.header + len(header) + extra_length
-        if signature != b"PK\x03\x04" or not named or start + record.length > self.directory_start:
+        if (
+            signature != LOCAL_HEADER_MARK
+            or not named
+            or start + record.length > self.directory_start
+        ):
             raise self.source.damage("a zip header does not match the zip directory")
         return start
 
@@ -78,9 +93,9 @@ class Archive:
             least = record.header + LOCAL_HEADER.size + len(record.name)
             fitting = [
                 start
-                for form in DESCRIPTORS
-                if (start := end - form.size - record.length) % _ALIGNMENT == 0
-                and least < start < least + 2 * _ALIGNMENT
+                for form in (DESCRIPTOR, DESCRIPTOR64)
+                if (start := end - form.size - record.length) % ALIGNMENT == 0
+                and least < start < least + 2 * ALIGNMENT
             ]
             if number and is_aligned and fitting:
                 starts[record.name] = fitting[0]
@@ -105,7 +120,9 @@ class Archive:
         start = self.directory_start
         directory = self.source.read_near_edge(start, self.source.length - start)
         entry = start + directory.index(record.name) - DIRECTORY_ENTRY.size
-        return self.start(record) + record.length + _CRC_IN_DESCRIPTOR, entry + _CRC_IN_ENTRY
+        return self.start(
+            record
+        ) + record.length + CRC_IN_DESCRIPTOR, entry + CRC_IN_DIRECTORY_ENTRY
 
     def is_big_endian(self) -> bool:
         record = self.records.get(b"byteorder")
@@ -117,10 +134,10 @@ class Archive:
 
     def _find_directory(self) -> tuple[int, int, int]:
         source = self.source
-        tail_length = min(source.length, END.size + END64_LOCATOR.size + END64.size)
+        tail_length = min(source.length, ENDING_BYTES)
         tail = source.read_near_edge(source.length - tail_length, tail_length)
-        if len(tail) < END.size or not tail.startswith(b"PK\x05\x06", len(tail) - END.size):
-            begins = source.read_near_edge(0, min(4, source.length)) == b"PK\x03\x04"
+        if len(tail) < END.size or not tail.startswith(END_MARK, len(tail) - END.size):
+            begins = source.read_near_edge(0, min(4, source.length)) == LOCAL_HEADER_MARK
             raise source.damage(
                 "the archive there does not end where the metadata says: its end is damaged, or "
                 "the file is from another save"
@@ -131,7 +148,7 @@ class Archive:
             )
         count, length, start = END.unpack_from(tail, len(tail) - END.size)[4:7]
         end = source.length - END.size
-        if tail.startswith(b"PK\x06\x06") and tail.startswith(b"PK\x06\x07", END64.size):
+        if tail.startswith(END64_MARK) and tail.startswith(END64_LOCATOR_MARK, END64.size):
             count, length, start = END64.unpack_from(tail)[7:]
             end = source.length - len(tail)
         if start + length != end:
@@ -150,10 +167,10 @@ class Archive:
             crc, stored, length, name_length, extra_length, comment_length = fields[7:13]
             name_end = at + DIRECTORY_ENTRY.size + name_length
             name, header = directory[at + DIRECTORY_ENTRY.size : name_end], fields[16]
-            if _IN_ZIP64 in (length, stored, header):
+            if IN_ZIP64 in (length, stored, header):
                 extra = directory[name_end : name_end + extra_length]
                 length, stored, header = _widened(extra, (length, stored, header))
-            if fields[0] != b"PK\x01\x02" or fields[4] != 0 or stored != length:
+            if fields[0] != DIRECTORY_ENTRY_MARK or fields[4] != 0 or stored != length:
                 raise self.source.damage(
                     "its zip directory is corrupt, or was not written by torch"
                 )
@@ -174,8 +191,8 @@ def _widened(extra: bytes, values: tuple[int, ...]) -> list[int]:
     at = 0
     while (head := struct.unpack_from("<2H", extra, at))[0] != 1:
         at += 4 + head[1]
-    wide = iter(struct.unpack_from(f"<{values.count(_IN_ZIP64)}Q", extra, at + 4))
-    return [next(wide) if value == _IN_ZIP64 else value for value in values]
+    wide = iter(struct.unpack_from(f"<{values.count(IN_ZIP64)}Q", extra, at + 4))
+    return [next(wide) if value == IN_ZIP64 else value for value in values]
 
 
 def promised_crc(archive: Archive) -> int:
@@ -229,7 +246,7 @@ def _require_loadable(archive: Archive, headers: list[bytes]) -> None:
 
 def _between(archive: Archive, start: int, next_header: int, end: int) -> bytes:
     """From the end of a record on. Only its data descriptor may precede the next header."""
-    if not 0 <= next_header - start <= DESCRIPTORS[1].size:
+    if not 0 <= next_header - start <= DESCRIPTOR64.size:
         raise archive.source.damage("its zip records do not follow one another")
     return archive.source.read_near_edge(start, end - start)
 
@@ -276,38 +293,33 @@ def _is_exact_entry(
 
 def _is_exact_header(header: bytes, entry: tuple[Any, ...], record: Record) -> bool:
     fields = LOCAL_HEADER.unpack_from(header)
-    sums = (0, 0, 0) if entry[3] & _HAS_DESCRIPTOR else entry[7:10]
+    sums = (0, 0, 0) if entry[3] & HAS_DESCRIPTOR else entry[7:10]
     padding = _after_zip64(header[LOCAL_HEADER.size + len(record.name) :], record)
-    length = len(padding) - _EXTRA.size
-    padded = length >= 0 and padding == _EXTRA.pack(b"FB", length) + b"Z" * length
+    length = len(padding) - EXTRA_HEAD.size
+    padded = length >= 0 and padding == padding_field(length)
     return padded and fields[1:9] == entry[2:7] + sums
 
 
 def _after_zip64(extra: bytes, record: Record) -> bytes:
     """An extra field without its zip64 block, if that is right. Sizes may be 0 in a header."""
-    if extra.startswith(b"\x01\x00") and len(extra) >= _EXTRA.size:
-        length = _EXTRA.unpack_from(extra)[1]
-        if length % 8 == 0 and _EXTRA.size + length <= len(extra):
-            values = struct.unpack_from(f"<{length // 8}Q", extra, _EXTRA.size)
+    if extra.startswith(b"\x01\x00") and len(extra) >= EXTRA_HEAD.size:
+        length = EXTRA_HEAD.unpack_from(extra)[1]
+        if length % 8 == 0 and EXTRA_HEAD.size + length <= len(extra):
+            values = struct.unpack_from(f"<{length // 8}Q", extra, EXTRA_HEAD.size)
             if set(values) <= {0, record.length, record.header}:
-                return extra[_EXTRA.size + length :]
+                return extra[EXTRA_HEAD.size + length :]
     return extra
 
 
 def _is_exact_descriptor(descriptor: bytes, flags: int, record: Record) -> bool:
-    if not flags & _HAS_DESCRIPTOR:
+    if not flags & HAS_DESCRIPTOR:
         return not descriptor
-    expected = (b"PK\x07\x08", record.crc, record.length, record.length)
-    form = DESCRIPTORS[len(descriptor) == DESCRIPTORS[1].size]
+    expected = (DESCRIPTOR_MARK, record.crc, record.length, record.length)
+    form = DESCRIPTOR64 if len(descriptor) == DESCRIPTOR64.size else DESCRIPTOR
     return len(descriptor) == form.size and form.unpack(descriptor) == expected
 
 
 def _endings(archive: Archive, length: int) -> tuple[bytes, bytes]:
-    count, start = len(archive.records), archive.directory_start
-    wide = END64.pack(
-        b"PK\x06\x06", END64.size - 12, *_MINIZ_VERSIONS, 0, 0, count, count, length, start
-    )
-    locator = END64_LOCATOR.pack(b"PK\x06\x07", 0, start + length, 1)
-    few, near = min(count, 0xFFFF), min(start, 0xFFFFFFFF)
-    end = END.pack(b"PK\x05\x06", 0, 0, few, few, length, near, 0)
-    return wide + locator + end, end
+    """With the zip64 records, and without."""
+    whole = ending(len(archive.records), archive.directory_start, length)
+    return whole, whole[-END.size :]

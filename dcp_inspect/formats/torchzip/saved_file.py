@@ -11,13 +11,21 @@ from dcp_inspect.formats import names, signatures
 from dcp_inspect.formats.index import Item, Storage, Unreadable
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine, storage_of
-from dcp_inspect.formats.torchzip.archive import DESCRIPTORS, LOCAL_HEADER, Archive
+from dcp_inspect.formats.torchzip.archive import Archive
+from dcp_inspect.formats.torchzip.zip_records import (
+    DESCRIPTOR,
+    DESCRIPTOR64,
+    DESCRIPTOR_MARK,
+    DIRECTORY_ENTRY_MARK,
+    END_MARK,
+    LOCAL_HEADER,
+    LOCAL_HEADER_MARK,
+)
 from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import Store, files_kept_open
 from dcp_inspect.wording import byte_size, quoted
 
 _RESTORE = "Copy it again from where it was saved, or use another checkpoint."
-_HEADER, _DESCRIPTOR, _DIRECTORY = b"PK\x03\x04", b"PK\x07\x08", b"PK\x01\x02"
 _FIRST_READ = 4096
 
 
@@ -84,7 +92,7 @@ def _require_zip(source: ItemBytes) -> None:
         )
     if not head:
         raise source.damage("it is empty", "file-truncated")
-    if not _HEADER.startswith(head[:4]):
+    if not LOCAL_HEADER_MARK.startswith(head[:4]):
         raise source.damage("it does not begin as a torch.save file does, and may be none")
     length = int.from_bytes(head[26:28], "little")
     folder = head[LOCAL_HEADER.size :][:length].decode("latin-1").partition("/")[0]
@@ -121,7 +129,7 @@ def _by_walking(source: ItemBytes) -> SavedFile:
     lengths: dict[str, int] = {}
     spans: dict[str, RecordSpan] = {}
     try:
-        while (header := _read(source, position, LOCAL_HEADER.size)).startswith(_HEADER):
+        while (header := _read(source, position, LOCAL_HEADER.size)).startswith(LOCAL_HEADER_MARK):
             *_, name_length, extra_length = LOCAL_HEADER.unpack(header)
             whole_name = _read(source, position + len(header), name_length)
             name = whole_name.partition(b"/")[2].decode("utf-8", "replace")
@@ -140,7 +148,7 @@ def _by_walking(source: ItemBytes) -> SavedFile:
                 root, machine = _unpickled(source, data)
                 lengths, pickled = _storage_lengths(machine), RecordSpan(start, length, crc)
                 saved = SavedFile(source.item.key, source.length, root, machine.names, pickled, {})
-        is_cut = header.startswith(_DIRECTORY) and b"PK\x05\x06" not in _tail(source)
+        is_cut = header.startswith(DIRECTORY_ENTRY_MARK) and END_MARK not in _tail(source)
     except EOFError:
         is_cut = True
     except LookupError:
@@ -171,25 +179,25 @@ def _tail(source: ItemBytes) -> bytes:
 def _length(source: ItemBytes, start: int) -> int:
     """Of a record that is no storage: up to the first descriptor that gives that length."""
     at, block = start, _FIRST_READ
-    while at + DESCRIPTORS[0].size <= source.length:
+    while at + DESCRIPTOR.size <= source.length:
         _require_within_limit(source, at - start)
         data = _read(source, at, min(block, source.length - at))
         found = -1
-        while 0 <= (found := data.find(_DESCRIPTOR, found + 1)) <= len(data) - DESCRIPTORS[0].size:
-            if DESCRIPTORS[0].unpack_from(data, found)[2] == (at + found - start) % 2**32:
+        while 0 <= (found := data.find(DESCRIPTOR_MARK, found + 1)) <= len(data) - DESCRIPTOR.size:
+            if DESCRIPTOR.unpack_from(data, found)[2] == (at + found - start) % 2**32:
                 return at + found - start
-        at, block = at + len(data) - DESCRIPTORS[0].size + 1, min(4 * block, 2**24)
+        at, block = at + len(data) - DESCRIPTOR.size + 1, min(4 * block, 2**24)
     raise EOFError
 
 
 def _descriptor(source: ItemBytes, start: int, length: int) -> tuple[int, int]:
     """The CRC that follows a record's bytes, and where the next record begins."""
     end = start + length
-    if not length and _read(source, end, 4) != _DESCRIPTOR:
+    if not length and _read(source, end, 4) != DESCRIPTOR_MARK:
         return 0, end
-    for form in DESCRIPTORS:
+    for form in (DESCRIPTOR, DESCRIPTOR64):
         signature, crc, *sizes = form.unpack(_read(source, end, form.size))
-        if signature == _DESCRIPTOR and sizes == [length, length]:
+        if signature == DESCRIPTOR_MARK and sizes == [length, length]:
             return crc, end + form.size
     raise LookupError
 

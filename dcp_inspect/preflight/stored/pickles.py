@@ -24,7 +24,8 @@ from dcp_inspect.formats.index import RAW, Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import STORAGE
-from dcp_inspect.formats.torchzip.archive import LOCAL_HEADER, Archive
+from dcp_inspect.formats.torchzip.archive import Archive
+from dcp_inspect.formats.torchzip.zip_records import LOCAL_HEADER, LOCAL_HEADER_MARK
 from dcp_inspect.holdings.torch_private import unsafe_globals
 from dcp_inspect.keys.optimizer_keys import BASE_RATES, PARAMETER_LISTS
 from dcp_inspect.preflight.codes import CODES
@@ -213,7 +214,7 @@ def _unsafe_classes(unit: Unit[StoredObject, Any], reading: Reading) -> tuple[st
             head = zstandard.ZstdDecompressor().stream_reader(head).read(_HEAD_BYTES)
         except zstandard.ZstdError as error:
             raise source.damage(f"it does not decompress ({error})") from None
-    if len(head) < LOCAL_HEADER.size or not head.startswith((b"PK\x03\x04", b"\x80")):
+    if len(head) < LOCAL_HEADER.size or not head.startswith((LOCAL_HEADER_MARK, b"\x80")):
         raise source.damage("there is no torch.save archive where the metadata says")
     *_, name_length, extra_length = LOCAL_HEADER.unpack_from(head)
     pickled = head[LOCAL_HEADER.size + name_length + extra_length :]
