@@ -18,7 +18,7 @@ from dcp_inspect.errors import (
 
 if _TYPE_CHECKING:
     from dcp_inspect.catalog.layout import Layout
-    from dcp_inspect.catalog.load_plan import LoadPlan
+    from dcp_inspect.catalog.load_plan.report import LoadPlan
     from dcp_inspect.catalog.summary import Summary
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.checkpoint import Checkpoint, diff, history, open, recover, sample, scan
@@ -28,6 +28,7 @@ if _TYPE_CHECKING:
     from dcp_inspect.formats.pickle.placeholder import Placeholder
     from dcp_inspect.live.launcher.launch import RankValues, launch
     from dcp_inspect.live.playground import Playground, playground
+    from dcp_inspect.live.simulation.job import SimulatedJob, simulate
     from dcp_inspect.live.state.review import check_state
     from dcp_inspect.live.trips.matrix import MatrixReport, roundtrip_matrix
     from dcp_inspect.live.trips.resume import ResumeReport, check_resume
@@ -67,6 +68,7 @@ __all__ = [
     "RoundTripReport",
     "Scan",
     "SealingWriter",
+    "SimulatedJob",
     "StorageError",
     "StoredTensor",
     "Summary",
@@ -84,12 +86,13 @@ __all__ = [
     "roundtrip_matrix",
     "sample",
     "scan",
+    "simulate",
 ]
 
 # Imported on first use, because some need torch, which takes seconds.
 _HOMES = {
     "catalog.layout": ("Layout",),
-    "catalog.load_plan": ("LoadPlan",),
+    "catalog.load_plan.report": ("LoadPlan",),
     "catalog.summary": ("Summary",),
     "check.report": ("CheckReport",),
     "checkpoint": ("Checkpoint", "diff", "history", "open", "recover", "sample", "scan"),
@@ -100,6 +103,7 @@ _HOMES = {
     "live.launcher.launch": ("RankValues", "launch"),
     "live.playground": ("Playground", "playground"),
     "training.recording": ("RecordingPlanner",),
+    "live.simulation.job": ("SimulatedJob", "simulate"),
     "live.state.review": ("check_state",),
     "live.trips.matrix": ("MatrixReport", "roundtrip_matrix"),
     "live.trips.resume": ("ResumeReport", "check_resume"),

@@ -11,7 +11,8 @@ import numpy as np
 from dcp_inspect.checkpoint import Checkpoint
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import recorded
-from dcp_inspect.formats.index import Dialect, Index, Item
+from dcp_inspect.formats.dialect import Dialect
+from dcp_inspect.formats.index import Index, Item
 from dcp_inspect.formats.index_builder import IndexBuilder
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.geometry.boxes import Ints
@@ -27,7 +28,7 @@ from dcp_inspect.values.reading import StoredItem
 from dcp_inspect.values.source import Source
 from dcp_inspect.wording import quoted
 
-SIMULATED = Dialect("DCP, simulated")
+SIMULATED = Dialect("DCP, simulated", torch_reader="FileSystemReader")
 
 
 @dataclass(frozen=True, eq=False)
