@@ -113,7 +113,8 @@ class ItemBytes:
         step = max(self.store.block_bytes, SUMMED_BYTES)
         buffer = memoryview(np.empty(min(step, end - start), np.uint8).data)
         for at in range(start, end, step):
-            self.read_into(at, block := buffer[: end - at])
+            block = buffer[: end - at]
+            self.read_into(at, block)
             crc = crc32(block, crc)
         return crc
 

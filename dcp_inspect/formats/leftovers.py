@@ -35,11 +35,11 @@ def leftovers(name: str, size: int | None, strays: Mapping[str, FileInfo]) -> Le
     # The addition may also stand before the extension, as in "__0_0 (1).distcp".
     inside = rf"{re.escape(stem)}([-_. ][^/]+){re.escape(dot + extension)}|" if stem else "(?!)()|"
     related = re.compile(rf"{inside}(?:\.|\.azDownload-.+-)?{re.escape(name)}([^/]+)?")
-    found = {
-        other: match[1] or match[2] or ""
-        for other in sorted(strays, key=natural_order)
-        if other != name and (match := related.fullmatch(other))
-    }
+    found = {}  # each related name, with what it adds to `name`
+    for other in sorted(strays, key=natural_order):
+        match = related.fullmatch(other)
+        if match and other != name:
+            found[other] = match[1] or match[2] or ""
     packed = [other for other in found if other.endswith(_PACKED)]
     pieces = [other for other in found if other not in packed and _PIECE.fullmatch(found[other])]
     held = sum(strays[piece].size for piece in pieces)
@@ -55,7 +55,8 @@ def leftovers(name: str, size: int | None, strays: Mapping[str, FileInfo]) -> Le
     if packed:
         what = f"{quoted(packed[0])} beside it seems to be the file, compressed."
         return Leftovers(packed, what, "Unpack it, and run check(deep=True).")
-    if whole := [other for other in found if strays[other].size == size]:
+    whole = [other for other in found if strays[other].size == size]
+    if whole:
         what = f"{quoted(whole[0])} beside it has just the right size."
         fix = f"If it is from this save, rename it to {quoted(name)}, and run check(deep=True)."
         return Leftovers(whole, what, fix)

@@ -113,8 +113,10 @@ def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listi
     found = list(checkpoints_below(store, listing))
     if not found and loose_entries(listing.files):
         return store, listing
-    if not found and (found := list(checkpoints_below(store, listing, loose=True))):
-        refuse_parts(found[0][0], found[0][1].files)
+    if not found:
+        found = list(checkpoints_below(store, listing, loose=True))
+        if found:
+            refuse_parts(found[0][0], found[0][1].files)
     if len(found) == 1:
         return found[0]
     if found:

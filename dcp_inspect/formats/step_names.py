@@ -40,21 +40,27 @@ def find_step(folders: Sequence[str]) -> tuple[int, int] | None:
     """The position of the folder that names a step, and that step. The innermost one wins."""
     named = [(at, name) for at, name in enumerate(folders) if not is_part(name)][::-1]
     for at, name in named:
-        if (step := told_step(name)) is not None:
+        step = told_step(name)
+        if step is not None:
             # Hugging Face's trainer has DeepSpeed save into checkpoint-9/global_step9.
             is_repeated = (
                 at and name.startswith("global_step") and told_step(folders[at - 1]) == step
             )
             return at - bool(is_repeated), step
     for at, name in named[:1]:
-        if found := _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ ")):
+        found = _LAST_NUMBER.search(_NO_STEP.sub("", name).rstrip("-_ "))
+        if found:
             return at, int(found[1])
     return None
 
 
 def told_step(name: str) -> int | None:
     name = _NO_STEP.sub("", name) if re.search(_DATE + "$", name, re.IGNORECASE) else name
-    return next((_number(found[1]) for rule in _TELLING if (found := rule.search(name))), None)
+    for rule in _TELLING:
+        found = rule.search(name)
+        if found:
+            return _number(found[1])
+    return None
 
 
 def _number(text: str) -> int:

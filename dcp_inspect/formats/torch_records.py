@@ -141,7 +141,8 @@ def _flaws(machine: _Listener, top: Any) -> Iterator[str]:
     yield from _import_flaws(machine.imports, entries)
     for value in machine.memo:
         is_instance = type(value) is Placeholder and value.call_args is not None
-        if is_instance and (flaw := _object_flaw(value)):
+        flaw = _object_flaw(value) if is_instance else None
+        if flaw:
             yield flaw
     yield from _table_flaws(top, entries)
 
@@ -164,7 +165,8 @@ def _import_flaws(imports: list[tuple[str, str]], keys: Collection[object]) -> I
     fields = {field for pair in _FIELDS.values() for fields in pair for field in fields}
     classes = {*_OWN.values()}
     for module, name in imports:
-        if (dotted := f"{module}.{name}") in KNOWN_NAMES:
+        dotted = f"{module}.{name}"
+        if dotted in KNOWN_NAMES:
             continue
         is_name = all(part.isidentifier() for part in dotted.split("."))
         moved = name in classes and (module in keys or module in _MODULES)
@@ -201,7 +203,8 @@ def _malformed(value: Placeholder) -> str:
 
 def _field_flaw(kind: str, fields: dict[Any, Any]) -> str | None:
     needed, more = _FIELDS[kind]
-    if absent := [name for name in needed if name not in fields]:
+    absent = [name for name in needed if name not in fields]
+    if absent:
         return f"a {kind} lacks its field {quoted(absent[0])}"
     for name in fields:
         if name not in needed and name not in more:
@@ -213,7 +216,8 @@ def _field_flaw(kind: str, fields: dict[Any, Any]) -> str | None:
 
 def _table_flaws(top: Any, entries: dict[Any, Any]) -> Iterator[str]:
     yield from _misplaced([top], "Metadata")
-    if (meta := field_of(top, "storage_meta")) is not None:
+    meta = field_of(top, "storage_meta")
+    if meta is not None:
         yield from _misplaced([meta], "StorageMeta")
     tensors = {key: e for key, e in entries.items() if field_of(e, "chunks", 2) is not None}
     yield from _misplaced(

@@ -18,7 +18,8 @@ NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})((?:\.\w+)+)")
 
 def numbered_files(listing: Container[str], name: str) -> set[str]:
     """The file and, if it is like "model-00002-of-00003", the others that its name promises."""
-    if not (found := NUMBERED.fullmatch(name)):
+    found = NUMBERED.fullmatch(name)
+    if not found:
         return {name}
     files = [f"{found[1]}-{n:05}-of-{found[3]}{found[4]}" for n in range(int(found[3]) + 1)]
     if files[0] in listing:  # numbered from 0, so the end is unknown

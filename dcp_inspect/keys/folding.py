@@ -40,7 +40,9 @@ def fold_keys(keys: Iterable[str]) -> list[Fold]:
     for position, key in enumerate(keys):
         parts = _NUMBER.split(key)
         pieces = tuple(parts[::2])
-        fold = folds.get(pieces) or folds.setdefault(pieces, Fold(pieces))
+        if pieces not in folds:
+            folds[pieces] = Fold(pieces)
+        fold = folds[pieces]
         fold.members.append(position)
         fold.numbers.append(tuple(map(int, parts[1::2])))
     return list(folds.values())
@@ -76,32 +78,39 @@ def layers_of(roles: Mapping[str, str]) -> dict[str, Layer]:
 
     A key's first number that varies among the keys counts, but not an expert's or a parameter's.
     """
-    places = {
-        key: [(key[: max(at.start() - 1, 0)], int(at[0])) for at in _NUMBER.finditer(key)]
-        for key, role in roles.items()
-        if role != "other"
-    }
-    counts = Counter(name for name, _ in set(chain(*places.values())))
-    varying = {n for n in counts if counts[n] > 1 and not n.endswith(("experts", "state", "_idx"))}
-    varying |= {name for name in counts if name.endswith(("layers", "blocks"))}
-    layers = {
-        key: layer
-        for key, found in places.items()
-        if (layer := next((place for place in found if place[0] in varying), None))
-    }
+    numbers = {key: _numbers_in(key) for key, role in roles.items() if role != "other"}
+    stacks = set()
+    for name, count in Counter(name for name, _ in set(chain(*numbers.values()))).items():
+        varies = count > 1 and not name.endswith(("experts", "state", "_idx"))
+        if varies or name.endswith(("layers", "blocks")):
+            stacks.add(name)
+    layers: dict[str, Layer] = {}
+    for key, found in numbers.items():
+        for layer in found:
+            if layer[0] in stacks:
+                layers[key] = layer
+                break
+
+    # "optim.state.layers" is the same stack as "model.layers", and takes its name.
     of_model = {name for key, (name, _) in layers.items() if roles[key] == "model"}
     endings = _by_ending(of_model)
-    own = {name: name if name in of_model else _ending_of(name, endings) for name in varying}
-    return {key: (own[name] or name, number) for key, (name, number) in layers.items()}
+    in_model = {name: _ending_of(name, endings) for name in stacks - of_model}
+    return {key: (in_model.get(name) or name, number) for key, (name, number) in layers.items()}
+
+
+def _numbers_in(key: str) -> list[Layer]:
+    """Each number in a key, with the part of the key before it."""
+    return [(key[: max(at.start() - 1, 0)], int(at[0])) for at in _NUMBER.finditer(key)]
 
 
 def module_names(roles: Mapping[str, str]) -> dict[str, str]:
     """Each tensor's module. Optimizer state goes with the parameter whose name it contains."""
     endings = _by_ending(key for key, role in roles.items() if role == "model")
-    return {
-        key: _without_leaf((_ending_of(key, endings) if role == "optimizer" else None) or key)
-        for key, role in roles.items()
-    }
+    modules = {}
+    for key, role in roles.items():
+        parameter = _ending_of(key, endings) if role == "optimizer" else None
+        modules[key] = _without_leaf(parameter or key)
+    return modules
 
 
 def _by_ending(names: Iterable[str]) -> dict[tuple[str, ...], str | None]:
@@ -119,7 +128,8 @@ def _ending_of(key: str, endings: Mapping[tuple[str, ...], str | None]) -> str |
     parts = tuple(key.split("."))
     for start in range(1, min(len(parts), _MOST_WRAPPERS)):
         for name in (parts[start:], parts[start:-1]):
-            if found := endings.get(name):
+            found = endings.get(name)
+            if found:
                 return found
     return None
 

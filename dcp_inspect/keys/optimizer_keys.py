@@ -29,7 +29,9 @@ class StateKey(NamedTuple):
 
 def group_prefix(key: str) -> str | None:
     found = _GROUPS.search(key) if "param_groups" in key else None
-    return key[: found.start() + found[0].startswith(".")] if found else None
+    if found is None:
+        return None
+    return key[: key.index("param_groups", found.start())]
 
 
 def is_of_optimizer(key: str) -> bool:
@@ -45,10 +47,13 @@ def is_flat_option(key: str) -> bool:
 def prefixes(keys: Iterable[str]) -> set[str]:
     found = set()
     for key in keys:
-        if (prefix := group_prefix(key)) is not None:
+        prefix = group_prefix(key)
+        if prefix is not None:
             found.add(prefix)
-        elif _USUAL_SLOT.search(key) and (states := list(_STATE.finditer(key))):
-            found.add(key[: states[-1].end() - len("state.")])
+        elif _USUAL_SLOT.search(key):
+            states = list(_STATE.finditer(key))
+            if states:
+                found.add(key[: states[-1].end() - len("state.")])
     return found
 
 
@@ -85,14 +90,14 @@ def parameter_groups(objects: Mapping[str, Any]) -> dict[str, Groups]:
         if prefix is None or not PARAMETER_LISTS.search(key) or not isinstance(value, list):
             continue
         if key.endswith("param_groups"):
-            lists = [
-                (str(number), field, group.get(field))
-                for number, group in enumerate(value)
-                if isinstance(group, dict)
-                for field in ("params", "param_names")
-            ]
+            lists: list[tuple[str, str, Any]] = []
+            for position, group in enumerate(value):
+                if isinstance(group, dict):
+                    lists.append((str(position), "params", group.get("params")))
+                    lists.append((str(position), "param_names", group.get("param_names")))
         else:
-            lists = [(key.rsplit(".", 2)[1], key.rsplit(".", 1)[1], value)]
+            _, number, field = key.rsplit(".", 2)
+            lists = [(number, field, value)]
         for number, field, names in lists:
             if isinstance(names, list) and all(type(name) in (int, str) for name in names):
                 found[prefix][number][field] = names
@@ -106,8 +111,9 @@ def members(groups: Groups) -> dict[str, list[Any]]:
 
 def recorded_names(groups: Groups) -> dict[str, str]:
     """Numbers to names, for an optimizer that was made from `named_parameters()`."""
-    return {
-        str(number): str(name)
-        for group in groups.values()
-        for number, name in zip(group.get("params", ()), group.get("param_names", ()), strict=False)
-    }
+    names = {}
+    for group in groups.values():
+        pairs = zip(group.get("params", ()), group.get("param_names", ()), strict=False)
+        for number, name in pairs:
+            names[str(number)] = str(name)
+    return names

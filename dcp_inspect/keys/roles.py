@@ -35,18 +35,19 @@ class KeyedTensors(Protocol):
 
 
 def tensor_roles(index: KeyedTensors) -> dict[str, str]:
+    """One of `ROLES` for each tensor."""
     # Whatever has `param_groups` is an optimizer, whatever it is called.
     owners = {key.partition("param_groups")[0] for key in index.keys if "param_groups" in key}
     states = tuple(f"{owner}state." for owner in owners)
     named = {key: _named_role(key, states) for key in index.tensors}
     rest = [key for key, role in named.items() if role is None]
     # Weights saved with no "model." prefix bring their buffers along.
-    loose = {key for key in rest if _PARAMETER.search(key)}
-    prefixed = "model" in named.values()
-    roots = {key.partition(".")[0] for key in loose}
+    weights = {key for key in rest if _PARAMETER.search(key)}
+    has_model_prefix = "model" in named.values()
+    roots = {key.partition(".")[0] for key in weights}
     for key in rest:
         beside_weights = key.partition(".")[0] in roots
-        bare_model = bool(loose) and not prefixed and index.tensors[key].shape != ()
+        bare_model = bool(weights) and not has_model_prefix and index.tensors[key].shape != ()
         named[key] = "model" if beside_weights or bare_model else "other"
     return {key: role or "other" for key, role in named.items()}
 

@@ -17,7 +17,8 @@ def scales(tensors: Mapping[str, Any]) -> dict[str, str]:
             names = [key + ending for ending in _AFTER_THE_KEY]
             if key.rpartition(".")[2] == "weight":
                 names += [key.removesuffix("weight") + name for name in _INSTEAD_OF_WEIGHT]
-            if scale := next((name for name in names if name in tensors), None):
+            scale = next((name for name in names if name in tensors), None)
+            if scale:
                 found[key] = scale
     return found
 

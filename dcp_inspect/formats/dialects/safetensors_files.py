@@ -6,7 +6,7 @@ There is no global metadata: a tensor is taken to be as large as its chunks reac
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -271,7 +271,7 @@ def read_header(store: Store, name: str, start: int = 0) -> Header:
         raise DamageError(message, "file-truncated")
     try:
         text = head[8 : 8 + length]
-        crcs = recorded_crcs(text)
+        crcs: Sequence[int | None] | None = recorded_crcs(text)
         header = json.loads(text)
         metadata = header.pop(METADATA_KEY, None) or {}
         sharding = json.loads(metadata.get("DCP_SHARDING_INFO", "{}"))

@@ -37,13 +37,15 @@ def owns(name: str) -> bool:
 
 def entries(listing: Mapping[str, FileInfo]) -> list[str]:
     """A file for each checkpoint in a folder. Beside a model's weights, the rest are side files."""
-    own = sorted(filter(owns, listing), key=natural_order)
-    indexes = [name for name in own if _INDEX.fullmatch(name)]
-    weights = [name for name in own if _WEIGHTS.fullmatch(name)]
+    candidates = sorted(filter(owns, listing), key=natural_order)
+    indexes = [name for name in candidates if _INDEX.fullmatch(name)]
+    weights = [name for name in candidates if _WEIGHTS.fullmatch(name)]
     shards = [name for name in weights if "-of-" in name]
-    models = indexes + [name for name in weights if name not in shards] or shards[:1]
-    usual = [name for name in models if re.fullmatch(r"\w+\.bin(\.index\.json)?", name)]
-    return usual or models or own
+    unsharded = [name for name in weights if "-of-" not in name]
+    models = [*indexes, *unsharded] or shards[:1]
+    # Variants such as `pytorch_model.fp16.bin` count only where the plain one is absent.
+    plain = [name for name in models if re.fullmatch(r"\w+\.bin(\.index\.json)?", name)]
+    return plain or models or candidates
 
 
 def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> Index:
@@ -57,7 +59,8 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
             weight_map = read_weight_map(store, name, listing[name].size)
             if chosen in weight_map.values():
                 return _read_shards(store, listing, {*weight_map.values()}, name, weight_map)
-        if len(files := numbered_files(listing, chosen)) > 1:
+        files = numbered_files(listing, chosen)
+        if len(files) > 1:
             return _read_shards(store, listing, files, None, {})
     return read_one(store, listing, chosen)
 
@@ -87,12 +90,13 @@ def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
     collector.ranks[name] = None
     for path, leaf in leaves.items():
         collector.add(path, leaf)
+    twins = _rank_numbers(listing, found).keys() - {name} if found else set()
     if holders:
         collector.remarks.append(
             "It holds one rank's part of sharded tensors. Files whose names differ only in "
             "`rank_N` would be read together."
         )
-    elif found and (twins := _rank_numbers(listing, found).keys() - {name}):
+    elif twins:
         collector.remarks.append(
             f"It may be one rank's part: {some(sorted(twins, key=natural_order), 3)} lie beside "
             "it, but nothing in it records a sharding."
@@ -108,6 +112,7 @@ def _side_files(listing: Mapping[str, FileInfo]) -> list[str]:
 
 
 def _rank_numbers(listing: Mapping[str, FileInfo], like: re.Match[str]) -> dict[str, int]:
+    """The rank of each file whose name differs from the matched one only in that."""
     others = filter(None, map(_RANK.fullmatch, listing))
     return {m[0]: int(m[2]) for m in others if m.group(1, 3) == like.group(1, 3)}
 
@@ -119,7 +124,9 @@ def _read_ranks(
     digits = min(len(name) - len(like[1] + like[3]) for name in present.values())
     collector = Collector(store, {name: listing[name] for name in present.values()})
     count = min(max(last, *present) + 1, limits.RANKS)
-    ranks = {present.get(r, f"{like[1]}{r:0{digits}}{like[3]}"): r for r in range(count)}
+    ranks = {}
+    for rank in range(count):
+        ranks[present.get(rank, f"{like[1]}{rank:0{digits}}{like[3]}")] = rank
     files = collector.read(ranks, Flattener.of_root)
     rank_files.merge(collector, files, [name for name in ranks if name not in files], True)
     return collector.index(RANK_FILES, entry=like[0])
@@ -137,10 +144,11 @@ def _read_shards(
     collector = Collector(store, listing)
     ordered = sorted(names, key=natural_order)
     files = collector.read(dict.fromkeys(ordered), Flattener.of_root)
+    held = set()
     for leaves in files.values():
         for path, leaf in leaves.items():
             collector.add(path, leaf)
-    held = {path[0] for leaves in files.values() for path in leaves}
+            held.add(path[0])
     return collector.index(
         SHARDS,
         list(collector.failed),

@@ -104,7 +104,8 @@ def field_of(record: Any, name: str, position: int | None = None) -> Any:
         return record.get(name)
     if type(record) is not Placeholder:
         return None
-    if fields := record.fields:
+    fields = record.fields
+    if fields:
         return fields.get(name)
     values: Any = record.saved_state or record.call_args
     if position is not None and type(values) in (tuple, list) and position < len(values):

@@ -82,7 +82,8 @@ class Repickler:
                 self._each((module, name), pickle.STACK_GLOBAL, depth)
             return
         if opcode == pickle.BINPERSID:
-            if (stored := storage_of(value)) is None:
+            stored = storage_of(value)
+            if stored is None:
                 raise UnsupportedError("it refers to something outside its file")
             name = self.storages.setdefault(stored[0], str(len(self.storages)))
             (identity,) = value.call_args or ()

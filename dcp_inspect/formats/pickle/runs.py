@@ -190,7 +190,8 @@ class RunMachine(Machine, Deferred):
         return self.memo[index]
 
     def note_field_names(self) -> None:
-        if type(last := self.stack[-1]) is Placeholder and type(last.saved_state) is dict:
+        last = self.stack[-1]
+        if type(last) is Placeholder and type(last.saved_state) is dict:
             self._field_names.update(last.saved_state)
 
     def pass_over_entries(self, position: int) -> int:
@@ -205,7 +206,10 @@ class RunMachine(Machine, Deferred):
         last_stack, height, start = place.last_boundary
         if last_stack is stack and len(stack) == height + width:
             self._learn(place, start, position, width)
-        if place.expression and (run := self._echo(place, position) or self._scan(place, position)):
+        run = None
+        if place.expression:
+            run = self._echo(place, position) or self._scan(place, position)
+        if run:
             self.runs.append((around[-1], run))
             stack += [run] * width
             position += run.length
@@ -214,7 +218,8 @@ class RunMachine(Machine, Deferred):
 
     def _echo(self, place: _Place, position: int) -> Run | None:
         """Tensors of one shape have the same list of chunks, byte for byte."""
-        if (run := place.runs.get(self.data[position : position + _RUN_KEY_BYTES])) is None:
+        run = place.runs.get(self.data[position : position + _RUN_KEY_BYTES])
+        if run is None:
             return None
         start = self._start[run.rows.start]
         if not self.data.startswith(
@@ -298,7 +303,8 @@ class RunMachine(Machine, Deferred):
             if kind and value is None:
                 if entry.startswith(pickle.BUILD, token.end()):
                     return None
-                holes.append(value := _Hole(kind, token.start() - last, slots))
+                value = _Hole(kind, token.start() - last, slots)
+                holes.append(value)
                 last = token.end()
             pieces.append(_OPERANDS[kind] if type(value) is _Hole else re.escape(text))
             program.append(b"j" + len(values).to_bytes(4, "little") if kind else text)
@@ -376,7 +382,8 @@ class RunMachine(Machine, Deferred):
         is_wanted = np.zeros(len(places), bool)
         is_wanted[rows] = True
         for form in self._forms:
-            if len(wanted := np.flatnonzero(is_wanted[form.rows])):
+            wanted = np.flatnonzero(is_wanted[form.rows])
+            if len(wanted):
                 whole = form.prototype[side]
                 shape = whole if type(whole) is _Hole else part(whole)
                 examples, alike = _alike([form.operands[id(h)][wanted] for h in _holes_in(shape)])

@@ -100,7 +100,9 @@ class Flattener:
         while pending:
             path, value = pending.pop()
             self._spend(_COST_OF_A_KEY + sum(len(str(part)) for part in path), len(path))
-            if (items := items_of(value)) or not path:
+            items = items_of(value)
+            # Children are pushed in reverse, so that they are popped in saved order.
+            if items or not path:
                 pending += [((*path, key), v) for key, v in reversed(_named(items or {}).items())]
             elif type(value) is list and self._has_branches(value, len(path)):
                 pending += [((*path, at), value[at]) for at in reversed(range(len(value)))]
@@ -109,17 +111,22 @@ class Flattener:
         return found
 
     def tensor(self, value: Any) -> SavedLeaf | None:
-        if spec := tensor_spec(value):
+        """None if the value is no tensor. One that cannot be read has a piece that says why."""
+        spec = tensor_spec(value)
+        if spec:
             kind = spec.shape, spec.dtype
             return SavedLeaf(kind, [(whole_box(kind), self._piece(spec))])
-        if (wrapped := wrapper(value)) is None:
+        wrapped = wrapper(value)
+        if wrapped is None:
             return None
         kind = wrapped.shape, wrapped.dtype
         try:
-            if (found := self._shardings.read(wrapped)) is None:
+            found = self._shardings.read(wrapped)
+            if found is None:
                 raise UnsupportedError(refusal(value))
-            parts = [(box, self._shard(local, box, wrapped.dtype)) for box, local in found[0]]
-            return SavedLeaf(kind, parts, found[1])
+            shards, sharding = found
+            parts = [(box, self._shard(local, box, wrapped.dtype)) for box, local in shards]
+            return SavedLeaf(kind, parts, sharding)
         except UnsupportedError as error:
             return SavedLeaf(kind, [(whole_box(kind), self.in_pickle(Unreadable(str(error))))])
 
@@ -162,7 +169,8 @@ class Flattener:
         return Piece(saved.name, storage.start + first, spec.reach - first, view)
 
     def _shard(self, local: Any, box: Box, dtype: str) -> Piece:
-        if (spec := tensor_spec(local)) is None:
+        spec = tensor_spec(local)
+        if spec is None:
             raise UnsupportedError(refusal(local))
         if spec.dtype != dtype or (spec.shape != box[1] and (spec.reach or prod(box[1]))):
             raise UnsupportedError(
@@ -173,13 +181,13 @@ class Flattener:
 
     def _has_branches(self, values: list[Any], depth: int) -> bool:
         self._spend(len(values), depth)
-        return any(
-            self._has_branches(value, depth + 1)
-            if type(value) is list
-            else items_of(value) is not None or tensor_spec(value) or wrapper(value)
-            for value in values
-            if type(value) in (list, dict, Placeholder)
-        )
+        for value in values:
+            if type(value) is list:
+                if self._has_branches(value, depth + 1):
+                    return True
+            elif type(value) in (dict, Placeholder) and _is_branch(value):
+                return True
+        return False
 
     def _spend(self, cost: int, depth: int = 0) -> None:
         """A pickle can refer to one large part any number of times, so all work is paid for."""
@@ -188,6 +196,11 @@ class Flattener:
             raise UnsupportedError(f"it is nested past the limit of {limits.NESTING} levels")
         if self._room < 0:
             raise UnsupportedError(f"its pickle expands past the limit of {byte_size(self._limit)}")
+
+
+def _is_branch(value: Any) -> bool:
+    """A dictionary or a tensor, which makes DCP flatten the list around it."""
+    return items_of(value) is not None or bool(tensor_spec(value) or wrapper(value))
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:
@@ -201,8 +214,13 @@ def items_of(value: Any) -> dict[Any, Any] | None:
 def _named(items: dict[Any, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in items.items():
-        name = key if type(key) is str else IntegerKey(key) if type(key) is int else None
-        named[unused_name(bounded_repr(key, 200) if name is None else name, named)] = value
+        if type(key) is str:
+            name = key
+        elif type(key) is int:
+            name = IntegerKey(key)
+        else:
+            name = bounded_repr(key, 200)
+        named[unused_name(name, named)] = value
     return named
 
 

@@ -129,7 +129,8 @@ def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
         raise UnsupportedError(f"its mesh is past the limit of {limits.RANKS:,} ranks")
     axes: list[tuple[tuple[int, ...], tuple[int, ...]]]
     if listed and "mesh" in fields:
-        shape = spec.shape if (spec := tensor_spec(fields["mesh"])) else ()
+        spec = tensor_spec(fields["mesh"])
+        shape = spec.shape if spec else ()
         axes = [((size,), (prod(shape[axis + 1 :]),)) for axis, size in enumerate(shape)]
     else:
         axes = _axes(fields.get("_layout"))
@@ -146,19 +147,27 @@ def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
         inside = (0 <= at < size for at, size in zip(coordinate, shape, strict=False))
         if len(coordinate) != len(shape) or not all(inside):
             raise Malformed("a rank's coordinate is outside its mesh")
-    places = np.zeros(1, np.int64)
+    places = np.zeros(1, np.int64)  # of the mesh's members, in `every_rank`
     for sizes, strides in axes:
         for size, stride in zip(sizes, strides, strict=True):
             places = np.add.outer(places, np.arange(size) * stride).ravel()
-    places, ranks = places.reshape(shape), None
-    own = fields["_rank"] if type(fields.get("_rank")) is int else rank
-    if coordinate is not None and own in every_rank and prod(shape) < len(every_rank):
-        places += every_rank.index(own) - places[coordinate]
-    elif prod(shape) < len(every_rank):
-        places -= len(every_rank)  # which of the sub-meshes it is cannot be told
-    if places.min() >= 0 and places.max() < len(every_rank):
-        ranks = np.array(every_rank)[places]
+    writer = fields["_rank"] if type(fields.get("_rank")) is int else rank
+    ranks = _member_ranks(places.reshape(shape), every_rank, writer, coordinate)
     return _PickledMesh(shape, coordinate, ranks, tuple(names) if names and is_named else None)
+
+
+def _member_ranks(
+    places: Ints, every_rank: list[int], writer: int | None, coordinate: tuple[int, ...] | None
+) -> Ints | None:
+    """None if they cannot be told."""
+    if places.size < len(every_rank):
+        # Of several sub-meshes with these strides, it is the one that the writing rank is in.
+        if coordinate is None or writer is None or writer not in every_rank:
+            return None
+        places = places + every_rank.index(writer) - places[coordinate]
+    if places.min() < 0 or places.max() >= len(every_rank):
+        return None
+    return np.array(every_rank)[places]
 
 
 def _axes(layout: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -192,7 +201,8 @@ def _sharded_tensor(
             raise Malformed("a shard has another number of dimensions than its tensor")
         return offsets, sizes
 
-    shards, metadata, *_ = *_sequence(tensor.state), None, None
+    state = [*_sequence(tensor.state), None, None]  # a short one fails the checks below
+    shards, metadata = state[:2]
     local = [(box(field_of(s, "metadata")), field_of(s, "tensor")) for s in _sequence(shards)]
     every = _sequence(field_of(metadata, "shards_metadata"))
     spend(len(every))

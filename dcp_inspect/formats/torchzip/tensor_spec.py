@@ -77,7 +77,8 @@ def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def tensor_spec(value: Any) -> TensorSpec | None:
     """None unless `value` is a dense tensor, or a subclass that only wraps one."""
     for _ in range(limits.DIMENSIONS):
-        if (wrapped := wrapper(value)) is None:
+        wrapped = wrapper(value)
+        if wrapped is None:
             return _plain_spec(value)
         is_torchao = wrapped.class_name.startswith("torchao.float8.")
         parts = {k: v for k, v in wrapped.fields.items() if not (is_torchao and k in _CACHES)}
