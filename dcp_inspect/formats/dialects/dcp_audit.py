@@ -48,10 +48,10 @@ def audit(store: Store, index: Index, deep: bool) -> Review:
         )
         return review
     reported = {flaw.file for flaw in review.flaws if flaw.code == _GARBLED}
-    for name in files:
-        if name in reported:
-            continue
-        problem = first_flaw(store.read(name, 0, index.listing[name].size))
+    unreported = [name for name in files if name not in reported]
+    contents = store.map(lambda name: store.read(name, 0, index.listing[name].size), unreported)
+    for name, data in zip(unreported, contents, strict=True):
+        problem = first_flaw(data)
         if problem:
             what = f"{quoted(name)} is damaged, and torch's own load is likely to fail: {problem}."
             review.flaws.append(Flaw(_GARBLED, what, _REWRITE, file=name))

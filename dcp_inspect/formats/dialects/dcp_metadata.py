@@ -29,6 +29,7 @@ from dcp_inspect.formats.pickle.unpickle import BadPickle, collector_paused, loa
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.keys.selecting import KeyPath
 from dcp_inspect.progress import progress
+from dcp_inspect.storage.read_ahead import ExpectedRead, expecting
 from dcp_inspect.storage.store import BLOCK_BYTES, FileInfo, Store, with_subfolders
 from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 
@@ -282,7 +283,13 @@ def read_index(store: Store, listing: Mapping[str, FileInfo], sources: Sequence[
     builder, facts = IndexBuilder(), _MetadataFacts()
     unreadable: dict[str, DamageError] = {}
     total = sum(listing[name].size for name in sources)
-    with collector_paused(), progress("Reading metadata", total) as advance:
+    whole_files = [ExpectedRead(store, name, 0, listing[name].size) for name in sources]
+    within_limit = [read for read in whole_files if read.length <= limits.METADATA_BYTES]
+    with (
+        collector_paused(),
+        progress("Reading metadata", total) as advance,
+        expecting(within_limit),
+    ):
         for name in sources:
             try:
                 _add_file(builder, facts, store, name, listing[name].size)
