@@ -73,13 +73,22 @@ class Reader:
 
     def stores(self) -> set[Store]:
         """The folders that its values come from, unless they are shared with other files."""
+        stores = set() if self.index.dialect.shares_folder else {self.store}
+        for reader in self._origin_readers():
+            stores |= reader.stores()
+        return stores
+
+    def is_bound_by_seals(self) -> bool:
+        """Whether every item that it reads from files is held against a seal."""
+        if self.origins() is None:
+            return self._seal is not None
+        return all(reader.is_bound_by_seals() for reader in self._origin_readers())
+
+    def _origin_readers(self) -> set[Reader]:
         readers: set[Reader] = set()
         for origins in (self.origins() or {}).values():
             readers.update(origin.reader for origin in origins)
-        stores = set() if self.index.dialect.shares_folder else {self.store}
-        for reader in readers:
-            stores |= reader.stores()
-        return stores
+        return readers
 
     def require_unchanged(self) -> None:
         require_unchanged(self.store, self._snapshot.metadata)

@@ -21,13 +21,13 @@ from dcp_inspect.errors import NoOneValueError, UnsupportedError, UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.locate import open_index
 from dcp_inspect.formats.pickle.unpickle import collector_paused
+from dcp_inspect.formats.seal_file import save_id
 from dcp_inspect.geometry.selection import Selection
 from dcp_inspect.values.in_memory.objects import likeness, serialized
 from dcp_inspect.values.loading import Request, load_tensors
 from dcp_inspect.values.objects import StoredObject, whole_bytes
 from dcp_inspect.values.reader import Reader, read_objects
 from dcp_inspect.values.reading import Reading
-from dcp_inspect.values.sealed import save_id
 from dcp_inspect.values.source import Source
 from dcp_inspect.wording import quoted, some
 

@@ -222,6 +222,8 @@ def test_items_without_checksums_get_the_seal_s(tmp_path):
     flip(path / "__0_0.distcp", 200_000)
     assert code_of(lambda: di.open(path).read("w")) == "seal-mismatch"
     assert code_of(lambda: di.open(path)["w"][5]) == "seal-mismatch"
+    assert di.open(path).check().ok  # the bit lies between its samples
+    assert code_of(lambda: di.open(path).export(path.with_name("flipped.pt"))) == "seal-mismatch"
 
 
 def test_the_header_of_a_safetensors_file_is_bound(tmp_path):
@@ -279,6 +281,8 @@ def test_a_seal_costs_no_second_read(tmp_path, bytes_read):
     bytes_read()
     di.open(path).state_dict()
     assert bytes_read() < unsealed + 5000
+    di.open(path).export(tmp_path.with_name("once.safetensors"), keys="w")
+    assert bytes_read() < 4.1e6
 
 
 def test_the_middle_of_a_crc():

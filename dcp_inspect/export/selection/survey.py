@@ -23,7 +23,7 @@ _PASSED_ON = (
     *("overwrite-suspected", "steps-disagree", "dtype-stale", "recovered", "key-unproven"),
     *("seal-corrupt", "seal-too-new", "seal-stale"),
 )
-# A deep check, for a seal or a salvage, reads all of the checkpoint, whatever is selected.
+# A deep check, as for a salvage, reads all of the checkpoint, whatever is selected.
 _CHEAP_BYTES, _WORTHWHILE_SHARE = 10**9, 0.1
 
 
@@ -42,8 +42,15 @@ def survey(
 ) -> SourceHealth:
     index, listings = reader.index, (store.list() for store in reader.stores())
     has_seal = any(listing and any(map(is_seal, listing.files)) for listing in listings)
-    deep = (has_seal or options.salvage) and _is_worth_reading_all(index, keys)
+    # The export's own reads are held against the seal, unless that is newer than the handle.
+    is_bound = has_seal and reader.is_bound_by_seals()
+    may_read_all = _is_worth_reading_all(index, keys)
+    deep = may_read_all and (options.salvage or (has_seal and not is_bound))
     diagnosis = examine(reader, deep, executor)
+    codes = {finding.code for finding in diagnosis.outcome.findings}
+    if may_read_all and not deep and "seal-mismatch" in codes:
+        deep = True  # a quick check blames a whole file, of which the chosen items may be sound
+        diagnosis = examine(reader, deep, executor)
     outcome = diagnosis.outcome
     errors = [finding for finding in outcome.findings if finding.severity == "error"]
     # That is no damage, and the writers look into the objects that they carry over.
@@ -63,7 +70,10 @@ def survey(
     if options.format != "dcp" and not _all_named(options, keys):
         lost = {key: _no_weight(key) for key in flat_keys} | lost
     sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
-    return SourceHealth(lost, blind_spots, notes, sealed, [*_bounds(index, bool(sealed), deep)])
+    if sealed and is_bound and not deep:
+        sealed = [Aspect("seal", "every item that was read, against the seal")]
+    bounds = list(_bounds(index, bool(sealed), bytes_compared=deep or is_bound))
+    return SourceHealth(lost, blind_spots, notes, sealed, bounds)
 
 
 def _no_weight(key: str) -> UnsupportedError:
@@ -119,13 +129,13 @@ def _damage_elsewhere(errors: Sequence[Finding]) -> Finding:
     )
 
 
-def _bounds(index: Index, sealed: bool, deep: bool) -> Iterator[Aspect]:
+def _bounds(index: Index, sealed: bool, bytes_compared: bool) -> Iterator[Aspect]:
     if any(map(names.shard_group, index.file_names)):
         text = "whether the last ranks' shards are here, since they record no global shapes"
         yield Aspect("last-ranks", text)
     if not sealed:
         text = "whether all of the source's files are from one save (only a seal shows that)"
         yield Aspect("one-save", text)
-    elif not deep:
+    elif not bytes_compared:
         text = "every byte against the seal, since little was selected (check(deep=True) does that)"
         yield Aspect("sealed-bytes", text)
