@@ -142,6 +142,13 @@ class Inventory:
     def ranks(self) -> pd.DataFrame:
         return make_frame(_RANKS, self.rank_columns())
 
+    def write_imbalance(self) -> float | None:
+        """The bytes in the busiest rank's files, over the mean. None if the ranks are unknown."""
+        index = self.index
+        if not index.world_size:
+            return None
+        return imbalance(_sums(index.rank, index.file_length, index.world_size))
+
     def rank_columns(self) -> dict[str, Ints]:
         """A row for each rank, idle ones included, and a last one if some writers are unknown."""
         index = self.index

@@ -79,7 +79,9 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     numbers, tied = SavedNumbers(reader, inventory.roles), tied_weights(reader, inventory.roles)
     step, step_source = numbers.step() or (None, None)
     suggested = layouts.suggested_mesh()
-    files = index.listing if reader.origins() is None else {}  # a state dict has none
+    has_files = reader.provenance in ("written", "simulated")
+    files = index.listing if has_files else {}
+    metadata_size = sum(files[name].size for name in index.metadata_files if name in files)
     return {
         "path": reader.label,
         "parallelism": index.dialect.sharding
@@ -96,6 +98,9 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "producer": "; ".join(filter(None, [framework, index.dialect.writer(index)])),
         "size": sum(info.size for info in files.values()),
         "files": len(files),
+        "metadata_size": metadata_size,
+        "imbalance": inventory.write_imbalance() if has_files else None,
+        "simulated": reader.provenance == "simulated",
         "side_files": reader.side_files(),
         "tensors": len(index.tensors),
         "shards": index.chunk_count,
@@ -126,7 +131,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
     evidence["inferred"] += evidence.pop("ambiguous", 0)  # the mesh's line says where that matters
     size = f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}"
     top_level = [fold.label for fold in fold_keys(facts["top_level_keys"])]
-    return {
+    lines = {
         "saved as": facts["parallelism"],
         "training": _training(facts),
         "optimizer": _optimizer(facts),
@@ -146,6 +151,14 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
         "side files": some(facts["side_files"], 8),
         "health": "not checked: that takes check()",
     }
+    if facts["simulated"]:
+        lines["size"] += (
+            f", with about {byte_size(facts['metadata_size'])} of metadata; the busiest rank "
+            f"writes {facts['imbalance']:,.2f}× the mean"
+        )
+        lines["producer"] = "none: it is what a save would write, and has no values"
+        lines["health"] = "the simulated job's findings say what would go wrong in the save"
+    return lines
 
 
 def _training(facts: dict[str, Any]) -> str:

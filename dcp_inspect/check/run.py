@@ -40,6 +40,8 @@ def examine(
     measured: dict[int, ShardMeasures] = {}
 
     def examination(examined: Reader) -> Examination:
+        if examined.provenance == "simulated":
+            return _examine_simulated(examined)
         made_from = examined.origins()
         if made_from is not None:
             exam = examine_edit(examined, made_from, examination)
@@ -55,10 +57,19 @@ def examine(
     return replace(found, measured_rows=measured)
 
 
+def _examine_simulated(reader: Reader) -> Examination:
+    exam = Examination(reader)
+    check_chunks(exam)
+    exam.not_checked["bytes"] = "any file or value, since the checkpoint is only simulated"
+    return exam
+
+
 def examine_to_seal(
     reader: Reader, overwrite: bool, executor: Executor | None = None
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
+    if reader.provenance == "simulated":
+        raise UsageError("A simulated checkpoint has no files to seal.")
     if reader.index.dialect.shares_folder:
         raise UsageError(
             f"A seal stands for a whole folder, and {quoted(reader.label)} shares its folder with "

@@ -28,7 +28,8 @@ _MAX_BRANCHES = 32
 """A number with up to this many values, such as a pipeline stage, has a rank run for each."""
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_UNWATCHED_MODULES = ("torch.", "dcp_inspect.holdings.")
+# When torch's C++ code asks, the caller is the mode of ours that called it.
+_UNWATCHED_MODULES = ("torch.", "dcp_inspect.holdings.", "dcp_inspect.live.simulation.")
 
 
 class Tracer:
