@@ -388,6 +388,7 @@ class Checkpoint:
         rename: Rename = None,
         planner: DefaultLoadPlanner | None = None,
         storage_reader: StorageReader | bool = False,
+        made_from: Any = (),
     ) -> PreflightReport:
         """Predict `dcp.load(state_dict, planner=planner)`, without loading or changing anything.
 
@@ -400,10 +401,12 @@ class Checkpoint:
             planner: The `DefaultLoadPlanner` that you will load with.
             storage_reader: What `storage_reader()` gave, or True for its defaults, if you will
                 load with that and not with torch's reader.
+            made_from: The modules and optimizers whose state dicts are in `state_dict`, such as
+                `[model, optimizer]`. Those that are in it themselves are seen anyway.
         """
         from dcp_inspect.preflight.report import preflight
 
-        return preflight(self._reader, state_dict, rename, planner, storage_reader)
+        return preflight(self._reader, state_dict, rename, planner, storage_reader, made_from)
 
     def plan_load(
         self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None

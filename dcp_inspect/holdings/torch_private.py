@@ -50,7 +50,9 @@ __all__ = [
     "default_store",
     "flatten_sharded_tensors",
     "flatten_state_dict",
+    "flattening_restored",
     "functional_gathers_replaced",
+    "has_load_hooks",
     "import_dynamo",
     "local_chunks",
     "local_tensor",
@@ -85,6 +87,24 @@ def spell_placement(placement: Placement, ndim: int | None = None) -> str:
     if isinstance(placement, StridedShard):
         return f"StridedShard({dim}, {int(placement.split_factor)})"
     return f"Shard({dim})"
+
+
+@contextmanager
+def flattening_restored() -> Iterator[None]:
+    """A load planner switches the whole process to 2.3's flattening, and stays so if it raises."""
+    from torch.distributed.checkpoint import _version
+
+    before = _version._derived_version
+    try:
+        yield
+    finally:
+        _version._derived_version = before
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer runs hooks before or after its `load_state_dict`."""
+    names = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    return any(getattr(optimizer, name, None) for name in names)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

@@ -6,20 +6,16 @@ with zero gradients and a learning rate of zero. That keeps the parameters, but 
 
 from __future__ import annotations
 
-import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dcp_inspect.holdings.statefuls import is_stateful, wrapped_by
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -43,16 +39,6 @@ def optimizers_untouched(state: Mapping[Any, Any]) -> Iterator[None]:
 def _is_fresh(optimizer: Optimizer) -> bool:
     # A container of optimizers may never have run Optimizer.__init__.
     return "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}
-
-
-def all_instances(base: type[T]) -> list[T]:
-    """Every live instance that the garbage collector can see."""
-    classes = [base]
-    for known in classes:
-        classes += known.__subclasses__()
-    # By id, since a class with a metaclass of its own need not be hashable.
-    wanted, everything = set(map(id, classes)), gc.get_objects()
-    return list(compress(everything, map(wanted.__contains__, map(id, map(type, everything)))))
 
 
 def _restorer(optimizer: Optimizer) -> Callable[[], None]:

@@ -71,13 +71,24 @@ CODES = Codes(
         ),
         "parameter-group-mismatch": Code(
             "error",
-            "groups, or a scheduler's rates, are regrouped, empty, saved for other parameters or "
-            "flattened on one side. A warning if parameters only get other options",
+            "groups, or a scheduler's rates, are regrouped, empty, saved for other parameters, in "
+            "another order or flattened on one side. A warning if parameters only get other "
+            "options, or if the order is in doubt",
             "warning",
         ),
         "optimizer-numbering": Code(
             "error",
             "one side numbers the parameters, the other names them, and nothing links the two",
+        ),
+        "optimizer-state-changed": Code(
+            "error",
+            "torch's `load_state_dict` casts the state to its parameter's dtype, or garbles a "
+            "text. A warning for a wider dtype, for single numbers, and if your own code makes "
+            "that call",
+            "warning",
+        ),
+        "optimizer-load-raises": Code(
+            "error", "torch's `load_state_dict` raises for the state, as for a numpy array in it"
         ),
         "world-size-changed": Code(
             "error",
@@ -105,6 +116,7 @@ CODES = Codes(
         "corrupt-item": Code(
             "error", "a safetensors header or the start of a stored tensor is damaged"
         ),
+        "seal-mismatch": Code("error", "a file is not the one that was sealed"),
         "object-unreadable": Code("error", "a stored object is damaged"),
         "module-missing": Code(
             "error",
@@ -150,8 +162,8 @@ CODES = Codes(
         "target-invalid": Code(
             "error",
             "torch cannot load into this: `Partial` or lone strided placements, sparse, nested, "
-            "expanded or lazy tensors, colliding keys, read-only mappings, a `state_dict()` that "
-            "raises",
+            "expanded or lazy tensors, colliding keys, mappings that are no dicts, a "
+            "`state_dict()` that raises, or whatever else makes the rehearsal raise",
         ),
         "meta-target": Code("info", "meta tensors are judged as if they were allocated"),
         "bare-target": Code("info", "`dcp.load` takes a dict, and not this object itself"),

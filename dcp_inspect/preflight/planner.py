@@ -40,6 +40,7 @@ class RenamingPlanner(DefaultLoadPlanner):
         renamed((), rename, rename if isinstance(rename, Mapping) else ())
         self.rename = rename
         self._saved_keys: dict[str, str] = {}
+        self._parameter_names: dict[str, dict[str, str]] = {}
 
     def set_up_planner(
         self,
@@ -63,6 +64,7 @@ class RenamingPlanner(DefaultLoadPlanner):
 
     def create_local_plan(self) -> LoadPlan:
         plan = super().create_local_plan()
+        self._parameter_names = parameter_names(self._saved_keys, self.state_dict)
         return replace(plan, items=[self._from_saved_key(item) for item in plan.items])
 
     def _from_saved_key(self, item: ReadItem) -> ReadItem:
@@ -83,7 +85,7 @@ class RenamingPlanner(DefaultLoadPlanner):
         prefix = optimizer_keys.group_prefix(key) or ""
         saved = _parameter_lists(key, loaded, prefix)
         wanted = _parameter_lists(key, self.state_dict[key], prefix)  # the flat dict still has them
-        names = parameter_names(self._saved_keys, self.state_dict, prefix)
+        names = self._parameter_names.get(prefix, {})
         for number in saved.keys() & wanted.keys():
             saved[number][:] = translated(saved[number], wanted[number], names)
 
@@ -93,16 +95,16 @@ def _parameter_lists(key: str, value: Any, prefix: str) -> dict[str, list[Any]]:
 
 
 def parameter_names(
-    sources: Mapping[str, str], loaded: Container[str], prefix: str
-) -> dict[str, str]:
-    """An optimizer's saved parameter names to the target's. `sources` has each key's saved name."""
-    wanted = optimizer_keys.state_keys(sources, {prefix})
+    sources: Mapping[str, str], loaded: Container[str]
+) -> dict[str, dict[str, str]]:
+    """By prefix, saved parameter names to the target's. `sources` has each key's saved name."""
+    wanted = optimizer_keys.state_keys(sources, optimizer_keys.prefixes(sources))
     saved_keys = [sources[key] for key in wanted]
     saved = optimizer_keys.state_keys(saved_keys, optimizer_keys.prefixes(sources.values()))
-    names = {}
+    names: dict[str, dict[str, str]] = {}
     for key, state in wanted.items():
         if sources[key] in saved and key in loaded:
-            names[saved[sources[key]].parameter] = state.parameter
+            names.setdefault(state.prefix, {})[saved[sources[key]].parameter] = state.parameter
     return names
 
 

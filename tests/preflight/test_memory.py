@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests import versions
-from tests.preflight.support import codes, load, message, saved
+from tests.preflight.support import codes, keys_of, load, saved
 from tests.preflight.training import Job, Net, Variant
 
 PARTIAL = dcp.DefaultLoadPlanner(allow_partial_load=True)
@@ -36,7 +36,7 @@ def test_a_tied_key_that_is_not_saved_is_filled_through_its_tie(tmp_path):
     old, new = Net(Variant(tied=True)), Net(Variant(tied=True))
     ckpt = saved({k: v for k, v in old.state_dict().items() if k != "head.weight"}, tmp_path)
     report = ckpt.preflight(new.state_dict(), planner=PARTIAL)
-    assert report.ok and "tied to 'embed.weight'" in message(report, "key-missing")
+    assert report.ok and keys_of(report, "key-missing") == {"head.weight"}
     assert load(new.state_dict(), ckpt, planner=PARTIAL) is None
     assert new.head.weight.equal(old.head.weight)
 
@@ -53,10 +53,12 @@ def test_a_meta_tensor_outside_the_state_dict(tmp_path, form):
     ckpt = saved(target(Job(Variant(stepped=True, optimizer="sgd"))), tmp_path)
     job = Job(Variant(meta=True, table=True, optimizer="sgd"), allocated=False)
     job.model.first.cache = torch.empty(2, device="meta")
-    findings = ckpt.preflight(target(job)).findings
-    assert set(findings.key[findings.code == "meta-unfilled"]) == {"table", "first.cache"}
+    if form == "dict":
+        assert "made_from" in str(ckpt.preflight(target(job)).not_checked)
+    report = ckpt.preflight(target(job), made_from=job.model if form == "dict" else ())
+    assert keys_of(report, "meta-unfilled") == {"table", "first.cache"}
     job.model.table, job.model.first.cache = torch.arange(3.0), torch.ones(2)
-    assert ckpt.preflight(target(job)).ok
+    assert ckpt.preflight(target(job), made_from=job.model).ok
 
 
 def test_a_meta_model_that_is_not_loaded_does_not_matter(tmp_path):
@@ -71,4 +73,4 @@ def test_a_partial_load_leaves_a_meta_tensor_without_a_value(tmp_path):
     for device, ok in (("cpu", True), ("meta", False)):
         target = {"a": torch.ones(2, device=device), "new": torch.ones(3, device=device)}
         report = ckpt.preflight(target, planner=PARTIAL)
-        assert report.ok == ok and "'new'" in message(report, "key-missing")
+        assert report.ok == ok and keys_of(report, "key-missing") == {"new"}

@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import gc
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from tests import versions
 from tests.preflight.support import (
     assert_same_training_state,
     codes,
+    keys_of,
     load,
     message,
     network,
@@ -69,7 +69,6 @@ def test_a_fresh_optimizer_restores_nothing(numbered):
     model, optimizer = fresh()
     report = numbered.preflight({"model": model, "optim": optimizer})
     assert codes(report) == {"optimizer-state-unread"}
-    assert "0 of 18 state entries" in message(report, "optimizer-state-unread")
     assert (report.keys.status == "unread").sum() == 18
     assert load({"model": model, "optim": optimizer}, numbered) is None
     assert not optimizer.state
@@ -137,14 +136,22 @@ def test_a_wrapper_that_creates_the_state_is_undone(tmp_path):
     assert not optimizer.state
 
 
-def test_an_optimizer_that_the_collector_cannot_see_is_undone(by_name):
-    model, optimizer = fresh()
-    gc.freeze()
-    try:
-        assert len(by_name.preflight({"app": App(model, optimizer)}).rename) > 18
-    finally:
-        gc.unfreeze()
-    assert not optimizer.state
+def test_an_optimizer_behind_a_closure_is_undone_and_not_checked(tmp_path):
+    model = network()
+    ckpt = saved({"app": App(model, trained(model))}, tmp_path)
+    app = App(*fresh())
+
+    class Hiding:
+        def state_dict(self):
+            return app.state_dict()
+
+        def load_state_dict(self, state):
+            app.load_state_dict(state)
+
+    report = ckpt.preflight({"app": Hiding()})
+    assert report.ok and "made_from" in str(report.not_checked)
+    assert not app.optimizer.state and app.optimizer.param_groups[0]["lr"] == 0.001
+    assert "made_from" not in str(ckpt.preflight({"app": Hiding()}, made_from=app).not_checked)
 
 
 def test_a_wrapper_on_the_meta_device(tmp_path):
@@ -165,7 +172,7 @@ def test_a_wrapper_that_fails_half_way_is_undone(by_name):
     model = network()
     optimizer = Failing(model.parameters(), lr=0.5)
     report = by_name.preflight({"app": App(model, optimizer)})
-    assert "no kernel" in message(report, "target-invalid")
+    assert keys_of(report, "target-invalid") == {"app"}
     assert optimizer.param_groups[0]["lr"] == 0.5
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -177,7 +184,7 @@ def test_a_parameter_that_never_had_a_gradient(tmp_path):
     target = named(*fresh())
     report = ckpt.preflight(target)
     assert report.findings.code.tolist() == ["parameter-state-missing"]
-    assert "'1.bias'" in message(report, "parameter-state-missing")
+    assert keys_of(report, "parameter-state-missing") == {"optim.state.1.bias.step"}
     assert "Missing key" in load(target, ckpt)
     assert ckpt.preflight(target, planner=DefaultLoadPlanner(allow_partial_load=True)).ok
 
@@ -188,7 +195,7 @@ def test_a_parameter_that_is_now_frozen(by_name):
     target = named(model, optimizer)
     report = by_name.preflight(target)
     assert report.findings.code.tolist() == ["parameter-state-unread"]
-    assert report.ok and "'1.bias'" in message(report, "parameter-state-unread")
+    assert report.ok and keys_of(report, "parameter-state-unread") == {"optim.state.1.bias.step"}
     assert load(target, by_name) is None
 
 
@@ -204,7 +211,7 @@ def test_a_trainable_parameter_without_state_is_an_error(numbered):
 def test_partly_missing_state_is_told_apart(by_name):
     report = by_name.preflight(named(*fresh(amsgrad=True)))
     assert report.findings.code.tolist() == ["parameter-state-partial"] * 6
-    assert "lacks 'max_exp_avg_sq'" in report.findings.message[0]
+    assert report.findings.key[0] == "optim.state.0.weight.max_exp_avg_sq"
 
 
 def test_a_group_of_another_size(numbered):
@@ -219,9 +226,8 @@ def test_parameters_in_another_order(tmp_path):
     parameters = list(model[1:].named_parameters())
     ckpt = saved({"optim": trained(model, torch.optim.Adam(parameters))}, tmp_path)
     swapped = trained(model, torch.optim.Adam(parameters[2:] + parameters[:2]))
-    assert "another order" in message(
-        ckpt.preflight({"optim": swapped}), "parameter-group-mismatch"
-    )
+    report = ckpt.preflight({"optim": swapped})
+    assert keys_of(report, "parameter-group-mismatch") == {"optim.param_groups.0.params"}
 
 
 def test_names_inside_optimizer_keys_and_groups_are_renamed(tmp_path):
@@ -330,7 +336,8 @@ def test_an_empty_group_in_the_flattened_form(tmp_path):
     app = halves([0, 1, 2], [])
     state = named(app.model, app.optimizer, flatten_optimizer_state_dict=True)
     ckpt = saved(state, tmp_path)
-    assert "group 1 has no parameters" in message(ckpt.preflight(state), "parameter-group-mismatch")
+    report = ckpt.preflight(state, made_from=app)
+    assert keys_of(report, "parameter-group-mismatch") == {"optim.param_groups"}
     with pytest.raises(IndexError):
         app.load_state_dict(state)
     app = halves([0, 1, 2])
@@ -353,7 +360,9 @@ def test_an_option_that_the_target_lacks_is_named(tmp_path):
     old, new = halves([0, 1, 2]), halves([0, 1, 2])
     torch.optim.lr_scheduler.StepLR(old.optimizer, 1)
     ckpt = saved({"app": old}, tmp_path)
-    assert "param_groups.0.initial_lr" in message(ckpt.preflight({"app": new}), "keys-unread")
+    assert keys_of(ckpt.preflight({"app": new}), "keys-unread") == {
+        "app.optim.param_groups.0.initial_lr"
+    }
     assert not codes(ckpt.preflight({"app": {"model": new.model.state_dict()}}), "warning")
     torch.optim.lr_scheduler.StepLR(new.optimizer, 1)
     assert ckpt.preflight({"app": new}).findings.empty
@@ -434,6 +443,6 @@ def test_a_scheduler_that_was_saved_for_other_groups(tmp_path, layers, multiplie
         target["lr"].step()
     rates = [group["lr"] for group in target["lr"].optimizer.param_groups]
     assert report.ok == (rates == [0.25 if own[0] else 0.5 for own in layers])
-    assert ("lr.base_lrs" in message(report, "parameter-group-mismatch")) == (
+    assert ("lr.base_lrs" in keys_of(report, "parameter-group-mismatch")) == (
         layers != [(0,), (1, 2)]
     )

@@ -1,6 +1,5 @@
 """OK means that the job resumes. Seeded pairs of jobs, with a real load and step as the judge."""
 
-import gc
 import random
 from collections import Counter
 from dataclasses import replace
@@ -62,7 +61,7 @@ def pairs(seed):
 
 def predicted(ckpt, variant):
     job = Job(variant, allocated=False)
-    return ckpt.preflight(job.target(), planner=job.planner())
+    return ckpt.preflight(job.target(), planner=job.planner(), made_from=job)
 
 
 def verdicts(seed, folder):
@@ -111,12 +110,7 @@ def verdicts(seed, folder):
 
 @pytest.mark.filterwarnings("ignore")
 def test_ok_exactly_when_the_job_resumes(tmp_path):
-    versions.skip_on_torch_2_6("cannot restore a flattened optimizer with tied weights")
-    gc.freeze()  # preflight looks for live optimizers among all other objects
-    try:
-        seen = Counter(code for seed in SEEDS for code in verdicts(seed, tmp_path))
-    finally:
-        gc.unfreeze()
+    seen = Counter(code for seed in SEEDS for code in verdicts(seed, tmp_path))
     assert min(seen[True], seen[False]) > 40 and seen["cured"] > 3, seen
     kinds = {"tied-conflict", "parameter-group-mismatch", "weights-fused", "weights-stacked"}
     assert kinds | {"keys-unread", "key-missing"} < set(seen)

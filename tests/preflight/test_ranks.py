@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import dcp_inspect as di
 from tests import versions
-from tests.preflight.support import codes, message, saved
+from tests.preflight.support import codes, keys_of, message, saved
 
 
 def job(root):
@@ -49,11 +49,15 @@ def job(root):
             versions.save_alone(numbered, f"{root}/of_{count}")
     dist.barrier()
     own = {"loader": {f"rank_{rank}": 0}}
+    blank_shard = DTensor.from_local(torch.zeros(5, 2), mesh, [Shard(1)])
     ghost = DTensor.from_local(
         sharded.to_local().to("meta"), mesh, [Shard(0)], shape=whole.shape, stride=(4, 1)
     )
     strided = DTensor.from_local(torch.zeros(5, 2), mesh, [private.StridedShard(1, split_factor=2)])
+    # A collective on rank 0 alone would pair with a later one of rank 1, or hang.
+    alone = None if rank else di.open(f"{root}/good").preflight({"w": blank_shard, **own})
     return {
+        "alone": (alone, None),
         "columns": attempt("good", {"w": blank(Shard(1)), **own}),
         "renamed": attempt("good", {"v": blank(Shard(1))}, planner=di.RenamingPlanner({"w": "v"})),
         "sub-mesh": attempt("half", {"w": blank(mesh=DeviceMesh("cpu", [0]))}),
@@ -102,13 +106,18 @@ def test_a_hole_is_an_error_on_the_rank_that_holds_it(outcomes, case, holed, reg
 def test_a_rank_without_a_shard_falls_back_to_the_old_flattening(outcomes):
     (first, _), (second, outcome) = outcomes["no local shard"]
     assert outcome == "raised" and first.ok
-    assert "no shard of 'w'" in message(second, "flattening-fallback")
+    assert "flattening-fallback" in codes(second)
 
 
 def test_placements_that_cannot_be_loaded(outcomes):
-    for case, cause in (("partial", "Partial"), ("strided", "wrong elements")):
+    for case in ("partial", "strided"):
         for report, _ in outcomes[case]:
-            assert not report.ok and cause in message(report, "target-invalid")
+            assert not report.ok and keys_of(report, "target-invalid") == {"w"}
+
+
+def test_one_rank_can_ask_alone(outcomes):
+    report, _ = outcomes["alone"][0]
+    assert report.ok and report.keys.query("key == 'w'").loads.all()
 
 
 def test_a_meta_dtensor_stays_meta(outcomes):

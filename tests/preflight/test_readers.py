@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import dcp_inspect as di
 from tests import corpus, versions
-from tests.preflight.support import codes, load, message, saved
+from tests.preflight.support import codes, keys_of, load, message, saved
 
 needs_reader = pytest.mark.skipif(not hasattr(dcp, "HuggingFaceStorageReader"), reason="no reader")
 
@@ -48,7 +48,7 @@ def test_an_object_with_a_tensor_on_an_absent_device(tmp_path, size, placeholder
     with mock.patch("torch.serialization.location_tag", lambda storage: "cuda:63"):
         ckpt = saved({"w": torch.ones(2), "carry": (torch.ones(size), 5)}, tmp_path)
     target = {"w": torch.zeros(2), "carry": placeholder}
-    assert "'carry'" in message(ckpt.preflight(target), "device-missing")
+    assert keys_of(ckpt.preflight(target), "device-missing") == {"carry"}
     assert "CUDA" in load(target, ckpt)
     del target["carry"]
     assert ckpt.preflight(target).ok and load(target, ckpt) is None
@@ -126,6 +126,6 @@ def test_hugging_faces_reader_opens_no_url(tmp_path):
     url, memory = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
     memory.pipe(f"{url}/model.safetensors", (folder / "model.safetensors").read_bytes())
     ckpt, target = di.open(url), {"w": torch.zeros(2)}
-    assert "URL" in message(ckpt.preflight(target), "format-unloadable")
+    assert codes(ckpt.preflight(target)) == {"format-unloadable"}
     assert load(target, ckpt, storage_reader=dcp.HuggingFaceStorageReader(url))
     memory.rm(url, recursive=True)

@@ -1,5 +1,6 @@
 """Shapes, dtypes, and the containers and tensors that torch treats in its own way."""
 
+from collections import UserDict
 from types import MappingProxyType
 
 import pytest
@@ -8,7 +9,7 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 
 import dcp_inspect as di
 from tests import versions
-from tests.preflight.support import codes, load, message, network, saved, statuses, trained
+from tests.preflight.support import codes, keys_of, load, message, network, saved, statuses, trained
 
 SHAPES = {
     "proj": ((3, 5), (5, 3), "transposed"),
@@ -124,6 +125,7 @@ def test_a_scheduler_with_numbered_milestones_is_fine(tmp_path):
         {"a": {"w": torch.nn.UninitializedParameter()}},
         {"a": {"w": torch.ones(2)}, "a.w": torch.ones(2)},
         {"a": MappingProxyType({"n": 0})},
+        {"a": UserDict(w=torch.ones(2))},
         MappingProxyType({"a": {"n": 0}}),
         {"a": {"n": 0}, 3: torch.ones(2)},
     ],
@@ -152,16 +154,16 @@ def test_what_is_no_target(tmp_path):
 def test_unread_keys_warn_only_beside_loaded_ones(tmp_path):
     ckpt = saved({"model": network(), "ema": network(), "loader": {"seen": 3}}, tmp_path)
     assert not codes(ckpt.preflight({"model": network()}), "warning")
-    assert "'model.2.bias'" in message(ckpt.preflight({"model": network()[:2]}), "keys-unread")
+    assert keys_of(ckpt.preflight({"model": network()[:2]}), "keys-unread") == {"model.2.weight"}
     report = ckpt.preflight({"model": network(), "loader": {}})
-    assert report.ok and "empty dict" in message(report, "keys-unread")
+    assert report.ok and keys_of(report, "keys-unread") == {"loader.seen"}
 
 
 def test_an_unflattened_save(tmp_path):
     state = {"w": torch.ones(2), "nested": {"t": torch.ones(2)}}
     flags = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
     ckpt = saved(state, tmp_path, planner=DefaultSavePlanner(**flags))
-    assert "saved as one object" in message(ckpt.preflight(state), "key-missing")
+    assert keys_of(ckpt.preflight(state), "key-missing") == {"nested.t"}
     assert "Missing key" in load(state, ckpt)
     for planner, works in (
         (DefaultLoadPlanner(**flags), True),
@@ -176,9 +178,7 @@ def test_an_unflattened_save(tmp_path):
 def test_one_object_can_turn_torch_to_the_old_flattening(tmp_path):
     ckpt = saved({"extra": None, "config": {"a": 1}}, tmp_path)
     target = {"extra": {"x": 0}, "config": {"a": 0}}
-    assert "'extra' is saved as one object" in message(
-        ckpt.preflight(target), "flattening-fallback"
-    )
+    assert codes(ckpt.preflight(target)) == {"flattening-fallback", "key-missing"}
     assert "Missing key in checkpoint state_dict: config." in load(target, ckpt)
 
 
@@ -199,5 +199,5 @@ def test_a_module_that_was_built_in_inference_mode(tmp_path):
 def test_a_nested_tensor_is_refused_by_name(tmp_path):
     ckpt = saved({"w": torch.ones(2, 2)}, tmp_path)
     target = {"w": torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)}
-    assert "'w' is a nested" in message(ckpt.preflight(target), "target-invalid")
+    assert keys_of(ckpt.preflight(target), "target-invalid") == {"w"}
     assert load(target, ckpt)

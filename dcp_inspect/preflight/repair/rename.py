@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 
 from dcp_inspect.display.page import MAX_ROWS, Page, Paged, Table
+from dcp_inspect.holdings.record import Holding
 from dcp_inspect.keys.matching import Matches
 from dcp_inspect.keys.optimizer_keys import recorded_names
 from dcp_inspect.keys.renaming import KeySet, rules, search
-from dcp_inspect.preflight.load import Load, Target, Wanted
+from dcp_inspect.preflight.load import Load
 from dcp_inspect.preflight.repair.adapters import rename_candidates
+from dcp_inspect.preflight.target.record import Target
 from dcp_inspect.wording import counted
 
 
@@ -39,7 +41,7 @@ def find_rename(load: Load, excluded: Container[str] = ()) -> Matches:
 
 
 def _search(
-    saved: KeySet, entries: Mapping[str, Wanted], target: Target, excluded: Container[str]
+    saved: KeySet, entries: Mapping[str, Holding], target: Target, excluded: Container[str]
 ) -> Matches:
     names = {}
     for prefix, groups in target.groups.items():

@@ -161,7 +161,7 @@ def _cause_in_one_dimension(
 
 def head_edits(load: Load, destinations: Mapping[str, str], made: Set[str]) -> Iterator[Edit]:
     """A model whose head is its embedding may save the two as one. Other edits fill `made`."""
-    filled = {*destinations.values(), *made, *load.target.tied_to}
+    filled = {*destinations.values(), *made, *load.target.tie_of}
     heads = []
     for key in load.missing:
         if key not in filled and key.endswith("weight") and _HEAD.search(key):

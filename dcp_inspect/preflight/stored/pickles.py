@@ -52,7 +52,7 @@ def _each(load: Load, items: dict[Any, Item], work: Any) -> dict[Any, Any]:
 def read_objects(load: Load) -> None:
     """Put into `load` what each object needs that is loaded, and the values that are judged."""
     index, known, plain = load.index, dict[bytes, Contents](), dict[bytes, Any]()
-    valued = {load.source[key] for key in load.matched if load.wanted[key].odd_key}
+    valued = {load.source[key] for key in load.matched if load.wanted[key].defect("non-string-key")}
     if any("param_groups" in key for key in load.target.entries):
         valued.update(k for k in index.objects if "param_groups" in k or k.endswith(BASE_RATES))
     chosen = {*valued, *map(load.source.__getitem__, load.matched)}
@@ -138,8 +138,8 @@ def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
             )
             fix = "Leave the key out of the target, and take it from read(key), which uses the CPU."
             yield CODES.finding("device-missing", message, fix, key)
-        elif wanted.odd_key:
-            simple = type(wanted.value) in (bool, int, float, str, bytes, type(None))
+        elif wanted.defect("non-string-key"):
+            simple = wanted.form in ("bool", "int", "float", "str", "bytes", "NoneType")
             yield _odd_key(key, simple and repr(load.objects.get(saved, ...)) == repr(wanted.value))
 
 
@@ -172,7 +172,7 @@ def review_tensors(load: Load, keys: Iterable[str]) -> Iterator[Explained]:
     index, forms = load.index, defaultdict(list)
     plain = [not transforms for transforms in index.transform_sets]
     for key in keys:
-        if (tensor := load.tensor(key)) and len(tensor.chunks) and load.wanted[key].boxes:
+        if (tensor := load.tensor(key)) and len(tensor.chunks) and load.wanted[key].chunks:
             row = tensor.first_row
             is_plain = plain[index.transform.item(row)]
             length = index.file_length.item(row) if is_plain else re.sub(r"\d+", "", key)

@@ -12,7 +12,7 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.keys.matching import ancestors
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import Load
-from dcp_inspect.preflight.optimizers.state import review_optimizers
+from dcp_inspect.preflight.optimizers.review import review_optimizers
 from dcp_inspect.preflight.repair.search import Repair
 from dcp_inspect.preflight.unmatched.missing import review_missing
 from dcp_inspect.preflight.unmatched.ranks import review_ranks
