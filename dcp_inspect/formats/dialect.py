@@ -72,18 +72,6 @@ class Dialect:
     def files_are_archives(self) -> bool:
         return self.items_share_storages
 
-    @property
-    def metadata_per_rank(self) -> bool:
-        return self.rank_metadata(0) is not None
-
-    @property
-    def self_describing_files(self) -> bool:
-        return isinstance(self, SelfDescribing)
-
-    @property
-    def needs_hugging_face_reader(self) -> bool:
-        return self.torch_reader == "HuggingFaceStorageReader"
-
     # A summary calls these.
 
     def describe(self, index: Index) -> str:

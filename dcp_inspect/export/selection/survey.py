@@ -12,7 +12,6 @@ from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.options import ExportOptions
 from dcp_inspect.findings import Aspect, Finding
-from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.seal_file import is_seal
 from dcp_inspect.keys.weights import flat_parameters
@@ -107,9 +106,10 @@ def _all_named(options: ExportOptions, keys: Sequence[str]) -> bool:
 
 
 def _blind_spots(index: Index, errors: Sequence[Finding]) -> dict[str, DamageError]:
-    listed = index.dialect.files_describing_themselves(index) and index.metadata_files
-    unreadable = {} if listed else index.unreadable_files
-    spots = {name: DamageError(str(error), error.code) for name, error in unreadable.items()}
+    spots = {}
+    for name in index.dialect.files_with_unknown_keys(index):
+        error = index.unreadable_files[name]
+        spots[name] = DamageError(str(error), error.code)
     for finding in errors:
         if finding.code == "rank-metadata-missing":
             spots[finding.file or "__*.metadata"] = _as_error(finding)
@@ -129,10 +129,8 @@ def _damage_elsewhere(errors: Sequence[Finding]) -> Finding:
     )
 
 
-def _bounds(index: Index, sealed: bool, bytes_compared: bool) -> Iterator[Aspect]:
-    if any(map(names.shard_group, index.file_names)):
-        text = "whether the last ranks' shards are here, since they record no global shapes"
-        yield Aspect("last-ranks", text)
+def _bounds(not_checked: Sequence[Aspect], sealed: bool, bytes_compared: bool) -> Iterator[Aspect]:
+    yield from (aspect for aspect in not_checked if aspect.id == "last-shards")
     if not sealed:
         text = "whether all of the source's files are from one save (only a seal shows that)"
         yield Aspect("one-save", text)
