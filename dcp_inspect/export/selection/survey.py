@@ -71,7 +71,7 @@ def survey(
     sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
     if sealed and is_bound and not deep:
         sealed = [Aspect("seal", "every item that was read, against the seal")]
-    bounds = list(_bounds(index, bool(sealed), bytes_compared=deep or is_bound))
+    bounds = list(_bounds(diagnosis.not_checked, bool(sealed), bytes_compared=deep or is_bound))
     return SourceHealth(lost, blind_spots, notes, sealed, bounds)
 
 
