@@ -68,10 +68,6 @@ class Dialect:
     sharding: str | None = None
     """How it was saved, for people, where the format tells that and the chunks do not."""
 
-    @property
-    def files_are_archives(self) -> bool:
-        return self.items_share_storages
-
     # A summary calls these.
 
     def describe(self, index: Index) -> str:
