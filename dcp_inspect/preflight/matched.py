@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from dcp_inspect.findings import Finding
 from dcp_inspect.preflight.load import Explained, Load, Status
 from dcp_inspect.preflight.repair.search import Repair
-from dcp_inspect.preflight.stored import files, pickles
 from dcp_inspect.preflight.stored.coverage import review_coverage
+from dcp_inspect.preflight.stored.files import review_files, review_seal
+from dcp_inspect.preflight.stored.objects import review_objects
 from dcp_inspect.preflight.stored.own_reader import review_own_reader
+from dcp_inspect.preflight.stored.subclasses import review_subclasses
 from dcp_inspect.preflight.target.ties import review_ties
 from dcp_inspect.preflight.tensors import compare
 
@@ -56,10 +58,10 @@ def review_matched(load: Load, repair: Repair) -> MatchedKeys:
         matched.add_explained(review_own_reader(load, unedited))
     else:
         matched.add(review_coverage(load, fitting))
-        matched.add_explained(files.review_files(load, unedited))
-        matched.add_explained(files.review_seal(load, matched.sound()))
-        matched.add_explained(pickles.review_tensors(load, matched.sound()))
+        matched.add_explained(review_files(load, unedited))
+        matched.add_explained(review_seal(load, matched.sound()))
+        matched.add_explained(review_subclasses(load, matched.sound()))
     matched.add_explained(review_ties(load, matched.sound()))
     objects = [key for key in matched.sound() if load.wanted[key].shape is None]
-    matched.add(pickles.review_objects(load, objects))
+    matched.add(review_objects(load, objects))
     return matched

@@ -27,7 +27,8 @@ from dcp_inspect.preflight.planner import RenamingPlanner
 from dcp_inspect.preflight.rehearsal.optimizer_state import rehearse_optimizers
 from dcp_inspect.preflight.repair.rename import KeyRename
 from dcp_inspect.preflight.repair.search import Repair, find_repair
-from dcp_inspect.preflight.stored import pickles, torch_reader
+from dcp_inspect.preflight.stored import torch_reader
+from dcp_inspect.preflight.stored.objects import read_objects
 from dcp_inspect.preflight.target.describe import LiveTarget, describe_target
 from dcp_inspect.preflight.unmatched.review import review_unmatched
 from dcp_inspect.values.reader import Reader
@@ -106,7 +107,7 @@ def preflight(
     given_names = renamed(visible.index.keys, rename, {*reader.index.keys, *visible.index.keys})
     source = {new: old for old, new in given_names.items()}
     load = Load(visible, target, source, reader.index, rename is not None, own_reader)
-    pickles.read_objects(load)
+    read_objects(load)
 
     repair = find_repair(load)
     found_rename = KeyRename(repair.matches.rename)

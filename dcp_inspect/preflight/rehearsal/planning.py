@@ -10,7 +10,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ class PlannerRehearsal:
         return explained("key-missing", message, "Nest the target as it was saved.", overlooked)
 
     def _alike(self, load: Load, keys: Iterable[str], values: Mapping[str, Any]) -> list[list[str]]:
-        groups: dict[Hashable, list[str]] = defaultdict(list)
+        groups: dict[object, list[str]] = defaultdict(list)
         for key in keys:
             if key not in self._planner.state_dict or key not in load.wanted:
                 continue  # such as a ShardedTensor of which this rank has nothing
@@ -173,7 +173,7 @@ class PlannerRehearsal:
         self, item: ReadItem, wrapper: torch.Tensor, values: torch.Tensor
     ) -> None:
         try:
-            with stand_ins.OnlyLocalOperations():
+            with stand_ins.OnlyLocalOperations():  # type: ignore[no-untyped-call]
                 self._copy(item, wrapper, values)
         except NotImplementedError:
             raise  # the class says itself that it lacks an operation

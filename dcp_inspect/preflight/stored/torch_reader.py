@@ -15,7 +15,7 @@ from dcp_inspect.formats.index import Index
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, Load
 from dcp_inspect.preflight.stored.hugging_face import review_hugging_face
-from dcp_inspect.preflight.stored.pickles import unimportable
+from dcp_inspect.preflight.stored.imports import unimportable
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted, some
 
