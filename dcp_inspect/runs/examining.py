@@ -30,6 +30,7 @@ from dcp_inspect.runs.steps import Part, Run, Step
 from dcp_inspect.soundness.judge import judge_step
 from dcp_inspect.soundness.kinds import classify
 from dcp_inspect.soundness.measures import StepMeasures
+from dcp_inspect.soundness.state import is_same
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.wording import counted, quoted, some
 
@@ -198,7 +199,8 @@ class Examiner:
             row.findings.append(_keys_dropped(gone, earlier.place))
         if reads:
             with suppress(ChangedError):  # a running job deletes its old steps
-                same = unchanged_tensors(earlier.reader, part.reader, keys, self._run.executor)
+                alike = _measured_alike(keys, earlier, part)
+                same = unchanged_tensors(earlier.reader, part.reader, alike, self._run.executor)
                 row.unchanged = len(same)
         if row.unchanged == len(keys):
             row.findings.append(_weights_unchanged(len(keys), earlier.place))
@@ -211,6 +213,19 @@ class Examiner:
                     if not other.errors:
                         return other
         return None
+
+
+def _measured_alike(keys: list[str], earlier: Part, part: Part) -> list[str]:
+    """Those that may be unchanged. The measures of the others differ, so they need no reading."""
+    before, now = earlier.measures, part.measures
+    assert before is not None and now is not None
+    alike = []
+    for key in keys:
+        old = before.tensors[key].whole if key in before.tensors else None
+        new = now.tensors[key].whole if key in now.tensors else None
+        if old is None or new is None or is_same(new, old):
+            alike.append(key)
+    return alike
 
 
 def set_aside_row(place: Place) -> Row:

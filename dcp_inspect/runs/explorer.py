@@ -48,7 +48,8 @@ class HistoryViewer(ipywidgets.VBox):  # type: ignore[misc]
         self._heat, self._places = heat, places
         self._map = _MapWidget(heat, page, self._open)
         super().__init__([self._map])
-        if (row := _first_row(heat)) is not None:
+        row = _first_row(heat)
+        if row is not None:
             with suppress(ChangedError):
                 self._open(row)
 
@@ -58,15 +59,16 @@ class HistoryViewer(ipywidgets.VBox):  # type: ignore[misc]
         >>> history.explore().select(step=400, key="model.embed.weight")
         """
         rows = self._heat.tensors
-        own = rows[rows["name" if isinstance(step, str) else "step"].isin([step])]
-        if own.empty:
+        of_step = rows[rows["name" if isinstance(step, str) else "step"].isin([step])]
+        if of_step.empty:
             known = some([step_text(place) for place in self._heat.saves])
             raise MissingKeyError(f"No tensor was followed at {step!r}. The run has {known}.")
-        if not (matches := own["key"] == key).any():
-            near = near_names(str(key), own["key"].tolist())
+        matches = of_step["key"] == key
+        if not matches.any():
+            near = near_names(str(key), of_step["key"].tolist())
             hint = f"Did you mean {some(near)}?" if near else "`tensors` lists the keys."
             raise MissingKeyError(f"{quoted(key)} was not followed at {step!r}. {hint}")
-        self._open(int(own.index[matches][0]))
+        self._open(int(of_step.index[matches][0]))
 
     def _open(self, row: int) -> None:
         rows = self._heat.tensors.loc[[row]]
@@ -85,9 +87,9 @@ class HistoryViewer(ipywidgets.VBox):  # type: ignore[misc]
     def _follow(self, place: int, stored_key: str | None) -> None:
         """Another key was chosen in the viewer below."""
         rows = self._heat.tensors
-        own = rows[(rows["place"] == place) & (rows["stored_key"] == stored_key)]
-        self.set_trait("key", own["key"].item() if len(own) else stored_key)
-        self._map._row = int(own.index[0]) if len(own) else -1
+        chosen = rows[(rows["place"] == place) & (rows["stored_key"] == stored_key)]
+        self.set_trait("key", chosen["key"].item() if len(chosen) else stored_key)
+        self._map._row = int(chosen.index[0]) if len(chosen) else -1
 
     def __repr__(self) -> str:
         return repr(self._map)
@@ -168,7 +170,8 @@ def _content(places: Sequence[Place], rows: pd.DataFrame, whole: bool) -> Viewer
 
 def _reopened(place: Place) -> Reader:
     """A history keeps no checkpoint open, since each index may be large."""
-    if isinstance(reader := open_place(place), Finding):
+    reader = open_place(place)
+    if isinstance(reader, Finding):
         raise ChangedError(f"{quoted(place.name)} can no longer be opened. {reader.message}")
     return reader
 
@@ -197,34 +200,40 @@ def _map_data(heat: HeatMap) -> Data:
     }
 
 
+def _end_of(layer: str) -> str:
+    return layer if len(layer) <= _LONGEST_LAYER else f"…{layer[1 - _LONGEST_LAYER :]}"
+
+
 def _panel_data(heat: HeatMap, panel: HeatPanel, keys: dict[str, int]) -> Data:
     colors, scale = cell_colors(heat, panel), color_scale(heat, panel)
-    told = {one.row: one.text for one in heat.anomalies}
+    anomaly_texts = {one.row: one.text for one in heat.anomalies}
     names, ats, statuses = (heat.tensors[name].to_numpy() for name in ("key", "at", "status"))
 
     def cell(line: int, column: int) -> Data:
         data: Data = {"color": f"#{colors[line, column].tobytes().hex()}"}
-        if (row := int(panel.rows[line, column])) < 0:
+        row = int(panel.rows[line, column])
+        if row < 0:
             return data
         value = panel.values[line, column]
-        text = (
-            statuses[row] if panel.faulty[line, column] else f"{value:.3g}".replace("nan", "none")
-        )
+        text = "none" if np.isnan(value) else f"{value:.3g}"
+        if panel.faulty[line, column]:
+            text = statuses[row]
         return data | {
             "row": row,
             "step": step_text(heat.saves[ats[row]]),
             "key": keys.setdefault(names[row], len(keys)),
-            "text": told.get(row, text),
-            "odd": row in told,
+            "text": anomaly_texts.get(row, text),
+            "odd": row in anomaly_texts,
         }
 
-    layers = [printable(name) for name in panel.layers]
+    height, width = panel.rows.shape
+    cells = []
+    for line in range(height):
+        cells.append([cell(line, column) for column in range(width)])
     return {
         "role": panel.role,
-        "layers": [
-            n if len(n) <= _LONGEST_LAYER else f"…{n[1 - _LONGEST_LAYER :]}" for n in layers
-        ],
-        "cells": [[cell(y, x) for x in range(colors.shape[1])] for y in range(colors.shape[0])],
+        "layers": [_end_of(printable(name)) for name in panel.layers],
+        "cells": cells,
         "scale": {
             "low": f"{scale.norm.vmin:.2g}",
             "high": f"{scale.norm.vmax:.2g}",

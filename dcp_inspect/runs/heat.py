@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ class HeatPanel(NamedTuple):
     rows: NDArray[np.int64]
     values: Floats
     faulty: NDArray[np.bool_]  # NaN, Inf or damage
-    odd: NDArray[np.bool_]
+    odd: NDArray[np.bool_]  # an anomaly
 
 
 def step_text(place: Place) -> str:
@@ -62,7 +63,7 @@ class HeatMap:
 
     @property
     def steps_in_column(self) -> int:
-        return -(-len(self.saves) // _MOST_COLUMNS)
+        return math.ceil(len(self.saves) / _MOST_COLUMNS)
 
     @property
     def columns(self) -> list[str]:
@@ -74,14 +75,15 @@ class HeatMap:
         """The learning rates that differ from each other, with a value for each step."""
         rows = self.scalars[self.scalars["key"].map(is_learning_rate).astype(bool)]
         distinct: dict[bytes, tuple[str, Floats]] = {}
-        for key, own in rows.groupby("key", sort=False):
+        for key, of_key in rows.groupby("key", sort=False):
             values = np.full(len(self.saves), np.nan)
-            values[own["at"]] = own["value"]
+            values[of_key["at"]] = of_key["value"]
             distinct.setdefault(values.tobytes(), (str(key), values))
         return dict(list(distinct.values())[:_MOST_RATES])
 
     @cached_property
     def panels(self) -> list[HeatPanel]:
+        """One for each role that has tensors."""
         rows = self.tensors[self.tensors["numel"] > 1]
         values = rows[self.measure]
         if self.measure != "change":
@@ -93,36 +95,52 @@ class HeatMap:
             ratio=[ratios.get(row, 0.0) for row in rows.index] if len(ratios) else 0.0,
             value=values,
         )
+        # Of the tensors that share a cell, the first in this order is shown.
         cells = cells.sort_values(["ratio", "faulty", "value"], ascending=False, kind="stable")
         layers = _layers(dict(zip(rows["series"], rows["role"], strict=True)))
-        by_role = ((role, cells[cells["role"] == role]) for role in ROLES)
-        return [self._panel(role, own, layers) for role, own in by_role if len(own)]
+        panels = []
+        for role in ROLES:
+            of_role = cells[cells["role"] == role]
+            if len(of_role):
+                panels.append(self._panel(role, of_role, layers))
+        return panels
 
     def _panel(self, role: str, cells: pd.DataFrame, layers: dict[str, str]) -> HeatPanel:
-        used = set(own := cells["series"].map(layers))
+        layer_of_cell = cells["series"].map(layers)
+        used = set(layer_of_cell)
         names = [name for name in dict.fromkeys(layers.values()) if name in used]
-        together = -(-len(names) // _MOST_LAYERS)
-        cells = cells.assign(line=own.map({name: at // together for at, name in enumerate(names)}))
+        layers_in_line = math.ceil(len(names) / _MOST_LAYERS)
+        line_of_layer = {name: at // layers_in_line for at, name in enumerate(names)}
+        cells = cells.assign(line=layer_of_cell.map(line_of_layer))
         cells = cells.drop_duplicates(["line", "column"])
-        labels = [name + " …" * (together > 1) for name in names[::together]]
+        suffix = " …" if layers_in_line > 1 else ""
+        labels = [name + suffix for name in names[::layers_in_line]]
 
-        def grid(values: object, empty: object) -> NDArray[np.generic]:
+        def grid(values: object, empty: object) -> NDArray[Any]:
             table = np.full((len(labels), len(self.columns)), empty)
             table[cells["line"], cells["column"]] = values
             return table
 
-        tables = (cells.index, -1), (cells["value"], np.nan), (cells["faulty"], False)
-        grids: list[Any] = [grid(*one) for one in (*tables, (cells["ratio"] > 0, False))]
-        return HeatPanel(role, labels, *grids)
+        return HeatPanel(
+            role,
+            labels,
+            rows=grid(cells.index, -1),
+            values=grid(cells["value"], np.nan),
+            faulty=grid(cells["faulty"], False),
+            odd=grid(cells["ratio"] > 0, False),
+        )
 
 
 def _layers(roles: dict[str, str]) -> dict[str, str]:
     """Each tensor's module, cut after its first number. Layers come in numeric order."""
     modules = module_names(roles)
-    keys, found, stacks = list(modules), [], dict[str, int]()
+    keys = list(modules)
+    stack_order: dict[str, int] = {}  # of names such as "model.layers."
+    found = []
     for fold in fold_keys(modules.values()):
-        stack = stacks.setdefault(fold.pieces[0], len(stacks))
+        stack = fold.pieces[0]
+        position = stack_order.setdefault(stack, len(stack_order))
         for member, layer in zip(fold.members, fold.layers, strict=True):
-            name = fold.pieces[0] + ("" if layer is None else str(layer))
-            found.append((stack, layer or 0, keys[member], name))
-    return {key: name for *_, key, name in sorted(found)}
+            name = stack if layer is None else f"{stack}{layer}"
+            found.append((position, layer or 0, keys[member], name))
+    return {key: name for _, _, key, name in sorted(found)}

@@ -15,6 +15,7 @@ from dcp_inspect.runs.places import Place
 from dcp_inspect.runs.set_aside import UNFINISHED
 from dcp_inspect.runs.steps import Run, Step
 from dcp_inspect.runs.trackers import is_unused, trackers, wrong_trackers
+from dcp_inspect.soundness.judge import STEPS_FOR_CONTENTS
 from dcp_inspect.storage.store import Store
 
 
@@ -37,7 +38,7 @@ def newest_sound(root: Store, keys: Keys, exclude: Keys, empty_ok: bool) -> Newe
     followed = None if keys is None else Followed(keys)
     examiner = Examiner(run, exclude, False, followed)
     chosen, rows = None, list[Row]()
-    for step in run.candidates():
+    for step in run.opened_ahead(1 + STEPS_FOR_CONTENTS):
         own = examiner.rows(step, in_full=True)
         rows += own
         if all(row.ok for row in own):

@@ -40,6 +40,7 @@ _HEALTH = {
 _REST = {"modified": "datetime64[ns, UTC]", "codes": "object", "detail": TEXT}
 _USUAL_STATS = ("norm", "nan", "inf")
 _MAX_NOTES = 8
+_STEPS_AT_ONCE = 32
 _NOT_SHOWN = ["path", "errors", "modified", "codes", "detail"]
 
 
@@ -187,7 +188,7 @@ def _examine(
     found: dict[str, Row] = {}
     newest, skipped = None, []
     with progress("Scanning", len(run.places), " checkpoints") as advance:
-        for step in run.candidates():
+        for step in run.opened_ahead(_STEPS_AT_ONCE):
             rows = examiner.rows(step, strict or newest is None, even_if_damaged=strict)
             found |= {row.place.name: row for row in rows}
             if newest is None:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 from dcp_inspect.check import examine
 from dcp_inspect.check.diagnosis import Diagnosis
@@ -22,9 +21,14 @@ from dcp_inspect.formats.step_names import told_epoch
 from dcp_inspect.runs.discover import discover
 from dcp_inspect.runs.opening import FAULTS, finding_of, open_place, side_checkpoints, state_files
 from dcp_inspect.runs.places import Place, below, by_step
+from dcp_inspect.soundness.judge import STEPS_FOR_CONTENTS
 from dcp_inspect.soundness.measures import Measures, StepMeasures
 from dcp_inspect.storage.store import Store
+from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.reader import Reader
+
+_FIRST_BATCH = 1 + STEPS_FOR_CONTENTS  # what the verdict on the newest step opens anyway
+_METADATA_BYTES_AT_ONCE = 32 * 2**20
 
 
 class Part:
@@ -182,6 +186,17 @@ class Step:
         vars(self).pop("side_parts", None)
 
 
+def _metadata_bytes(steps: list[Step]) -> int:
+    """Of the largest, which tells how much memory its index takes."""
+    sizes = [1]
+    for step in steps:
+        for index in (part.reader.index for part in step.parts if part.reader):
+            sizes.append(
+                sum(index.listing[n].size for n in index.metadata_files if n in index.listing)
+            )
+    return max(sizes)
+
+
 def step_measures(place: Place, parts: dict[str, Measures]) -> StepMeasures:
     counts_epochs = place.step is not None and told_epoch(place.save) == place.step
     return StepMeasures("/".join(place.save) or ".", place.step, parts, counts_epochs)
@@ -202,6 +217,17 @@ class Run:
     def candidates(self) -> Iterator[Step]:
         """The steps that a job could resume from, newest first."""
         return reversed(self.steps)
+
+    def opened_ahead(self, most: int) -> Iterator[Step]:
+        """The candidates, opened and checked `most` at a time if the storage is slow to answer."""
+        waiting = list(self.candidates())
+        count = min(most, _FIRST_BATCH) if self.root.reads_concurrently else 1
+        while waiting:
+            batch, waiting = waiting[:count], waiting[count:]
+            if len(batch) > 1:
+                list(self.root.map(Step.quick_errors, batch))
+                count = min(most, max(2, _METADATA_BYTES_AT_ONCE // _metadata_bytes(batch)))
+            yield from batch
 
     def before(self, step: Step) -> Iterator[Step]:
         """The earlier steps of the same job that can be opened, newest first."""

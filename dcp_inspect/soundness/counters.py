@@ -92,7 +92,7 @@ def _judge_group(state: State, earlier: State | None, counts: list[Count]) -> It
             yield sighting("error", left_behind, leading[0], cause)
             return
     dense = [count for count in lagging if not _may_be_an_expert(state, count)]
-    one_short = [count for count in dense if count.now == highest - 1 and count.advance > 0]
+    one_short = [count for count in dense if count.now == highest - 1 and count.advance != 0]
     # Layers that were frozen stopped together. Where they stop at any time, one short is chance.
     stopped = {count.now for count in dense} - {highest - 1}
     if one_short and len(stopped) <= 1:
