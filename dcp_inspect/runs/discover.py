@@ -111,7 +111,7 @@ def _training_files(root: Store, listing: Listing, checkpoints: list[Place]) -> 
         if not checkpoints or _names_a_step(place):
             series.setdefault((place.series, place.part), []).append(place)
     checkpoint_folders = {place.store for place in checkpoints}
-    candidates, with_state, unopened = [], set(), set()
+    candidates, with_state, unopened = [], set[Folders](), set[Folders]()
     for files in series.values():
         is_side_file = len(files) == 1 and files[0].store in checkpoint_folders
         if is_side_file:

@@ -26,6 +26,7 @@ from dcp_inspect.runs.opening import absent
 from dcp_inspect.runs.places import Folders, Place
 from dcp_inspect.runs.steps import Part, Run, Step, step_measures
 from dcp_inspect.soundness import judge
+from dcp_inspect.soundness.kinds import classify
 from dcp_inspect.soundness.measures import Measures, StepMeasures
 from dcp_inspect.storage.store import Store
 from dcp_inspect.values.reader import Reader
@@ -55,7 +56,7 @@ class Trail:
     step_of_place: list[int] = field(default_factory=list)
     health: list[Health] = field(default_factory=list)  # of each place
     skipped: list[Place] = field(default_factory=list)
-    # at, place, series, key, stored key, role, numel, the place and key before, *TensorChange
+    # with the columns of `history.py`'s _ROWS
     tensors: list[tuple[Any, ...]] = field(default_factory=list)
     scalars: list[tuple[int, str, float]] = field(default_factory=list)  # at, key, value
 
@@ -229,11 +230,12 @@ class _Follower:
         numbers, errors = plain_numbers(reader, side_files, self._executor)
 
         at, position = len(trail.saves) - 1, len(trail.places) - 1
-        roles = tensor_roles(reader.index)
+        roles, kinds = tensor_roles(reader.index), classify(reader.index).kinds
         for key in floating:
             series, name = self._names.series[place.part, key], self._names.shown[place.part, key]
             before = (earlier[key].place, earlier[key].key) if key in earlier else (None, None)
-            described = (series, name, key, roles[key], tensors[key].numel)
+            is_needed = kinds[key].is_training_state
+            described = (series, name, key, roles[key], is_needed, tensors[key].numel)
             trail.tensors.append((at, position, *described, *before, *changes[key]))
             if changes[key].detail is None:
                 intact[series] = _Stored(position, reader, key)

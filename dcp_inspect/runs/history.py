@@ -30,6 +30,7 @@ else:
 _ROWS = {
     **dict.fromkeys(("at", "place"), "int64"),
     **dict.fromkeys(("series", "key", "stored_key", "role"), TEXT),
+    "is_training_state": "bool",
     "numel": "int64",
     "before_place": "Int64",
     "before_key": TEXT,

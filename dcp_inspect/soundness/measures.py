@@ -28,7 +28,7 @@ class ShardMeasures(NamedTuple):
     nan: int
     inf: int
     zeros: int | None = None  # tells pruning from a wiped shard
-    crc: int | None = None  # any checksum that is the same in two steps if the values are
+    crc: int | None = None  # the CRC-32 of its values' bytes, which shows the least change
     file: str | None = None
     first_not_finite: tuple[int, ...] | None = None  # an index of the whole tensor
 

@@ -115,7 +115,7 @@ def _is_at_rest(shard: ShardMeasures) -> bool:
 def _stale_ranks(state: State, moments: list[Moment]) -> set[int]:
     """Those that changed nothing, in several tensors of which other ranks changed their parts."""
     parameters: dict[int, set[str]] = {}
-    active = set()
+    active: set[int | None] = set()
     for moment in moments:
         active.update(shard.rank for shard in moment.moved)
         for shard in moment.still if moment.moved and not is_expert(moment.key) else ():
@@ -152,10 +152,15 @@ def _was_trained(
 ) -> bool:
     """Whether a box changed in the way that training changes it.
 
-    Pruning and a decay without a gradient change a weight without its moments. And a jump may be a
-    fault of the earlier step.
+    A cast, pruning and a decay without a gradient change a weight without its moments. And a jump
+    may be a fault of the earlier step.
     """
-    if is_same(now, before) or not before.is_finite or _has_jumped(tensor, old):
+    pairs = [(now, before)]
+    if now.sizes == tensor.shape and tensor.by_box.keys() == old.by_box.keys():
+        pairs = [(shard, old.by_box[box]) for box, shard in tensor.by_box.items()]
+    if all(is_same(*pair) for pair in pairs):
+        return False
+    if tensor.dtype != old.dtype or not before.is_finite or _has_jumped(tensor, old):
         return False
     if now.zeros is not None and before.zeros is not None and now.zeros > before.zeros:
         return False

@@ -43,13 +43,13 @@ class TensorTables:
         follows_data = latest["key"].str.contains(_RUNNING_STATISTIC)
         self._is_weight = ((latest["role"] == "model") & ~follows_data).to_numpy()
         self._is_state = (latest["role"] == "optimizer").to_numpy()
-        self._is_other = (latest["role"] == "other").to_numpy()
+        self._is_needed = latest["is_training_state"].to_numpy()
         self._numel = latest["numel"].to_numpy()
         self._is_large = self._numel >= _FEW_VALUES
 
     def anomalies(self) -> Iterator[Anomaly]:
-        yield from self._first_not_finite("nan", may_start_so=self._is_other)
-        yield from self._first_not_finite("inf", may_start_so=~self._is_state)
+        yield from self._first_not_finite("nan", may_start_so=~self._is_needed)
+        yield from self._first_not_finite("inf", may_start_so=~(self._is_state & self._is_needed))
         yield from self._size_jumps("norm")
         yield from self._emptied_ranks()
         yield from self._size_jumps("max_abs")
