@@ -127,11 +127,12 @@ class Meter:
                 square = numbers.dot(wide, wide)
             self._squares += square
 
-    def result(self) -> ShardMeasures | None:
+    def result(self, crc: int) -> ShardMeasures | None:
+        """`crc` is that of the values' bytes."""
         if not math.isfinite(self._squares):
             return None
         item, norm, max_abs = self._item, math.sqrt(self._squares), max(-self._low, self._high)
         measures = ShardMeasures(
             item.offsets, item.sizes, item.rank, norm, max_abs, self._low, 0, 0
         )
-        return measures._replace(zeros=self._zeros, file=item.file)
+        return measures._replace(zeros=self._zeros, crc=crc, file=item.file)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import chain
 from typing import Any, Literal
 
 from dcp_inspect.compare import measuring
@@ -80,19 +81,22 @@ class Examiner:
         self._run, self._deep, self._followed = run, deep, followed
         self._judge = Judge(run, exclude)
 
-    def rows(self, step: Step, in_full: bool, even_if_damaged: bool = False) -> list[Row]:
+    def rows(self, step: Step, in_full: bool, even_if_rejected: bool = False) -> list[Row]:
         """One for each checkpoint of the step, which is closed afterwards.
 
         `in_full` reads all of it and holds it against the steps before. That is not worth doing
-        if the quick check has found damage, unless the caller wants `even_if_damaged`.
+        if the quick check or its recorded statistics already reject it, unless `even_if_rejected`.
         """
-        if in_full and not even_if_damaged and step.quick_errors():
-            in_full = False
+        judged: dict[str, list[Finding]] = {}
+        if in_full and not even_if_rejected:
+            is_damaged = bool(step.quick_errors())
+            if not is_damaged and not step.is_measured and step.recall():
+                judged = self._judge.findings(step, step.measures())
+            in_full = not is_damaged and not _has_error(judged)
         if in_full:
             step.verify()
         for part in step.parts:
             part.check(self._deep, self._run.executor)
-        judged: dict[str, list[Finding]] = {}
         if in_full:
             judged = self._judge.findings(step, step.measures())
         elif step.is_measured:  # for the sake of the step after it
@@ -108,7 +112,7 @@ class Examiner:
         row = Row(part.place, {}, list(part.findings), part.not_checked)
         try:
             if self._followed is not None:
-                self._follow(row, step, part, self._followed)
+                self._follow(row, step, part, self._followed, is_judged=bool(judged))
         except FAULTS as error:
             part.fail(error)
         if part.reader is None:
@@ -117,9 +121,12 @@ class Examiner:
         row.files, row.tensors, row.world_size = index.listing, len(index.tensors), index.world_size
         if part.is_measured:
             row.examined = "full" if in_full else "values"
-            self._add_side_files(row, step, part, judged)
         elif part.is_checked_deeply:
             row.examined = "checksums"
+        elif part.is_recalled and judged:
+            row.examined = "recorded"
+        if judged:
+            self._add_side_files(row, step, part, judged)
         row.findings += judged.get(part.name, [])
         compares_weights = in_full or self._deep or self._followed is not None
         self._compare_with_step_before(row, step, part, compares_weights)
@@ -141,7 +148,9 @@ class Examiner:
                     message = f"In {quoted(file)}: {finding.message}"
                     row.findings.append(replace(finding, message=message, file=file))
 
-    def _follow(self, row: Row, step: Step, part: Part, followed: Followed) -> None:
+    def _follow(
+        self, row: Row, step: Step, part: Part, followed: Followed, is_judged: bool
+    ) -> None:
         """Fill in the statistics of the followed tensors, and judge those if nothing else has."""
         if part.reader is None:
             return
@@ -172,7 +181,7 @@ class Examiner:
         if unsupported:
             text = f"the values of {counted(unsupported, 'followed tensor')}"
             row.not_checked += (Aspect("unreadable-tensors", text),)
-        if not part.is_measured:
+        if not is_judged:
             known = step.measures()
             own = measuring.with_shards(measuring.declared(index), shards)
             judged = self._judged_alone(replace(known, parts={**known.parts, part.name: own}))
@@ -213,6 +222,10 @@ class Examiner:
                     if not other.errors:
                         return other
         return None
+
+
+def _has_error(judged: dict[str, list[Finding]]) -> bool:
+    return any(finding.severity == "error" for finding in chain(*judged.values()))
 
 
 def _measured_alike(keys: list[str], earlier: Part, part: Part) -> list[str]:

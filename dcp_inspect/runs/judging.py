@@ -1,6 +1,6 @@
 """Fetch what `soundness` needs to judge a step of a run, and no more.
 
-That is the values of the step before, the keys and shapes of a few more, and single tensors of
+That is the measures of the step before, the keys and shapes of a few more, and single tensors of
 older steps where a verdict asks for them. `scan` calls this after it has read a step. A caller that
 measured the step in another way, as ranks do while they load it, passes its own measures.
 """
@@ -51,7 +51,7 @@ class Judge:
         measures = self.included(measures)
         older = self._run.before(step)
         earlier = list(islice(older, judge.STEPS_FOR_CONTENTS))
-        if earlier:
+        if earlier and not earlier[0].recall():
             earlier[0].verify()
         verdict = self._verdict(measures, earlier)
         for depth in range(1, judge.MOST_STEPS_BACK):

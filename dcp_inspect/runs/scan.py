@@ -189,7 +189,7 @@ def _examine(
     newest, skipped = None, []
     with progress("Scanning", len(run.places), " checkpoints") as advance:
         for step in run.opened_ahead(_STEPS_AT_ONCE):
-            rows = examiner.rows(step, strict or newest is None, even_if_damaged=strict)
+            rows = examiner.rows(step, strict or newest is None, even_if_rejected=strict)
             found |= {row.place.name: row for row in rows}
             if newest is None:
                 skipped += [row for row in rows if not row.ok]
@@ -203,7 +203,7 @@ def _examine(
                 advance(1)
             elif place.name not in found:  # it has no step, unlike others
                 step = Step(run.root, [place], run.executor)
-                (found[place.name],) = examiner.rows(step, strict, even_if_damaged=True)
+                (found[place.name],) = examiner.rows(step, strict, even_if_rejected=True)
                 advance(1)
     return [found[place.name] for place in run.places], newest, skipped
 

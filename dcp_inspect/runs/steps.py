@@ -1,8 +1,8 @@
 """A run as a list of steps, each of which is opened, checked and read only when someone asks.
 
 `Run(root).candidates()` gives the steps to resume from, newest first, from listings alone. On a
-step, `quick_errors()` opens the metadata, and `verify()` reads every byte. `judging.py` says what
-the values mean.
+step, `quick_errors()` opens the metadata, `recall()` takes the statistics that its save recorded,
+and `verify()` reads every byte. `judging.py` says what the `measures()` mean.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from dcp_inspect.check import examine
 from dcp_inspect.check.diagnosis import Diagnosis
 from dcp_inspect.check.values import measures_after, with_numbers
 from dcp_inspect.compare import measuring
+from dcp_inspect.compare.recorded import recorded_shards
 from dcp_inspect.findings import Aspect, Finding
+from dcp_inspect.formats.seal_file import NAME as SEAL
 from dcp_inspect.formats.step_names import told_epoch
 from dcp_inspect.runs.discover import discover
 from dcp_inspect.runs.opening import FAULTS, finding_of, open_place, side_checkpoints, state_files
@@ -42,6 +44,7 @@ class Part:
         self.not_checked: tuple[Aspect, ...] = ()
         self.state_files: list[str] = []
         self.is_checked = self.is_checked_deeply = self.is_measured = False
+        self.is_recalled = False  # its measures are those that its save recorded
         self._measures: Measures | None = None
         self._read_keys: set[str] = set()
 
@@ -77,6 +80,21 @@ class Part:
         except FAULTS as error:
             self.fail(error)
 
+    def recall(self, executor: Executor | None) -> bool:
+        """Take the measures that the save recorded in its seal. False if it has none."""
+        if self.is_measured or self.is_recalled:
+            return True
+        if self.reader is None or SEAL not in self.reader.index.listing:
+            return False
+        try:
+            diagnosis = examine(self.reader)
+            if diagnosis.outcome.ok and recorded_shards(diagnosis.reader):
+                self._measures = measures_after(diagnosis, executor)
+                self.is_recalled = True
+        except FAULTS as error:
+            self.fail(error)
+        return self.is_recalled
+
     def _note(self, diagnosis: Diagnosis, deep: bool) -> None:
         self.findings, self.not_checked = diagnosis.outcome.worst_first(), diagnosis.not_checked
         self.is_checked, self.is_checked_deeply = True, deep
@@ -88,7 +106,7 @@ class Part:
     def read_keys(self, keys: Iterable[str], executor: Executor | None) -> None:
         """Measure just these tensors, and the plain numbers."""
         fresh = [key for key in keys if key not in self._read_keys]
-        if self.reader is None or self.is_measured or not fresh:
+        if not fresh or self.recall(executor) or self.reader is None:
             return
         self._read_keys.update(fresh)
         with suppress(*FAULTS):  # then they stay unmeasured, and an older step stands in
@@ -158,6 +176,14 @@ class Step:
         for part in self.parts:
             part.check(False, self._executor)
         return [error for part in self.parts for error in part.errors]
+
+    def recall(self) -> bool:
+        """Measure it from the statistics in its seals, if all parts have those."""
+        if not all(part.recall(self._executor) for part in self.parts):
+            return False
+        for side in self.side_parts:
+            side.check(True, self._executor, measure=True)
+        return True
 
     def verify(self) -> None:
         """Read every byte once, to check it and to measure the values."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
 from benchmarks import soundness as evaluation
@@ -163,6 +164,18 @@ def test_the_answer_reads_one_step_and_its_neighbour_once(run_with, monkeypatch)
     assert data.keys() == {"step-50", "step-60"} and max(data.values()) < 1.2 * scan["nbytes"][5]
     assert di.scan(run, deep=True)["examined"][0] == "checksums"
     assert di.scan(run, strict=True)["examined"].eq("full").all()
+
+
+def test_recorded_statistics_stand_in_for_all_but_the_chosen_step(states, tmp_path):
+    for step in (10, 20, 30):
+        state = pickle.loads(pickle.dumps(states[step]))
+        if step == 30:
+            grow(state)
+        dcp.save(state, storage_writer=di.SealingWriter(tmp_path / f"step-{step}"), no_dist=True)
+    scan = di.scan(tmp_path)
+    assert scan["examined"].tolist() == ["listing", "full", "recorded"]
+    assert errors(scan.findings) == errors(di.scan(tmp_path, strict=True).findings)
+    assert errors(scan.findings) == [["values-jumped", WEIGHT]]
 
 
 def test_a_storage_error_in_the_step_before_proves_nothing(run_with, monkeypatch):
@@ -322,7 +335,8 @@ def test_measures_that_ranks_gathered_are_judged_without_files(states):
 def test_a_quick_part_of_the_evaluation(tmp_path, at, name):
     """Each kind of run is accepted, and has one or two of the faults put into it."""
     with one_thread():
-        snapshots = train(RECIPES[name], seed=0, saves=3, every=10)
+        # Not to the schedule's end, where too few bfloat16 weights move to show stale moments.
+        snapshots = train(RECIPES[name], seed=0, saves=5, every=6)[:3]
     evaluation.save(folder := tmp_path / name, snapshots)
     faults = FAULTS[::-1][at :: len(RECIPES)]
     trials = [

@@ -168,7 +168,7 @@ def _summed_and_measured(stored: ItemBytes, chunk: Chunk) -> Sound:
             meter.add(block)
     if crc32(tail, crc) != promised:
         raise stored.damage(WRONG_CRC, "checksum-mismatch")
-    return Sound(stored.item.file_offset, promised, measures=meter.result())
+    return Sound(stored.item.file_offset, promised, measures=meter.result(chunk.crc))
 
 
 def _blocks_of_values(chunk: Chunk) -> Iterator[bytes | memoryview]:
