@@ -338,8 +338,9 @@ class Checkpoint:
     def check(self, deep: bool = False, *, executor: Executor | None = None) -> CheckReport:
         """Look for damage in the metadata and the file listing.
 
-        `deep` also reads every item, and verifies its structure and its CRC. `executor` runs those
-        reads, in place of a few threads.
+        `deep` also reads every item, verifies its structure and its CRC, and fails for values
+        that training cannot go on from, such as NaN in a weight. `executor` runs those reads, in
+        place of a few threads.
 
         >>> report = ckpt.check(deep=True)
         >>> ckpt.state_dict(report.intact_keys)
