@@ -12,7 +12,6 @@ from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.geometry.boxes import Box
 from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.values.reader import Reader
-from dcp_inspect.values.sealed import SealBinding
 
 StatisticsRow = tuple[float, float, float, int, int, int]
 """One row of `seal_file.STATISTICS`, as `item()` or `tolist()` gives it."""
@@ -33,8 +32,7 @@ def recorded_shards(reader: Reader) -> dict[str, list[ShardMeasures]]:
 
     They tell what was written, and not whether the files still hold it.
     """
-    binding = SealBinding.of(reader.store, reader.index)
-    seal = binding.matching_seal() if binding else None
+    seal = reader.matching_seal()
     by_row = _statistics_by_row(reader.index, seal) if seal else {}
     found = {}
     for key, tensor in reader.index.tensors.items() if by_row else ():

@@ -58,7 +58,7 @@ def write_data_file(
     start = manifest.encode(heading._replace(items=planned, paths=_nested_paths(plan)))
     expected_size = len(start) + sum(item.length or 0 for item in planned)
 
-    with folder.new_file(name) as write:
+    with folder.new_file(name, expected_size) as write:
         file = _DataFile(SummedFile(write, expected_size))
         file.write_bytes(start)
         for data in held:

@@ -14,7 +14,7 @@ import torch
 from dcp_inspect.formats import dtypes
 from dcp_inspect.geometry.boxes import slabs
 from dcp_inspect.geometry.selection import slices
-from dcp_inspect.training.torch_private import copied_to_host
+from dcp_inspect.holdings.torch_private import copied_to_host
 
 _PIECE_BYTES = 16 * 2**20
 _COPY_AHEAD_BYTES = 2 * _PIECE_BYTES

@@ -11,7 +11,7 @@ import json
 import torch.distributed as dist
 
 from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.training.torch_private import group_store
+from dcp_inspect.holdings.torch_private import group_store
 from dcp_inspect.writing import commits
 from dcp_inspect.writing.commits import Save
 from dcp_inspect.writing.folders import Folder

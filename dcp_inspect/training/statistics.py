@@ -89,7 +89,8 @@ class Meter:
         """Join the rows of each owner into one."""
         owners = np.concatenate(self._owners)
         order = np.argsort(owners, kind="stable")
-        rows = np.concatenate(self._rows)[order]
+        # Joining the bytes spares numpy a slow comparison of the dtypes.
+        rows = np.frombuffer(b"".join(part.tobytes() for part in self._rows), STATISTICS)[order]
         distinct, starts = np.unique(owners[order], return_index=True)
         joined = np.empty(len(distinct), STATISTICS)
         with np.errstate(all="ignore"):

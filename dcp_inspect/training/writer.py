@@ -25,12 +25,11 @@ from dcp_inspect.formats import recorded
 from dcp_inspect.formats.dialects.dcp_metadata import RANKS_ATTRIBUTE
 from dcp_inspect.formats.manifest import Manifest
 from dcp_inspect.formats.seal_file import Seal, SealedFile
-from dcp_inspect.holdings.torch_private import StorageInfo
+from dcp_inspect.holdings.torch_private import StorageInfo, saving_group
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.training import rank_local, verdicts
 from dcp_inspect.training.data_file import write_data_file
 from dcp_inspect.training.recording import reported_layouts
-from dcp_inspect.training.torch_private import saving_group
 from dcp_inspect.training.verdicts import KeyedShard, NotFiniteWarning
 from dcp_inspect.writing import commits, dcp_metadata
 from dcp_inspect.writing.commits import Save

@@ -13,6 +13,7 @@ from dcp_inspect.errors import DamageError, SliceError, UsageError
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.names import is_data, is_metadata
 from dcp_inspect.formats.pickle.unpickle import collector_paused
+from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.geometry.selection import Selection, parse_index
 from dcp_inspect.storage.snapshot import Snapshot, require_unchanged
 from dcp_inspect.storage.store import FileInfo, Store
@@ -118,6 +119,10 @@ class Reader:
     def _listed_after_sealing(self) -> dict[str, FileInfo]:
         """It has the seal that this handle wrote, which the listing from `open` lacks."""
         return {}
+
+    def matching_seal(self) -> Seal | None:
+        """The seal, if there is one that was made with this very metadata."""
+        return self._seal.matching_seal() if self._seal else None
 
     def forget_seal(self) -> None:
         """Call it after writing a seal, so that the next read is held against that one."""

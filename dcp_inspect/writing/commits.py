@@ -28,11 +28,11 @@ from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.names import data_file_numbers
 from dcp_inspect.formats.seal_file import Seal
 from dcp_inspect.storage.store import FileInfo
+from dcp_inspect.writing.disks import flush_folder
 from dcp_inspect.writing.folders import (
     TEMPORARY,
     Folder,
     LocalFolder,
-    flush_folder,
     temporary_name,
 )
 from dcp_inspect.writing.seals import sealed_bytes

@@ -26,7 +26,8 @@ from dcp_inspect.progress import progress
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import BLOCK_BYTES, LocalStore, Store
 from dcp_inspect.wording import byte_size, quoted
-from dcp_inspect.writing.folders import Folder, flush_file, flush_folder, folder_of
+from dcp_inspect.writing.disks import flush_file, flush_folder
+from dcp_inspect.writing.folders import Folder, folder_of
 
 if TYPE_CHECKING:
     from dcp_inspect.storage.remote_store import RemoteStore
@@ -172,7 +173,7 @@ class _AtUrl(Destination):
                     _upload(files[name], folder, name, advance)
                     uploaded.append(name)
         except BaseException:
-            folder.tidy_away(reversed(uploaded))
+            folder.tidy_away(uploaded)
             raise
 
     def _require_absent(self) -> None:
@@ -199,7 +200,7 @@ def _upload_order(name: str) -> tuple[bool, bool]:
 def _upload(file: Path, folder: Folder, name: str, advance: Callable[[int], None]) -> None:
     subfolder = name.rpartition("/")[0]
     (folder.child(subfolder) if subfolder else folder).make()
-    with file.open("rb") as source, folder.new_file(name) as write:
+    with file.open("rb") as source, folder.new_file(name, file.stat().st_size) as write:
         for block in iter(lambda: source.read(BLOCK_BYTES), b""):
             write(block)
             advance(len(block))

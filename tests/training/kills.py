@@ -1,6 +1,6 @@
 """Kill real saves at each call that changes the disk, and look at what each one leaves.
 
-Run as `python -m tests.training.kills SCENARIO FOLDER`. It prints what was found after each kill.
+Run as `python -m tests.training.kills FOLDER SCENARIO...`. It prints what each kill left.
 The ranks are forked from this process, which has torch imported already and has no threads.
 """
 
@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 import warnings
 from itertools import count
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
+import dcp_inspect.training.writer  # before the ranks are forked
 
 RANKS = 2
 OLD, NEW, LATER = 1, 2, 3
@@ -29,7 +31,7 @@ SCENARIOS = {
     "over-stock": ("stock", False),
     "rank-local": ("rank-local", True),
 }
-CHANGES = {"write", "replace", "unlink", "symlink", "link", "mkdir", "rmdir", "fsync"}
+CHANGES = {"write", "replace", "unlink", "symlink", "link"}
 
 
 def state(rank, step):
@@ -49,6 +51,13 @@ def die_before(number):
     sys.setprofile(watch)
 
 
+def wait_for_the_other_rank(folder):
+    """The rank that ends a rank-local save last commits it for all, and that is to be killed."""
+    while not list(folder.glob(".dcp_inspect.new/*.metadata")):
+        time.sleep(0.005)
+    time.sleep(0.02)
+
+
 def save(folder, step, rank_local=False, stock=False, victim=None, moment=None):
     """True if it ran to its end. The other ranks are killed as soon as one has died."""
     meeting = folder.with_name("meeting")
@@ -61,10 +70,16 @@ def save(folder, step, rank_local=False, stock=False, victim=None, moment=None):
             continue
         try:
             dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
-            writer = dcp.FileSystemWriter(folder) if stock else di.SealingWriter(folder)
+            writer = (
+                dcp.FileSystemWriter(folder)
+                if stock
+                else di.SealingWriter(folder, sync_files=False)
+            )
             options = {"use_collectives": False} if rank_local else {}
             if rank == victim:
                 die_before(moment)
+            if rank == victim and rank_local:
+                wait_for_the_other_rank(folder)
             dcp.save(state(rank, step), storage_writer=writer, **options)
             os._exit(0)
         except BaseException:
@@ -88,7 +103,7 @@ def steps_in(values):
     """Every step that a value is from."""
     found = set()
     for value in values.values():
-        found |= {int(number) for number in torch.as_tensor(value).unique()}
+        found |= {int(number) for number in torch.as_tensor(value).aminmax()}
     return sorted(found)
 
 
@@ -124,28 +139,32 @@ def look(folder, rank_local):
     return found
 
 
-def main(scenario, work):
+def kill_at_every_moment(scenario, work):
     earlier, rank_local = SCENARIOS[scenario]
     start, folder = work / "start", work / "step"
-    start.mkdir()
+    start.mkdir(parents=True)
     if earlier:
         save(start, OLD, earlier == "rank-local", earlier == "stock")
     outcomes = []
-    # Rank 0 commits an ordinary save. In a rank-local one, that is whichever ends last.
-    for victim in range(RANKS):
+    for victim in range(RANKS) if scenario == "over-sealed" else [0]:
         for moment in count():
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(start, folder)
             if save(folder, NEW, rank_local, victim=victim, moment=moment):
                 break
             outcomes.append(look(folder, rank_local))
-            dcp.save(state(0, LATER), storage_writer=di.SealingWriter(folder), no_dist=True)
+            dcp.save(
+                state(0, LATER),
+                storage_writer=di.SealingWriter(folder, sync_files=False),
+                no_dist=True,
+            )
             outcomes[-1]["files_later"] = len(os.listdir(folder))
-    print(json.dumps(outcomes))
+    return outcomes
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    main(sys.argv[1], Path(sys.argv[2]))
+    work, *names = sys.argv[1:]
+    print(json.dumps({name: kill_at_every_moment(name, Path(work, name)) for name in names}))

@@ -16,16 +16,23 @@ from tests import versions
 from tests.training.kills import NEW, OLD, SCENARIOS
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_kill_at_any_moment(scenario, tmp_path):
-    earlier, rank_local = SCENARIOS[scenario]
-    if rank_local and not versions.RANK_LOCAL:
-        pytest.skip("this torch has no rank-local saves")
-    command = [sys.executable, "-m", "tests.training.kills", scenario, tmp_path]
+@pytest.fixture(scope="module")
+def kills(tmp_path_factory):
+    names = [name for name in SCENARIOS if versions.RANK_LOCAL or name != "rank-local"]
+    work = tmp_path_factory.mktemp("kills")
+    command = [sys.executable, "-m", "tests.training.kills", work, *names]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    outcomes = json.loads(done.stdout)
-    assert len(outcomes) >= 20
+    found = json.loads(done.stdout)
+    assert sum(map(len, found.values())) >= 50
+    return found
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_kill_at_any_moment(scenario, kills):
+    if scenario not in kills:
+        pytest.skip("rank-local saves need torch 2.9")
+    earlier, outcomes = SCENARIOS[scenario][0], kills[scenario]
     before = [OLD] if earlier else None
     for found in outcomes:
         assert found["ours"] == found["stock"] and found["ours"] in (before, [NEW])
@@ -34,7 +41,7 @@ def test_a_kill_at_any_moment(scenario, tmp_path):
             assert found["sealed"]
         assert found["files_later"] == 3  # the metadata, the seal and one data file
     assert any(found["ours"] == before and found["recovered"] == [NEW] for found in outcomes)
-    if not rank_local:  # where it is chance which rank commits
+    if earlier:  # a first save changes nothing after its commit
         assert any(found["ours"] == [NEW] for found in outcomes)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from pathlib import Path
+
+from dcp_inspect.writing import disks
 
 _MOST_OPEN = 16
 
@@ -22,13 +23,7 @@ class OpenFiles:
             done += os.pwrite(self._descriptor(file), memoryview(data)[done:], start + done)
 
     def allocate(self, file: str, nbytes: int) -> None:
-        """Writing is quicker into space that the file has already. It does not matter if it fails.
-
-        `os.posix_fallocate` would write to every block where a file system lacks the call.
-        """
-        fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
-        if fallocate:
-            fallocate(self._descriptor(file), 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+        disks.allocate(self._descriptor(file), nbytes, keep_size=False)
 
     def close(self) -> None:
         for descriptor in self._descriptors.values():
