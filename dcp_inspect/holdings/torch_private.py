@@ -273,6 +273,17 @@ def out_arguments(operator: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return [kwargs[name] for name in names if isinstance(kwargs.get(name), torch.Tensor)]
 
 
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    """What a dispatched collective returns beside its tensors, with those as its future's value."""
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+parse_module_to: Any = torch._C._nn._parse_to
+"""What `Module.to` passes its arguments to."""
+
+
 def skip_value_checks() -> None:
     """For the rest of this process, skip two steps that look at values but change no layout.
 

@@ -13,7 +13,7 @@ from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.holdings.job import JobHoldings, Share, Spread
 from dcp_inspect.live.simulation.deriving import Group
 from dcp_inspect.live.simulation.records import Path, RankRecord, key_of
-from dcp_inspect.wording import counted, number_runs
+from dcp_inspect.wording import counted
 
 
 class Entry(NamedTuple):
@@ -77,13 +77,13 @@ def _not_run(mesh: Mesh, records: Mapping[int, RankRecord]) -> str | None:
         return None
     text = (
         f"{counted(mesh.size - len(records), 'rank')} that were derived from the "
-        f"{len(records):,} that were run ({number_runs(records)})"
+        f"{len(records):,} that were run"
     )
     for record in records.values():
         if record.uses.line:
             text += f", though {record.uses.line} asks for its rank, so that any could differ"
             break
-    return f"{text}. simulate(..., every_rank=True) runs them all"
+    return f"{text} (every_rank=True runs all)"
 
 
 def _first_met(entry: Entry) -> tuple[int, int]:

@@ -8,6 +8,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from dcp_inspect.holdings.torch_private import parse_module_to
+
 
 def _on_cpu(device: Any) -> Any:
     """A bare number is a GPU's index."""
@@ -27,6 +29,8 @@ class GpusAsCpu(TorchFunctionMode):
             return torch.device("cpu")
         if function is torch.Tensor.to and len(args) > 1:
             args = (args[0], _on_cpu(args[1]), *args[2:])
+        if function is parse_module_to and args:
+            args = (_on_cpu(args[0]), *args[1:])
         if "device" in kwargs:
             kwargs["device"] = _on_cpu(kwargs["device"])
         kwargs.pop("pin_memory", None)

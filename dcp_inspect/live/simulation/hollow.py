@@ -127,7 +127,7 @@ class HollowTensors(torch_private.TorchDispatchMode):
         kwargs = kwargs or {}
         if torch_private.in_fake_mode():  # DTensor works out shapes in one
             return operator(*args, **kwargs)
-        if types:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass turns it into plain operators, which come back here
         tensors = list(_members([*args, *kwargs.values()], torch.Tensor))
         group = torch_private.collective_group(operator, args)
@@ -152,8 +152,10 @@ class HollowTensors(torch_private.TorchDispatchMode):
             return operator(*args, **kwargs)
         if cause is not None:
             _make_hollow(written, cause)
+        if written and torch_private.result_count(operator) == 0:
+            return None
         if written and operator.__name__.partition(".")[0].endswith("_"):
-            return args[0] if torch_private.result_count(operator) else None
+            return args[0]
         if any(tag in operator.tags for tag in _READS_VALUES) and cause is None:
             return operator(*args, **kwargs)
         try:
@@ -220,6 +222,8 @@ def _collective_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> An
     results = operator(*stand_ins, **kwargs)
     if not operator.__name__.startswith("send"):
         _make_hollow(list(_members(args[0], torch.Tensor)), "collective")
+    if operator.__name__.startswith("allreduce_."):  # DistributedDataParallel reads its future
+        return args[0], torch_private.finished_work(args[0])
     return _replaced(results, torch.Tensor, lambda tensor: originals.get(id(tensor), tensor))
 
 
