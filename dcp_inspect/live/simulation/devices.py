@@ -40,7 +40,9 @@ class GpusAsCpu(TorchFunctionMode):
 def accept_gpu_calls() -> None:
     """For the rest of this process, choosing a GPU does nothing, and a mesh of GPUs is of CPUs."""
     cuda: Any = torch.cuda
-    cuda.set_device = cuda.synchronize = lambda *args, **kwargs: None
+    # Each needs a function of its own, since torch.compile keeps a rule for each.
+    cuda.set_device = lambda device: None
+    cuda.synchronize = lambda device=None: None
     cuda.current_device = lambda: 0
     mesh_class: Any = DeviceMesh
     real_init = mesh_class.__init__
