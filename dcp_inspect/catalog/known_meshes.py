@@ -10,6 +10,7 @@ from math import prod
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.formats.recorded import RecordedLayout, decode
@@ -32,9 +33,10 @@ def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
     if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
         raise UsageError(
             f"The mesh {mesh} has {counted(mesh.size, 'rank')}, but the files show that "
-            f"{counted(world, 'rank')} saved this checkpoint. Declare the mesh of the whole saving "
-            "job, with its pipeline and replica dimensions, or leave mesh= out. To try another "
-            "mesh for loading, use plan_load()."
+            f"{counted(world, 'rank')} saved this checkpoint. Declare the mesh of the whole "
+            "saving job, with its pipeline and replica dimensions, or leave "
+            f"{mention.option('mesh', of='open')} out. To try another mesh for loading, use "
+            "plan_load()."
         )
     if absent := set(range(world)) - set(mesh.ranks.ravel().tolist()):
         raise UsageError(

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.display.frames import RANK, make_frame, shared_tuples
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.errors import UsageError
@@ -226,10 +227,11 @@ def candidate_note(likeliest: Candidate, support: str) -> Iterator[str]:
 
 def mesh_offer(mesh: Mesh) -> str:
     """The text continues a sentence."""
-    spelled = (
-        mesh.ranks.tolist() if mesh.size <= _MAX_SPELLED_RANKS else "layout(key).suggested_mesh"
-    )
-    return f"all tensors fit a mesh of {mesh} with permuted ranks: pass mesh={spelled}"
+    if mesh.size <= _MAX_SPELLED_RANKS:
+        offer = mention.option("mesh", mesh.ranks.tolist(), of="open")
+    else:
+        offer = "mesh=layout(key).suggested_mesh"
+    return f"all tensors fit a mesh of {mesh} with permuted ranks: pass {offer}"
 
 
 def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
@@ -246,7 +248,8 @@ def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
         )
     return (
         f"Its chunks form {_described(grid)}, as a DTensor's would, but their writers follow no "
-        "row-major mesh. If its ranks were permuted, pass them as mesh=."
+        "row-major mesh. If its ranks were permuted, pass them as "
+        f"{mention.option('mesh', of='open')}."
     )
 
 
@@ -281,7 +284,10 @@ def _why_no_dtensor(seen: Observation) -> str:
             "LocalShardsWrapper, ShardedTensor and Megatron's distributed optimizer save like this."
         )
     if not _tiles(seen):
-        return "Its chunks leave gaps, overlap or pass its bounds; check() says where."
+        return (
+            f"Its chunks leave gaps, overlap or pass its bounds; {mention.call('check')} says "
+            "where."
+        )
     return (
         "Its chunks cover it but form no grid, which a ShardedTensor allows and DTensor does not."
     )

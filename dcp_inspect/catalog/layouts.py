@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.catalog.known_meshes import (
     confirmed_records,
     declared_job,
@@ -55,7 +56,7 @@ _SUPPORT = {
     ),
     "ambiguous": (
         "Several layouts reproduce the chunks; the first is the plainest that agrees with the "
-        "other tensors. Pass mesh= if you know the mesh."
+        "other tensors."
     ),
 }
 _REGROUPED = "Other meshes that reproduce the chunks only group the same ranks differently."
@@ -245,7 +246,8 @@ class Layouts(Mapping[str, TensorLayout]):
         offer = f", which finds {likeliest.job.mesh}" if likeliest else ""
         raise UsageError(
             f"The mesh {job.mesh} fits none of the sharded tensors. For {quoted(key)}, "
-            f"{why_not_on(seen, job)}. Correct the mesh, or leave mesh= out to infer it{offer}."
+            f"{why_not_on(seen, job)}. Correct the mesh, or leave "
+            f"{mention.option('mesh', of='open')} out to infer it{offer}."
         )
 
     @property
@@ -321,7 +323,14 @@ class Layouts(Mapping[str, TensorLayout]):
         dealt = layout.likeliest and layout.likeliest.job.dealt_axes is not None
         if not (dealt and self._megatron and not self._declared):
             is_regrouped = layout.evidence != layout.shown_evidence
-            return _REGROUPED if is_regrouped else _SUPPORT[layout.evidence]
+            if is_regrouped:
+                return _REGROUPED
+            if layout.evidence == "ambiguous":
+                return (
+                    f"{_SUPPORT['ambiguous']} Pass {mention.option('mesh', of='open')} if you "
+                    "know the mesh."
+                )
+            return _SUPPORT[layout.evidence]
         fits = f"In Megatron's order of ranks, {self._megatron.job.mesh} reproduces the chunks."
         if self._megatron.is_recorded:
             return f"{fits} The job's arguments in common.pt record these sizes."

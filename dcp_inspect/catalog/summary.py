@@ -9,6 +9,7 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any
 
+from dcp_inspect import mention
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.megatron import megatron_trace
 from dcp_inspect.catalog.parallelism import describe_parallelism
@@ -149,7 +150,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
         "format": facts["format"],
         "producer": facts["producer"],
         "side files": some(facts["side_files"], 8),
-        "health": "not checked: that takes check()",
+        "health": f"not checked: that takes {mention.call('check')}",
     }
     if facts["simulated"]:
         lines["size"] += (

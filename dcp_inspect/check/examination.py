@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dcp_inspect import mention
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Severity
@@ -30,9 +31,6 @@ SEPARATE_FINDINGS = 16
 """More faults of one code than this become one finding."""
 
 RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
-_LFS_PULL = "Run `git lfs pull` in the clone."
-_RECOVER = "Copy it from where it was saved or, if it was never written, use recover(path)."
-_CURES = {"lfs-pointer": _LFS_PULL, "metadata-missing": _RECOVER, "metadata-unfinished": _RECOVER}
 
 
 class Casualty(NamedTuple):
@@ -84,8 +82,19 @@ class Fault:
     @classmethod
     def of(cls, error: DamageError, file: str | None, **losses: Any) -> Fault:
         """The error's own message has the cause and the particular cure."""
-        fix = _CURES.get(error.code, RESTORE)
+        fix = _cure(error.code)
         return cls(error.code, str(error), fix, instead="error", file=file, **losses)
+
+
+def _cure(code: str) -> str:
+    if code == "lfs-pointer":
+        return "Run `git lfs pull` in the clone."
+    if code in ("metadata-missing", "metadata-unfinished"):
+        return (
+            "Copy it from where it was saved or, if it was never written, use "
+            f"{mention.call('recover', 'path')}."
+        )
+    return RESTORE
 
 
 class Examination:
@@ -234,7 +243,7 @@ def file_name(name: str) -> str:
 
 def lfs_pointer(name: str, **losses: Any) -> Fault:
     what = f"{file_name(name)} is a Git LFS pointer, not the file itself."
-    return Fault("lfs-pointer", what, _LFS_PULL, file=name, **losses)
+    return Fault("lfs-pointer", what, _cure("lfs-pointer"), file=name, **losses)
 
 
 def place(key: str, offsets: tuple[int, ...] | None, sizes: tuple[int, ...] | None) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 
+from dcp_inspect import mention
 from dcp_inspect.check.examination import Examination, Fault, Holder, only
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import signatures
@@ -31,11 +32,6 @@ from dcp_inspect.wording import quoted
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pth.tar", ".bin", ".ckpt", ".pkl", ".pickle")
 _METADATA = Holder("the metadata")
-_DO_NOT_LOAD = (
-    "Do not load it with torch unless you know who wrote it, and why it does that. Reading it here "
-    'runs nothing, and export(dest, format="dcp") writes new metadata and tensors, and can '
-    "`exclude` objects."
-)
 
 
 def note_file_imports(
@@ -79,7 +75,7 @@ def report_imports(exam: Examination, deep: bool) -> None:
     for (text, key, file), found in exam.imports.items():
         if found.hazards_called:
             what = calls_text(text, found)
-            exam.add(Fault("load-runs-code", what, _DO_NOT_LOAD, key=key, file=file))
+            exam.add(Fault("load-runs-code", what, _advice_not_to_load(), key=key, file=file))
         elif found.hazards_held:
             what = holds_text(text, found)
             fix = "Make sure that you know why it is there."
@@ -117,3 +113,11 @@ def _of_metadata(exam: Examination) -> Imports:
         if name in exam.listing:
             found = found.joined(imports_of(exam.store.read(name, 0, exam.listing[name].size)))
     return found
+
+
+def _advice_not_to_load() -> str:
+    return (
+        "Do not load it with torch unless you know who wrote it, and why it does that. Reading it "
+        f"here runs nothing. {mention.call('export', 'dest', format='dcp')} writes new metadata "
+        "and tensors, and can leave objects out."
+    )

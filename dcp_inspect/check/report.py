@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from dcp_inspect import mention
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.check.diagnosis import NAMED_CASUALTIES, Diagnosis
 from dcp_inspect.check.examination import Casualty, Fault
@@ -76,7 +77,8 @@ def casualty_table(
         (key, region(offsets, sizes) if offsets and sizes else "all", file)
         for key, offsets, sizes, _, file, _ in islice(casualties, most)
     ]
-    title = f"Casualties ({count:,}{'' if count <= most else ', all in `.casualties`'})"
+    rest = "" if count <= most else f", all in {mention.attribute('casualties')}"
+    title = f"Casualties ({count:,}{rest})"
     return Table(title, ("key", "region", "file"), rows, count - len(rows), folded)
 
 
@@ -117,7 +119,7 @@ def seal_if_sound(reader: Reader, overwrite: bool, executor: Executor | None) ->
         if finding.code in ("seal-mismatch", "seal-corrupt", "seal-too-new"):
             raise UsageError(
                 f"{store.quoted()} has a seal, which was kept. {finding.message} To replace it, "
-                "pass overwrite=True."
+                f"pass {mention.option('overwrite', True)}."
             )
     write_seal(store, taken)
     sealed = replace(

@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from dcp_inspect import mention
 from dcp_inspect.check import suspicions
 from dcp_inspect.check.contents import side_files
 from dcp_inspect.check.contents.deep import check_items
@@ -73,7 +74,8 @@ def examine_to_seal(
     if reader.index.dialect.shares_folder:
         raise UsageError(
             f"A seal stands for a whole folder, and {quoted(reader.label)} shares its folder with "
-            "other files. check(deep=True) verifies its CRCs; to seal it, seal an export."
+            f"other files. {mention.call('check', deep=True)} verifies its CRCs; to seal it, seal "
+            "an export."
         )
     exam = begin(reader)
     with _from_one_save(exam, *side_files.sealed_side_files(exam)):
@@ -133,7 +135,8 @@ def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -
     sealed = "seal" in exam.checked
     if not deep:
         left["bytes"] = (
-            "the bytes inside the data files (deep=True verifies every item and its CRC)"
+            f"the bytes inside the data files ({mention.option('deep', True, of='check')} "
+            "verifies every item and its CRC)"
         )
     if unverified and not sealed:
         left["no-checksums"] = (
@@ -145,7 +148,10 @@ def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -
         left["one-save"] = (
             "whether all files are from one save (only a seal made right after it shows that)"
         )
-    left["values"] = "whether the values make sense (check(deep=True) and stats() judge them)"
+    left["values"] = (
+        f"whether the values make sense ({mention.call('check', deep=True)} and "
+        f"{mention.call('stats')} judge them)"
+    )
 
 
 def _check_conflicting_items(exam: Examination, deep: bool, executor: Executor | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import replace
 
+from dcp_inspect import mention
 from dcp_inspect.check.diagnosis import Diagnosis
 from dcp_inspect.compare import measuring
 from dcp_inspect.compare.plain_numbers import plain_numbers
@@ -39,7 +40,10 @@ def with_values_judged(diagnosis: Diagnosis, executor: Executor | None) -> Outco
     outcome = diagnosis.outcome
     findings = judge_checkpoint(measures_after(diagnosis, executor))
     judged = Aspect("values", "that weights and optimizer state hold possible values")
-    unjudged = Aspect("earlier-steps", "what only the steps before can show (scan() compares them)")
+    unjudged = Aspect(
+        "earlier-steps",
+        f"what only the steps before can show ({mention.call('scan')} compares them)",
+    )
     not_checked = [aspect for aspect in outcome.not_checked if aspect.id != "values"]
     return replace(
         outcome,

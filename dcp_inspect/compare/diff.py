@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.compare.pairing import LEAST_ALIKE_FIRST, Comparison, Pair
 from dcp_inspect.compare.tensors import weight_keys
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
@@ -228,7 +229,8 @@ class Diff(Paged):
             text = (
                 f"{len(self._matches):,} of the {counted(self._counts['removed'], 'key')} only in "
                 "a seem to be in b under other names. Their values were not compared: to do so, "
-                "pass this result's `suggested_rename` as `rename`."
+                f"take the names from {mention.attribute('suggested_rename')}, and pass them as "
+                f"{mention.parameter('rename')}."
             )
             yield Note("rename", text, "info", examples[:_MAX_NOTES])
 
@@ -270,7 +272,9 @@ def _notes(keys: DataFrame) -> Iterator[Note]:
         for key, detail in rows[["key", "detail"]].head(_MAX_NOTES).to_numpy().tolist():
             yield Note(status, f"{quoted(key)}: {detail}", tone)
         if len(rows) > _MAX_NOTES:
-            yield Note(status, f"{len(rows) - _MAX_NOTES:,} more are in `.keys`.", tone)
+            yield Note(
+                status, f"{len(rows) - _MAX_NOTES:,} more are in {mention.attribute('keys')}.", tone
+            )
 
 
 def _tables(keys: DataFrame) -> Iterator[Table]:

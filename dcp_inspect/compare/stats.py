@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.compare import measuring
 from dcp_inspect.compare.plain_numbers import plain_numbers
 from dcp_inspect.compare.survey import FAULTS, WORST_FIRST, Surveyed, Verdict, survey, tensor_keys
@@ -49,7 +50,7 @@ def stats(
 ) -> pd.DataFrame:
     """By shard, the rows are those of `Checkpoint.shards` for these keys, in the same order."""
     if by not in ("tensor", "shard"):
-        raise UsageError(f"`by` is 'tensor' or 'shard', not {quoted(by)}.")
+        raise UsageError(f"{mention.parameter('by')} is 'tensor' or 'shard', not {quoted(by)}.")
     found = _read(reader, keys, by, executor)
     return found.shards if by == "shard" else found.tensors
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.compare import numbers
 from dcp_inspect.compare.copies import copies_differ
 from dcp_inspect.compare.numbers import Position
@@ -73,8 +74,8 @@ def tensor_keys(index: Index, keys: Keys) -> list[str]:
     tensors = [key for key in chosen if key not in index.objects]
     if keys is not None and not tensors:
         raise MissingKeyError(
-            f"`keys` selects only objects ({some(chosen)}), and statistics are of tensors. "
-            "Use read(key) for an object."
+            f"{mention.parameter('keys')} selects only objects ({some(chosen)}), and statistics "
+            f"are of tensors. Use {mention.call('read', 'key')} for an object."
         )
     return tensors
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dcp_inspect import mention
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Paged, Table, Tone
 from dcp_inspect.findings import SEVERITIES, Finding, Outcome
@@ -78,7 +79,12 @@ def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
     findings = outcome.worst_first()
     parts: list[Table | Note] = [finding_note(finding) for finding in findings[:MAX_ROWS]]
     if len(findings) > MAX_ROWS:
-        parts.append(Note("More", f"{len(findings) - MAX_ROWS:,} others are in `.findings`."))
+        parts.append(
+            Note(
+                "More",
+                f"{len(findings) - MAX_ROWS:,} others are in {mention.attribute('findings')}.",
+            )
+        )
     parts += tables
     for label, phrases in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
         if phrases:
@@ -103,7 +109,7 @@ def abridged_page(
         else:
             shown.append(finding)
     more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
-    notes = [Note("More in .findings", f"{more}.")] if hidden else []
+    notes = [Note(f"More in {mention.attribute('findings')}", f"{more}.")] if hidden else []
     page = outcome_page(replace(outcome, findings=tuple(shown)), [*notes, *tables])
     return replace(page, headline=_headline(outcome), tone=_tone(outcome))
 

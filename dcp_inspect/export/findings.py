@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from dcp_inspect import mention
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.export.selection.misfits import misfits
@@ -41,7 +42,7 @@ def destination_findings(
         yield CODES.finding(
             "misleading-name",
             f"{quoted(label)} is named like the {usual} format, but has the {format} format.",
-            f'Pass format="{usual}" if you meant that.',
+            f"Pass {mention.option('format', usual)} if you meant that.",
         )
     if leftovers:
         yield CODES.finding(
@@ -85,7 +86,8 @@ def _harmful_casts(contents: ExportContents, output: Output) -> Iterator[Finding
             "step-counter-cast",
             f"{some(counters, 2)} look like an optimizer's step counters. They were cast to "
             f"{contents.options.cast_dtype}, in which large counts are rounded and stop growing.",
-            "Export the optimizer's state without `dtype` if you will resume from it.",
+            f"Export the optimizer's state without {mention.parameter('dtype')} if you will "
+            "resume from it.",
         )
 
 
@@ -107,8 +109,9 @@ def _scales_not_applied(contents: ExportContents) -> Iterator[Finding]:
             "scale-not-applied",
             f"{quoted(key)} is quantized: its true values are the stored ones times the scale "
             f"{quoted(scale)}. {cause}, so the export lacks them.",
-            "Export both as they are, without `dtype`. Or dequantize the weight first: take "
-            "state_dict(lazy=True), multiply each block by its scale, and export open(state).",
+            f"Export both as they are, without {mention.parameter('dtype')}. Or dequantize the "
+            "weight first: take state_dict(lazy=True), multiply each block by its scale, and "
+            "export open(state).",
             key,
         )
 
@@ -119,7 +122,8 @@ def _omissions(contents: ExportContents, side_files: Sequence[str]) -> Iterator[
         yield CODES.finding(
             "objects-left-out",
             f"safetensors holds only tensors, so these objects were left out: {objects}.",
-            'Use format="torch" or "dcp" to keep them. `.left_out` lists them all.',
+            f'Use {mention.option("format", "torch")} or "dcp" to keep them. '
+            f"{mention.attribute('left_out')} lists them all.",
         )
     if side_files:
         yield CODES.finding(

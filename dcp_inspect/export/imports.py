@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.pickle.imports import Imports
 from dcp_inspect.values.imports import NOT_FOLLOWED_BECAUSE, calls_text, foreign_text, holds_text
 from dcp_inspect.wording import quoted
-
-_FIX = "Load the export with torch only if you trust its source. Otherwise `exclude` this key."
 
 
 def hazard_findings(key: str, imports: Imports, allow_code: bool) -> Iterator[Finding]:
@@ -23,8 +22,9 @@ def hazard_findings(key: str, imports: Imports, allow_code: bool) -> Iterator[Fi
         message = calls_text(quoted(key), imports)
         if not allow_code:
             raise UsageError(
-                f"{message} Nothing was exported. Leave it out with `exclude` or, if you trust "
-                "it, pass allow_code=True."
+                f"{message} Nothing was exported. Leave it out with "
+                f"{mention.parameter('exclude')} or, if you trust it, pass "
+                f"{mention.option('allow_code', True)}."
             )
     elif imports.hazards_held:
         message = holds_text(quoted(key), imports)
@@ -32,7 +32,11 @@ def hazard_findings(key: str, imports: Imports, allow_code: bool) -> Iterator[Fi
         message = f"What loading {quoted(key)} would call is unknown: {NOT_FOLLOWED_BECAUSE}."
     else:
         return
-    yield CODES.finding("load-runs-code", message, _FIX, key)
+    fix = (
+        "Load the export with torch only if you trust its source. Otherwise "
+        f"{mention.parameter('exclude')} this key."
+    )
+    yield CODES.finding("load-runs-code", message, fix, key)
 
 
 def foreign_findings(imports: Mapping[str, Imports]) -> Iterator[Finding]:

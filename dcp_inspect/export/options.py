@@ -16,6 +16,7 @@ from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, get_args
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
@@ -80,7 +81,10 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
-            raise UsageError(f"`format` is one of {some(FORMATS)}, and not {quoted(self.format)}.")
+            raise UsageError(
+                f"{mention.parameter('format')} is one of {some(FORMATS)}, and not "
+                f"{quoted(self.format)}."
+            )
         for_one_format = (
             ("max_shard_size", self.max_shard_size is not None, "safetensors"),
             ("like", self.like is not None, "safetensors"),
@@ -91,15 +95,18 @@ class ExportOptions:
         for name, is_given, needed in for_one_format:
             if is_given and self.output_format != needed:
                 raise UsageError(
-                    f'`{name}` is for format="{needed}", and not "{self.output_format}".'
+                    f"{mention.given(name)} is for {mention.option('format', needed)}, and this "
+                    f'export would be "{self.output_format}".'
                 )
         if (self.mesh is None) != (self.placements is None):
-            raise UsageError(
-                "Pre-sharding needs both `mesh` and `placements`, as in mesh={'dp': 8}, "
-                "placements=['Shard(0)']."
-            )
+            mesh = mention.option("mesh", "dp=8")
+            placements = mention.option("placements", "Shard(0)")
+            raise UsageError(f"Pre-sharding needs a mesh and placements: {mesh} and {placements}.")
         if self.like is not None and self.salvage:
-            raise UsageError("`like` needs every weight of the model, so it cannot `salvage`.")
+            raise UsageError(
+                f"{mention.parameter('like')} needs every weight of the model, so it cannot "
+                f"{mention.parameter('salvage')}."
+            )
         # These raise for a value that means nothing.
         _dtype_name(self.dtype)
         self.shard_bytes()
@@ -123,8 +130,8 @@ class ExportOptions:
             size = _parsed_size(size)
         if not isinstance(size, Real) or not 1 <= float(size) < 2**63:
             raise UsageError(
-                f"`max_shard_size` is a number of bytes or a size such as '5GB' or '500MiB', and "
-                f"not {quoted(self.max_shard_size)}."
+                f"{mention.parameter('max_shard_size')} is a number of bytes or a size such as "
+                f"'5GB' or '500MiB', and not {quoted(self.max_shard_size)}."
             )
         return int(float(size))
 
@@ -157,8 +164,8 @@ def _dtype_name(dtype: object) -> str | None:
     name = _DTYPE_ALIASES.get(name, name)
     if name not in CASTABLE:
         raise UsageError(
-            f"`dtype` casts floating tensors to another floating dtype, and {quoted(dtype)} is "
-            f"not one of those: {', '.join(CASTABLE)}."
+            f"{mention.parameter('dtype')} casts floating tensors to another floating dtype, and "
+            f"{quoted(dtype)} is not one of those: {', '.join(CASTABLE)}."
         )
     return name
 

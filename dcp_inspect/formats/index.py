@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, MissingKeyError
 from dcp_inspect.formats.dialect import Dialect
 from dcp_inspect.formats.dtypes import item_size
@@ -29,10 +30,13 @@ IN_SAFETENSORS = "dcp_inspect.safetensors"
 """`file_offset` is the start of a safetensors blob, whose header says where the bytes are."""
 UNPROVEN, MOVED = "dcp_inspect.unproven", "dcp_inspect.moved"
 """A recovered item that is sound, but may be another key's, or is seen to be. It is not read."""
-KEEP_UNPROVEN = (
-    "recover(path, keep_unproven=True) reads it, which is safe if the code did not change between "
-    "the two saves."
-)
+
+
+def advice_on_unproven() -> str:
+    return (
+        f"{mention.call('recover', 'path', keep_unproven=True)} reads it, which is safe if the "
+        "code did not change between the two saves."
+    )
 
 
 class Storage(NamedTuple):
@@ -208,19 +212,21 @@ class Index:
         offer = f"Did you mean {some(similar)}? " if similar else ""
         if self.unreadable_files:
             offer += f"It may be in {some(self.unreadable_files)}, which could not be read. "
-        return f"{offer}The `tensors` and `objects` frames, or `dcp-inspect ls`, list every key."
+        return f"{offer}{mention.call('ckpt.keys')} lists every key."
 
     def tensor(self, key: str) -> TensorEntry:
         self.require(key)
         if key not in self.tensors:
-            raise MissingKeyError(f"{quoted(key)} is an object, not a tensor. Use read(key).")
+            raise MissingKeyError(
+                f"{quoted(key)} is an object, not a tensor. Use {mention.call('read', 'key')}."
+            )
         return self.tensors[key]
 
     def require_values(self, key: str) -> None:
         if key in self.missing_weights:
             raise DamageError(
-                f"{quoted(key)} has no values: {self.missing_weights[key]}. Run check() for where "
-                "they may be.",
+                f"{quoted(key)} has no values: {self.missing_weights[key]}. Run "
+                f"{mention.call('check')} for where they may be.",
                 "weights-without-values",
             )
 

@@ -10,12 +10,11 @@ from typing import IO
 
 import numpy as np
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import (
     IN_SAFETENSORS,
-    KEEP_UNPROVEN,
     MOVED,
     RAW,
     UNPROVEN,
@@ -23,6 +22,7 @@ from dcp_inspect.formats.index import (
     Item,
     Storage,
     Unreadable,
+    advice_on_unproven,
 )
 from dcp_inspect.formats.signatures import POINTER_BYTES, refuse_pointer
 from dcp_inspect.storage.checksums import SUMMED_BYTES, crc32
@@ -51,7 +51,7 @@ class ItemBytes:
         if item.transforms == (UNPROVEN,):
             raise DamageError(
                 f"{quoted(item.key)} is withheld: nothing proves that the bytes recovered for it "
-                f"are not another key's. {KEEP_UNPROVEN}",
+                f"are not another key's. {advice_on_unproven()}",
                 "key-withheld",
             )
         if type(item.inside) is Unreadable:
@@ -127,7 +127,7 @@ class ItemBytes:
     def damage(self, reason: str, code: str = "corrupt-item") -> DamageError:
         error = DamageError(
             f"Cannot read {self.describe()}: {reason}. Restore the file from a copy, or run "
-            "check(deep=True) to see what is intact.",
+            f"{mention.call('check', deep=True)} to see what is intact.",
             code,
         )
         error.reason, error.file = reason, self.item.file

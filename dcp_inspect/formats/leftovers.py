@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.formats.names import natural_order
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.wording import printable, quoted, some
@@ -54,11 +55,14 @@ def leftovers(name: str, size: int | None, strays: Mapping[str, FileInfo]) -> Le
         return Leftovers(unfinished, what, "Let that finish, or start it again.")
     if packed:
         what = f"{quoted(packed[0])} beside it seems to be the file, compressed."
-        return Leftovers(packed, what, "Unpack it, and run check(deep=True).")
+        return Leftovers(packed, what, f"Unpack it, and run {mention.call('check', deep=True)}.")
     whole = [other for other in found if strays[other].size == size]
     if whole:
         what = f"{quoted(whole[0])} beside it has just the right size."
-        fix = f"If it is from this save, rename it to {quoted(name)}, and run check(deep=True)."
+        fix = (
+            f"If it is from this save, rename it to {quoted(name)}, and run "
+            f"{mention.call('check', deep=True)}."
+        )
         return Leftovers(whole, what, fix)
     if pieces:
         total = f", with {held:,} of its {size:,} bytes" if size else ""
@@ -71,6 +75,11 @@ def leftovers(name: str, size: int | None, strays: Mapping[str, FileInfo]) -> Le
 
 def _joining(name: str, pieces: list[str]) -> str:
     if len(pieces) > _LISTED_PIECES:
-        return f"Join all {len(pieces):,} in order with `cat`, and run check(deep=True)."
+        return (
+            f"Join all {len(pieces):,} in order with `cat`, and run "
+            f"{mention.call('check', deep=True)}."
+        )
     command = f"cat -- {shlex.join(pieces)} > {shlex.quote(name)}"
-    return f"In that folder, run `{printable(command)}`, and then check(deep=True)."
+    return (
+        f"In that folder, run `{printable(command)}`, and then {mention.call('check', deep=True)}."
+    )

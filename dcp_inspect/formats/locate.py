@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import (
     NotFoundError,
     StorageError,
@@ -123,7 +123,7 @@ def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listi
         raise UsageError(
             f"{store.quoted()} holds {len(found):,} checkpoints: "
             f"{some([child.label for child, _ in found], 20)}. Open one of them, or compare their "
-            "health with scan()."
+            f"health with {mention.call('scan')}."
         )
     entries = sorted([*listing.files, *(f"{name}/" for name in listing.folders)])
     if not entries:

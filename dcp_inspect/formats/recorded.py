@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.wording import printable
@@ -99,8 +100,8 @@ def decode(text: str) -> dict[str, tuple[RecordedLayout, ...]]:
             layouts.update(dict.fromkeys(_list_of(str, group["keys"]), held))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DamageError(
-            f"The recorded layouts are malformed ({printable(repr(error), 200)}). "
-            "The tensors are not affected; pass mesh= to say how they were sharded.",
+            f"The recorded layouts are malformed ({printable(repr(error), 200)}). The tensors are "
+            f"not affected; use {mention.option('mesh', of='open')} to say how they were sharded.",
             "corrupt-recorded-layouts",
         ) from error
     return layouts

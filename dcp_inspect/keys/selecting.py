@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import filterfalse
 from typing import Any
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import DamageError, MissingKeyError, UnsupportedError, UsageError
 from dcp_inspect.wording import near_names, quoted, some
 
@@ -47,7 +47,10 @@ def select(names: Sequence[str], keys: Keys) -> list[str]:
         return list(names)
     patterns = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     if not patterns:
-        raise MissingKeyError("`keys` is empty, so it selects nothing. Leave it out to take all.")
+        raise MissingKeyError(
+            f"{mention.parameter('keys')} is empty, so it selects nothing. Leave it out to take "
+            "all."
+        )
     known = dict.fromkeys(names)
     chosen: set[str] = set()
     for pattern in patterns:
@@ -100,7 +103,8 @@ def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict
         if unknown:
             similar = near_names(str(unknown[0]), known)
             raise MissingKeyError(
-                f"`rename` maps whole keys of the checkpoint, which has no {some(unknown)}. "
+                f"{mention.parameter('rename')} maps whole keys of the checkpoint, which has no "
+                f"{some(unknown)}. "
                 + (f"Did you mean {some(similar)}? " if similar else "")
                 + "To change a part of many keys, pass a function."
             )
@@ -108,15 +112,21 @@ def renamed(keys: Sequence[str], rename: Rename, known: Collection[str]) -> dict
     elif rename is None or callable(rename):
         names = {key: rename(key) if rename else key for key in keys}
     else:
-        raise UsageError(f"`rename` takes a mapping or a function, not {type(rename).__name__}.")
+        raise UsageError(
+            f"{mention.parameter('rename')} takes a mapping or a function, not "
+            f"{type(rename).__name__}."
+        )
     owners: dict[str, str] = {}
     for key, name in names.items():
         if not isinstance(name, str) or (key and not name):
-            raise UsageError(f"`rename` gives {name!r} for {quoted(key)}, and not a key.")
+            raise UsageError(
+                f"{mention.given('rename')} gives {name!r} for {quoted(key)}, and not a key."
+            )
         if owners.setdefault(name, key) != key:
             raise UsageError(
-                f"`rename` makes {some([owners[name], key])} collide: both become {quoted(name)}. "
-                "Leave one out with `keys`, or give it another name."
+                f"{mention.given('rename')} makes {some([owners[name], key])} collide: both "
+                f"become {quoted(name)}. Leave one out with {mention.parameter('keys')}, or give "
+                "it another name."
             )
     return names
 
@@ -158,13 +168,13 @@ def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, A
 def _too_many_positions(key: str) -> UnsupportedError:
     return UnsupportedError(
         f"Nesting {quoted(key)} goes past the limit of {limits.LIST_POSITION:,} list positions. "
-        "Use state_dict(flat=True), or read(key)."
+        f"Use state_dict(flat=True), or {mention.call('read', 'key')}."
     )
 
 
 def _clash(key: str) -> DamageError:
     return DamageError(
         f"The nested path that the metadata records for {quoted(key)} is impossible, or collides "
-        "with another key's. Use state_dict(flat=True), or read(key).",
+        f"with another key's. Use state_dict(flat=True), or {mention.call('read', 'key')}.",
         "metadata-corrupt",
     )

@@ -6,6 +6,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable
 
+from dcp_inspect import mention
 from dcp_inspect.compare.survey import tensor_keys
 from dcp_inspect.errors import MissingKeyError, UsageError
 from dcp_inspect.formats.index import Index
@@ -61,6 +62,7 @@ def exclusion(exclude: Keys) -> Callable[[str], bool] | None:
             rules.append(re.compile(rf"\A{fnmatch.translate(pattern)}"))
         else:
             raise UsageError(
-                f"`exclude` takes globs and compiled regexes, not {type(pattern).__name__}."
+                f"{mention.parameter('exclude')} takes globs and compiled regexes, not "
+                f"{type(pattern).__name__}."
             )
     return lambda key: any(rule.search(key) for rule in rules)

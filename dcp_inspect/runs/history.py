@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from dcp_inspect import mention
 from dcp_inspect.compare.plain_numbers import MOST_BYTES
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
@@ -101,7 +102,7 @@ class History(Paged):
         """What was left out, in words."""
         phrases = ["what came and went between two saves"]
         if not self._follows_all:
-            phrases.append("the tensors that `keys` left out")
+            phrases.append(f"the tensors that {mention.parameter('keys')} left out")
         phrases.append(f"integer tensors, and objects above {byte_size(MOST_BYTES)}")
         if len(self._saves) < _ENOUGH_STEPS:
             phrases.append(f"all but gross jumps, since {counted(len(self._saves), 'step')} is few")
@@ -177,7 +178,7 @@ class History(Paged):
             parts.append(Table.of(title, shown, _SHOWN_ROWS if is_first else 3, not is_first))
         if by_step[_SHOWN_STEPS:]:
             later = counted(len(by_step) - _SHOWN_STEPS, "later step")
-            parts.append(Note("More", f"`.anomalies` also has {later}."))
+            parts.append(Note("More", f"{mention.attribute('anomalies')} also has {later}."))
         parts += [*self._faults(), Note("Not checked", "; ".join(self.not_checked) + ".")]
         return Page(*self._verdict(), facts, parts)
 
@@ -186,7 +187,9 @@ class History(Paged):
         for row in faulty.head(_SHOWN_STEPS).to_dict("records"):
             yield Note(f"{row['status']} {row['name']}", row["detail"], "error")
         if len(faulty) > _SHOWN_STEPS:
-            yield Note("More", "`.steps` has the other steps that are not sound.")
+            yield Note(
+                "More", f"{mention.attribute('steps')} has the other steps that are not sound."
+            )
 
     def _verdict(self) -> tuple[str, Tone]:
         unread, unsound = [], []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dcp_inspect import mention
 from dcp_inspect.check import examine
 from dcp_inspect.errors import UNREADABLE, NotFoundError
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
@@ -27,7 +28,7 @@ def nearest_sound(store: Store) -> Reader:
                     return reader
     raise NotFoundError(
         f"No sound step lies beside {store.quoted()}, and data files hold no keys or shapes. Give "
-        "`like` another save of the same job."
+        f"{mention.parameter('like')} another save of the same job."
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from dcp_inspect import mention
 from dcp_inspect.compare.stats import BY_TENSOR, NUMBERS, number_cells
 from dcp_inspect.display.frames import TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Note, Page, Table, Tone
@@ -216,8 +217,8 @@ def _stats_columns(keys: Keys, stats: str | Iterable[str] | None) -> list[str]:
     unknown = [name for name in names if name not in NUMBERS]
     if unknown:
         raise UsageError(
-            f"`stats` takes some of {some(NUMBERS, 9)}, not {some(unknown)}. "
-            "Tensors are chosen with `keys`."
+            f"{mention.parameter('stats')} takes some of {some(NUMBERS, 9)}, not {some(unknown)}. "
+            f"Tensors are chosen with {mention.parameter('keys')}."
         )
     return list(dict.fromkeys(names or _stats_columns(keys, None)))
 
@@ -283,9 +284,12 @@ def _not_checked(run: Run, rows: list[Row], excludes: bool) -> Iterator[Aspect]:
     unread = sum(row.ok and row.examined != "full" for row in rows)
     if unread:
         others = counted(unread, "other checkpoint")
-        yield Aspect("values", f"whether {others} would be sound too (strict=True judges all)")
+        yield Aspect(
+            "values",
+            f"whether {others} would be sound too ({mention.option('strict', True)} judges all)",
+        )
     if excludes:
-        yield Aspect("excluded", "the values of the keys in `exclude`")
+        yield Aspect("excluded", f"the values of the keys in {mention.parameter('exclude')}")
     places = [place for place in run.places if place.set_aside is None]
     unnumbered = [place.name for place in places if place.step is None]
     if unnumbered and len(unnumbered) < len(places):
@@ -324,4 +328,4 @@ def _notes(facts: _Facts) -> Iterator[Note]:
         label = f"{first['severity']} {first['code']} in {first['name']}"
         yield Note(label, first["message"], first["severity"], details)
     if len(groups) > _MAX_NOTES:
-        yield Note("More", "Other findings are in `.findings`.")
+        yield Note("More", f"Other findings are in {mention.attribute('findings')}.")

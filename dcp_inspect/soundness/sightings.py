@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.findings import Finding, Severity
 from dcp_inspect.soundness.codes import CODES
 from dcp_inspect.soundness.measures import ShardMeasures, TensorMeasures
 from dcp_inspect.wording import counted, quoted, region, some
 
-_GO_BACK = "Resume from an earlier step. If training does not need this key, pass it in `exclude`."
 _HARMLESS = "The step still counts as sound. Make sure that this was meant."
 _FIXES = {
     ("counters-disagree", "error"): (
@@ -24,11 +24,19 @@ _FIXES = {
         "Resume from an earlier step. This folder may be a copy of an older one, or the saved "
         "state dict was not brought up to date."
     ),
-    ("part-missing", "error"): (
-        "Resume from another step. If it was dropped on purpose, pass its keys in `exclude`."
-    ),
     ("no-optimizer", "warning"): "Save the optimizer with the model.",
 }
+
+
+def _fix(code: str, severity: Severity) -> str:
+    if (code, severity) in _FIXES:
+        return _FIXES[code, severity]
+    if severity != "error":
+        return _HARMLESS
+    exclude = mention.parameter("exclude", of="scan")
+    if code == "part-missing":
+        return f"Resume from another step. If it was dropped on purpose, put its keys in {exclude}."
+    return f"Resume from an earlier step. If training does not need this key, put it in {exclude}."
 
 
 class Sighting(NamedTuple):
@@ -41,8 +49,7 @@ class Sighting(NamedTuple):
     shard: ShardMeasures | None = None
 
     def finding(self) -> Finding:
-        usual_fix = _GO_BACK if self.severity == "error" else _HARMLESS
-        fix = _FIXES.get((self.code, self.severity), usual_fix)
+        fix = _fix(self.code, self.severity)
         file, rank = (self.shard.file, self.shard.rank) if self.shard else (None, None)
         return CODES.finding(
             self.code, self.message, fix, self.key, file, rank, severity=self.severity

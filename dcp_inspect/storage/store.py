@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from io import BufferedReader, FileIO
 from typing import ClassVar, NamedTuple, TypeVar
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, MissingFileError, StorageError
 from dcp_inspect.tasks import at_the_same_time, stop_if_abandoned
 from dcp_inspect.wording import quoted
@@ -121,8 +122,8 @@ class Store(ABC):
 
     def _missing(self, name: str) -> MissingFileError:
         return MissingFileError(
-            f"{self.quoted(name)} is missing. Copy it from the node that wrote it, or run check() "
-            "to see what is lost.",
+            f"{self.quoted(name)} is missing. Copy it from the node that wrote it, or run "
+            f"{mention.call('check')} to see what is lost.",
             "file-missing",
         )
 

@@ -15,6 +15,7 @@ from math import prod
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.dialects.safetensors_files import Stored, read_header
@@ -181,7 +182,8 @@ def _as_declared(stored: Raw, dtype: str, source: ItemBytes) -> Raw:
         raise source.unsupported(f"its {dtype} values do not fit the declared {declared}")
     warnings.warn(
         f"{source.store.quoted()} stores some tensors as {dtype}, but its metadata declares the "
-        f"dtype {declared}, to which they are converted. check(deep=True) names them.",
+        f"dtype {declared}, to which they are converted. {mention.call('check', deep=True)} names "
+        "them.",
         RuntimeWarning,
         stacklevel=1,
     )

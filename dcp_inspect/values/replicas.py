@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Generic, Protocol, TypeVar
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, NoOneValueError
 from dcp_inspect.formats.index import Item
 from dcp_inspect.values.reading import Reading, StoredItem
@@ -77,7 +78,9 @@ def preferred(copies: Sequence[Item], rank: int | None) -> tuple[Item, ...]:
 def _no_one_value(copies: Sequence[Item]) -> NoOneValueError:
     ranks = [copy.rank for copy in copies if copy.rank is not None]
     holders = rank_list(ranks) if ranks else some([copy.file for copy in copies])
-    cure = "Pass rank= to read one rank's." if ranks else "Open one of these files."
+    cure = "Open one of these files."
+    if ranks:
+        cure = f"Use {mention.option('rank', of='read')} to read one rank's."
     return NoOneValueError(
         f"{quoted(copies[0].key)} has no one value: {holders} each stored it, and the copies "
         f"differ. {cure}"

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, MissingFileError, UnsupportedError
 from dcp_inspect.formats.index import IN_SAFETENSORS, Embedded, Index, Item, Storage
 from dcp_inspect.formats.item_bytes import ItemBytes, is_encoded
@@ -36,10 +37,6 @@ from dcp_inspect.values.template import edges, open_like_others
 from dcp_inspect.wording import quoted
 
 _OTHER_BYTES = "these are not the bytes that were sealed, but were changed or are from another save"
-_ADVICE = (
-    "Restore the file from a copy, or run check(deep=True) to see what is intact. If you changed "
-    "it on purpose, call seal(overwrite=True)."
-)
 _HELD_BYTES = 4 * BLOCK_BYTES
 
 
@@ -78,7 +75,7 @@ class SealedParts:
 
 
 def seal_mismatch(stored: ItemBytes, reason: str = _OTHER_BYTES) -> DamageError:
-    error = DamageError(f"Cannot read {stored.describe()}: {reason}. {_ADVICE}", "seal-mismatch")
+    error = DamageError(f"Cannot read {stored.describe()}: {reason}. {_advice()}", "seal-mismatch")
     error.reason, error.file = reason, stored.item.file
     return error
 
@@ -200,7 +197,7 @@ class SealBinding:
         lost = {}
         for name, file in self._seal.files.items():
             if file.role == "data" and name not in self._index.listing:
-                message = f"{self._store.quoted(name)} was sealed, and is gone. {_ADVICE}"
+                message = f"{self._store.quoted(name)} was sealed, and is gone. {_advice()}"
                 lost[name] = DamageError(message, "seal-mismatch")
         return lost
 
@@ -283,8 +280,8 @@ def _usable_seal(store: Store, index: Index) -> Seal | None:
         return None
     except (DamageError, UnsupportedError) as error:
         warnings.warn(
-            f"The seal {store.quoted(found[0])} {error}, so values are verified only by "
-            "their own checksums. check() says what to do.",
+            f"The seal {store.quoted(found[0])} {error}, so values are verified only by their own "
+            f"checksums. {mention.call('check')} says what to do.",
             RuntimeWarning,
             stacklevel=1,
         )
@@ -386,3 +383,10 @@ class _Summing(ItemBytes):
     def whole_crc(self) -> int:
         gaps = self._summed.gaps()
         return self._summed.completed((*gap, self.crc(*gap)) for gap in gaps)
+
+
+def _advice() -> str:
+    return (
+        f"Restore the file from a copy, or run {mention.call('check', deep=True)} to see what is "
+        f"intact. If you changed it on purpose, call {mention.call('seal', overwrite=True)}."
+    )

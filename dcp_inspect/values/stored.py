@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, NoOneValueError
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.item_bytes import is_encoded
@@ -227,7 +228,9 @@ def stored_source(
 
 def conflict_error(index: Index, key: str) -> NoOneValueError:
     is_per_rank = index.dialect.rank_metadata(0) is not None
-    cure = "Pass rank= to read one rank's." if is_per_rank else "Open one file."
+    cure = "Open one file."
+    if is_per_rank:
+        cure = f"Use {mention.option('rank', of='read')} to read one rank's."
     return NoOneValueError(
         f"{quoted(key)} has no one value: {some(index.conflicts[key])} and an earlier file "
         f"give it different shapes or dtypes. {cure}"
@@ -250,7 +253,8 @@ def _require_in_bounds(tensor: TensorEntry, offsets: Sequence[int], sizes: Seque
     if any(o < 0 or o + n > end for o, n, end in zip(offsets, sizes, tensor.shape, strict=True)):
         raise DamageError(
             f"Cannot read {quoted(tensor.key)}: its chunk {region(offsets, sizes)} lies outside "
-            f"its shape {shape_text(tensor.shape)}. Run check() for what is affected.",
+            f"its shape {shape_text(tensor.shape)}. Run {mention.call('check')} for what is "
+            "affected.",
             "chunk-out-of-bounds",
         )
 
@@ -267,7 +271,10 @@ def _require_covered(
     for regions, verb, code in faults:
         if len(regions):
             more = f" and {len(regions) - 1:,} more regions" if len(regions) > 1 else ""
-            cause = next(iter(index.unreadable_files.values()), "Run check() for the likely cause.")
+            cause = next(
+                iter(index.unreadable_files.values()),
+                f"Run {mention.call('check')} for the likely cause.",
+            )
             raise DamageError(
                 f"Cannot read {quoted(tensor.key)}: {verb} "
                 f"{region(*selection.bounds(regions.box(0)))}{more}. Slices elsewhere still read. "

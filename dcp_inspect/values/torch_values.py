@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats import dtypes
 from dcp_inspect.formats.dtypes import dtype_name
@@ -46,7 +47,8 @@ def require_room(nbytes: int, what: str) -> None:
     if nbytes > memory:
         raise UnsupportedError(
             f"{what} takes {byte_size(nbytes)}, and this machine has {byte_size(memory)} of "
-            "memory. Read a slice, as in ckpt[key][:100], or fewer keys, or use export()."
+            "memory. Read a slice, as in ckpt[key][:100], or fewer keys, or use "
+            f"{mention.call('export')}."
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from dcp_inspect import mention
 from dcp_inspect.check.examination import Examination, Fault
 from dcp_inspect.errors import DamageError, NotFoundError
 from dcp_inspect.findings import Severity
@@ -25,7 +26,7 @@ def begin(reader: Reader) -> Examination:
     if listing.folders:
         where = some(listing.folders, 3)
         exam.not_checked["subfolders"] = (
-            f"any other checkpoint in {where} (scan() goes into folders)"
+            f"any other checkpoint in {where} ({mention.call('scan')} goes into folders)"
         )
     return exam
 

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.check.examination import Examination, Mask
 from dcp_inspect.check.recovery.closeness import misfit_moments, placing
 from dcp_inspect.check.recovery.inference import Place, Steps, infer
@@ -58,8 +59,8 @@ def weigh(
 def mismatch(store: Store, like: Store, cause: str) -> UsageError:
     return UsageError(
         f"{store.quoted()} does not line up with {like.quoted()}: {cause}. Their keys, shapes, "
-        "ranks or writers differ, so bytes could land under the wrong keys. Give `like` a save of "
-        "the same job."
+        "ranks or writers differ, so bytes could land under the wrong keys. Give "
+        f"{mention.parameter('like')} a save of the same job."
     )
 
 

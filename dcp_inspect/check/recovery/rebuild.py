@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.check.examination import Examination, Fault, Mask
 from dcp_inspect.check.recovery.evidence import Evidence, mismatch, weigh
 from dcp_inspect.check.recovery.manifests import index_from_manifests
@@ -18,7 +19,7 @@ from dcp_inspect.check.recovery.walking import DataFile
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
-from dcp_inspect.formats.index import KEEP_UNPROVEN, MOVED, UNPROVEN, Index, Recovery
+from dcp_inspect.formats.index import MOVED, UNPROVEN, Index, Recovery, advice_on_unproven
 from dcp_inspect.formats.index_builder import Pool
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.storage.store import FileInfo, Store, stays_inside, with_subfolders
@@ -95,7 +96,8 @@ def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mas
     old = before.index
     if not any(map(dcp_metadata.owns, old.metadata_files)):
         raise UsageError(
-            f"`like` takes a DCP save of the job, and {before.store.quoted()} is none."
+            f"{mention.parameter('like')} takes a DCP save of the job, and "
+            f"{before.store.quoted()} is none."
         )
     files = with_subfolders(store, files, old.file_names)
     data = [name for name, info in files.items() if names.is_data(name) and info.size]
@@ -170,15 +172,25 @@ def report_recovery(exam: Examination) -> None:
     recovery = index.recovery
     if not recovery:
         return
-    fix = 'torch loads it only as a copy: export(dest, format="dcp", salvage=True).'
+    fix = (
+        "torch loads it only as a copy: "
+        f"{mention.call('export', 'dest', format='dcp', salvage=True)}."
+    )
     exam.add(Fault("recovered", recovery.evidence, fix))
     for key, why in recovery.unproven.items():
         if recovery.keeps_unproven:
-            fix = "It is right if the code did not change between the two saves. Else `exclude` it."
+            fix = (
+                "It is right if the code did not change between the two saves. Else "
+                f"{mention.parameter('exclude')} it."
+            )
             exam.add(Fault("key-unproven", why, fix, key=key))
         else:
-            exam.add(Fault("key-withheld", why, KEEP_UNPROVEN, key=key, rows=exam.rows_of(key)))
-    fix = "Give recover() a `like` that saved the same keys in the same order."
+            fix = advice_on_unproven()
+            exam.add(Fault("key-withheld", why, fix, key=key, rows=exam.rows_of(key)))
+    fix = (
+        f"Give {mention.call('recover')} a {mention.parameter('like')} that saved the same keys "
+        "in the same order."
+    )
     for key, why in recovery.moved.items():
         exam.add(Fault("key-withheld", why, fix, key=key, rows=exam.rows_of(key)))
     if not index.metadata_files:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dcp_inspect import mention
 from dcp_inspect.check.contents.sums import sample_crcs
 from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name, only
 from dcp_inspect.check.listing.metadata_files import keys_of_unknown_extent, lost_with_file
@@ -29,7 +30,6 @@ Files = Mapping[str, SealedFile]
 
 _FRAMEWORK_FILES = ("common.pt", "meta.pt", "metadata.json")
 """Where Megatron and Lightning keep the rest of a checkpoint."""
-_RESEAL = "If you changed it on purpose, seal again with overwrite=True."
 
 
 def check_seal(exam: Examination, deep: bool, executor: Executor | None) -> None:
@@ -44,7 +44,7 @@ def check_seal(exam: Examination, deep: bool, executor: Executor | None) -> None
             f"{quoted(name)} is left over from an earlier save into this folder. It says nothing "
             "about the save that is here now."
         )
-        exam.add(Fault("seal-stale", what, "Call seal() again.", file=name))
+        exam.add(Fault("seal-stale", what, f"Call {mention.call('seal')} again.", file=name))
         return
     others = {name: file for name, file in seal.files.items() if name not in metadata}
     faults += _compare(exam, seal, others, deep, executor)
@@ -71,7 +71,10 @@ def _usable_seal(exam: Examination) -> Seal | None:
         return read_seal(exam.store, exam.index, exam.listing)
     except DamageError as error:
         code, problem = "seal-corrupt", str(error)
-        fix = "Restore it from a copy or, if you trust the files, seal again with overwrite=True."
+        fix = (
+            "Restore it from a copy or, if you trust the files, seal again with "
+            f"{mention.call('seal', overwrite=True)}."
+        )
     except UnsupportedError as error:
         code, problem, fix = "seal-too-new", str(error), "Upgrade dcp-inspect."
     found = seal_names(exam.index, exam.listing)
@@ -185,7 +188,7 @@ def _mismatch(
         f"{file_name(name)} is not the file that was sealed: it was changed, or is from another "
         "save."
     )
-    fix = f"{RESTORE} {_RESEAL}"
+    fix = f"{RESTORE} {_advice_to_reseal()}"
     cut_short = []
     if sample is None:
         what = f"{file_name(name)} was here when the checkpoint was sealed, and is gone."
@@ -205,9 +208,13 @@ def _unsealed_files(exam: Examination, seal: Seal) -> list[Fault]:
     for name in (*exam.index.metadata_files, *exam.file_rows):
         if name in exam.listing and name not in seal.files:
             what = f"{file_name(name)} was no part of the checkpoint when it was sealed."
-            fix = f"Take it out of the folder. {_RESEAL}"
+            fix = f"Take it out of the folder. {_advice_to_reseal()}"
             if seal.ranks is not None:  # the save sealed itself, so nothing was added on purpose
                 what = f"{file_name(name)} is from another save than the other files."
                 fix = RESTORE
             faults.append(Fault("seal-mismatch", what, fix, file=name, rows=exam.sound_in(name)))
     return faults
+
+
+def _advice_to_reseal() -> str:
+    return f"If you changed it on purpose, seal again with {mention.call('seal', overwrite=True)}."

@@ -19,6 +19,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dcp_inspect import mention
 from dcp_inspect.errors import CheckpointError, UnsupportedError
 from dcp_inspect.export.hugging_face import configuration
 from dcp_inspect.export.hugging_face.base_folder import CONFIG, HALF_FLOATS, TensorSpec
@@ -152,7 +153,8 @@ class Architecture:
         except Exception as error:
             raise UnsupportedError(
                 f"transformers {self.version} cannot give the weights of {self.class_name} the "
-                f"form that they have on disk: {printable(error, 200)}. Export without `like`."
+                f"form that they have on disk: {printable(error, 200)}. Export without "
+                f"{mention.parameter('like')}."
             ) from error
 
     def settings(self) -> Config:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.errors import CheckpointError, NotFoundError, StorageError, UsageError
 from dcp_inspect.export.hugging_face.configuration import Config, parts
 from dcp_inspect.formats.locate import open_index
@@ -39,8 +40,9 @@ class BaseFolder:
         listing = self.store.list()
         if listing is None or CONFIG not in listing.files:
             raise NotFoundError(
-                f"`like` takes a model's folder with {CONFIG} in it, and {self.store.quoted()} "
-                "is none. For a model on the Hub, pass huggingface_hub.snapshot_download(name)."
+                f"{mention.parameter('like')} takes a model's folder with {CONFIG} in it, and "
+                f"{self.store.quoted()} is none. For a model on the Hub, pass "
+                "huggingface_hub.snapshot_download(name)."
             )
         self._files = with_subfolders(self.store, listing.files, ["additional_chat_templates/"])
         self.config = parsed_config(self._read(CONFIG), self.store.quoted(CONFIG))

@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.hugging_face.namings import COMPUTED, HEAD, Naming
 from dcp_inspect.formats.index import Index
 from dcp_inspect.keys.roles import tensor_roles
 from dcp_inspect.keys.selecting import unwrapped
-from dcp_inspect.wording import counted, quoted, shape_text, some
+from dcp_inspect.wording import counted, printable, quoted, shape_text, some
 
 _LAYER = re.compile(r"(?<![^.])\d+(\..*|$)")  # a layer's number, and what follows it
 _QUANTIZED_DTYPES = ("float8", "float4", "int8", "uint8")
@@ -144,7 +145,7 @@ class Candidates:
         if len(likely) > 1:
             raise UsageError(
                 f"The checkpoint holds the model more than once, under {some(likely)}. Choose one "
-                f"with `keys`, as in keys={quoted(likely[0] + '*')}."
+                f"of them, as in {mention.option('keys', printable(likely[0], 300) + '*')}."
             )
         return likely[0] if likely else ""
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.exported_tensor import ExportedTensor
@@ -256,7 +257,10 @@ class ModelFolder:
             "such as a router's bias. The base's files do not show which, and "
             f"{self._unknown_because}."
         )
-        fix = "Install a transformers that knows the model, or export without `dtype`."
+        fix = (
+            "Install a transformers that knows the model, or export without "
+            f"{mention.parameter('dtype')}."
+        )
         self.findings.append(CODES.finding("float32-weights-unknown", message, fix))
 
     def _note_left_out(self, fit: Fit) -> None:
@@ -282,7 +286,7 @@ class ModelFolder:
                 f"The base's files have no place for {some(differing)}, which may be a head that "
                 f"training untied from {quoted(embedding)}. That cannot be told, since "
                 f"{self._unknown_because}. Give a base that does not tie them or, if the model "
-                "does not need it, leave it out with `exclude`."
+                f"does not need it, leave it out with {mention.parameter('exclude')}."
             )
         return set(heads)
 
@@ -291,8 +295,9 @@ class ModelFolder:
 
     def _refusal(self, fit: Fit) -> MisfitError:
         cure = (
-            "Give the base that it was trained from, or cure the keys with `rename`, `exclude` or "
-            "an edit of state_dict(lazy=True)."
+            "Give the base that it was trained from, or cure the keys with "
+            f"{mention.parameter('rename')}, {mention.parameter('exclude')} or an edit of "
+            "state_dict(lazy=True)."
         )
         if any("lora_" in key for key in self._reader.index.tensors):
             cure = "The checkpoint holds LoRA adapters: merge them into the weights first."

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Executor
 
+from dcp_inspect import mention
 from dcp_inspect.errors import (
     UNREADABLE,
     CheckpointError,
@@ -89,7 +90,9 @@ class ExportContents:
     def _require_salvage(self, error: CheckpointError) -> None:
         if self.options.salvage:
             return
-        hint = "" if self.base else "; salvage=True exports the keys that do read"
+        hint = ""
+        if not self.base:
+            hint = f"; {mention.option('salvage', True)} exports the keys that do read"
         error.args = (f"{error} Nothing was written{hint}.", *error.args[1:])
         raise error
 
@@ -103,8 +106,8 @@ class ExportContents:
             chosen = [key for key in chosen if key not in index.objects]
             if not chosen:
                 raise UsageError(
-                    'No tensor is selected, and safetensors holds nothing else. Use format="torch" '
-                    'or "dcp" for objects.'
+                    "No tensor is selected, and safetensors holds nothing else. Use "
+                    f'{mention.option("format", "torch")} or "dcp" for objects.'
                 )
         if options.rank is not None and index.keys:
             self.reader.require_holder(index.keys[0], options.rank)
@@ -178,6 +181,8 @@ def _selected(keys: Sequence[str], options: ExportOptions) -> list[str]:
     excluded = set(select(keys, options.exclude)) if options.exclude else set()
     chosen = [key for key in select(keys, options.keys) if key not in excluded]
     if not chosen:
-        cause = "`exclude` leaves out every selected key" if excluded else "the checkpoint is empty"
+        cause = "the checkpoint is empty"
+        if excluded:
+            cause = f"{mention.parameter('exclude')} leaves out every selected key"
         raise UsageError(f"There is nothing to export: {cause}.")
     return chosen

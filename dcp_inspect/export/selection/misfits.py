@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.selection.optimizers import Optimizers
 from dcp_inspect.export.selection.parameter_fates import by_ending
@@ -18,7 +19,6 @@ from dcp_inspect.wording import quoted, shape_text, some
 
 # Others may have any shape: a step counter, or one factor of a second moment.
 _PARAMETER_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
-_START_AFRESH = "To start the optimizer afresh, `exclude` all of its keys."
 
 Shape = tuple[int, ...]
 
@@ -53,7 +53,7 @@ def misfits(optimizers: Optimizers, shapes: Mapping[str, Shape]) -> Iterator[Fin
             f"The optimizer has {some(strays)} among its parameters, but the export has no "
             "weight of such a name. A job that resumes from it would not find its state.",
             "Rename or drop the optimizer's state together with the weights, and the names in "
-            f"`param_groups` with it. {_START_AFRESH}",
+            f"`param_groups` with it. {_advice_to_start_afresh()}",
         )
 
     reported = set()
@@ -63,7 +63,7 @@ def misfits(optimizers: Optimizers, shapes: Mapping[str, Shape]) -> Iterator[Fin
             yield CODES.finding(
                 "optimizer-misfit",
                 f"{quoted(moment.key)} is {shape_text(moment.shape)}, but {cause}.",
-                f"Edit the parameter's state as you edited the weight. {_START_AFRESH}",
+                f"Edit the parameter's state as you edited the weight. {_advice_to_start_afresh()}",
                 moment.key,
             )
 
@@ -112,3 +112,7 @@ def _misshapen(
 
 def _without_wrappers(key: str) -> str:
     return ".".join(unwrapped(key))
+
+
+def _advice_to_start_afresh() -> str:
+    return f"To start the optimizer afresh, {mention.parameter('exclude')} all of its keys."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from dcp_inspect import mention
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.keys.selecting import KeyPath, nest
 from dcp_inspect.wording import some
@@ -32,8 +33,8 @@ def new_paths(names: Mapping[str, str], paths: Mapping[str, KeyPath]) -> dict[st
     top_level = {path[0] for path in unchanged.values()}
     colliding = [name for name in flat if name in top_level and name not in unchanged]
     raise UsageError(
-        f"`rename` makes {some(colliding)} collide with the dictionary of that name, which holds "
-        "other keys. Give another name."
+        f"{mention.given('rename')} makes {some(colliding)} collide with the dictionary of that "
+        "name, which holds other keys. Give another name."
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
 from dcp_inspect.values.reader import Origin
@@ -18,7 +19,10 @@ class Replacements:
         self.objects: dict[str, bytes] = {}
         """What `torch.save` would write for each new value, by key."""
         if values is not None and not isinstance(values, Mapping):
-            raise UsageError(f"`replace` maps keys to values, and is no {type(values).__name__}.")
+            raise UsageError(
+                f"{mention.parameter('replace')} maps keys to values, and is no "
+                f"{type(values).__name__}."
+            )
         for key, value in (values or {}).items():
             index.require(key)
             if key in index.tensors:
@@ -31,7 +35,8 @@ class Replacements:
             if key not in keys:
                 raise UsageError(
                     f"Replacing {quoted(key)} would change nothing, since it is not exported. "
-                    'Select it, and for a value that is no tensor use format="dcp" or "torch".'
+                    "Select it, and for a value that is no tensor use "
+                    f'{mention.option("format", "dcp")} or "torch".'
                 )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.formats import dtypes, names
 from dcp_inspect.formats.dialect import RESTORE_FILE, Flaw, Review
 from dcp_inspect.formats.index import Index
@@ -19,10 +19,6 @@ from dcp_inspect.storage.store import Store
 from dcp_inspect.wording import byte_size, quoted, some
 
 _GARBLED = "metadata-garbled"
-_REWRITE = (
-    "Restore it from a copy. Or, if check(deep=True) finds no other error, "
-    'ckpt.export(dest, format="dcp") writes the checkpoint anew.'
-)
 
 
 def audit(store: Store, index: Index, deep: bool) -> Review:
@@ -54,7 +50,7 @@ def audit(store: Store, index: Index, deep: bool) -> Review:
         problem = first_flaw(data)
         if problem:
             what = f"{quoted(name)} is damaged, and torch's own load is likely to fail: {problem}."
-            review.flaws.append(Flaw(_GARBLED, what, _REWRITE, file=name))
+            review.flaws.append(Flaw(_GARBLED, what, _advice_to_rewrite(), file=name))
     return review
 
 
@@ -68,7 +64,7 @@ def _misspelt_classes(index: Index, file: str | None) -> Iterator[Flaw]:
             continue
         what = f"The metadata is damaged: it has {quoted(name)} for '{meant}'."
         if meant.removeprefix("torch.") not in dtypes.NAMES:
-            yield Flaw(_GARBLED, what, _REWRITE, file=file)
+            yield Flaw(_GARBLED, what, _advice_to_rewrite(), file=file)
             continue
         has_dtype = np.zeros(len(index.file), bool)
         for tensor in index.tensors.values():
@@ -103,7 +99,7 @@ def _misspelt_key(index: Index, file: str | None) -> Iterator[Flaw]:
                 f"The metadata is damaged: the key {quoted(key)} has the nested path "
                 f"{quoted(joined)}, so one of the two is misspelt."
             )
-            fix = f"{RESTORE_FILE} read(key) still gives the value."
+            fix = f"{RESTORE_FILE} {mention.call('read', 'key')} still gives the value."
             yield Flaw(_GARBLED, what, fix, key=key, file=file)
             return
 
@@ -112,3 +108,10 @@ def _one_bit_apart(one: str, other: str) -> bool:
     if len(one) != len(other):
         return False
     return sum((ord(a) ^ ord(b)).bit_count() for a, b in zip(one, other, strict=True)) == 1
+
+
+def _advice_to_rewrite() -> str:
+    return (
+        f"Restore it from a copy. Or, if {mention.call('check', deep=True)} finds no other error, "
+        f"{mention.call('ckpt.export', 'dest', format='dcp')} writes the checkpoint anew."
+    )

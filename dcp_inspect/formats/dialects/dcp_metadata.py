@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import CheckpointError, DamageError, MissingFileError, UnsupportedError
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dialect import Dialect, Flaw, Review
@@ -98,8 +98,8 @@ class RankLocalDcp(Dcp):
 
     def conflict(self, key: str, files: tuple[str, ...]) -> Flaw:
         fix = (
-            "Each rank can still load its own; read(key, rank=) gives one. To load it on any other "
-            "layout, save it under one key for each rank."
+            f"Each rank can still load its own; {mention.call('read', 'key', rank=...)} gives "
+            "one. To load it on any other layout, save it under one key for each rank."
         )
         return replace(super().conflict(key, files), fix=fix, severity="warning", lost_keys=())
 
@@ -115,8 +115,8 @@ class RankLocalDcp(Dcp):
             "load leaves holes without a word."
         )
         fix = (
-            'ckpt.export(dest, format="dcp") writes an ordinary checkpoint, which loads on any '
-            "mesh."
+            f"{mention.call('ckpt.export', 'dest', format='dcp')} writes an ordinary checkpoint, "
+            "which loads on any mesh."
         )
         flaws.append(Flaw("rank-local-save", what, fix))
         flaws += super().review_folder(store, index).flaws
@@ -248,7 +248,7 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
         return MissingFileError(
             f"{store.quoted()} has only {some(unfinished)} and no `.metadata`: the save was "
             "killed in its last step, while it wrote the metadata, or is still running. Once it "
-            "has ended, recover(path) or `dcp-inspect recover` opens it.",
+            f"has ended, {mention.call('recover', 'path')} opens it.",
             "metadata-unfinished",
         )
     data_files = counted(sum(map(names.is_data, files)), "data file")
@@ -256,10 +256,12 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
     cause = (
         f"A download seems to have renamed it to {quoted(renamed[0])}: give it its name back."
         if renamed
-        else "Either the save failed or is still running, since it is written last, or a copy left "
-        "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
-        "disk. If it is gone, recover(path) or `dcp-inspect recover` finds the items by the step "
-        "before."
+        else (
+            "Either the save failed or is still running, since it is written last, or a copy left "
+            "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
+            f"disk. If it is gone, {mention.call('recover', 'path')} finds the items by the step "
+            "before."
+        )
     )
     found = None if renamed else leftovers(METADATA, None, files)
     if found:

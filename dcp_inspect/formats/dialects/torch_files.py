@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dialect import Archives
 from dcp_inspect.formats.dialects import rank_files
@@ -73,8 +73,8 @@ def _read_the_only_one(store: Store, listing: Mapping[str, FileInfo]) -> Index:
         if index.listing.keys() >= {*names[1:]}:
             return index
     raise UsageError(
-        f"{store.quoted()} holds several torch.save files: {some(names, 20)}. "
-        "Open one of them, or compare their health with scan()."
+        f"{store.quoted()} holds several torch.save files: {some(names, 20)}. Open one of them, "
+        f"or compare their health with {mention.call('scan')}."
     )
 
 
