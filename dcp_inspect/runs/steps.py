@@ -95,6 +95,13 @@ class Part:
             self.fail(error)
         return self.is_recalled
 
+    def take_shards(self, shards: measuring.Shards, executor: Executor | None) -> None:
+        """Take the measures of tensors that others have read, as ranks do in a resume."""
+        assert self.reader is not None
+        known = measuring.with_shards(measuring.declared(self.reader.index), shards)
+        self._measures = with_numbers(self.reader, known, executor)
+        self.is_measured = True
+
     def _note(self, diagnosis: Diagnosis, deep: bool) -> None:
         self.findings, self.not_checked = diagnosis.outcome.worst_first(), diagnosis.not_checked
         self.is_checked, self.is_checked_deeply = True, deep

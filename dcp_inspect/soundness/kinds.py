@@ -109,6 +109,9 @@ def classify(state: KeyedTensors, is_whole_step: bool = True) -> Classified:
         else:
             is_single = all(size == 1 for size in state.tensors[key].shape)
             in_model = role == "model" or (not has_model and not is_single)
+            if has_model and not slots and "." not in key and role == "model":
+                # A lone name beside a model's dotted keys may be anything that was saved with it.
+                in_model = False
             kinds[key] = _kind_by_name(key, in_model, is_single, knows_trained=bool(trained))
     weight_of = {parameter: keys[0] for parameter, keys in named_after.items() if len(keys) == 1}
     return Classified(kinds, slots, weight_of, trained)
