@@ -29,6 +29,7 @@ from dcp_inspect.hints import (
     StorageReader,
     deferred,
 )
+from dcp_inspect.holdings.job import SimulatedRanks
 from dcp_inspect.keys.selecting import Keys, Rename, nest, select
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import LocalStore, Store
@@ -36,7 +37,7 @@ from dcp_inspect.values.reader import Reader, StoredTensor
 from dcp_inspect.wording import quoted
 
 if TYPE_CHECKING:
-    from dcp_inspect.catalog.load_plan import LoadPlan
+    from dcp_inspect.catalog.load_plan.report import LoadPlan
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.compare.diff import Diff
     from dcp_inspect.export.report import ExportReport
@@ -66,9 +67,11 @@ class Checkpoint:
     ckpt["model.embed.weight"][10:20, ::2]  # holds only this slice in memory
     """
 
-    def __init__(self, store: Store, index: Index, mesh: MeshSpec | None = None) -> None:
+    def __init__(
+        self, store: Store, index: Index, mesh: MeshSpec | None = None, reader: Reader | None = None
+    ) -> None:
         self._store, self._index = store, index
-        self._reader = Reader(store, index)
+        self._reader = reader or Reader(store, index)
         self._inventory = Inventory(index, mesh, self._reader)
         if mesh is not None:
             self._inventory.layouts  # noqa: B018 - a mesh that does not fit is refused at once
@@ -396,7 +399,8 @@ class Checkpoint:
             report = ckpt.preflight({"model": model, "optim": optimizer})
 
         Args:
-            state_dict: What you would load into, real or on the meta device.
+            state_dict: What you would load into, real or on the meta device. Or a job from
+                `simulate`, for all of whose ranks the report then speaks.
             rename: A mapping or function from saved keys to the target's. The report is then about
                 a load with `RenamingPlanner(rename)`.
             planner: The `DefaultLoadPlanner` that you will load with.
@@ -410,25 +414,31 @@ class Checkpoint:
         return preflight(self._reader, state_dict, rename, planner, storage_reader, made_from)
 
     def plan_load(
-        self, mesh: MeshSpec, placements: PlacementsSpec, *, keys: Keys = None
+        self,
+        mesh: MeshSpec | SimulatedRanks,
+        placements: PlacementsSpec | None = None,
+        *,
+        keys: Keys = None,
     ) -> LoadPlan:
         """What each rank of another mesh would need and read. It uses the metadata alone.
 
-            plan = ckpt.plan_load({"dp": 64, "tp": 8}, {"*.wo.*": "Shard(0), Shard(1)"})
+            plan = ckpt.plan_load(di.simulate(build, {"dp": 64, "tp": 8}))
+            plan = ckpt.plan_load({"dp": 64}, {"*.wo.*": "Shard(1)", "*": "Shard(0)"})
             plan.groupby("rank").bytes_read.sum()
 
         Args:
-            mesh: The loading mesh, in any form that `open` takes.
+            mesh: A job from `simulate`, which needs no placements. Or the loading mesh, in any
+                form that `open` takes.
             placements: One list for all tensors, or a mapping from keys, globs and regexes to
                 lists. A list has a placement for each mesh dimension, as torch's object or as
                 text. On a named mesh, `{"tp": "Shard(1)"}` replicates along the others.
                 An exact key wins, then the first pattern that matches; "*" always comes last.
-                A tensor that no pattern matches is replicated. So is one that lacks the sharded
-                dimension, such as an optimizer's `step`. It is an error if a pattern matches no
-                tensor, or only such tensors.
+                Every tensor of the plan, except a scalar, must be matched. One that lacks the
+                sharded dimension, such as an optimizer's `step`, is replicated. It is an error if
+                a pattern matches no tensor, or only such tensors.
             keys: The tensors to plan: globs, keys or compiled regexes.
         """
-        from dcp_inspect.catalog.load_plan import plan_load
+        from dcp_inspect.catalog.load_plan.report import plan_load
 
         return plan_load(self._index, mesh, placements, keys=keys)
 
@@ -520,9 +530,7 @@ def open(
         from dcp_inspect.values.lazy.state import read_state
 
         reader = read_state(path)
-        checkpoint = Checkpoint(reader.store, reader.index, mesh)
-        checkpoint._reader = reader
-        return checkpoint
+        return Checkpoint(reader.store, reader.index, mesh, reader)
     return Checkpoint(*open_index(path, storage_options), mesh)
 
 

@@ -109,9 +109,7 @@ def simulated_checkpoint(
         remarks=tuple(remarks),
     )
     reader = SimulatedReader(store, index, job, _known_objects(simulation, written, index))
-    checkpoint = Checkpoint(store, index)
-    checkpoint._reader = reader
-    return checkpoint
+    return Checkpoint(store, index, reader=reader)
 
 
 def _first_written(key: WrittenKey) -> tuple[int, int]:
