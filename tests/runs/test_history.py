@@ -161,6 +161,16 @@ def test_damaged_steps_are_told_and_stop_nothing(tmp_path):
     assert first_of(history)[:2] == [40, MOMENT] and "2 checkpoints could not" in repr(history)
 
 
+def test_a_damaged_step_hides_no_spike_in_the_next(tmp_path):
+    def edit(step, saved):
+        saved["model"]["layers.1.w"] += noise(8, 8, seed=7) * 0.07 * (step >= 70)
+        del saved["optim"]["param_groups"]  # so that no learning rate tells the pace
+
+    run_of(tmp_path, edit, steps=range(10, 80, 10))
+    (tmp_path / "step-60" / "__0_0.distcp").unlink()
+    assert first_of(di.history(tmp_path))[:2] == [70, "model.layers.1.w"]
+
+
 def test_the_copy_of_one_rank(tmp_path):
     for step in (1, 2):
         copies = [{"model.w": noise(64) * (1e5 if (step, r) == (2, 1) else step)} for r in range(3)]

@@ -159,7 +159,12 @@ class TensorTables:
             window = slice(max(0, at - 4), at)
             longer = np.fmax(1, lengths[:, [at]] / lengths[:, window])
             quicker = np.fmax(0.5, speeds[:, [at]] / speeds[:, window])
-            predictions = changes[:, window] * longer * quicker
+            factors = longer * quicker
+            # Across a step that could not be read, the other weights show what the gap is worth.
+            shown = np.nanmedian(changes[:, [at]] / changes[:, window], axis=0)
+            if np.isfinite(changes[:, at]).sum() >= _FEW_SIBLINGS:
+                factors = np.where(longer > 1, np.fmin(factors, np.maximum(1, shown)), factors)
+            predictions = changes[:, window] * factors
             expected = np.nanmax(predictions[:, -3:], axis=1)
             if at > 4:
                 # What began between two saves shows in two stages, each too small by itself.
