@@ -1,8 +1,12 @@
-"""What ranks are asked to do, and what they answer. The caller reads it without torch."""
+"""What the ranks of a round trip are asked to do, and what they answer.
+
+The caller and the ranks in `trips/` exchange these records. They are read without torch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -39,8 +43,10 @@ class TripSide:
     @property
     def label(self) -> str:
         mesh = self.mesh
-        plain = mesh.names is None and len(mesh.shape) == 1
-        words = [counted(mesh.size, "rank") if plain else str(mesh)]
+        if mesh.names is None and len(mesh.shape) == 1:
+            words = [counted(mesh.size, "rank")]
+        else:
+            words = [str(mesh)]
         if not mesh.is_row_major:
             words.append(str(mesh.ranks.tolist()))
         if self.placements is not None:
@@ -49,6 +55,8 @@ class TripSide:
 
 
 class Training(NamedTuple):
+    """The training of `check_resume`: `before` steps, the save, then `after` more."""
+
     step: Callable[[Any, Any, int], Any]  # (state, mesh, step number) -> loss
     before: int
     after: int
@@ -56,6 +64,8 @@ class Training(NamedTuple):
 
 @dataclass(frozen=True)
 class TripSettings:
+    """The options that saves and loads share. `roundtrip` explains them."""
+
     timeout: float | None
     device: Device
     in_group: bool | None
@@ -66,14 +76,29 @@ class TripSettings:
 
 
 @dataclass(frozen=True)
+class TripPlan:
+    """All that a public call asks for: every load is run from every save."""
+
+    saves: Sequence[TripSide]
+    loads: Sequence[TripSide]
+    path: str | os.PathLike[str] | None  # None for a temporary folder
+    settings: TripSettings
+
+
+@dataclass(frozen=True)
 class Phase:
+    """One save or one load."""
+
     name: Literal["save", "load"]
     side: TripSide
     path: Path
 
     @property
     def truth(self) -> Path:
-        """Inside the checkpoint, which is the one place that all nodes are known to share."""
+        """Where the savers write down their values.
+
+        It is inside the checkpoint, which is the one place that all nodes are known to share.
+        """
         return self.path / ".truth"
 
 
@@ -107,6 +132,8 @@ class Drift(NamedTuple):
 
 @dataclass
 class RankResult:
+    """What one rank reports of one phase."""
+
     device: str
     findings: list[Finding] = field(default_factory=list)
     finished: bool = False
@@ -126,7 +153,7 @@ RankResults = dict[int, RankResult]
 
 @dataclass(frozen=True)
 class Trip:
-    """`loaded` is empty if the save did not finish."""
+    """One save and one load of it. `loaded` is empty if the save did not finish."""
 
     save: TripSide
     load: TripSide
@@ -136,6 +163,7 @@ class Trip:
 
 
 def by_key(per_rank: Mapping[int, Mapping[str, _T]]) -> dict[str, dict[int, _T]]:
+    """Turn a table by rank and then key into one by key and then rank."""
     table: dict[str, dict[int, _T]] = {}
     for rank, entries in per_rank.items():
         for key, entry in entries.items():

@@ -1,4 +1,9 @@
-"""One launch, from the caller's side."""
+"""`di.launch`, and the caller's side of every launch.
+
+It writes the pickled function to a temporary folder, orders a supervisor to start the ranks, waits
+with a `LaunchMonitor`, and reads the results back. Round trips call `run_ranks`, and `simulate`
+calls `run_fake_ranks`.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +72,7 @@ def launch(
     try:
         return run_ranks(fn, world_size, args, timeout, device, gpus_needed=world_size)
     except (LaunchError, KeyboardInterrupt) as error:
-        raise error.with_traceback(None)  # noqa: B904  # our frames would only bury the rank's
+        raise error.with_traceback(None)  # noqa: B904  # hides the launcher's own frames
 
 
 def run_ranks(
@@ -78,7 +83,8 @@ def run_ranks(
     device: Device,
     gpus_needed: int,
 ) -> RankValues[_T]:
-    _require_sensible(fn, world_size, args, timeout, device)
+    """As `launch`. With device "auto", GPUs are used if there are `gpus_needed` of them."""
+    _check_arguments(fn, world_size, args, timeout, device)
     return _run(fn, operator.index(world_size), args, timeout, device, gpus_needed, None)
 
 
@@ -90,7 +96,7 @@ def run_fake_ranks(
     timeout: float | None,
 ) -> RankValues[_T]:
     """Start only these ranks of a world of any size, each in a fake process group."""
-    _require_sensible(fn, len(ranks), args, timeout, "cpu")
+    _check_arguments(fn, len(ranks), args, timeout, "cpu")
     return _run(fn, world_size, args, timeout, "cpu", 0, tuple(ranks))
 
 
@@ -104,28 +110,30 @@ def _run(
     gpus_needed: int,
     fake_ranks: tuple[int, ...] | None,
 ) -> RankValues[_T]:
+    if timeout is not None:
+        timeout = None if timeout > _FOREVER_SECONDS else float(timeout)
     with tempfile.TemporaryDirectory(prefix="dcp-launch-", ignore_cleanup_errors=True) as folder:
         order = LaunchOrder(
-            Path(folder),
-            world_size,
-            device,
-            gpus_needed,
-            None if timeout is None or timeout > _FOREVER_SECONDS else float(timeout),
-            _environment(world_size),
-            os.getcwd(),
-            client.search_path(),
-            sys.argv,
-            fake_ranks,
+            folder=Path(folder),
+            world_size=world_size,
+            device=device,
+            gpus_needed=gpus_needed,
+            timeout=timeout,
+            environment=_environment(world_size),
+            cwd=os.getcwd(),
+            sys_path=client.search_path(),
+            argv=sys.argv,
+            fake_ranks=fake_ranks,
         )
         with order.call_file.open("wb") as file:
             definitions = write_call(file, fn, tuple(args))
         with _supervised(order) as monitor:
             devices = monitor.finish()
             values = [_read_result(order, rank, definitions) for rank in order.ranks]
-    return RankValues(values, *devices)
+    return RankValues(values, devices.device, devices.backend)
 
 
-def _require_sensible(
+def _check_arguments(
     fn: object, world_size: object, args: object, timeout: object, device: object
 ) -> None:
     problem: str | None
@@ -155,6 +163,7 @@ def _environment(world_size: int) -> dict[str, str]:
 def write_call(
     file: IO[bytes], fn: Callable[..., Any], args: tuple[Any, ...]
 ) -> pickling.Definitions:
+    """Pickle the call for the ranks, or raise an error that names what cannot be pickled."""
     try:
         return pickling.write_call(file, fn, args)
     except Exception as error:
@@ -179,23 +188,23 @@ def _read_result(order: LaunchOrder, rank: int, definitions: pickling.Definition
 
 @contextmanager
 def _supervised(order: LaunchOrder) -> Iterator[LaunchMonitor]:
-    """On leaving, however that happens, no rank is left."""
-    with client.connect() as line:
-        monitor = LaunchMonitor(order, line)
+    """Start the ranks. When the block ends, in whatever way, they have all ended too."""
+    with client.connect() as connection:
+        monitor = LaunchMonitor(order, connection)
         try:
-            line.send(order)
+            connection.send(order)
             yield monitor
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"The launch was interrupted: {monitor.whereabouts()}")
+            interrupt.add_note(f"The launch was interrupted: {monitor.describe_ranks()}")
             raise
         finally:
-            _hang_up(line)
+            _hang_up(connection)
             monitor.relay.flush(0)
 
 
-def _hang_up(line: Connection[Any, Any]) -> None:
-    """The supervisor answers by killing the ranks, and closes its end when they are gone."""
-    with socket.socket(fileno=os.dup(line.fileno())) as raw, suppress(OSError):
+def _hang_up(connection: Connection[Any, Any]) -> None:
+    """Tell the supervisor to kill the ranks, and wait until it closes its end."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as raw, suppress(OSError):
         raw.shutdown(socket.SHUT_WR)
         raw.settimeout(_KILL_SECONDS)
         while raw.recv(1 << 16):

@@ -1,4 +1,7 @@
-"""Follows a launch from the caller's side, and works out what went wrong first."""
+"""Follows a launch from the caller's side, and works out what went wrong first.
+
+`launch.py` makes one `LaunchMonitor` for each launch. It receives the events of `protocol.py`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _STACK_SECONDS = 3.0
 _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)")
 # Some releases of gloo announce every new group, on every rank.
 _NOISE = re.compile(rb"\r|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
-_PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS = 1.0  # for the end of a line of output
 _BATCH_SECONDS = 0.25  # in a kernel, each write is a message to the browser
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: " If nobody killed it, the machine probably ran out of memory.",
@@ -35,8 +38,10 @@ _SIGNAL_HINTS: dict[int, str] = {
 
 
 class LaunchMonitor:
-    def __init__(self, order: LaunchOrder, line: Connection[Any, Any]) -> None:
-        self._order, self._line = order, line
+    """Keeps track of how far each rank has come, by the events that it receives."""
+
+    def __init__(self, order: LaunchOrder, connection: Connection[Any, Any]) -> None:
+        self._order, self._connection = order, connection
         self.relay = OutputRelay()
         self._pids: dict[int, int] = {}
         self._ready: dict[int, Devices] = {}
@@ -50,30 +55,34 @@ class LaunchMonitor:
         # The user's clock starts with the function, so that a slow machine does not eat it up.
         self._require(lambda: len(self._ready) == size, _START_SECONDS, "did not start within")
         self._require(lambda: len(self._returned) == size, timeout, "timed out after")
-        self._line.send(protocol.RELEASE)
+        self._connection.send(protocol.RELEASE)
         # A rank waits for its threads, such as an async_save that nobody awaited.
         self._require(lambda: len(self._exited) == size, timeout, "timed out after")
         return self._ready[min(self._ready)]
 
-    def _require(self, done: Callable[[], bool], seconds: float | None, otherwise: str) -> None:
-        self._follow(lambda: done() or bool(self._failures), seconds)
-        if self._failures or not done():
-            ignore_stop()
+    def _require(self, done: Callable[[], bool], seconds: float | None, problem: str) -> None:
+        """Wait for `done`. Raise if a rank fails first, or with `problem` if the time runs out."""
+        self._receive_until(lambda: done() or bool(self._failures), seconds)
         if self._failures:
+            ignore_stop()
             raise self._first_failure()
         if not done():
-            raise LaunchError(f"The launch {otherwise} {seconds:g} s: {self.whereabouts()}")
+            ignore_stop()
+            raise LaunchError(f"The launch {problem} {seconds:g} s: {self.describe_ranks()}")
 
-    def _follow(self, done: Callable[[], bool], seconds: float | None) -> None:
+    def _receive_until(self, done: Callable[[], bool], seconds: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
-        while not done() and (left := deadline - time.monotonic()) > 0:
-            if self._line.poll(min(left, _BATCH_SECONDS)):
+        while not done():
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
+                return
+            if self._connection.poll(min(seconds_left, _BATCH_SECONDS)):
                 self._receive()
             self.relay.flush()
 
     def _receive(self) -> None:
         try:
-            rank, event = self._line.recv()
+            rank, event = self._connection.recv()
         except (EOFError, ConnectionError):
             rank, event = None, "it was killed"
         match event:
@@ -94,55 +103,71 @@ class LaunchMonitor:
             case _:
                 raise LaunchError(f"The process that runs the ranks failed: {event}.")
 
-    def _causes(self) -> list[int]:
-        return [r for r, how in self._failures.items() if isinstance(how, Exited) or not how.echo]
+    def _original_failures(self) -> list[int]:
+        """The ranks that failed by themselves, and not because another rank had failed."""
+        ranks = []
+        for rank, failure in self._failures.items():
+            if isinstance(failure, Exited) or not failure.caused_by_peer:
+                ranks.append(rank)
+        return ranks
 
     def _first_failure(self) -> LaunchError:
-        self._follow(lambda: bool(self._causes()) or self._all_settled(), _CAUSE_SECONDS)
-        self._follow(self._all_settled, _TIE_SECONDS)
+        """Wait a moment for the other ranks' reports, then blame the earliest real failure."""
+        self._receive_until(
+            lambda: bool(self._original_failures()) or self._all_settled(), _CAUSE_SECONDS
+        )
+        self._receive_until(self._all_settled, _TIE_SECONDS)
         self.relay.flush(0)
-        rank = min(self._causes() or self._failures, key=lambda rank: self._failures[rank].time)
+        suspects = self._original_failures() or list(self._failures)
+        rank = min(suspects, key=lambda suspect: self._failures[suspect].time)
         failure = self._failures[rank]
         if isinstance(failure, Exited):
-            return LaunchError(self._obituary(rank, failure.code), rank)
-        if failure.echo and self._exited:
+            return LaunchError(self._describe_exit(rank, failure.code), rank)
+        if failure.caused_by_peer and self._exited:
             return LaunchError(
                 f"The launch would hang until it timed out: rank {rank} waits for a rank that has "
-                f"returned. Every rank must make the same collective calls: {self.whereabouts()}",
+                "returned. Every rank must make the same collective calls: "
+                f"{self.describe_ranks()}",
                 rank,
             )
         trace = stacks.name_cells(failure.traceback)
         return LaunchError(f"Rank {rank} {failure.summary}\n\n{trace}".rstrip(), rank)
 
     def _all_settled(self) -> bool:
+        """Whether every rank has either returned or failed."""
         return len(self._returned | self._failures.keys()) == len(self._order.ranks)
 
-    def _obituary(self, rank: int, code: int) -> str:
+    def _describe_exit(self, rank: int, code: int) -> str:
         if code >= 0:
             lines = [f"Rank {rank} exited with code {code} before its function returned."]
         else:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
             lines = [f"Rank {rank} was killed by {name}.{_SIGNAL_HINTS.get(-code, '')}"]
-        if last_words := self.relay.last_errors[rank]:
-            lines += ["Its last error output:", *(f"  {line}" for line in last_words)]
-        return "\n".join([*lines, f"At that moment: {self.whereabouts()}"])
+        last_errors = self.relay.last_errors[rank]
+        if last_errors:
+            lines.append("Its last error output:")
+            lines.extend(f"  {line}" for line in last_errors)
+        return "\n".join([*lines, f"At that moment: {self.describe_ranks()}"])
 
-    def whereabouts(self) -> str:
+    def describe_ranks(self) -> str:
+        """Where in the user's code each rank is now."""
         running = self._pids.keys() - self._returned - self._failures.keys()
         self._dump_stacks(running)
         return stacks.grouped({rank: self._where(rank) for rank in self._order.ranks})
 
     def _dump_stacks(self, ranks: set[int]) -> None:
+        """Signal the ranks to write their stacks, and wait until the files stop changing."""
         for rank in ranks:
             with suppress(ProcessLookupError):
                 os.kill(self._pids[rank], protocol.STACK_SIGNAL)
         files = [self._order.stack_file(rank) for rank in ranks]
-        deadline, before = time.monotonic() + _STACK_SECONDS, None
+        deadline = time.monotonic() + _STACK_SECONDS
+        previous = None
         while files and time.monotonic() < deadline:
             dumps = [stacks.dumped_stack(file) for file in files]
-            if all(dumps) and dumps == before:
+            if all(dumps) and dumps == previous:
                 return
-            before = dumps
+            previous = dumps
             time.sleep(0.05)
 
     def _where(self, rank: int) -> stacks.UserLine | str:
@@ -160,28 +185,32 @@ class OutputRelay:
     """Shows the ranks' output as it comes, in batches of whole lines, labelled by rank."""
 
     def __init__(self) -> None:
+        # By rank and stream: the start of a line that has no end yet, and when it began.
         self._unfinished: dict[tuple[int, str], tuple[bytes, float]] = {}
         self._batch: dict[str, list[str]] = defaultdict(list)
         self._shown_at = time.monotonic()
         self.last_errors: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=5))
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
-        held, since = self._unfinished.pop((rank, stream), (b"", time.monotonic()))
-        data = held + data
+        partial_line, since = self._unfinished.pop((rank, stream), (b"", time.monotonic()))
+        data = partial_line + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._collect(rank, stream, _LINE.findall(data[:end]))
+        if end > 0:
+            since = time.monotonic()  # what remains is the start of a new line
         if data[end:]:
-            self._unfinished[rank, stream] = data[end:], time.monotonic() if end else since
+            self._unfinished[rank, stream] = data[end:], since
 
     def flush(self, patience: float = _PATIENCE_SECONDS) -> None:
         """Show the batch if it is due, with the lines that have waited too long for their end."""
-        for (rank, stream), (held, since) in list(self._unfinished.items()):
+        for (rank, stream), (partial_line, since) in list(self._unfinished.items()):
             if time.monotonic() - since >= patience:
                 del self._unfinished[rank, stream]
-                self._collect(rank, stream, [held + b"\n"])
+                self._collect(rank, stream, [partial_line + b"\n"])
         if self._batch and time.monotonic() - self._shown_at >= min(patience, _BATCH_SECONDS):
             for stream in list(self._batch):
-                text, target = "".join(self._batch.pop(stream)), getattr(sys, stream)
+                text = "".join(self._batch.pop(stream))
+                target = getattr(sys, stream)
                 if text and target is not None:
                     encoding = getattr(target, "encoding", None) or "utf-8"
                     target.write(text.encode(encoding, "backslashreplace").decode(encoding))

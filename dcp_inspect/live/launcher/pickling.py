@@ -1,4 +1,8 @@
-"""Send a cell's functions and classes to the ranks, and their results back."""
+"""Pickles a function for the ranks, and their results for the caller.
+
+The caller uses `write_call` and `read_result`; a rank uses `read_call` and `write_result`. What a
+rank cannot import, such as a notebook cell's functions and classes, is sent by value.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,11 @@ _UNPICKLED_BADLY = re.compile(r"float[48]_|uint(16|32|64)|complex32|bits")
 
 
 def _torch_load(data: bytes, to_gpu: bool) -> Any:
-    """torch would use the sender's GPU: one for all ranks, or one that the caller may not have."""
+    """Load a tensor or storage onto the receiver's own device.
+
+    By default torch would use the sender's GPU, which would be the same for all ranks, and which
+    the caller may not have.
+    """
     import torch
 
     def place(storage: Any, location: str) -> Any:
@@ -39,6 +47,8 @@ def _torch_load(data: bytes, to_gpu: bool) -> Any:
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """What calls and results share: code keeps its file name, and tensors their dtype."""
+
     to_gpu = False
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -54,10 +64,12 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (obj.__name__,)  # torch.ops, torch.backends.cudnn
         torch = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and _UNPICKLED_BADLY.search(str(obj.dtype)):
-            torch.save(obj, saved := io.BytesIO())
+            saved = io.BytesIO()
+            torch.save(obj, saved)
             return _torch_load, (saved.getvalue(), self.to_gpu)
         if torch and torch.is_storage(obj):
-            return _torch_load, (*obj.__reduce__()[1], self.to_gpu)
+            _, (saved_bytes,) = obj.__reduce__()  # a storage pickles itself with torch.save
+            return _torch_load, (saved_bytes, self.to_gpu)
         return super().reducer_override(obj)
 
 
@@ -66,6 +78,8 @@ def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
 
 
 class _CallPickler(_CodePickler):
+    """Pickles a call, and notes the definitions that it sends by value."""
+
     to_gpu = True
 
     def __init__(self, file: IO[bytes], cleanup: ExitStack) -> None:
@@ -79,16 +93,20 @@ class _CallPickler(_CodePickler):
             if self._is_local(obj):
                 self.definitions[id(obj)] = obj
         elif type(obj) is ModuleType:
-            self._goes_by_value(obj.__name__)
+            self._goes_by_value(obj.__name__)  # registers the module if need be
         elif type(obj) is _CACHED_FUNCTION and self._is_local(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())  # it would go by name
+            # Pickle would send a cached function by name, and a rank would not find it.
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
 
     def _is_local(self, obj: Any) -> bool:
         return self._goes_by_value(obj.__module__) or "<locals>" in obj.__qualname__
 
     def _goes_by_value(self, name: str) -> bool:
-        """A module that was loaded from a path, as pytest can do, cannot be imported by a rank."""
+        """Whether a rank cannot import this module. If so, have cloudpickle send it by value.
+
+        That is the case for a module that was loaded from a path, as pytest can do.
+        """
         if name not in self._by_value:
             module = sys.modules.get(name)
             self._by_value[name] = module is not None and not _importable(module)
@@ -99,26 +117,30 @@ class _CallPickler(_CodePickler):
 
 
 def _importable(module: ModuleType) -> bool:
+    """Whether importing the module's name afresh would find the same file."""
     file = vars(module).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py"):
         return True
-    top = module.__name__.partition(".")[0]
-    spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
-    if spec is None:
-        return False
-    homes = spec.submodule_search_locations or [spec.origin or ""]
-    return spec.origin == "frozen" or any(map(Path(file).is_relative_to, homes))
+    package = module.__name__.partition(".")[0]
+    for finder in sys.meta_path:
+        spec = finder.find_spec(package, None)
+        if spec is not None:
+            locations = spec.submodule_search_locations or [spec.origin or ""]
+            is_same_file = any(Path(file).is_relative_to(location) for location in locations)
+            return spec.origin == "frozen" or is_same_file
+    return False
 
 
 def write_call(file: IO[bytes], fn: Callable[..., Any], args: tuple[Any, ...]) -> Definitions:
     with ExitStack() as cleanup:
         pickler = _CallPickler(file, cleanup)
         pickler.dump((fn, args))
-        cells = [name for name in pickler.code_files if not os.path.exists(name)]
+        sources = {}
+        for name in pickler.code_files:
+            if not os.path.exists(name):  # a notebook cell, whose lines a traceback needs
+                sources[name] = linecache.getlines(name)
         # The second pickle shares the first one's memo, so it names the very same objects.
-        pickler.dump(
-            (dict(pickler.definitions), {name: linecache.getlines(name) for name in cells})
-        )
+        pickler.dump((dict(pickler.definitions), sources))
     return pickler.definitions
 
 
@@ -163,7 +185,10 @@ def read_result(file: IO[bytes], definitions: Mapping[int, Any]) -> Any:
 
 
 def unpicklable_part(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
-    """Name what is to blame, since a cell's function drags along every global that it mentions."""
+    """Name the argument, global or variable that cannot be pickled.
+
+    A cell's function takes along every global that it mentions, so the cause is often not obvious.
+    """
     suspects = {f"args[{position}]": value for position, value in enumerate(args)}
     if isinstance(fn, FunctionType):
         used = _names_used(fn.__code__) & fn.__globals__.keys()
@@ -180,5 +205,8 @@ def unpicklable_part(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
 
 
 def _names_used(code: CodeType) -> set[str]:
-    inner = (_names_used(const) for const in code.co_consts if isinstance(const, CodeType))
-    return set(code.co_names).union(*inner)
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # an inner function or class
+            names |= _names_used(constant)
+    return names

@@ -1,4 +1,8 @@
-"""What the caller, the supervisor and the ranks tell each other."""
+"""The messages between the caller, the supervisor and the ranks.
+
+The caller sends a `LaunchOrder`, and `RELEASE` once every rank has returned. The supervisor sends
+back pairs of a rank and an `Event`.
+"""
 
 import signal
 from collections.abc import Sequence
@@ -12,13 +16,16 @@ DEFAULT_TIMEOUT = 600.0
 STACK_SIGNAL = signal.SIGUSR2
 RELEASE = "release"
 LINGER_SECONDS = 10.0
-"""How long a rank outlives its function. Leaving at once would cut off peers that are still
-receiving; never leaving would hide, until the timeout, that a peer waits for it in vain."""
+"""How long a rank stays after its function has returned, unless it is released earlier.
+
+If it left at once, it would cut off peers that are still receiving. If it never left, a peer that
+waits for it in a collective would hang until the timeout."""
 
 
 def device_problem(device: object) -> str | None:
-    known = device in get_args(Device)
-    return None if known else f'device must be "auto", "cpu" or "cuda", not {device!r}.'
+    if device in get_args(Device):
+        return None
+    return f'device must be "auto", "cpu" or "cuda", not {device!r}.'
 
 
 class Frame(NamedTuple):
@@ -29,12 +36,15 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class LaunchOrder:
-    """The function and the results may be large, so they travel as files in `folder`."""
+    """What a supervisor needs to start the ranks.
+
+    The function and the results may be large, so they travel as files in `folder`.
+    """
 
     folder: Path
     world_size: int
     device: Device
-    gpus_needed: int  # for "auto" to choose GPUs: the ranks of a round trip's larger side
+    gpus_needed: int  # "auto" uses GPUs if there are this many: for a round trip, the larger mesh
     timeout: float | None
     environment: dict[str, str]
     cwd: str
@@ -83,7 +93,7 @@ class Raised(NamedTuple):
     summary: str  # completes "Rank 3 ..."
     traceback: str
     frames: list[Frame]
-    echo: bool  # it only says that another rank failed
+    caused_by_peer: bool  # the error only says that another rank failed
 
 
 class Exited(NamedTuple):

@@ -1,4 +1,7 @@
-"""The life of one rank."""
+"""What a launched rank does: it joins the group, calls the function, and reports the outcome.
+
+The supervisor in `server.py` calls `run_rank` in each process that it forks.
+"""
 
 from __future__ import annotations
 
@@ -36,30 +39,30 @@ _CALL_HINT = "launch calls fn(*args) and passes no rank: ask torch.distributed.g
 
 
 def run_rank(order: LaunchOrder, rank: int, channel: Connection[Any, Any]) -> None:
-    failing = "could not start:"
+    stage = "could not start:"  # if the next step fails, these words follow "Rank 3"
     try:
-        _leave_stack_on_death(order, rank)
-        _become(order, rank)
+        _dump_stack_on_death(order, rank)
+        _adopt_callers_settings(order, rank)
         chosen = devices.join_group(order, rank)
-        failing = "could not unpickle the function or its arguments:"
+        stage = "could not unpickle the function or its arguments:"
         with order.call_file.open("rb") as file:
             fn, args, definitions = pickling.read_call(file)
         channel.send(chosen)
-        failing = "raised"
+        stage = "raised"
         with causes.causes_kept(), devices.gathers_that_work(chosen.device):
             value = fn(*args)
         if torch.cuda.is_initialized():
             # Kernels run behind Python, so the function can return before one of them fails.
-            failing = "failed on its GPU, in work that the function had queued:"
+            stage = "failed on its GPU, in work that the function had queued:"
             torch.cuda.synchronize()
-        failing = "returned a value that cannot be pickled:"
+        stage = "returned a value that cannot be pickled:"
         with order.result_file(rank).open("wb") as file:
             pickling.write_result(file, value, definitions)
     except BaseException as error:  # CheckpointException is not an Exception
-        report = _describe(error, failing, rank)
+        report = _describe(error, stage, rank)
         _flush()
         channel.send(report)
-        # Stay until killed, so that peers have no closed connection to complain of.
+        # Stay until killed. Otherwise the peers would fail too, with "connection closed".
         channel.poll(None)
     else:
         _flush()
@@ -67,8 +70,8 @@ def run_rank(order: LaunchOrder, rank: int, channel: Connection[Any, Any]) -> No
         channel.poll(LINGER_SECONDS)
 
 
-def _become(order: LaunchOrder, rank: int) -> None:
-    """Replace what the server froze with what a new process of the caller would have."""
+def _adopt_callers_settings(order: LaunchOrder, rank: int) -> None:
+    """Give this fork of the server the folder, paths and environment that the caller has now."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.stdout, sys.stderr = (
@@ -86,22 +89,23 @@ def _become(order: LaunchOrder, rank: int) -> None:
     np.random.seed()
 
 
-def _leave_stack_on_death(order: LaunchOrder, rank: int) -> None:
+def _dump_stack_on_death(order: LaunchOrder, rank: int) -> None:
+    """Have the stack written to a file when the rank is asked for it, crashes or is killed."""
     stack = os.open(order.stack_file(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack)
     faulthandler.register(STACK_SIGNAL, stack)
     for fatal in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         faulthandler.register(fatal, stack, chain=True)
-    # No handler sees the next two, which is how people rehearse a crash.
-    real_exit, real_kill, own_pid = os._exit, os.kill, os.getpid()
+    # People use `os._exit` and SIGKILL to rehearse a crash. No handler sees them, so wrap them.
+    real_exit, real_kill, rank_pid = os._exit, os.kill, os.getpid()
 
     def _exit(status: int) -> NoReturn:
-        if os.getpid() == own_pid:
+        if os.getpid() == rank_pid:
             faulthandler.dump_traceback(stack, all_threads=False)
         real_exit(status)
 
     def _kill(pid: int, signal_number: int, /) -> None:
-        if pid == own_pid == os.getpid() and signal_number == signal.SIGKILL:
+        if pid == rank_pid == os.getpid() and signal_number == signal.SIGKILL:
             faulthandler.dump_traceback(stack, all_threads=False)
         real_kill(pid, signal_number)
 
@@ -114,31 +118,38 @@ def _flush() -> None:
             stream.flush()
 
 
-def _describe(error: BaseException, failing: str, rank: int) -> Raised:
-    now, below_us = time.monotonic(), error.__traceback__ and error.__traceback__.tb_next
-    users = below_us
-    while users and stacks.is_installed(users.tb_frame.f_code.co_filename):
-        users = users.tb_next  # such as the frames of a round trip, above `build`
-    stack = traceback.extract_tb(users or below_us)
+def _describe(error: BaseException, stage: str, rank: int) -> Raised:
+    """The report of an error that `run_rank` caught, with a traceback of the user's code."""
+    now = time.monotonic()
+    below_run_rank = error.__traceback__ and error.__traceback__.tb_next
+    from_user_code = below_run_rank
+    while from_user_code and stacks.is_installed(from_user_code.tb_frame.f_code.co_filename):
+        from_user_code = from_user_code.tb_next  # skips, say, a round trip's frames above `build`
+    shown = from_user_code or below_run_rank
+    stack = traceback.extract_tb(shown)
     frames = stacks.frames(stack)
-    if isinstance(error, UsageError) and not users:
-        return Raised(now, f"{failing} UsageError: {error}", "", frames, False)
-    lines = traceback.format_exception(type(error), error, users or below_us)
-    if isinstance(error, TypeError) and not below_us:
+    if isinstance(error, UsageError) and not from_user_code:
+        return Raised(now, f"{stage} UsageError: {error}", "", frames, caused_by_peer=False)
+
+    lines = traceback.format_exception(type(error), error, shown)
+    if isinstance(error, TypeError) and not below_run_rank:  # the arguments did not fit `fn`
         lines = [_CALL_HINT]
-    cause, echo = error, _lost_a_peer(error)
+    cause = error
+    caused_by_peer = _lost_a_peer(error)
     if isinstance(error, CheckpointException):
         # DCP raises on every rank, wrapping the errors of those that really failed.
-        echo = rank not in error.failures
+        caused_by_peer = rank not in error.failures
         cause, inner_stack = error.failures.get(rank) or next(iter(error.failures.values()))
-        if not echo:
+        if not caused_by_peer:
             stack.extend(inner_stack)
             lines = ["Traceback (most recent call last):\n", *stack.format()]
             lines += traceback.format_exception_only(cause)
     message = causes.hidden_cause(cause) or "".join(traceback.format_exception_only(cause)).strip()
-    return Raised(now, f"{failing} {message}", "".join(lines), frames, echo)
+    return Raised(now, f"{stage} {message}", "".join(lines), frames, caused_by_peer)
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    links = (link for link in causes.chain(error) if isinstance(link, RuntimeError))
-    return any(_PEER_IS_GONE.search(str(link.args)) for link in links)
+    for link in causes.chain(error):
+        if isinstance(link, RuntimeError) and _PEER_IS_GONE.search(str(link.args)):
+            return True
+    return False

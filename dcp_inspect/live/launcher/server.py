@@ -1,7 +1,8 @@
-"""The server imports torch once, then forks a supervisor for each launch, which starts the ranks,
-forwards what they say, and kills them when the caller hangs up.
+"""The server and its supervisors. `client.py` starts `serve` in a new process.
 
-Neither runs a tensor operation or touches CUDA, which is what makes them safe to fork.
+The server imports torch once, then forks a supervisor for each launch. A supervisor starts the
+ranks, forwards their events and output, and kills them when the caller hangs up. Neither runs a
+tensor operation or touches CUDA, which is what makes them safe to fork.
 """
 
 from __future__ import annotations
@@ -46,27 +47,32 @@ def serve(control_fd: int, caller_pid: int) -> None:
         control.sendall(b".")
         control.settimeout(_TICK_SECONDS)
         while os.getppid() == caller_pid and _accept(control):
-            mp.active_children()  # reaps
+            mp.active_children()  # this also reaps the supervisors that have ended
     while os.getppid() == caller_pid and mp.active_children():
         time.sleep(_TICK_SECONDS)
     os._exit(0)
 
 
 def _accept(control: socket.socket) -> bool:
+    """Fork a supervisor if the caller asks for one. False once the caller has hung up."""
     try:
-        message, lines, _, _ = socket.recv_fds(control, 1, 1)
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
     except TimeoutError:
         return True
-    for line in lines:
-        mp.get_context("fork").Process(target=_supervise, args=(line, control, os.getpid())).start()
-        os.close(line)
+    for descriptor in descriptors:
+        mp.get_context("fork").Process(
+            target=_supervise, args=(descriptor, control, os.getpid())
+        ).start()
+        os.close(descriptor)
     return bool(message)
 
 
 class _RankProcess:
+    """A rank as its supervisor sees it: the process, its channel and its output pipes."""
+
     def __init__(self, order: LaunchOrder, number: int, caller: Connection[Any, Any]) -> None:
         self.number, self.exited = number, False
-        self.channel, theirs = mp.Pipe()
+        self.channel, rank_end = mp.Pipe()
         (out, out_writer), (err, err_writer) = os.pipe(), os.pipe()
         self.streams: dict[int, Stream] = {out: "stdout", err: "stderr"}
 
@@ -75,32 +81,39 @@ class _RankProcess:
             os.setpgid(0, 0)  # so that whatever the rank starts can be killed with it
             os.dup2(out_writer, 1)
             os.dup2(err_writer, 2)
-            run_rank(order, number, theirs)
+            run_rank(order, number, rank_end)
 
         self.process = mp.get_context("fork").Process(target=main, name=f"rank {number}")
         self.process.start()
         self.pid: int = self.process.pid or 0
-        theirs.close()
+        rank_end.close()
         for reader, writer in ((out, out_writer), (err, err_writer)):
             os.close(writer)
             os.set_blocking(reader, False)
 
     def waitables(self) -> list[Any]:
-        channel = [] if self.channel.closed else [self.channel]
-        return [*self.streams, *channel, *([] if self.exited else [self.process.sentinel])]
+        """What `wait` must watch to notice output, an event or the end of the process."""
+        watched: list[Any] = list(self.streams)
+        if not self.channel.closed:
+            watched.append(self.channel)
+        if not self.exited:
+            watched.append(self.process.sentinel)
+        return watched
 
     def output(self) -> list[Event]:
         events: list[Event] = []
         for reader, stream in list(self.streams.items()):
             with suppress(BlockingIOError):
-                if data := os.read(reader, 1 << 20):
+                data = os.read(reader, 1 << 20)
+                if data:
                     events.append(Printed(stream, data))
                 else:
                     del self.streams[reader]
         return events
 
-    def news(self) -> list[Event]:
+    def events(self) -> list[Event]:
         events: list[Event] = []
+        # The exit code is taken first, so that all that the rank sent is received before `Exited`.
         code = None if self.exited else self.process.exitcode
         try:
             while not self.channel.closed and self.channel.poll():
@@ -123,10 +136,13 @@ class _RankProcess:
             os.killpg(self.pid, signal.SIGKILL)
 
 
-def _supervise(line: int, control: socket.socket, server_pid: int) -> None:
-    """Runs none of the user's code, so it works even while a rank is stuck holding the GIL."""
+def _supervise(descriptor: int, control: socket.socket, server_pid: int) -> None:
+    """A supervisor's main function.
+
+    It runs none of the user's code, so it works even while a rank is stuck holding the GIL.
+    """
     control.close()
-    caller: Connection[Any, Any] = Connection(line)
+    caller: Connection[Any, Any] = Connection(descriptor)
     order: LaunchOrder = caller.recv()
     ranks: list[_RankProcess] = []
     try:
@@ -148,12 +164,19 @@ def _supervise(line: int, control: socket.socket, server_pid: int) -> None:
 
 
 def _forward(ranks: list[_RankProcess], caller: Connection[Any, Any]) -> None:
-    wait([caller, *(waitable for rank in ranks for waitable in rank.waitables())], _TICK_SECONDS)
-    # Output is read after the news and sent before it, so a rank's last words are not left behind.
-    news = [(rank.number, event) for rank in ranks for event in rank.news()]
-    output = [(rank.number, event) for rank in ranks for event in rank.output()]
-    for message in output + news:
-        caller.send(message)
+    """Wait one tick at most, then pass on what the ranks and the caller have sent."""
+    watched: list[Any] = [caller]
+    for rank in ranks:
+        watched += rank.waitables()
+    wait(watched, _TICK_SECONDS)
+
+    # Output is read after the events and sent before them, so that the caller has all that a rank
+    # printed by the time it learns that the rank has failed.
+    events = [(rank, rank.events()) for rank in ranks]
+    output = [(rank, rank.output()) for rank in ranks]
+    for rank, batch in output + events:
+        for event in batch:
+            caller.send((rank.number, event))
     if caller.poll():
         message = caller.recv()
         for rank in ranks:

@@ -1,4 +1,7 @@
-"""Where ranks are, in the terms of the user's own code."""
+"""Says where ranks are, in terms of the user's own code.
+
+The launcher and `simulate` use this to word timeouts, interrupts and errors.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,9 @@ class UserLine(NamedTuple):
     call: str
 
     def phrase(self) -> str:
-        return f"{f'in {self.call} ' if self.call else ''}at line {self.frame.line}"
+        if self.call:
+            return f"in {self.call} at line {self.frame.line}"
+        return f"at line {self.frame.line}"
 
     def listing(self) -> str:
         file, line, name = self.frame
@@ -48,8 +53,14 @@ def dumped_stack(file: Path) -> list[Frame]:
     if not file.exists():
         return []
     threads = file.read_bytes().decode("ascii", "replace").split("(most recent call first)")
-    found = next(filter(None, map(_DUMPED_FRAME.findall, reversed(threads))), [])
-    return [Frame(_unescaped(name), int(line), _unescaped(fn)) for name, line, fn in found[::-1]]
+    for thread in reversed(threads):  # faulthandler writes the main thread last
+        found = _DUMPED_FRAME.findall(thread)
+        if found:
+            return [
+                Frame(_unescaped(path), int(line), _unescaped(function))
+                for path, line, function in reversed(found)
+            ]
+    return []
 
 
 def _unescaped(text: str) -> str:
@@ -57,17 +68,20 @@ def _unescaped(text: str) -> str:
 
 
 def user_line(stack: list[Frame]) -> UserLine | None:
-    """None if the stack is not inside the launched function."""
-    runner = [i for i, frame in enumerate(stack) if frame.name == "run_rank"]
-    stack = stack[runner[0] + 1 :] if runner else stack
+    """The innermost line of the user's code, or None if the stack has none."""
+    names = [frame.name for frame in stack]
+    if "run_rank" in names:
+        stack = stack[names.index("run_rank") + 1 :]
+    # If the user's code is itself an installed package, leave out only Python, torch and us.
     for is_foreign in (is_installed, _is_runtime):
-        own = [i for i, frame in enumerate(stack) if not is_foreign(frame.file)]
-        if own:
-            return UserLine(stack[own[-1]], _call(stack[own[-1] + 1 :]))
+        for depth in reversed(range(len(stack))):
+            if not is_foreign(stack[depth].file):
+                return UserLine(stack[depth], _call(stack[depth + 1 :]))
     return None
 
 
 def _call(below: list[Frame]) -> str:
+    """The function that the user's line called, and the collective that it has reached."""
     named = [frame for frame in below if not _PLUMBING.fullmatch(frame.name)]
     collectives = [frame.name for frame in named if frame.file.endswith("distributed_c10d.py")]
     if not named:
@@ -88,10 +102,10 @@ def is_installed(file: str) -> bool:
 
 
 def _is_runtime(file: str) -> bool:
-    standard = file.startswith(sysconfig.get_path("stdlib")) and not file.startswith(
-        _site_folders()
-    )
-    return standard or file.startswith(("<frozen", _LAUNCHER)) or "-packages/torch/" in file
+    """Whether the file belongs to Python, torch or the launcher."""
+    if file.startswith(("<frozen", _LAUNCHER)) or "-packages/torch/" in file:
+        return True
+    return file.startswith(sysconfig.get_path("stdlib")) and not file.startswith(_site_folders())
 
 
 def grouped(places: Mapping[int, UserLine | str]) -> str:
@@ -99,15 +113,15 @@ def grouped(places: Mapping[int, UserLine | str]) -> str:
     groups: dict[UserLine | str, list[int]] = {}
     for rank in sorted(places):
         groups.setdefault(places[rank], []).append(rank)
-    summary = "; ".join(
-        f"{rank_list(ranks)} {where.phrase() if isinstance(where, UserLine) else where}"
-        for where, ranks in groups.items()
-    )
-    listings = [
-        f"{rank_list(ranks)}:\n{where.listing()}"
-        for where, ranks in groups.items()
-        if isinstance(where, UserLine)
-    ]
+    phrases = []
+    listings = []
+    for where, ranks in groups.items():
+        if isinstance(where, UserLine):
+            phrases.append(f"{rank_list(ranks)} {where.phrase()}")
+            listings.append(f"{rank_list(ranks)}:\n{where.listing()}")
+        else:
+            phrases.append(f"{rank_list(ranks)} {where}")
+    summary = "; ".join(phrases)
     return "\n".join([f"{summary}.", *listings])
 
 

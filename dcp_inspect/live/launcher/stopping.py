@@ -1,4 +1,8 @@
-"""How a launch ends badly: with its reason first, however often the user presses stop."""
+"""Makes a failed or interrupted launch show its reason, however often the user presses stop.
+
+Launches and round trips run inside `reason_first`. While they clean up, a second interrupt is
+ignored, because it would replace the error that says where the ranks were.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,11 @@ class _StopHandler:
     """Raises KeyboardInterrupt as usual, except while a launch is already ending."""
 
     def __init__(self) -> None:
-        self.depth, self.deaf_until = 0, 0.0
+        self.depth = 0  # how many `reason_first` blocks are open
+        self.ignored_until = 0.0
 
     def __call__(self, *_: object) -> None:
-        if time.monotonic() < self.deaf_until:
+        if time.monotonic() < self.ignored_until:
             return
         if self.depth:
             ignore_stop()
@@ -38,24 +43,26 @@ _handler = _StopHandler()
 
 
 def ignore_stop(seconds: float = _CLEANUP_SECONDS) -> None:
-    """The launch is ending anyway, and an interrupt would only replace the reason."""
+    """Ignore interrupts for a while, because the launch is already ending."""
     if threading.current_thread() is threading.main_thread():
-        _handler.deaf_until = time.monotonic() + seconds
+        _handler.ignored_until = time.monotonic() + seconds
 
 
 @contextmanager
 def _stop_handled() -> Iterator[None]:
-    usual = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, _handler)
-    if not usual or threading.current_thread() is not threading.main_thread():
+    """Install our handler for SIGINT, unless the user has installed one."""
+    replaceable = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, _handler)
+    if not replaceable or threading.current_thread() is not threading.main_thread():
         yield
         return
-    _handler.depth, _handler.deaf_until = _handler.depth + 1, 0.0
+    _handler.depth += 1
+    _handler.ignored_until = 0.0
     try:
         signal.signal(signal.SIGINT, _handler)
         yield
     finally:
         _handler.depth -= 1
-        if not _handler.depth and _handler.deaf_until and "ipykernel" in sys.modules:
+        if not _handler.depth and _handler.ignored_until and "ipykernel" in sys.modules:
             # The kernel has yet to show the error. It resets the handler after the cell.
             ignore_stop(_DISPLAY_SECONDS)
         elif not _handler.depth:
@@ -64,7 +71,7 @@ def _stop_handled() -> Iterator[None]:
 
 @contextmanager
 def reason_first() -> Iterator[None]:
-    """IPython shows a failure or interrupt as its message and the caller's line, without ours."""
+    """Have IPython show a failure or interrupt as its message and the user's line alone."""
     with _stop_handled():
         try:
             yield
@@ -72,7 +79,9 @@ def reason_first() -> Iterator[None]:
             ignore_stop()
             text = "\n".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
             lines = [f"{type(error).__name__}: {text or 'No ranks were running.'}"]
-            if caller := stacks.user_line(stacks.frames(traceback.extract_stack())):
+            caller = stacks.user_line(stacks.frames(traceback.extract_stack()))
+            if caller:
                 lines.append(f"\nLaunched from:\n{caller.listing()}")
+            # IPython calls this hook in place of printing the traceback.
             vars(error)["_render_traceback_"] = partial(list, lines)
             raise

@@ -1,4 +1,4 @@
-"""Many saves against many loads, and their heat map."""
+"""`di.roundtrip_matrix`: many saves against many loads, with its report and heat map."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import parse_placements, shard_boxes
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
-from dcp_inspect.live.records import Storage, Trip, TripSettings, TripSide
+from dcp_inspect.live.records import RankResults, Storage, Trip, TripPlan, TripSettings, TripSide
 from dcp_inspect.live.trips.roundtrip import RoundTripReport, as_dicts
 from dcp_inspect.live.trips.runner import run_trips
 from dcp_inspect.live.trips.verdict import BIT_FOR_BIT
@@ -41,6 +41,8 @@ _PAIRS = {
 }
 _LEGENDS = {"bytes_read": "bytes read by all ranks", "load_seconds": "seconds", "ok": None}
 _CELL_INCHES = 0.62
+_SMALLEST_LABELLED_CELL_INCHES = 0.3
+_CHARACTER_INCHES = 0.065
 _MAX_GRID_INCHES = 14.0
 
 
@@ -76,13 +78,20 @@ def roundtrip_matrix(
     """
     savers = _sides(saves, build, tuple(shape), planner, writer)
     loaders = _sides(saves if loads is None else loads, build, tuple(shape), load_planner, reader)
-    settings = TripSettings(timeout, device, in_group, async_save, use_collectives)
-    return MatrixReport(run_trips(savers, loaders, path, settings))
+    settings = TripSettings(
+        timeout=timeout,
+        device=device,
+        in_group=in_group,
+        async_save=async_save,
+        use_collectives=use_collectives,
+    )
+    return MatrixReport(run_trips(TripPlan(savers, loaders, path, settings)))
 
 
 def _sides(
     entries: Any, build: Any, shape: tuple[int, ...], planner: Any, storage: Storage
 ) -> list[TripSide]:
+    """The entries of `saves` or `loads`, parsed, and each only once."""
     if not isinstance(entries, list | tuple) or not entries or _is_pair(entries):
         raise UsageError(
             "Give a list of (mesh, placements) pairs, as in [(4, 'Shard(0)'), ((2, 2), "
@@ -117,19 +126,25 @@ class MatrixReport(Report):
     """What `roundtrip_matrix` returns. `reports` has each pair's own, in the order of `pairs`."""
 
     def __init__(self, trips: Sequence[Trip]) -> None:
-        self.reports = tuple(map(RoundTripReport, trips))
-        self._pairs = list(map(_pair_row, trips, self.reports))
-        findings = tuple(
-            replace(found, message=f"From {trip.save.label} to {trip.load.label}: {found.message}")
-            for trip, report in zip(trips, self.reports, strict=True)
-            for found in report._outcome.findings
-            if found.severity != "info"
-        )
-        title = f"{sum(map(bool, self.reports)):,} of {counted(len(trips), 'round trip')} passed"
-        bounded = sum(bool(report.not_checked) for report in self.reports)
-        gaps = Aspect("keys", f"some keys of {counted(bounded, 'pair')}, as their own reports say")
-        checked = Aspect("values", f"each pair, {BIT_FOR_BIT}")
-        super().__init__(Outcome(title, findings, (checked,), (gaps,) if bounded else ()))
+        self.reports = tuple(RoundTripReport(trip) for trip in trips)
+        self._pairs = []
+        findings = []
+        for trip, report in zip(trips, self.reports, strict=True):
+            self._pairs.append(_pair_row(trip, report))
+            for finding in report._outcome.findings:
+                if finding.severity != "info":
+                    message = f"From {trip.save.label} to {trip.load.label}: {finding.message}"
+                    findings.append(replace(finding, message=message))
+
+        passed = [report for report in self.reports if report.ok]
+        title = f"{len(passed):,} of {counted(len(trips), 'round trip')} passed"
+        checked = [Aspect("values", f"each pair, {BIT_FOR_BIT}")]
+        not_checked = []
+        partly_checked = [report for report in self.reports if report.not_checked]
+        if partly_checked:
+            pairs = counted(len(partly_checked), "pair")
+            not_checked.append(Aspect("keys", f"some keys of {pairs}, as their own reports say"))
+        super().__init__(Outcome(title, tuple(findings), tuple(checked), tuple(not_checked)))
 
     @property
     def pairs(self) -> pd.DataFrame:
@@ -147,41 +162,86 @@ class MatrixReport(Report):
 
 
 def _pair_row(trip: Trip, report: RoundTripReport) -> tuple[Any, ...]:
-    codes = {f.code: None for f in report._outcome.worst_first() if f.severity != "info"}
-    wrong = sum(row.status not in ("equal", "cast") for row in report._keys)
-    seconds = [
-        max(filter(None, (result.seconds for result in results.values())), default=None)
-        for results in (trip.saved, trip.loaded)
-    ]
-    read = [result.file_bytes for result in trip.loaded.values()]
-    total = None if None in read or not read else sum(filter(None, read))
-    labels = trip.save.label, trip.load.label
-    return *labels, report.ok, len(report._keys), wrong, tuple(codes), *seconds, total
+    """The values of the columns in `_PAIRS`."""
+    codes = [found.code for found in report._outcome.worst_first() if found.severity != "info"]
+    wrong_keys = [row for row in report._keys if row.status not in ("equal", "cast")]
+    return (
+        trip.save.label,
+        trip.load.label,
+        report.ok,
+        len(report._keys),
+        len(wrong_keys),
+        tuple(dict.fromkeys(codes)),
+        _longest_seconds(trip.saved),
+        _longest_seconds(trip.loaded),
+        _total_file_bytes(trip.loaded),
+    )
+
+
+def _longest_seconds(results: RankResults) -> float | None:
+    return max((result.seconds for result in results.values() if result.seconds), default=None)
+
+
+def _total_file_bytes(results: RankResults) -> int | None:
+    """None unless every rank knows how much it read."""
+    if not results:
+        return None
+    total = 0
+    for result in results.values():
+        if result.file_bytes is None:
+            return None
+        total += result.file_bytes
+    return total
+
+
+def _labels(pairs: list[dict[str, Any]], side: str) -> list[str]:
+    distinct = dict.fromkeys(pair[side] for pair in pairs)
+    return [drawable(label, 70) for label in distinct]
+
+
+def _cell_text(pair: dict[str, Any], value: str) -> str:
+    if not pair["ok"]:
+        return "✗"
+    if value == "ok" or pair[value] is None:
+        return "✓"
+    if value == "bytes_read":
+        return byte_size(pair[value])
+    return f"{pair[value]:.2g}"
 
 
 def _heat_map(pairs: list[dict[str, Any]], value: str, title: str) -> Figure:
-    saves, loads = (
-        [drawable(label, 70) for label in dict.fromkeys(pair[side] for pair in pairs)]
-        for side in ("save", "load")
-    )
+    saves = _labels(pairs, "save")
+    loads = _labels(pairs, "load")
+    legend = _LEGENDS[value]
+    # A failed pair is NaN, which the colour map paints red.
     numbers = [float(pair[value] or 0) if pair["ok"] else np.nan for pair in pairs]
-    values, legend = np.reshape(numbers, (len(saves), len(loads))), _LEGENDS[value]
+    values = np.reshape(numbers, (len(saves), len(loads)))
+
     inches = min(_CELL_INCHES, _MAX_GRID_INCHES / max(values.shape))
-    left, below = (0.065 * max(map(len, labels)) for labels in (saves, loads))
-    size = (left + inches * len(loads) + 2.0, 0.65 * below + inches * len(saves) + 1.3)
+    left_margin = _CHARACTER_INCHES * max(map(len, saves))
+    bottom_margin = 0.65 * _CHARACTER_INCHES * max(map(len, loads))  # these labels are slanted
+    size = (left_margin + inches * len(loads) + 2.0, bottom_margin + inches * len(saves) + 1.3)
     figure = new_figure(size, "constrained")
     axes = figure.subplots()
-    top = float(np.nanmax(values, initial=0.0)) or 1.0
+
+    largest = float(np.nanmax(values, initial=0.0)) or 1.0
+    darkest = largest if legend else 4 * largest  # a plain pass is light blue
     colours = colormaps["Blues"].with_extremes(bad=DAMAGE_COLOR)
-    image = axes.imshow(
-        values, cmap=colours, vmin=0, vmax=top if legend else 4 * top, aspect="auto"
-    )
-    spell = byte_size if value == "bytes_read" else "{:.2g}".format
-    for position, pair in enumerate(pairs) if inches > 0.3 else ():
-        (row, column), ok = divmod(position, len(loads)), pair["ok"]
-        text = "✗" if not ok else spell(pair[value]) if legend and pair[value] is not None else "✓"
-        colour = "white" if not ok or (legend and numbers[position] > 0.6 * top) else "black"
-        axes.text(column, row, text, ha="center", va="center", color=colour, size=8 if ok else 12)
+    image = axes.imshow(values, cmap=colours, vmin=0, vmax=darkest, aspect="auto")
+    if inches > _SMALLEST_LABELLED_CELL_INCHES:
+        for position, pair in enumerate(pairs):
+            row, column = divmod(position, len(loads))
+            is_dark = not pair["ok"] or numbers[position] > 0.6 * darkest
+            axes.text(
+                column,
+                row,
+                _cell_text(pair, value),
+                ha="center",
+                va="center",
+                color="white" if is_dark else "black",
+                size=8 if pair["ok"] else 12,
+            )
+
     style: dict[str, Any] = {"size": min(8.0, 45 * inches), **LITERAL}
     slanted: dict[str, Any] = style | {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(loads)), loads, **slanted)

@@ -1,11 +1,15 @@
-"""Compares a resumed run with the run that was never interrupted."""
+"""`di.check_resume`: compares a resumed run with the run that was never interrupted.
+
+It is a round trip in which both sides train. The saving side trains on after its save, and the
+loading side repeats those steps. The report compares their losses and their final states.
+"""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -24,6 +28,7 @@ from dcp_inspect.live.records import (
     Storage,
     Training,
     Trip,
+    TripPlan,
     TripSettings,
     TripSide,
     by_key,
@@ -40,13 +45,27 @@ _LOSSES = {
     "close": "bool",
 }
 _FINAL = {"key": TEXT, "difference": "float64", "status": TEXT}
-_FinalRow = tuple[str, float, str]
-_UNJUDGED = {
+_WHY_NOT_JUDGED = {
     "rounding": "on another mesh or a GPU, rounding can explain the difference",
     "ignored": "ignored",
     "not-compared": "not in both runs, or unreadable",
 }
-_ROUNDING_ALLOWANCE = 10
+_ROUNDING_ALLOWANCE = 10  # rounding may explain a difference of this many tolerances
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far the two runs may differ. `check_resume` explains the fields."""
+
+    rtol: float
+    atol: float
+    ignore: Keys
+
+
+class _FinalRow(NamedTuple):
+    key: str
+    difference: float  # relative to the size of the uninterrupted run's value
+    status: str
 
 
 class LossRow(NamedTuple):
@@ -108,35 +127,41 @@ def check_resume(
     save = TripSide(build, Mesh.parse(save_mesh), planner, writer)
     mesh = save.mesh if load_mesh is None else Mesh.parse(load_mesh)
     load = TripSide(load_build or build, mesh, load_planner, reader)
-    training = Training(step, steps_before, steps_after)
-    settings = TripSettings(timeout, device, in_group, async_save, use_collectives, None, training)
-    (trip,) = run_trips([save], [load], path, settings)
-    return ResumeReport(trip, steps_before, rtol, atol, ignore)
+    settings = TripSettings(
+        timeout=timeout,
+        device=device,
+        in_group=in_group,
+        async_save=async_save,
+        use_collectives=use_collectives,
+        training=Training(step, steps_before, steps_after),
+    )
+    (trip,) = run_trips(TripPlan([save], [load], path, settings))
+    return ResumeReport(trip, steps_before, Tolerance(rtol, atol, ignore))
 
 
 class ResumeReport(RoundTripReport):
     """What `check_resume` returns: the report of a round trip, `losses` and `final`."""
 
-    def __init__(self, trip: Trip, first_step: int, rtol: float, atol: float, ignore: Keys) -> None:
+    def __init__(self, trip: Trip, first_step: int, tolerance: Tolerance) -> None:
         super().__init__(trip)
-        pairs = zip(_mean_losses(trip.saved), _mean_losses(trip.loaded), strict=False)
-        self._losses = rows = [
-            LossRow(step, old, new, new - old, abs(new - old) <= atol + rtol * abs(old) < math.inf)
-            for step, (old, new) in enumerate(pairs, first_step)
-            if old is not None and new is not None
-        ]
-        outcome, trained = self._outcome, any(result.losses for result in trip.loaded.values())
-        self._final = list(_final_rows(trip, rtol, atol, ignore)) if trained else []
-        findings, checked, not_checked = [*outcome.findings], [*outcome.checked], []
-        if trained:
-            findings += _loss_findings(rows, outcome.ok)
-            steps = counted(len(rows), "later step")
-            checked.append(Aspect("losses", f"the losses of {steps}, with rtol={rtol:g}"))
+        self._losses = _loss_rows(trip, first_step, tolerance)
+        self._final: list[_FinalRow] = []
+        outcome = self._outcome
+        findings = list(outcome.findings)
+        checked = list(outcome.checked)
+        not_checked = []
+        resumed_run_trained = any(result.losses for result in trip.loaded.values())
+        if resumed_run_trained:
+            self._final = list(_final_rows(trip, tolerance))
+            findings += _loss_findings(self._losses, outcome.ok)
+            steps = counted(len(self._losses), "later step")
+            checked.append(Aspect("losses", f"the losses of {steps}, with rtol={tolerance.rtol:g}"))
             checked.append(Aspect("final", "the whole state at the end of both runs"))
         else:
             not_checked.append(Aspect("losses", "the losses"))
-        for status, why in _UNJUDGED.items():
-            if keys := [key for key, _, found in self._final if found == status]:
+        for status, why in _WHY_NOT_JUDGED.items():
+            keys = [row.key for row in self._final if row.status == status]
+            if keys:
                 not_checked.append(Aspect("final", f"the final {some(keys, 3)} ({why})"))
         # After any other error, different states are only its consequence.
         if all(finding.severity != "error" for finding in findings):
@@ -164,56 +189,97 @@ class ResumeReport(RoundTripReport):
         return super().to_dict() | rows
 
     def _tables(self) -> list[Table]:
+        if not self._losses:
+            return []
         rows = [(row.step, row.uninterrupted, row.resumed, row.close) for row in self._losses]
-        return (
-            [Table("Losses", ("step", "uninterrupted", "resumed", "close"), rows)] if rows else []
-        )
+        return [Table("Losses", ("step", "uninterrupted", "resumed", "close"), rows)]
 
 
-def _final_rows(trip: Trip, rtol: float, atol: float, ignore: Keys) -> Iterator[_FinalRow]:
-    old, new = (
-        by_key({rank: result.final for rank, result in results.items()})
-        for results in (trip.saved, trip.loaded)
-    )
+def _loss_rows(trip: Trip, first_step: int, tolerance: Tolerance) -> list[LossRow]:
+    rows = []
+    pairs = zip(_mean_losses(trip.saved), _mean_losses(trip.loaded), strict=False)
+    for step, (uninterrupted, resumed) in enumerate(pairs, first_step):
+        if uninterrupted is None or resumed is None:
+            continue
+        difference = resumed - uninterrupted
+        allowed = tolerance.atol + tolerance.rtol * abs(uninterrupted)
+        close = math.isfinite(allowed) and abs(difference) <= allowed
+        rows.append(LossRow(step, uninterrupted, resumed, difference, close))
+    return rows
+
+
+def _final_shapes(results: RankResults) -> dict[str, set[tuple[int, ...] | None]]:
+    """For each key at the end of a run, the shapes that its ranks hold. An object has None."""
+    shapes: dict[str, set[tuple[int, ...] | None]] = {}
+    for result in results.values():
+        for key, holding in result.final.items():
+            shapes.setdefault(key, set()).add(holding.shape)
+    return shapes
+
+
+def _final_rows(trip: Trip, tolerance: Tolerance) -> Iterator[_FinalRow]:
+    """Compare each key at the end of the two runs, by the L2 norm of its difference."""
+    uninterrupted = _final_shapes(trip.saved)
+    resumed = _final_shapes(trip.loaded)
+    keys = list(uninterrupted | resumed)
     drifts = by_key({rank: result.drifts for rank, result in trip.loaded.items()})
-    ignored = set(select([*(old | new)], ignore) if ignore else ())
-    never_saved = {key for result in trip.loaded.values() for key in result.holdings} - old.keys()
-    # Otherwise sums are taken in another order, so the two runs round differently.
+    ignored = set(select(keys, tolerance.ignore) if tolerance.ignore else ())
+    never_saved: set[str] = set()
+    for result in trip.loaded.values():
+        never_saved |= result.holdings.keys() - uninterrupted.keys()
+    # On a GPU or another mesh, sums are taken in another order, so the runs round differently.
     on_cpu = all(result.device == "cpu" for result in trip.loaded.values())
     repeatable = on_cpu and trip.save.mesh == trip.load.mesh
     # The gradient of a bias before a softmax or a normalisation is nothing but rounding noise,
     # which Adam scales up to whole steps. Its moments and averages have its shape.
-    bias_shapes = {h.shape for key in old if key.endswith("bias") for h in old[key].values()}
-    for key in old | new:
-        shapes = [{holding.shape for holding in side.get(key, {}).values()} for side in (old, new)]
+    bias_shapes = set()
+    for key, shapes in uninterrupted.items():
+        if key.endswith("bias"):
+            bias_shapes |= shapes
+
+    for key in keys:
+        expected_shapes = uninterrupted.get(key, set())
+        resumed_shapes = resumed.get(key, set())
         parts = drifts.get(key, {}).values()
-        gap, size, root_count = (math.sqrt(sum(part[n] for part in parts)) for n in range(3))
+        gap = math.sqrt(sum(part.gap_squared for part in parts))
+        size = math.sqrt(sum(part.size_squared for part in parts))
+        elements = sum(part.elements for part in parts)
         # A key that only the destination was built with has a finding of its own.
-        if not shapes[1] or not (shapes[1] <= shapes[0] or key in never_saved):
+        shape_changed = not resumed_shapes <= expected_shapes and key not in never_saved
+        if not resumed_shapes or shape_changed:
             gap = math.inf
-        allowed = atol * root_count + rtol * size
-        noisy = gap <= _ROUNDING_ALLOWANCE * allowed or (
-            shapes[0] <= bias_shapes and gap < math.inf
-        )
+        allowed = tolerance.atol * math.sqrt(elements) + tolerance.rtol * size
+        may_be_bias = expected_shapes <= bias_shapes and gap < math.inf
+        may_be_rounding = gap <= _ROUNDING_ALLOWANCE * allowed or may_be_bias
+
         if key in ignored:
             status = "ignored"
         elif gap <= allowed:
-            empty = all(0 in (shape or ()) for shape in shapes[1])
+            empty = all(0 in (shape or ()) for shape in resumed_shapes)
             status = "close" if parts or empty else "not-compared"
+        elif may_be_rounding and not repeatable:
+            status = "rounding"
         else:
-            status = "rounding" if noisy and not repeatable else "differs"
-        yield key, gap / size if size else math.inf if gap else 0.0, status
+            status = "differs"
+        yield _FinalRow(key, _relative(gap, size), status)
+
+
+def _relative(gap: float, size: float) -> float:
+    if size:
+        return gap / size
+    return math.inf if gap else 0.0
 
 
 def _final_findings(rows: list[_FinalRow]) -> Iterator[Finding]:
-    wrong = sorted((row for row in rows if row[2] == "differs"), key=lambda row: -row[1])
+    wrong = [row for row in rows if row.status == "differs"]
+    wrong.sort(key=lambda row: -row.difference)
     if not wrong:
         return
     key, difference, _ = wrong[0]
     amount = f" by up to {difference:.2g} of its size" if difference < math.inf else ""
     message = (
         f"The losses agree, but at the end of the two runs the state differs{amount}, in "
-        f"{counted(len(wrong), 'key')}: {some([row[0] for row in wrong], 3)}."
+        f"{counted(len(wrong), 'key')}: {some([row.key for row in wrong], 3)}."
     )
     fix = (
         "What updates these keys depends on state that build does not return (a counter, a "
@@ -224,10 +290,12 @@ def _final_findings(rows: list[_FinalRow]) -> Iterator[Finding]:
 
 
 def _mean_losses(results: RankResults) -> list[float | None]:
-    """Over the ranks that have a loss, which in a pipeline is the last stage."""
-    steps = zip(*(result.losses for result in results.values()), strict=False)
-    known = [[loss for loss in losses if loss is not None] for losses in steps]
-    return [sum(losses) / len(losses) if losses else None for losses in known]
+    """Each step's mean over the ranks that have a loss, which in a pipeline is the last stage."""
+    means = []
+    for losses in zip(*(result.losses for result in results.values()), strict=False):
+        known = [loss for loss in losses if loss is not None]
+        means.append(sum(known) / len(known) if known else None)
+    return means
 
 
 def _loss_findings(rows: list[LossRow], state_is_right: bool) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""One round trip, and its report."""
+"""`di.roundtrip` and its report, on which the reports of `matrix.py` and `resume.py` build."""
 
 from __future__ import annotations
 
@@ -15,7 +15,15 @@ from dcp_inspect.display.report import Report, outcome_page
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT, Device
-from dcp_inspect.live.records import Build, RankResults, Storage, Trip, TripSettings, TripSide
+from dcp_inspect.live.records import (
+    Build,
+    RankResults,
+    Storage,
+    Trip,
+    TripPlan,
+    TripSettings,
+    TripSide,
+)
 from dcp_inspect.live.trips.runner import run_trips
 from dcp_inspect.live.trips.verdict import judge
 from dcp_inspect.wording import shape_text
@@ -85,8 +93,16 @@ def roundtrip(
     save = TripSide(build, Mesh.parse(save_mesh), planner, writer)
     mesh = save.mesh if load_mesh is None else Mesh.parse(load_mesh)
     load = TripSide(load_build or build, mesh, load_planner, reader)
-    settings = TripSettings(timeout, device, in_group, async_save, use_collectives, verify)
-    return RoundTripReport(*run_trips([save], [load], path, settings))
+    settings = TripSettings(
+        timeout=timeout,
+        device=device,
+        in_group=in_group,
+        async_save=async_save,
+        use_collectives=use_collectives,
+        verify=verify,
+    )
+    (trip,) = run_trips(TripPlan([save], [load], path, settings))
+    return RoundTripReport(trip)
 
 
 class RoundTripReport(Report):
@@ -113,12 +129,15 @@ class RoundTripReport(Report):
         return super().to_dict() | rows
 
     def _tables(self) -> list[Table]:
-        shown = sorted(self._keys, key=lambda row: row.status == "equal")[:_SHOWN_KEYS]
-        shapes: dict[Any, str]
-        shapes = {row.shape: shape_text(row.shape) for row in shown if row.shape is not None}
-        rows = [(r.key, r.status, shapes.get(r.shape), r.saved_as, r.loaded_as) for r in shown]
+        wrong_first = sorted(self._keys, key=lambda row: row.status == "equal")
+        rows = []
+        for row in wrong_first[:_SHOWN_KEYS]:
+            shape = None if row.shape is None else shape_text(row.shape)
+            rows.append((row.key, row.status, shape, row.saved_as, row.loaded_as))
+        if not rows:
+            return []
         columns = ("key", "status", "shape", "saved as", "loaded as")
-        return [Table("Keys", columns, rows, len(self._keys) - len(rows), self.ok)] if rows else []
+        return [Table("Keys", columns, rows, len(self._keys) - len(rows), self.ok)]
 
     def _page(self) -> Page:
         return outcome_page(self._outcome, self._tables())
@@ -126,11 +145,10 @@ class RoundTripReport(Report):
 
 def _rank_rows(phase: str, results: RankResults) -> Iterator[tuple[Any, ...]]:
     for rank, result in results.items():
-        nbytes = sum(
-            prod(sizes) * item_size(holding.dtype or "")
-            for holding in result.holdings.values()
-            for _, sizes in holding.boxes
-        )
+        nbytes = 0
+        for holding in result.holdings.values():
+            for _, sizes in holding.boxes:
+                nbytes += prod(sizes) * item_size(holding.dtype or "")
         yield phase, rank, result.device, result.seconds, nbytes, result.file_bytes
 
 

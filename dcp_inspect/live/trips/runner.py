@@ -1,15 +1,16 @@
-"""Runs every save once, and every load from every save: on new ranks, or on the caller's group."""
+"""Runs the saves and loads of a `TripPlan`, on new ranks or on the caller's process group.
+
+`roundtrip`, `roundtrip_matrix` and `check_resume` call `run_trips`.
+"""
 
 from __future__ import annotations
 
 import atexit
-import os
 import shutil
 import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,53 +18,62 @@ from dcp_inspect.errors import CheckpointError, UsageError
 from dcp_inspect.live.launcher.launch import run_ranks
 from dcp_inspect.live.launcher.protocol import device_problem
 from dcp_inspect.live.launcher.stopping import reason_first
-from dcp_inspect.live.records import Phase, RankResult, RankResults, Trip, TripSettings, TripSide
+from dcp_inspect.live.records import Phase, RankResult, RankResults, Trip, TripPlan, TripSettings
 from dcp_inspect.progress import progress
 from dcp_inspect.wording import counted, quoted, rank_list
 
 
-def run_trips(
-    saves: Sequence[TripSide],
-    loads: Sequence[TripSide],
-    path: str | os.PathLike[str] | None,
-    settings: TripSettings,
-) -> list[Trip]:
-    """By save, then by load."""
-    _require_sensible([*saves, *loads], path, settings)
-    ranks = _ranks_for(settings, max(side.world_size for side in (*saves, *loads)))
-    with reason_first() if isinstance(ranks, _LaunchedRanks) else nullcontext():
-        return _run_trips(ranks, saves, loads, path)
+def run_trips(plan: TripPlan) -> list[Trip]:
+    """Run every save once, and every load from every save. The order is by save, then by load."""
+    _check_plan(plan)
+    most_ranks = max(side.world_size for side in (*plan.saves, *plan.loads))
+    ranks = _ranks_for(plan.settings, most_ranks)
+    if isinstance(ranks, _GroupRanks):
+        return _run_trips(ranks, plan)
+    with reason_first():
+        return _run_trips(ranks, plan)
 
 
-def _run_trips(
-    ranks: _LaunchedRanks | _GroupRanks,
-    saves: Sequence[TripSide],
-    loads: Sequence[TripSide],
-    path: str | os.PathLike[str] | None,
-) -> list[Trip]:
-    root = ranks.folder(None if path is None else Path(path).expanduser())
-    folders = [root] if len(saves) == 1 else [root / f"save-{n}" for n in range(len(saves))]
-    saving = [Phase("save", side, folder) for side, folder in zip(saves, folders, strict=True)]
+def _run_trips(ranks: _LaunchedRanks | _GroupRanks, plan: TripPlan) -> list[Trip]:
+    is_temporary = plan.path is None
+    root = ranks.folder(None if plan.path is None else Path(plan.path).expanduser())
+    saves = []
+    for number, side in enumerate(plan.saves):
+        folder = root if len(plan.saves) == 1 else root / f"save-{number}"
+        saves.append(Phase("save", side, folder))
+
     try:
-        saved = ranks.run(saving)
-        done = [n for n, results in enumerate(saved) if all(r.finished for r in results.values())]
-        loaded = iter(ranks.run([Phase("load", side, folders[n]) for n in done for side in loads]))
+        saved = ranks.run(saves)
+        loads = []
+        for save, results in zip(saves, saved, strict=True):
+            if _all_finished(results):
+                loads += [Phase("load", side, save.path) for side in plan.loads]
+        loaded = iter(ranks.run(loads))
     except BaseException:
-        if path is None:
+        if is_temporary:
             ranks.remove(root)
         raise
     finally:
-        for phase in saving:
-            ranks.remove(phase.truth)
+        for save in saves:
+            ranks.remove(save.truth)
     # In a group, other ranks may still be looking at the folder, so it stays until rank 0 exits.
-    if path is None and not isinstance(ranks, _GroupRanks):
+    if is_temporary and not isinstance(ranks, _GroupRanks):
         weakref.finalize(ranks, shutil.rmtree, root, ignore_errors=True)
-    opened = {n: _opened(folders[n], keep_alive=ranks) for n in done}
-    return [
-        Trip(save, load, saved[n], next(loaded) if n in opened else {}, opened.get(n))
-        for n, save in enumerate(saves)
-        for load in loads
-    ]
+
+    trips = []
+    for save, results in zip(saves, saved, strict=True):
+        if _all_finished(results):
+            checkpoint = _opened(save.path, keep_alive=ranks)
+            for side in plan.loads:
+                trips.append(Trip(save.side, side, results, next(loaded), checkpoint))
+        else:
+            for side in plan.loads:
+                trips.append(Trip(save.side, side, results, loaded={}, checkpoint=None))
+    return trips
+
+
+def _all_finished(results: RankResults) -> bool:
+    return all(result.finished for result in results.values())
 
 
 def _opened(folder: Path, keep_alive: object) -> Any:
@@ -73,17 +83,20 @@ def _opened(folder: Path, keep_alive: object) -> Any:
         checkpoint = open_checkpoint(folder)
     except CheckpointError:  # a writer may have a format of its own
         return None
+    # This finalizer does nothing but hold `keep_alive`, whose own end removes a temporary folder.
     weakref.finalize(checkpoint, id, keep_alive)
     return checkpoint
 
 
-def _require_sensible(sides: Sequence[TripSide], path: object, settings: TripSettings) -> None:
-    if "://" in str(path):
-        raise UsageError(f"A round trip needs a local or mounted folder, not {quoted(path)}.")
-    if problem := device_problem(settings.device):
+def _check_plan(plan: TripPlan) -> None:
+    if "://" in str(plan.path):
+        raise UsageError(f"A round trip needs a local or mounted folder, not {quoted(plan.path)}.")
+    problem = device_problem(plan.settings.device)
+    if problem:
         raise UsageError(problem)
-    for side in sides:
-        if not callable(side.build) and (side.build is not None or side.placements is None):
+    for side in (*plan.saves, *plan.loads):
+        is_test_tensor = side.build is None and side.placements is not None
+        if not is_test_tensor and not callable(side.build):
             raise UsageError(
                 f"build must be a function from a DeviceMesh to a state dict, not a "
                 f"{type(side.build).__name__}: each rank has to build its own part."
@@ -124,10 +137,11 @@ def _empty_folder(path: Path | None) -> Path:
 
 
 def _by_phase(per_rank: Sequence[Sequence[RankResult | None]]) -> list[RankResults]:
-    return [
-        {rank: result for rank, result in enumerate(results) if result}
-        for results in zip(*per_rank, strict=True)
-    ]
+    """Regroup the ranks' answers by phase, without the ranks that a phase's mesh leaves out."""
+    phases = []
+    for results in zip(*per_rank, strict=True):
+        phases.append({rank: result for rank, result in enumerate(results) if result})
+    return phases
 
 
 def _on_launched_rank(phases: list[Phase], settings: TripSettings) -> list[RankResult | None]:
@@ -149,19 +163,24 @@ class _LaunchedRanks:
         return _empty_folder(path)
 
     def run(self, phases: Sequence[Phase]) -> list[RankResults]:
-        settings, results = self._settings, dict[int, RankResults]()
+        settings = self._settings
+        results: dict[int, RankResults] = {}
         sizes = sorted({phase.side.world_size for phase in phases})
         with progress("Round trips", len(phases), "side") as advance:
             for size in sizes:
-                batch = {
-                    n: phase for n, phase in enumerate(phases) if phase.side.world_size == size
-                }
-                arguments = (list(batch.values()), settings)
-                limits = settings.timeout, settings.device, self._most_ranks
-                per_rank = run_ranks(_on_launched_rank, size, arguments, *limits)
-                results.update(zip(batch, _by_phase(per_rank), strict=True))
+                numbers = [n for n, phase in enumerate(phases) if phase.side.world_size == size]
+                arguments = ([phases[number] for number in numbers], settings)
+                per_rank = run_ranks(
+                    _on_launched_rank,
+                    size,
+                    arguments,
+                    settings.timeout,
+                    settings.device,
+                    self._most_ranks,
+                )
+                results.update(zip(numbers, _by_phase(per_rank), strict=True))
                 if size != sizes[-1]:  # a bar that appeared only at the end would just flicker
-                    advance(len(batch))
+                    advance(len(numbers))
         return [results[number] for number in range(len(phases))]
 
     def remove(self, folder: Path) -> None:
@@ -169,7 +188,7 @@ class _LaunchedRanks:
 
 
 class _GroupRanks:
-    """Every rank of the default group makes the same calls, and gets the same answers."""
+    """The caller's process group. Every rank makes the same calls, and gets the same answers."""
 
     def __init__(self, settings: TripSettings, dist: Any) -> None:
         from dcp_inspect.live.trips.phases import group_device
@@ -177,17 +196,19 @@ class _GroupRanks:
         self._settings, self._dist = settings, dist
         self._device = group_device(settings)  # before any gather
 
-    def _gather(self, mine: Any) -> list[Any]:
-        everyone = [None] * self._dist.get_world_size()
-        self._dist.all_gather_object(everyone, mine)
-        return everyone
+    def _gather(self, value: Any) -> list[Any]:
+        gathered = [None] * self._dist.get_world_size()
+        self._dist.all_gather_object(gathered, value)
+        return gathered
 
     def folder(self, path: Path | None) -> Path:
+        """Rank 0 makes the folder, with a marker in it that all ranks must be able to see."""
         made: tuple[Path, str] | UsageError | None = None
         if self._dist.get_rank() == 0:
             try:
                 folder = _empty_folder(path)
-                made = folder, Path(tempfile.mkdtemp(dir=folder)).name
+                marker_name = Path(tempfile.mkdtemp(dir=folder)).name
+                made = folder, marker_name
                 if path is None:
                     atexit.register(shutil.rmtree, folder, ignore_errors=True)
             except UsageError as error:
@@ -195,13 +216,15 @@ class _GroupRanks:
         made = self._gather(made)[0]
         if not isinstance(made, tuple):
             raise UsageError(str(made))
-        folder, marker = made[0], made[0] / made[1]
-        blind = [rank for rank, sees in enumerate(self._gather(marker.exists())) if not sees]
+        folder, marker_name = made
+        marker = folder / marker_name
+        visible = self._gather(marker.exists())
+        cannot_see = [rank for rank, sees in enumerate(visible) if not sees]
         self.remove(marker)
-        if blind:
+        if cannot_see:
             raise UsageError(
-                f"{quoted(folder)} of rank 0 is not visible to {rank_list(blind)}. Pass path= on a "
-                "file system that all nodes share."
+                f"{quoted(folder)} of rank 0 is not visible to {rank_list(cannot_see)}. Pass path= "
+                "on a file system that all nodes share."
             )
         return folder
 

@@ -1,4 +1,8 @@
-"""Makes the destination wrong everywhere, so that only a real load can make it right."""
+"""Makes the destination of a round trip wrong everywhere, so that only a real load can make it
+right.
+
+`phases.py` calls `scramble` on each loading rank, just before `dcp.load`.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +25,26 @@ _NOT_LOADED = "<not loaded>"
 
 
 def scramble(state: MutableMapping[Any, Any], truth: Truth) -> dict[str, Any]:
-    """Returns the keys that a Stateful was handed a wrong value for, each with that Stateful."""
-    # A generator refuses a made-up state, but drawing from it changes it just as well.
-    random.random(), np.random.random(), torch.rand(1)
+    """Give every saved key of `state` a wrong value, in place.
+
+    Returns the keys for which a Stateful was offered a wrong value, each with that Stateful.
+    """
+    # A random generator refuses a made-up state, but drawing from it changes it just as well.
+    random.random()
+    np.random.random()
+    torch.rand(1)
     offered: dict[str, Any] = {}
     for name in sorted(state, key=str):  # one order on all ranks, for the sake of collectives
         if isinstance(state[name], Stateful):
-            offered |= dict.fromkeys(_scramble_stateful(name, state[name], truth), state[name])
+            for key in _scramble_stateful(name, state[name], truth):
+                offered[key] = state[name]
         else:
-            state[name] = rebuilt({name: state[name]}, partial(_plain, truth))[name]
+            state[name] = rebuilt({name: state[name]}, partial(_scramble_leaf, truth))[name]
     return offered
 
 
-def _plain(truth: Truth, leaf: Leaf) -> Any:
+def _scramble_leaf(truth: Truth, leaf: Leaf) -> Any:
+    """The wrong value for a leaf that belongs to no Stateful."""
     if isinstance(leaf.value, torch.Tensor):
         _overwrite(leaf, truth)
     elif _already_right(leaf, truth):
@@ -43,22 +54,25 @@ def _plain(truth: Truth, leaf: Leaf) -> Any:
 
 
 def _scramble_stateful(name: Any, stateful: Stateful, truth: Truth) -> set[str]:
-    """Through `load_state_dict`, since `state_dict` may return copies. If the Stateful validates
-    what it is given, only its floating-point tensors are scrambled, or else nothing."""
+    """Offer a Stateful wrong values, and return the keys that it was offered.
+
+    They go through `load_state_dict`, since `state_dict` may return copies. If the Stateful refuses
+    them, only its floating-point tensors are scrambled. If it refuses that too, nothing is offered.
+    """
     original = {name: stateful.state_dict()}
-    floats = {leaf.key for leaf in leaves(original) if _is_float_tensor(leaf.value)}
-    backups = [
-        (piece.tensor, piece.tensor.detach().clone())
-        for leaf in leaves(original)
-        if isinstance(leaf.value, torch.Tensor)
-        and leaf.key not in floats
-        and comparable(leaf, truth)
-        for piece in local_part(leaf.key, leaf.value).pieces
-    ]
+    floats = set()
+    backups = []
+    for leaf in leaves(original):
+        if _is_float_tensor(leaf.value):
+            floats.add(leaf.key)
+        elif isinstance(leaf.value, torch.Tensor) and comparable(leaf, truth):
+            for piece in local_part(leaf.key, leaf.value).pieces:
+                backups.append((piece.tensor, piece.tensor.detach().clone()))
     offered: set[str] = set()
     with suppress(Exception):
-        stateful.load_state_dict(rebuilt(original, partial(_inside, truth, offered))[name])
-        stateful.state_dict()
+        wrong = rebuilt(original, partial(_scramble_stateful_leaf, truth, offered))
+        stateful.load_state_dict(wrong[name])
+        stateful.state_dict()  # some Statefuls accept a bad value, and fail only here
         return offered
     with suppress(Exception), torch.no_grad():
         for tensor, backup in backups:
@@ -72,12 +86,13 @@ def _is_float_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype.is_floating_point
 
 
-def _inside(truth: Truth, offered: set[str], leaf: Leaf) -> Any:
+def _scramble_stateful_leaf(truth: Truth, offered: set[str], leaf: Leaf) -> Any:
+    """The wrong value for a leaf of a Stateful. Adds its key to `offered` if there is one."""
     if isinstance(leaf.value, torch.Tensor):
         if _overwrite(leaf, truth):
             offered.add(leaf.key)
     elif _already_right(leaf, truth):
-        # The rest of an optimizer's groups says which state belongs to which parameter.
+        # In an optimizer's groups only floats may change: the rest ties state to parameters.
         other = _perturbed(leaf.value, floats_only="param_groups" in leaf.key)
         if object_digest(other) != object_digest(leaf.value):
             offered.add(leaf.key)
@@ -92,12 +107,14 @@ def _already_right(leaf: Leaf, truth: Truth) -> bool:
 
 
 def _overwrite(leaf: Leaf, truth: Truth) -> bool:
+    """Fill a tensor with values that all differ from the saved ones. False if it cannot be."""
     if not comparable(leaf, truth):
         return False
     # A tensor that cannot be written to will fail the load too, with torch's own message.
     with suppress(RuntimeError), torch.no_grad():
         for piece in local_part(leaf.key, leaf.value).pieces:
-            piece.tensor.copy_(scrambled(truth.tensor(leaf.key, piece.box).to(piece.tensor.dtype)))
+            saved = truth.tensor(leaf.key, piece.box).to(piece.tensor.dtype)
+            piece.tensor.copy_(scrambled(saved))
         return True
     return False
 
@@ -109,6 +126,8 @@ def _perturbed(value: Any, floats_only: bool) -> Any:
         return kind(_perturbed(entry, floats_only) for entry in value)
     if kind is float or (kind is int and not floats_only):
         return value + 1
-    if floats_only or kind not in (bool, str):
-        return value
-    return not value if kind is bool else value + "~"
+    if kind is bool and not floats_only:
+        return not value
+    if kind is str and not floats_only:
+        return value + "~"
+    return value

@@ -1,4 +1,4 @@
-"""Test tensors in which every element shows where it belongs."""
+"""Test tensors whose elements show where they belong, for `roundtrip_matrix` and scenarios."""
 
 from __future__ import annotations
 
@@ -15,21 +15,26 @@ from dcp_inspect.holdings.torch_private import StridedShard
 
 
 def counting(shape: Sequence[int], start: int = 0) -> torch.Tensor:
+    """A tensor that counts up from `start`, in a dtype that holds each number exactly."""
     exact = torch.float32 if start + prod(shape) <= 2**24 else torch.float64
     return torch.arange(start, start + prod(shape), dtype=exact).reshape(tuple(shape))
 
 
 def torch_placements(spec: object) -> list[Any]:
-    def convert(dim: int | None, factor: int) -> Any:
+    """torch's own objects for placements in any form that `parse_placements` accepts."""
+    placements: list[Any] = []
+    for dim, split_factor in parse_placements(spec):
         if dim is None:
-            return Replicate()
-        return Shard(dim) if factor == 1 else StridedShard(dim, split_factor=factor)
-
-    return [convert(*placement) for placement in parse_placements(spec)]
+            placements.append(Replicate())
+        elif split_factor == 1:
+            placements.append(Shard(dim))
+        else:
+            placements.append(StridedShard(dim, split_factor=split_factor))
+    return placements
 
 
 def distributed(whole: torch.Tensor, mesh: DeviceMesh, spec: object) -> DTensor:
-    """Each rank cuts its own part out of `whole`, so no collective is needed."""
+    """`whole` as a DTensor. Each rank cuts out its own part, so no collective is needed."""
     local, placements = whole, parse_placements(spec)
     coordinate = mesh.get_coordinate() or ()
     for (dim, factor), count, position in zip(placements, mesh.shape, coordinate, strict=True):

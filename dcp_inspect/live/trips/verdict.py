@@ -1,4 +1,7 @@
-"""From the ranks' answers to a row for each key, and findings."""
+"""Turns the ranks' answers in a round trip into findings, and a row for each key.
+
+`RoundTripReport` calls `judge`.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,8 @@ class TripKeyRow(NamedTuple):
 
 
 class _BothSides(NamedTuple):
+    """One key: what each rank saved, what each loaded, and how that differs from the truth."""
+
     name: str
     saved: Mapping[int, Holding]
     loaded: Mapping[int, Holding]
@@ -44,26 +49,28 @@ def judge(trip: Trip) -> tuple[Outcome, list[TripKeyRow]]:
     faulted = {finding.key for finding in findings if finding.severity == "error"}
     finished = bool(trip.loaded) and all(rank.finished for rank in trip.loaded.values())
     # If the load never reached its tensors, the keys that it lacks mean nothing.
-    listed = finished or any(finding.code == "load-failed" for finding in findings)
-    unproven = {key for rank in trip.loaded.values() for key in rank.unproven}
-    keys, rows = _keys(trip), []
-    for key in keys:
-        status = _status(key, finished) if listed else "not-compared"
+    load_was_tried = finished or any(finding.code == "load-failed" for finding in findings)
+    unproven: set[str] = set()
+    for result in trip.loaded.values():
+        unproven |= result.unproven
+    rows = []
+    for key in _keys(trip):
+        status = _status(key, finished) if load_was_tried else "not-compared"
         if key.name in faulted and status in ("equal", "cast", "not-compared"):
             status = "faulty"
-        rows.append(_row(key, status, key.name not in unproven))
+        rows.append(_row(key, status, wrong_before_load=key.name not in unproven))
         findings += _key_findings(key, status)
     findings += _unmatched(rows, finished)
     return _outcome(trip, findings, rows), rows
 
 
 def _from_ranks(results: RankResults) -> Iterator[Finding]:
-    """Ranks often find the same thing. Tell it once, naming them if it was not all."""
-    finders: dict[Finding, list[int]] = {}
+    """The ranks' findings, each only once. It names the ranks if not all of them found it."""
+    ranks_by_finding: dict[Finding, list[int]] = {}
     for rank, result in results.items():
         for finding in result.findings:
-            finders.setdefault(finding, []).append(rank)
-    for finding, ranks in finders.items():
+            ranks_by_finding.setdefault(finding, []).append(rank)
+    for finding, ranks in ranks_by_finding.items():
         if len(ranks) < len(results):
             finding = replace(
                 finding, message=f"{finding.message} ({rank_list(ranks)})", rank=ranks[0]
@@ -95,23 +102,24 @@ def _status(key: _BothSides, finished: bool) -> str:
     return "cast" if any(part.rounded for part in key.differences.values()) else "equal"
 
 
-def _row(key: _BothSides, status: str, was_wrong: bool) -> TripKeyRow:
-    saved, loaded = (next(iter(side.values()), None) for side in (key.saved, key.loaded))
+def _row(key: _BothSides, status: str, wrong_before_load: bool) -> TripKeyRow:
+    saved = next(iter(key.saved.values()), None)
+    loaded = next(iter(key.loaded.values()), None)
     either = saved or loaded
     assert either
     total = KeyDifference.total(key.differences.values())
-    has_gap = bool(key.differences) and either.shape is not None
+    has_gap = bool(key.differences) and either.shape is not None and not total.untouched
     return TripKeyRow(
-        key.name,
-        status,
-        either.shape,
-        either.dtype,
-        saved and saved.form,
-        loaded and loaded.form,
-        total.wrong if key.differences else None,
-        total.max_abs if has_gap and not total.untouched else None,
-        key.wrong_ranks,
-        was_wrong and status in ("equal", "cast"),
+        key=key.name,
+        status=status,
+        shape=either.shape,
+        dtype=either.dtype,
+        saved_as=saved.form if saved else None,
+        loaded_as=loaded.form if loaded else None,
+        wrong=total.wrong if key.differences else None,
+        max_abs=total.max_abs if has_gap else None,
+        wrong_ranks=key.wrong_ranks,
+        proven=wrong_before_load and status in ("equal", "cast"),
     )
 
 
@@ -119,7 +127,8 @@ def _key_findings(key: _BothSides, status: str) -> Iterator[Finding]:
     if status not in ("differs", "shape-differs", "cast"):
         return
     rank = (key.wrong_ranks or tuple(key.loaded))[0]
-    saved, loaded = key.saved.get(rank) or key.saved[min(key.saved)], key.loaded[rank]
+    saved = key.saved.get(rank) or key.saved[min(key.saved)]
+    loaded = key.loaded[rank]
     name = quoted(key.name)
     if status == "differs":
         yield _differs(key, saved, loaded)
@@ -135,15 +144,18 @@ def _key_findings(key: _BothSides, status: str) -> Iterator[Finding]:
 
 
 def _differs(key: _BothSides, saved: Holding, loaded: Holding) -> Finding:
-    total, ranks = KeyDifference.total(key.differences.values()), key.wrong_ranks
+    total = KeyDifference.total(key.differences.values())
+    ranks = key.wrong_ranks
     start = f"{quoted(key.name)} is wrong on {rank_list(ranks)}"
     first = f", first at {list(total.first)}" if total.first else ""
     elements = counted(total.wrong, "element")
-    code, fix = "wrong-values", "Look at the saved values with `report.checkpoint.read(key)`."
+    code = "wrong-values"
+    fix = "Look at the saved values with `report.checkpoint.read(key)`."
     if saved.shape is None:
         message = f"{start}: saved {saved.form}, loaded {loaded.form}."
     elif total.untouched == total.wrong:
-        code, message = "not-restored", f"{start}: the load never wrote {elements}{first}."
+        code = "not-restored"
+        message = f"{start}: the load never wrote {elements}{first}."
         fix = "Check that the planner reads this key, and that the saved chunks cover this layout."
     else:
         message = f"{start}: {elements} off by up to {total.max_abs:.3g}{first}."
@@ -151,7 +163,10 @@ def _differs(key: _BothSides, saved: Holding, loaded: Holding) -> Finding:
 
 
 def _unmatched(rows: list[TripKeyRow], finished: bool) -> Iterator[Finding]:
-    """One finding for each top-level key, since lost optimizer state is thousands of keys."""
+    """Findings for the keys that only one side has.
+
+    There is one for each top-level key, since lost optimizer state is thousands of keys.
+    """
     groups: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         if row.status in ("not-loaded", "not-saved"):
@@ -173,13 +188,14 @@ def _unmatched(rows: list[TripKeyRow], finished: bool) -> Iterator[Finding]:
 
 def _outcome(trip: Trip, findings: list[Finding], rows: list[TripKeyRow]) -> Outcome:
     right = [row for row in rows if row.status in ("equal", "cast")]
-    compared = sum(row.wrong is not None for row in rows)
+    compared = [row for row in rows if row.wrong is not None]
     skipped = [row.key for row in rows if row.status == "not-compared"]
-    checked = Aspect("values", f"{counted(compared, 'key')}, {BIT_FOR_BIT}")
+    checked = Aspect("values", f"{counted(len(compared), 'key')}, {BIT_FOR_BIT}")
     not_checked = []
     if skipped:
         not_checked.append(Aspect("values", f"the values of {counted(len(skipped), 'key')}"))
-    if unproven := [row.key for row in right if not row.proven and 0 not in (row.shape or ())]:
+    unproven = [row.key for row in right if not row.proven and 0 not in (row.shape or ())]
+    if unproven:
         text = (
             f"that {counted(len(unproven), 'key')} came from the checkpoint, since the destination "
             f"already had the saved value ({some(unproven, 2)})"
@@ -190,10 +206,11 @@ def _outcome(trip: Trip, findings: list[Finding], rows: list[TripKeyRow]) -> Out
         findings.append(CODES.finding("nothing-saved", "The state dict is empty.", fix))
     facts = [("keys", f"{len(right):,} of {len(rows):,} came back right")]
     for phase, results in (("save", trip.saved), ("load", trip.loaded)):
-        devices = "/".join(sorted({result.device for result in results.values()}))
-        facts.append(
-            (phase, f"{counted(len(results), 'rank')} on {devices}" if results else "not run")
-        )
+        if results:
+            devices = "/".join(sorted({result.device for result in results.values()}))
+            facts.append((phase, f"{counted(len(results), 'rank')} on {devices}"))
+        else:
+            facts.append((phase, "not run"))
     return Outcome(
         f"round trip from {trip.save.label} to {trip.load.label}",
         tuple(dict.fromkeys(findings)),
