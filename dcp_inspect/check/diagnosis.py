@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
@@ -56,6 +56,28 @@ class Diagnosis:
     @property
     def not_checked(self) -> tuple[Aspect, ...]:
         return self.outcome.not_checked
+
+    def with_faults(self, faults: Iterable[Fault]) -> Diagnosis:
+        """With what later reads have met. It is this same diagnosis if all that was known.
+
+        The two share their examination, so go on with the new one.
+        """
+        exam = self._exam
+        if self.damaged is not exam.damaged:  # saved over, so the rows are those of other items
+            return self
+        reported = {(fault.code, fault.key) for fault in exam.faults}
+        count = len(exam.faults)
+        for fault in faults:
+            if len(fault.rows):
+                is_new = len(exam.sound(fault.rows)) > 0
+            else:
+                is_new = (fault.code, fault.key) not in reported
+            if is_new:
+                exam.add(fault)
+        if len(exam.faults) == count:
+            return self
+        outcome = replace(self.outcome, findings=_findings(exam), facts=_facts(exam))
+        return replace(self, outcome=outcome)
 
     def by_key(self) -> dict[str, list[Finding]]:
         """The outcome joins many faults of a kind into one finding. Here each key has its own."""
@@ -113,7 +135,7 @@ def _named(key: str, cause: Fault) -> str:
     return cause.what if cause.key == key else f"Cannot read {quoted(key)}: {cause.what}"
 
 
-def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
+def _facts(exam: Examination) -> tuple[tuple[str, str], ...]:
     index = exam.index
     size = sum(exam.listing[name].size for name in exam.file_rows if name in exam.listing)
     contents = (
@@ -125,14 +147,18 @@ def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
         whole = set(exam.whole_keys())
         if not whole.issuperset(index.tensors):
             facts.append(("Still whole", share_by_role(index, index.tensors, whole)))
+    return tuple(facts)
+
+
+def diagnosis(exam: Examination, opened: Index, kind: str) -> Diagnosis:
     outcome = Outcome(
         f"{kind} of {exam.reader.label}",
         _findings(exam),
         _aspects(exam.checked),
         _aspects(exam.not_checked),
-        tuple(facts),
+        _facts(exam),
     )
-    if same_rows(opened, index):
+    if same_rows(opened, exam.index):
         return Diagnosis(outcome, exam.damaged, exam.codes, exam)
     # The checkpoint was saved over, so no row of the index that the caller has can be trusted.
     rows = len(opened.file)

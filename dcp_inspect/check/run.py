@@ -87,6 +87,16 @@ def examine_to_seal(
     return diagnosis(exam, reader.index, "deep check"), seal
 
 
+def objects_are_opaque(reader: Reader) -> bool:
+    """Whether a planner stored the objects in a form of its own, which a read takes for damage."""
+    if reader.provenance != "written" or reader.index.dialect.items_share_storages:
+        return False
+    exam = Examination(reader)
+    exam.damaged[: reader.index.chunk_count] = True  # so that the tensors are passed over
+    check_items(exam, None)
+    return "unreadable-items" in exam.not_checked and not exam.has_errors
+
+
 def _from_one_save(exam: Examination, *others: str) -> AbstractContextManager[None]:
     """Raises at its end if the checkpoint's files, or these others, changed since the listing."""
     metadata = {name: exam.listing.get(name) for name in exam.index.metadata_files}

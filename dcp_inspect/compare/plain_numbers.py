@@ -29,12 +29,18 @@ _TRAINER_STATE = "trainer_state.json"
 
 
 def plain_numbers(
-    reader: Reader, side_files: Sequence[str], executor: Executor | None
+    reader: Reader,
+    side_files: Sequence[str],
+    executor: Executor | None,
+    objects: Sequence[str] | None = None,
 ) -> tuple[dict[str, float], list[CheckpointError]]:
-    """Those in small objects and in small side files such as common.pt, and what was unreadable."""
+    """Those in small objects and in small side files such as common.pt, and what was unreadable.
+
+    `objects` has the keys to look into, if not all are wanted.
+    """
     index = reader.index
     units = []
-    for key in index.objects:
+    for key in index.objects if objects is None else objects:
         if key not in index.conflicts and not _IRRELEVANT.search(key):
             unit = Unit([reader.object(key)], key)
             if unit.nbytes <= MOST_BYTES:

@@ -61,6 +61,7 @@ class Verdict(NamedTuple):
     item: Item | None = None
     first_bad: Position | None = None
     detail: str | None = None
+    error: CheckpointError | None = None  # why it has no tally
 
 
 class Surveyed(NamedTuple):
@@ -152,7 +153,7 @@ def _read(unit: Unit[Source, Any], reading: Reading) -> Any:
 def shard_verdict(item: Item | None, tally: Tally | CheckpointError) -> Verdict:
     if isinstance(tally, CheckpointError):
         status: Health = "damaged" if isinstance(tally, DamageError) else "unsupported"
-        return Verdict(status, None, item, detail=str(tally))
+        return Verdict(status, None, item, detail=str(tally), error=tally)
     if tally.nan or tally.inf:
         return Verdict("nan" if tally.nan else "inf", tally, item, tally.first_not_finite)
     if tally.mostly_denormal:

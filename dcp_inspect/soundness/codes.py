@@ -3,6 +3,8 @@
 from dcp_inspect.findings import Code, Codes
 
 NOT_FINITE = ("nan-values", "inf-values")
+DECIDED_BY_ONE_KEY = (*NOT_FINITE, "huge-values", "negative-moment")
+"""Their rules need no other key's values, so they hold while only some keys are measured."""
 
 CODES = Codes(
     {

@@ -80,7 +80,7 @@ def _not_finite(
         message += f", the first at {list(first.first_not_finite)}"
     if first.rank is not None:
         message += f", written by rank {first.rank}"
-    return Sighting(severity, f"{what.lower()}-values", key, message + ".", first)
+    return Sighting(severity, f"{what.lower()}-values", key, message + ".", first, hit)
 
 
 def _settings(state: State) -> Iterator[Sighting]:
@@ -117,7 +117,8 @@ def _huge(state: State) -> Iterator[Sighting]:
         if not may_be_a_mask:
             shard = max(tensor.by_box.values(), key=lambda one: one.max_abs)
             message = f"{place(key, tensor, shard)} holds a value of size {shard.max_abs:.3g}."
-            yield Sighting("error", "huge-values", key, message, shard)
+            huge = [one for one in tensor.by_box.values() if one.max_abs >= _HUGE[state.kinds[key]]]
+            yield Sighting("error", "huge-values", key, message, shard, huge)
 
 
 def _negative_moments(state: State) -> Iterator[Sighting]:
@@ -128,7 +129,8 @@ def _negative_moments(state: State) -> Iterator[Sighting]:
                 f"{place(key, tensor, shard)} is a second moment, but holds {shard.min:.3g}. "
                 "The next step would take its root, and get NaN."
             )
-            yield Sighting("error", "negative-moment", key, message, shard)
+            negative = [one for one in tensor.shards if one.min < 0]
+            yield Sighting("error", "negative-moment", key, message, shard, negative)
 
 
 def _first_moment_alone(state: State) -> Iterator[Sighting]:

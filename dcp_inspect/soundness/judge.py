@@ -49,22 +49,22 @@ class Verdict(NamedTuple):
 
 def judge_checkpoint(measures: Measures) -> list[Finding]:
     """What one checkpoint shows, with one finding for each code."""
-    return summarised(_alone(measures))
+    return summarised(sightings_in(measures))
 
 
 def judge_each_key(measures: Measures) -> dict[str, list[Finding]]:
     """The same, but with findings for each key that has any."""
     found: dict[str, list[Finding]] = {}
-    for sighting in _alone(measures):
+    for sighting in sightings_in(measures):
         if sighting.key is not None:
             found.setdefault(sighting.key, []).append(sighting.finding())
     return found
 
 
-def _alone(measures: Measures) -> Iterator[Sighting]:
+def sightings_in(measures: Measures) -> list[Sighting]:
+    """The same as the rules give it, with the shards to blame."""
     state, past = State(StepMeasures("", None, {"": measures}), ""), Past([])
-    yield from impossible_values(state, past)
-    yield from disagreeing_counters(state, past)
+    return [*impossible_values(state, past), *disagreeing_counters(state, past)]
 
 
 def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dcp_inspect import mention
@@ -47,6 +47,11 @@ class Sighting(NamedTuple):
     key: str | None
     message: str
     shard: ShardMeasures | None = None
+    alike: Sequence[ShardMeasures] = ()  # all shards of the key with this fault, if several can be
+
+    @property
+    def blamed(self) -> Sequence[ShardMeasures]:
+        return self.alike or ([self.shard] if self.shard else [])
 
     def finding(self) -> Finding:
         fix = _fix(self.code, self.severity)
