@@ -38,6 +38,8 @@ if _TYPE_CHECKING:
     from dcp_inspect.runs.history import History
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.training.recording import RecordingPlanner
+    from dcp_inspect.training.resuming.result import Resumed
+    from dcp_inspect.training.resuming.resume import resume
     from dcp_inspect.training.writer import SealingWriter
     from dcp_inspect.values.reader import StoredTensor
     from dcp_inspect.viewer.explorer import Viewer
@@ -65,6 +67,7 @@ __all__ = [
     "RenamingPlanner",
     "Report",
     "ResumeReport",
+    "Resumed",
     "RoundTripReport",
     "Scan",
     "SealingWriter",
@@ -82,6 +85,7 @@ __all__ = [
     "open",
     "playground",
     "recover",
+    "resume",
     "roundtrip",
     "roundtrip_matrix",
     "sample",
@@ -112,6 +116,8 @@ _HOMES = {
     "preflight.report": ("PreflightReport",),
     "runs.history": ("History",),
     "runs.scan": ("Scan",),
+    "training.resuming.result": ("Resumed",),
+    "training.resuming.resume": ("resume",),
     "training.writer": ("SealingWriter",),
     "values.reader": ("StoredTensor",),
     "viewer.explorer": ("Viewer",),

@@ -30,6 +30,7 @@ from torch.distributed.checkpoint._sharded_tensor_utils import (
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as local_chunks
 from torch.distributed.checkpoint.planner_helpers import _create_write_items as write_items
+from torch.distributed.checkpoint.state_dict import _init_optim_state as create_optimizer_state
 from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -47,6 +48,7 @@ __all__ = [
     "StridedShard",
     "TorchDispatchMode",
     "collective_group",
+    "create_optimizer_state",
     "dcp_errors_noted",
     "default_store",
     "flatten_sharded_tensors",

@@ -19,12 +19,15 @@ from dcp_inspect.holdings.statefuls import is_stateful, wrapped_by
 
 
 @contextmanager
-def optimizers_untouched(state: Mapping[Any, Any]) -> Iterator[None]:
-    """Inside, call the Statefuls of `state`. Optimizers that were fresh are fresh again after."""
+def optimizers_untouched(state: Mapping[Any, Any]) -> Iterator[ExitStack]:
+    """Inside, call the Statefuls of `state`. Optimizers that were fresh are fresh again after.
+
+    It gives the steps that make them so, for a caller that wants to put those off with `pop_all`.
+    """
     with ExitStack() as undo:
         for stateful in filter(is_stateful, state.values()):
             for part in wrapped_by(stateful):
-                if isinstance(part, Optimizer) and _is_fresh(part):
+                if isinstance(part, Optimizer) and is_fresh(part):
                     undo.callback(_restorer(part))
 
         def note_first_step(optimizer: Optimizer, *_: object) -> None:
@@ -32,11 +35,11 @@ def optimizers_untouched(state: Mapping[Any, Any]) -> Iterator[None]:
                 undo.callback(optimizer.state.clear)
 
         # This is for those that a Stateful reaches in another way, such as through a closure.
-        undo.enter_context(register_optimizer_step_pre_hook(note_first_step))
-        yield
+        with register_optimizer_step_pre_hook(note_first_step):
+            yield undo
 
 
-def _is_fresh(optimizer: Optimizer) -> bool:
+def is_fresh(optimizer: Optimizer) -> bool:
     # A container of optimizers may never have run Optimizer.__init__.
     return "param_groups" in vars(optimizer) and vars(optimizer).get("state") == {}
 

@@ -1,0 +1,1 @@
+"""`di.resume`. Start reading in `resume.py`, which has the order of things."""
