@@ -60,18 +60,18 @@ def misplaced(
     return wrong
 
 
-def padding_cure(shape: Sequence[int], mesh_shape: Sequence[int], placements: object) -> str | None:
-    """A sentence with the next size at which no rank is misplaced, if there is one."""
+def fsdp_cure(shape: Sequence[int], mesh_shape: Sequence[int], placements: object) -> str | None:
+    """What to do if FSDP2 would misplace some rank's shard. None if it would not."""
     parsed = parse_placements(placements)
     if fsdp_boxes(shape, mesh_shape, parsed) is None:
         return None
-    strided = next(placement for placement in parsed if placement.split_factor > 1)
-    dim, factor = strided.dim or 0, strided.split_factor
-    padded = list(shape)
-    padded[dim] = -(-shape[dim] // factor) * factor
-    if padded[dim] == shape[dim] or misplaced(padded, mesh_shape, parsed, by_fsdp=True).any():
+    if not misplaced(shape, mesh_shape, parsed, by_fsdp=True).any():
         return None
+    strided = next(placement for placement in parsed if placement.split_factor > 1)
+    dim, parts = strided.dim or 0, strided.split_factor
+    padded = -(-shape[dim] // parts) * parts
     return (
-        f"Pad dimension {dim} from {shape[dim]:,} to {padded[dim]:,}, a multiple of the {factor} "
-        "parts that it is cut into before FSDP2 cuts it"
+        f"Pad dimension {dim} from {shape[dim]:,} to {padded:,}, a multiple of {parts}, in the "
+        "model and in any checkpoint that it loads. Or leave this weight out of the "
+        f"tensor-parallel plan, or use a tensor-parallel size that divides {shape[dim]:,}."
     )

@@ -8,9 +8,10 @@ keys that lie alike share one `Spread`.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -113,11 +114,21 @@ class JobHoldings:
         return int(self.mesh.ranks.max()) + 1
 
 
+class BuiltRank(Protocol):
+    """A simulated rank after its `build`, in that rank's own process."""
+
+    state: Mapping[Any, Any]
+    made_from: Sequence[Any]  # the modules and optimizers that its state dict may come from
+
+    def without_memory(self) -> AbstractContextManager[Any]:
+        """Its Statefuls may be called only inside this."""
+
+
 class SimulatedRanks:
     """What the layers below `live` know of a `SimulatedJob`."""
 
     _holdings: JobHoldings
 
-    def _on_ranks(self, ranks: Sequence[int], look: Callable[[Any], _T]) -> dict[int, _T]:
-        """Build these ranks again, and give what `look` makes of each `SimulatedRank`."""
+    def _on_ranks(self, ranks: Sequence[int], look: Callable[[BuiltRank], _T]) -> dict[int, _T]:
+        """Build these ranks again, and give what `look` makes of each."""
         raise NotImplementedError

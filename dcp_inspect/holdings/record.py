@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.recorded import RecordedLayout
 from dcp_inspect.geometry.boxes import Box
+from dcp_inspect.geometry.strided import fsdp_cure
 from dcp_inspect.wording import shape_text
 
 Kind = Literal["object", "plain", "dtensor", "chunked"]
@@ -82,6 +83,14 @@ class Holding(NamedTuple):
     def type_text(self) -> str:
         """Such as "float32 8×4". Ranks must agree on it."""
         return "an object" if self.shape is None else f"{self.dtype} {shape_text(self.shape)}"
+
+    @property
+    def fsdp_cure(self) -> str | None:
+        """What to do, if this is a weight that FSDP2 and tensor parallelism cut in a way that its
+        placements do not describe."""
+        if self.layout is None or self.shape is None or self.defect("partial-placement"):
+            return None
+        return fsdp_cure(self.shape, self.layout.ranks.shape, self.layout.placements)
 
     @property
     def nbytes(self) -> int:

@@ -92,7 +92,8 @@ class Load:
 
     @cached_property
     def unread(self) -> list[str]:
-        return [key for key in self.source if key not in self.wanted]
+        read_by_others = self.target.job_keys or ()
+        return [key for key in self.source if key not in self.wanted and key not in read_by_others]
 
     @property
     def partial_planner(self) -> str:

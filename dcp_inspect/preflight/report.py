@@ -7,7 +7,8 @@ veto what they passed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
@@ -18,9 +19,12 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Aspect, Finding, Outcome
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.hints import DataFrame
+from dcp_inspect.holdings.job import BuiltRank, SimulatedRanks
 from dcp_inspect.keys.optimizer_keys import group_prefix, recorded_names
 from dcp_inspect.keys.selecting import Rename, renamed
-from dcp_inspect.preflight.key_rows import COLUMNS, KeyRow, key_rows, totals
+from dcp_inspect.preflight.job.delegates import Delegation, delegate
+from dcp_inspect.preflight.job.merging import merge
+from dcp_inspect.preflight.key_rows import COLUMNS, key_rows, totals
 from dcp_inspect.preflight.load import Load, optimizer_label
 from dcp_inspect.preflight.matched import MatchedKeys, review_matched
 from dcp_inspect.preflight.planner import RenamingPlanner
@@ -30,10 +34,12 @@ from dcp_inspect.preflight.repair.search import Repair, find_repair
 from dcp_inspect.preflight.stored import torch_reader
 from dcp_inspect.preflight.stored.objects import read_objects
 from dcp_inspect.preflight.target.describe import LiveTarget, describe_target
+from dcp_inspect.preflight.target.record import Target
 from dcp_inspect.preflight.unmatched.review import review_unmatched
+from dcp_inspect.preflight.verdict import LoadVerdict
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.values.storage_reader import VerifyingReader
-from dcp_inspect.wording import some
+from dcp_inspect.wording import rank_list, some
 
 _CHECKED = (
     Aspect("keys", "keys, shapes and dtypes"),
@@ -48,12 +54,22 @@ _CHECKED = (
 class PreflightReport(Report):
     """What `dcp.load` would do with a target: a `Report`, with `.keys`, `.rename` and `.edit`."""
 
-    def __init__(
-        self, outcome: Outcome, rows: list[KeyRow], rename: KeyRename, repair: Repair
-    ) -> None:
-        super().__init__(outcome)
-        self._rows, self._rename = rows, rename
-        self._edit, self._assumptions = repair.lines(), repair.assumptions
+    def __init__(self, title: str, verdict: LoadVerdict, ranks: int | None = None) -> None:
+        """`ranks` is the size of a simulated job."""
+        facts = totals(verdict.rows)
+        if ranks is not None and verdict.failing_ranks:
+            count = f"{len(verdict.failing_ranks):,} of {ranks:,}"
+            facts = (("fails on", f"{rank_list(verdict.failing_ranks)} ({count})"), *facts)
+        findings, not_checked = tuple(verdict.findings), tuple(verdict.not_checked)
+        super().__init__(Outcome(title, findings, _CHECKED, not_checked, facts))
+        self._rows, self._rename = verdict.rows, KeyRename(verdict.rename)
+        self._edit, self._assumptions = verdict.edit, verdict.assumptions
+        self._failing_ranks = verdict.failing_ranks
+
+    @property
+    def failing_ranks(self) -> tuple[int, ...]:
+        """The ranks that have an error: of a simulated job, or else just this one or none."""
+        return self._failing_ranks
 
     @property
     def keys(self) -> DataFrame:
@@ -75,7 +91,12 @@ class PreflightReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         keys = [row._asdict() for row in self._rows]
-        return {**super().to_dict(), "keys": keys, "rename": dict(self._rename), "edit": self._edit}
+        return super().to_dict() | {
+            "keys": keys,
+            "rename": dict(self._rename),
+            "edit": self._edit,
+            "failing_ranks": list(self._failing_ranks),
+        }
 
     def _page(self) -> Page:
         parts: list[Table | Note] = []
@@ -91,6 +112,16 @@ class PreflightReport(Report):
         return abridged_page(self._outcome, parts, is_told_by_rename)
 
 
+class _Options(NamedTuple):
+    """The load that is predicted, apart from its target."""
+
+    reader: Reader
+    planner: DefaultLoadPlanner
+    rename: Rename
+    own_reader: VerifyingReader | None
+    chose_own_reader: bool
+
+
 @collector_paused()
 def preflight(
     reader: Reader,
@@ -102,7 +133,40 @@ def preflight(
 ) -> PreflightReport:
     planner, rename = _planner_and_rename(planner, rename)
     own_reader = _own_storage_reader(reader, storage_reader)
-    target, live = describe_target(state_dict, planner, made_from)
+    options = _Options(reader, planner, rename, own_reader, bool(storage_reader))
+    title = f"loading {reader.store.quoted()}"
+    if not isinstance(state_dict, SimulatedRanks):
+        target, live = describe_target(state_dict, planner, made_from)
+        return PreflightReport(title, _judge(options, target, live))
+    if made_from:
+        raise UsageError(
+            "A simulated job sees its own modules and optimizers. Leave `made_from` out."
+        )
+    mesh = state_dict._holdings.mesh
+    return PreflightReport(f"{title} on {mesh}", _judge_job(options, state_dict), mesh.size)
+
+
+def _judge_job(options: _Options, job: SimulatedRanks) -> LoadVerdict:
+    index, own_reader = options.reader.index, options.own_reader
+    if own_reader:
+        differs_by_rank = own_reader.own_copies
+    else:
+        differs_by_rank = index.dialect.rank_metadata(0) is not None
+    stands_for, delegation = delegate(job._holdings, each_rank=differs_by_rank)
+    verdicts = job._on_ranks(list(stands_for), partial(_judge_rank, options, delegation))
+    return merge(job._holdings, index, verdicts, stands_for)
+
+
+@collector_paused()
+def _judge_rank(options: _Options, delegation: Delegation, rank: BuiltRank) -> LoadVerdict:
+    """This runs on a simulated rank."""
+    with rank.without_memory():
+        target, live = describe_target(rank.state, options.planner, list(rank.made_from))
+    return _judge(options, delegation.widened(target), live)
+
+
+def _judge(options: _Options, target: Target, live: LiveTarget) -> LoadVerdict:
+    reader, planner, rename, own_reader, chose_own_reader = options
     visible = reader if own_reader else torch_reader.reader_for_rank(reader, target.rank)
     given_names = renamed(visible.index.keys, rename, {*reader.index.keys, *visible.index.keys})
     source = {new: old for old, new in given_names.items()}
@@ -114,18 +178,22 @@ def preflight(
     matched = review_matched(load, repair)
     not_rehearsed = _rehearse(repair, live, matched)
     findings = list(target.findings)
-    if not storage_reader:
+    if not chose_own_reader:
         findings += torch_reader.review_dialect(load)
     findings += repair.findings()
     findings += review_unmatched(load, repair, found_rename.rules)
     findings += matched.findings
 
-    rows = key_rows(load, matched, repair)
-    not_checked = (*_not_checked(load, type(planner)), *not_rehearsed)
-    title = f"loading {reader.store.quoted()}"
-    outcome = Outcome(title, tuple(findings), _CHECKED, not_checked, totals(rows))
-    whole_rename = _combined(given_names, found_rename) if rename else found_rename
-    return PreflightReport(outcome, rows, whole_rename, repair)
+    fails = any(finding.severity == "error" for finding in findings)
+    return LoadVerdict(
+        findings,
+        [*_not_checked(load, type(planner)), *not_rehearsed],
+        key_rows(load, matched, repair),
+        dict(_combined(given_names, found_rename) if rename else found_rename),
+        repair.lines(),
+        list(repair.assumptions),
+        (target.rank,) if fails else (),
+    )
 
 
 def _planner_and_rename(
@@ -192,7 +260,20 @@ def _not_checked(load: Load, planner: type) -> Iterator[Aspect]:
             label = optimizer_label(prefix)
             text = f"that {label} has its parameters in the saved order: no names are saved"
             yield Aspect("order", text)
-    if (load.target.world_size or 1) > 1:
-        yield Aspect("other-ranks", "other ranks' targets: call preflight on each")
+    yield from _ranks_not_judged(load)
     if not load.target.stock_planner:
         yield Aspect("planner", f"what {planner.__name__} overrides")
+
+
+def _ranks_not_judged(load: Load) -> Iterator[Aspect]:
+    target = load.target
+    if target.job_keys is not None:
+        devices = {device for contents in load.contents.values() for device in contents.devices}
+        if devices - {"cpu"}:
+            text = f"that the job has {some(sorted(devices))}, where stored objects put tensors"
+            yield Aspect("devices", text)
+    elif (target.world_size or 1) > 1:
+        yield Aspect("other-ranks", "other ranks' targets: call preflight on each")
+    elif any(entry.kind == "plain" for entry in target.entries.values()):
+        text = "any mesh, since the target is not sharded (preflight(di.simulate(...)) judges one)"
+        yield Aspect("mesh", text)

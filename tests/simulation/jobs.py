@@ -1,14 +1,8 @@
-"""Seeded random jobs, and what a real save and load of one do.
-
-`python -m tests.simulation.jobs 40` compares that many with real ranks. The tests take a few.
-"""
+"""Seeded random jobs, and what a real save and load of one do."""
 
 import random
-import sys
-import tempfile
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,7 +15,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dcp_inspect as di
-from dcp_inspect.live.simulation import choosing
 
 SHARD_COLUMNS = ["key", "rank", "offsets", "sizes", "file", "file_offset", "file_length"]
 MESHES = [
@@ -37,11 +30,18 @@ MESHES = [
     {"dp": 3, "tp": 2},
     {"dp": 5},
 ]
+LARGE_MESHES = [
+    {"dp": 40},
+    {"dp": 20, "tp": 2},
+    {"replicate": 5, "dp": 4, "tp": 2},
+    {"pp": 2, "dp": 12, "tp": 2},
+    {"pp": 3, "dp": 12},
+]
 
 
 @dataclass
 class Job:
-    """A callable `build`. Under tensor parallelism, `rows` that it does not divide break torch."""
+    """A callable `build`. `rows` is a multiple of the tensor-parallel size, or torch fails."""
 
     mesh: dict
     stages: tuple = (1,)  # the number of layers in each
@@ -53,14 +53,14 @@ class Job:
     dtype: torch.dtype = torch.float32
 
     @staticmethod
-    def random(seed, meshes=MESHES, even=True):
+    def random(seed, meshes=MESHES):
         rng = random.Random(seed)
         mesh = rng.choice(meshes)
         tp, in_stage = mesh.get("tp", 1), prod(mesh.values()) // mesh.get("pp", 1)
         return Job(
             mesh,
             stages=tuple(rng.randint(1, 3) for _ in range(mesh.get("pp", 1))),
-            rows=tp * rng.randint(1, 9) if even else rng.randint(tp, 9 * tp),
+            rows=tp * rng.randint(1, 9),
             columns=rng.randint(1, 11),
             experts=rng.choice([0, *(n for n in (2, 4) if in_stage % n == 0)]),
             optimizer=rng.random() < 0.7,
@@ -107,11 +107,15 @@ class Job:
         return nn.Parameter(distribute_tensor(weights, own, [along_edp, Shard(0)]))
 
 
+def device_mesh(sizes):
+    ranks = torch.arange(dist.get_world_size()).view(*sizes.values())
+    return DeviceMesh("cpu", ranks, mesh_dim_names=tuple(sizes))
+
+
 def save_each(jobs, folder):
     """On real ranks. All the jobs have the same number of them."""
     for number, job in enumerate(jobs):
-        ranks = torch.arange(dist.get_world_size()).view(*job.mesh.values())
-        state = job(DeviceMesh("cpu", ranks, mesh_dim_names=tuple(job.mesh)))
+        state = job(device_mesh(job.mesh))
         dcp.save(state, checkpoint_id=folder / str(number), planner=di.RecordingPlanner())
 
 
@@ -127,29 +131,30 @@ def differences(simulated, saved):
     return [name for name, frame in frames.items() if frame(simulated) != frame(saved)]
 
 
-def derive_even_small_jobs(setattr=setattr):
-    """So that a job that real ranks can check is derived from as few ranks as possible."""
-    setattr(choosing, "_ALL_RUN_UP_TO", 0)
-    setattr(choosing, "_RUNS_PER_GROUP", 1)
-    setattr(choosing, "_RUNS_PER_GROUP_WITH_NUMBERED_KEYS", 3)
-    setattr(choosing._Chooser, "_first_ranks", lambda self: [0, 2, 3])
+def counting_layer(rows, columns, mesh=None):
+    """One weight whose elements all differ. On a mesh, it is under FSDP2 and TP."""
+    layer = nn.Linear(columns, rows, bias=False)
+    layer.weight.data = torch.arange(1.0, rows * columns + 1).view(rows, columns)
+    if mesh is not None:
+        parallelize_module(layer, mesh["tp"], ColwiseParallel())
+        fully_shard(layer, mesh=mesh["dp"])
+    return {"model": layer.state_dict()}
 
 
-def compare_many(count):
-    derive_even_small_jobs()
-    jobs = [Job.random(seed) for seed in range(count)]
-    for size in sorted({prod(job.mesh.values()) for job in jobs}):
-        alike = [job for job in jobs if prod(job.mesh.values()) == size]
-        with tempfile.TemporaryDirectory() as folder:
-            di.launch(save_each, size, args=(alike, Path(folder)), device="cpu")
-            for number, job in enumerate(alike):
-                simulated = di.simulate(job, job.mesh)
-                found = differences(simulated.checkpoint, di.open(Path(folder, str(number))))
-                run = int(simulated.ranks.was_run.sum())
-                print(found or "same", f"ok={simulated.ok} run {run} of {size}", job, flush=True)
+def loads_wrongly(sizes, rows, folder):
+    """On real ranks: whether torch raises here for `counting_layer`, or leaves other values."""
+    state = counting_layer(rows, 2, device_mesh(sizes))
+    local = state["model"]["weight"].to_local()
+    truth = local.clone()
+    local.zero_()
+    try:
+        dcp.load(state, checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        if dist.get_rank() in error.failures:
+            return True
+    return not torch.equal(local, truth)
 
 
-if __name__ == "__main__":
-    from tests.simulation import jobs  # so that the ranks can import `Job`
-
-    jobs.compare_many(int(sys.argv[1]))
+def saved_layer(rows, folder):
+    dcp.save(counting_layer(rows, 2), checkpoint_id=folder / str(rows), no_dist=True)
+    return folder / str(rows)

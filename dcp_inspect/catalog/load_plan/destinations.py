@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass
 
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import Index
@@ -19,7 +17,7 @@ from dcp_inspect.geometry.placements import (
     named_placements,
     shard_boxes,
 )
-from dcp_inspect.geometry.strided import misplaced, padding_cure
+from dcp_inspect.geometry.strided import fsdp_cure, misplaced
 from dcp_inspect.holdings.job import JobHoldings, Spread
 from dcp_inspect.keys.selecting import Keys, select
 from dcp_inspect.wording import counted, some
@@ -46,7 +44,7 @@ class Destinations:
     # What a simulated job asks for, and the checkpoint cannot give:
     missing: Sequence[str] = ()
     other_shape: Sequence[str] = ()
-    derived_ranks: int = field(default=0, kw_only=True)
+    derived_ranks: int = 0
 
 
 def from_placements(
@@ -82,7 +80,7 @@ def _placed(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> Desti
         ", ".join(format_placements(placements)),
         str(mesh),
         wrong,
-        padding_cure(shape, mesh.shape, placements) if len(wrong) else None,
+        fsdp_cure(shape, mesh.shape, placements),
     )
 
 
@@ -99,18 +97,18 @@ def from_job(index: Index, job: JobHoldings, keys: Keys) -> Destinations:
             other_shape.append(key)
         elif saved is not None:
             if spread not in known:
-                known[spread] = _held(spread, saved.shape, job.mesh)
+                known[spread] = _held(spread, job.mesh)
             by_key[key] = known[spread]
     derived = job.mesh.size - len(job.ranks_run)
     return Destinations(job.mesh, by_key, missing, other_shape, derived_ranks=derived)
 
 
-def _held(spread: Spread, shape: tuple[int, ...], job_mesh: Mesh) -> Destination:
+def _held(spread: Spread, job_mesh: Mesh) -> Destination:
     ranks, boxes = spread.held
     wrong = spread.misplaced_ranks
     if not spread.layouts:
         return Destination(boxes, ranks, spread.example.form, str(job_mesh), wrong, None)
     layout = spread.layouts[0]
-    cure = padding_cure(shape, layout.ranks.shape, layout.placements) if len(wrong) else None
-    mesh = Mesh(np.asarray(layout.ranks), layout.dim_names)
+    cure = spread.example.fsdp_cure
+    mesh = Mesh(layout.ranks, layout.dim_names)
     return Destination(boxes, ranks, ", ".join(layout.placements), str(mesh), wrong, cure)

@@ -37,11 +37,11 @@ def _of_misplaced_shards(plan: Plan) -> list[str]:
     for destination, keys in keys_of.items():
         cure = destination.cure or (
             "A StridedShard needs later Shards of the same dimension, whose mesh sizes multiply to "
-            "its split factor, and a local tensor needs the size that its placements give it"
+            "its split factor, and a local tensor needs the size that its placements give it."
         )
         found.append(
             f"On {rank_list(destination.misplaced_ranks)}, the shard of {some(keys, 3)} is not the "
-            f"box that torch takes it for, so torch raises or silently loads wrong data. {cure}."
+            f"box that torch takes it for, so torch raises or silently loads wrong data. {cure}"
         )
     return found
 

@@ -17,11 +17,13 @@ from dcp_inspect.formats.index_builder import IndexBuilder
 from dcp_inspect.formats.names import METADATA
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.selection import Selection
-from dcp_inspect.holdings.job import JobHoldings, Spread
+from dcp_inspect.holdings.job import Spread
 from dcp_inspect.live.simulation.assembly import Simulation
 from dcp_inspect.live.simulation.metadata_size import metadata_size
 from dcp_inspect.live.simulation.saving import WrittenKey, object_facts
 from dcp_inspect.storage.memory import MemoryStore
+from dcp_inspect.storage.store import Range
+from dcp_inspect.values.lazy.unreadable import UnreadableSource
 from dcp_inspect.values.objects import StoredObject
 from dcp_inspect.values.reader import Origin, Provenance, Reader
 from dcp_inspect.values.reading import StoredItem
@@ -31,11 +33,23 @@ from dcp_inspect.wording import quoted
 SIMULATED = Dialect("DCP, simulated", torch_reader="FileSystemReader")
 
 
+def _no_values(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{quoted(name)} has no values, because this checkpoint is only simulated. It has layouts "
+        "and sizes. For values, save on real ranks, as roundtrip does."
+    )
+
+
+class _UnwrittenFiles(MemoryStore):
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> Sequence[bytes]:
+        raise _no_values(name)
+
+
 @dataclass(frozen=True, eq=False)
 class SimulatedReader(Reader):
     """Users get no value from it. The summary and preflight can read its small plain objects."""
 
-    job: JobHoldings
+    known_ties: Sequence[Sequence[str]]
     known_objects: Reader  # with a file for each such object, named as its key
 
     @property
@@ -45,8 +59,11 @@ class SimulatedReader(Reader):
     def origins(self) -> Mapping[str, Sequence[Origin]]:
         return {}
 
+    def require_values(self) -> None:
+        raise _no_values(self.label)
+
     def ties(self) -> Sequence[Sequence[str]]:
-        return self.job.ties
+        return self.known_ties
 
     def source(
         self, key: str, selection: Selection | None = None, rank: int | None = None
@@ -54,12 +71,20 @@ class SimulatedReader(Reader):
         self._refuse(key)
 
     def shards(self, key: str) -> Sequence[Source]:
-        self._refuse(key)
+        tensor = self.index.tensor(key)
+        return [
+            UnreadableSource(sizes, tensor.dtype, _no_values(key)) for _, sizes in tensor.chunks
+        ]
 
     def object(self, key: str, rank: int | None = None) -> StoredObject:
         if key not in self.known_objects.index.listing:
             self._refuse(key)
         return self.known_objects.file_object(key)
+
+    def located(self, item: Item) -> StoredItem:
+        if item.key not in self.known_objects.index.listing:
+            return super().located(item)
+        return self.known_objects.located(Item.of_file(item.key, item.file_length))
 
     def read(self, keys: Sequence[str], rank: int | None = None) -> dict[str, Any]:
         for key in keys:
@@ -69,15 +94,9 @@ class SimulatedReader(Reader):
     def stored_bytes(self, key: str, rank: int | None = None) -> bytes:
         self._refuse(key)
 
-    def located(self, item: Item) -> StoredItem:
-        self._refuse(item.key)
-
     def _refuse(self, key: str) -> NoReturn:
         self.index.require(key)
-        raise UnsupportedError(
-            f"{quoted(key)} has no values, because this checkpoint is only simulated. It has "
-            "layouts and sizes. For values, save on real ranks, as roundtrip does."
-        )
+        raise _no_values(key)
 
 
 def simulated_checkpoint(
@@ -97,7 +116,7 @@ def simulated_checkpoint(
 
     sizes = dict(zip(files, file_sizes.tolist(), strict=True))
     sizes[METADATA] = metadata_size(written, job.paths, int(file_sizes.mean()))
-    store = MemoryStore({}, label, sizes)
+    store = _UnwrittenFiles({}, label, sizes)
     layouts = {key: one.spread.layouts for key, one in written.items()}
     index = builder.build(
         store.list().files,
@@ -108,7 +127,7 @@ def simulated_checkpoint(
         attributes={"job_mesh": job.mesh},
         remarks=tuple(remarks),
     )
-    reader = SimulatedReader(store, index, job, _known_objects(simulation, written, index))
+    reader = SimulatedReader(store, index, job.ties, _known_objects(simulation, written, index))
     return Checkpoint(store, index, reader=reader)
 
 

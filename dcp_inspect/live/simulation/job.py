@@ -18,14 +18,13 @@ from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.mesh import Mesh, MeshSpec
 from dcp_inspect.hints import DataFrame, Figure
-from dcp_inspect.holdings.job import SimulatedRanks
+from dcp_inspect.holdings.job import BuiltRank, SimulatedRanks
 from dcp_inspect.live.launcher.protocol import DEFAULT_TIMEOUT
 from dcp_inspect.live.records import Build
 from dcp_inspect.live.simulation.assembly import Simulation, assemble
 from dcp_inspect.live.simulation.checkpoint import simulated_checkpoint
 from dcp_inspect.live.simulation.choosing import run_and_derive
 from dcp_inspect.live.simulation.findings import job_findings
-from dcp_inspect.live.simulation.rank import SimulatedRank
 from dcp_inspect.live.simulation.running import RankRunner
 from dcp_inspect.live.simulation.saving import plan_save
 from dcp_inspect.live.simulation.totals import RankTotals
@@ -155,7 +154,7 @@ class SimulatedJob(Report, SimulatedRanks):
             "ranks_run": self._holdings.ranks_run.tolist(),
         }
 
-    def _on_ranks(self, ranks: Sequence[int], look: Callable[[SimulatedRank], _T]) -> dict[int, _T]:
+    def _on_ranks(self, ranks: Sequence[int], look: Callable[[BuiltRank], _T]) -> dict[int, _T]:
         return dict(zip(ranks, self._runner.results(ranks, look), strict=True))
 
     def _page(self) -> Page:

@@ -6,8 +6,9 @@ import io
 import os
 import reprlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +56,7 @@ class SimulatedRank:
         self.tracer.install()
         hollow.guard_direct_access()
         devices.accept_gpu_calls()
+        self.made_from: Sequence[Any] = _watch_sources()
         build, _, _ = pickling.read_call(io.BytesIO(pickled_build))
         device_mesh = DeviceMesh("cpu", mesh.ranks.tolist(), mesh_dim_names=mesh.names)
         with self.without_memory():
@@ -66,6 +68,27 @@ class SimulatedRank:
         self._hollow.collectives = []
         with devices.GpusAsCpu(), self._hollow:
             yield self._hollow.collectives
+
+
+def _watch_sources() -> list[Any]:
+    """A list that gets, from now on, each optimizer and outermost module that gives its state."""
+    sources: list[Any] = []
+
+    def watch(cls: Any) -> None:
+        real = cls.state_dict
+
+        @wraps(real)
+        def state_dict(source: Any, *args: Any, **kwargs: Any) -> Any:
+            is_outermost = not args and kwargs.get("destination") is None
+            if is_outermost and not any(source is known for known in sources):
+                sources.append(source)
+            return real(source, *args, **kwargs)
+
+        cls.state_dict = state_dict
+
+    watch(torch.nn.Module)
+    watch(torch.optim.Optimizer)
+    return sources
 
 
 @without_routine_notices()

@@ -122,6 +122,8 @@ def defects(key: str, held: Mapping[int, Holding]) -> Iterator[Finding]:
     for code, by_rank in details.items():
         consequence, fix = _DEFECTS[code]
         first = min(by_rank)
+        if code in ("local-shape", "strided-shard"):
+            fix = held[first].fsdp_cure or fix
         message = f"{quoted(key)} {by_rank[first]} on {rank_list(by_rank)}. {consequence}"
         yield CODES.finding(code, message, fix, key, rank=first)
 

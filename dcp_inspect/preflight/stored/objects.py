@@ -145,7 +145,7 @@ def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:
             )
             fix = "Install or define that. Or leave the key out, and look at it with read(key)."
             yield CODES.finding("module-missing", message, fix, key)
-        elif as_stored and devices:
+        elif as_stored and devices and load.target.job_keys is None:  # a simulated rank has no GPU
             message = (
                 f"{quoted(key)} is an object with tensors on {some(devices)}. torch puts them back "
                 "there, and this machine has no such device, so the load raises."

@@ -106,6 +106,7 @@ def by_key(
         defect = entry.defect(*_TENSOR_DEFECTS) if entry.defects else None
         if defect:
             consequence, fix = _TENSOR_DEFECTS[defect.code]
+            fix = entry.fsdp_cure or fix
             found[key] = invalid(f"{quoted(key)} {defect.detail}{consequence}.", fix, key)
         elif entry.kind != "object":
             continue

@@ -51,6 +51,7 @@ class Target:
     not_seen: tuple[Aspect, ...] = ()
     rank: int = 0
     world_size: int | None = None  # None outside a process group
+    job_keys: frozenset[str] | None = None  # of all ranks, if this one is simulated
     partial: bool = False
     stock_planner: bool = True
     reads_zstd: bool = True  # the reader of torch 2.6 has no extensions
