@@ -220,6 +220,7 @@ class Checkpoint:
         """
         from dcp_inspect.values.storage_reader import VerifyingReader
 
+        self._reader.require_values()
         return VerifyingReader(self._reader, verify, trust, own_copies)
 
     def plot(
@@ -383,6 +384,7 @@ class Checkpoint:
         """
         from dcp_inspect.compare.stats import stats
 
+        self._reader.require_values()
         return stats(self._reader, keys, by, executor)
 
     def preflight(
@@ -480,6 +482,7 @@ class Checkpoint:
         """
         from dcp_inspect.export.run import export
 
+        self._reader.require_values()
         return export(self._reader, options)
 
     def __getitem__(self, key: str) -> Any:
@@ -620,6 +623,9 @@ def diff(
         if not isinstance(bound, Real) or not 0 <= bound < float("inf"):
             raise UsageError(f"`{name}` is a finite number from 0 up, not {quoted(bound)}.")
     first, second = as_checkpoint(a, storage_options), as_checkpoint(b, storage_options)
+    if not metadata_only:
+        first._reader.require_values()
+        second._reader.require_values()
     tolerance = Tolerance(float(rtol), float(atol))
     comparison = Comparison(
         first._reader, second._reader, tolerance, metadata_only, check_dtype, executor

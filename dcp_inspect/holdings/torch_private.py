@@ -279,7 +279,8 @@ def finished_work(tensors: list[torch.Tensor]) -> Any:
     """What a dispatched collective returns beside its tensors, with those as its future's value."""
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
 
 
 parse_module_to: Any = torch._C._nn._parse_to

@@ -68,6 +68,9 @@ class Reader:
     def provenance(self) -> Provenance:
         return "written"
 
+    def require_values(self) -> None:
+        """Raises for a checkpoint that has only layouts, before any work on its values starts."""
+
     def ties(self) -> Sequence[Sequence[str]] | None:
         """Lists of keys that share memory, where that is known. Files do not tell."""
         return None

@@ -60,7 +60,7 @@ class FailingRanks:
             spread, tensor = self._job.keys[row.key], self._saved_tensor(row)
             if tensor is not None and is_bad[tensor.rows].any():
                 found.append(self._touch(spread, tensor, tensor.chunks[is_bad[tensor.rows]]))
-            elif row.saved_key in index.objects and is_bad[index.objects[row.saved_key]].any():
+            elif is_bad[list(index.objects.get(row.saved_key or "", ()))].any():
                 found.append(spread.ranks)
         return union({id(ranks): ranks for ranks in found}.values())
 
