@@ -21,7 +21,16 @@ if _TYPE_CHECKING:
     from dcp_inspect.catalog.load_plan.report import LoadPlan
     from dcp_inspect.catalog.summary import Summary
     from dcp_inspect.check.report import CheckReport
-    from dcp_inspect.checkpoint import Checkpoint, diff, history, open, recover, sample, scan
+    from dcp_inspect.checkpoint import (
+        Checkpoint,
+        diff,
+        history,
+        newest_sound,
+        open,
+        recover,
+        sample,
+        scan,
+    )
     from dcp_inspect.compare.diff import Diff
     from dcp_inspect.display.report import Report
     from dcp_inspect.export.report import ExportReport
@@ -82,6 +91,7 @@ __all__ = [
     "diff",
     "history",
     "launch",
+    "newest_sound",
     "open",
     "playground",
     "recover",
@@ -99,7 +109,16 @@ _HOMES = {
     "catalog.load_plan.report": ("LoadPlan",),
     "catalog.summary": ("Summary",),
     "check.report": ("CheckReport",),
-    "checkpoint": ("Checkpoint", "diff", "history", "open", "recover", "sample", "scan"),
+    "checkpoint": (
+        "Checkpoint",
+        "diff",
+        "history",
+        "newest_sound",
+        "open",
+        "recover",
+        "sample",
+        "scan",
+    ),
     "compare.diff": ("Diff",),
     "display.report": ("Report",),
     "export.report": ("ExportReport",),

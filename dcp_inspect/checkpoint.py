@@ -11,6 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from dcp_inspect import mention
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.catalog.layout import Layout
 from dcp_inspect.catalog.plots import PlotKind
@@ -40,9 +41,11 @@ if TYPE_CHECKING:
     from dcp_inspect.catalog.load_plan.report import LoadPlan
     from dcp_inspect.check.report import CheckReport
     from dcp_inspect.compare.diff import Diff
+    from dcp_inspect.compare.stats import StatsReport
     from dcp_inspect.export.report import ExportReport
     from dcp_inspect.preflight.report import PreflightReport
     from dcp_inspect.runs.history import History
+    from dcp_inspect.runs.newest import Newest
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.viewer.content import ViewerContent
     from dcp_inspect.viewer.explorer import Viewer
@@ -54,6 +57,8 @@ else:
     LoadPlan = deferred("dcp_inspect", "LoadPlan")
     PreflightReport = deferred("dcp_inspect", "PreflightReport")
     Scan = deferred("dcp_inspect", "Scan")
+    Newest = deferred("dcp_inspect.runs.newest", "Newest")
+    StatsReport = deferred("dcp_inspect.compare.stats", "StatsReport")
     Viewer = deferred("dcp_inspect", "Viewer")
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample_checkpoint"
@@ -81,6 +86,11 @@ class Checkpoint:
         """The checkpoint's folder, or its file: an absolute path, or a URL without credentials."""
         entry = self._index.entry
         return (self._store.child(entry) if entry else self._store).location
+
+    @property
+    def label(self) -> str:
+        """What messages and reports call it: the path as it was given, without credentials."""
+        return self._reader.label
 
     @property
     def world_size(self) -> int | None:
@@ -133,6 +143,16 @@ class Checkpoint:
                 A pattern that matches nothing is an error.
         """
         return select(self._index.keys, keys)
+
+    def is_tensor(self, key: str) -> bool:
+        """Whether a key is a tensor's, and not an object's or unknown. Nothing is read.
+
+            [key for key in ckpt if ckpt.is_tensor(key)]
+
+        Args:
+            key: A flat key.
+        """
+        return key in self and key in self._index.tensors
 
     def summary(self) -> Summary:
         """What the checkpoint is, which is also what it prints. `.to_dict()` gives the facts."""
@@ -353,17 +373,29 @@ class Checkpoint:
 
         return check(self._reader, deep, executor)
 
-    def seal(self, *, overwrite: bool = False, executor: Executor | None = None) -> CheckReport:
+    def seal(
+        self,
+        *,
+        overwrite: bool = False,
+        raise_on_damage: bool = True,
+        executor: Executor | None = None,
+    ) -> CheckReport:
         """Check deeply and record checksums in a sidecar file, so that a later swap is provable.
 
-        Raises for a damaged checkpoint. `overwrite` replaces a seal that the files do not match.
-        `executor` runs the reads, in place of a few threads.
+            di.open("run/step-100").seal()
 
-        >>> di.open("run/step-100").seal()
+        Args:
+            overwrite: Replace a seal that the files do not match.
+            raise_on_damage: A damaged checkpoint is never sealed. False gives the report of its
+                damage, in place of an error.
+            executor: Runs the reads, in place of a few threads.
         """
-        from dcp_inspect.check.report import seal
+        from dcp_inspect.check.report import seal, seal_if_sound
 
-        report = seal(self._reader, overwrite, executor)
+        if raise_on_damage:
+            report = seal(self._reader, overwrite, executor)
+        else:
+            report = seal_if_sound(self._reader, overwrite, executor)
         self._reader.forget_seal()
         return report
 
@@ -386,6 +418,26 @@ class Checkpoint:
 
         self._reader.require_values()
         return stats(self._reader, keys, by, executor)
+
+    def stats_report(
+        self,
+        keys: Keys = None,
+        by: Literal["tensor", "shard"] = "tensor",
+        *,
+        executor: Executor | None = None,
+    ) -> StatsReport:
+        """The frame of `stats` as `.stats`, with a verdict: `.ok`, and the keys in `.faults`.
+
+            assert ckpt.stats_report().ok
+
+        NaN and Inf are faults only in training state, and not in a mask or a metric.
+
+        Args:
+            keys, by, executor: As for `stats`.
+        """
+        from dcp_inspect.compare.stats import stats_report
+
+        return stats_report(self._reader, keys, by, executor)
 
     def preflight(
         self,
@@ -487,8 +539,7 @@ class Checkpoint:
 
     def __getitem__(self, key: str) -> Any:
         """A tensor to slice, as in `ckpt[key][10:20]`, or else what `read` gives."""
-        is_tensor = key in self and key in self._index.tensors
-        return StoredTensor(self._reader, key) if is_tensor else self.read(key)
+        return StoredTensor(self._reader, key) if self.is_tensor(key) else self.read(key)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and (key in self._index.tensors or key in self._index.objects)
@@ -621,7 +672,9 @@ def diff(
 
     for name, bound in (("rtol", rtol), ("atol", atol)):
         if not isinstance(bound, Real) or not 0 <= bound < float("inf"):
-            raise UsageError(f"`{name}` is a finite number from 0 up, not {quoted(bound)}.")
+            raise UsageError(
+                f"{mention.given(name)} is a finite number from 0 up, not {quoted(bound)}."
+            )
     first, second = as_checkpoint(a, storage_options), as_checkpoint(b, storage_options)
     if not metadata_only:
         first._reader.require_values()
@@ -666,6 +719,30 @@ def scan(
     from dcp_inspect.runs.scan import scan
 
     return scan(store_at(run_dir, storage_options), deep, strict, keys, stats, exclude, executor)
+
+
+def newest_sound(
+    run_dir: PathLike,
+    *,
+    keys: Keys = None,
+    exclude: Keys = None,
+    allow_empty: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Newest:
+    """The step that `scan` would name, without a look at older ones. Nothing is loaded.
+
+        trainer.fit(model, ckpt_path=di.newest_sound("checkpoints").path)
+
+    `.path` is None if no step is sound. `.skipped` has the name of each newer step, with the
+    reason, and `.warnings` the same for what is odd about the chosen one.
+
+    Args:
+        run_dir, keys, exclude, storage_options: As for `scan`.
+        allow_empty: If the run has not saved yet, set `.is_empty`. Otherwise that is an error.
+    """
+    from dcp_inspect.runs.newest import newest_sound
+
+    return newest_sound(store_at(run_dir, storage_options), keys, exclude, allow_empty)
 
 
 def history(

@@ -1,17 +1,8 @@
 """Small phrases that messages and views share."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby, islice
-
-SPELLING: ContextVar[Callable[[str], str]] = ContextVar("spelling", default=str)
-"""Messages name Python's calls and arguments. The command line sets this, to name its flags."""
-
-
-def prose(text: object, limit: int | None = None) -> str:
-    """A message of ours as its reader should see it."""
-    return SPELLING.get()(printable(text, limit))
 
 
 def printable(text: object, limit: int | None = None) -> str:
@@ -22,6 +13,9 @@ def printable(text: object, limit: int | None = None) -> str:
     if whole.isprintable():
         return whole
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+
+
+prose = printable
 
 
 def quoted(text: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import islice
@@ -21,6 +21,7 @@ from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Aspect, Outcome
 from dcp_inspect.formats.seal_file import NAME
 from dcp_inspect.hints import DataFrame
+from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, region
 from dcp_inspect.writing.seals import require_writable, write_seal
@@ -41,6 +42,21 @@ class CheckReport(Report):
     def __init__(self, outcome: Outcome, diagnosis: Diagnosis | None = None) -> None:
         super().__init__(outcome)
         self._diagnosis = diagnosis
+
+    @staticmethod
+    def from_error(
+        error: DamageError, path: PathLike, storage_options: Mapping[str, Any] | None = None
+    ) -> CheckReport:
+        """The report for a checkpoint that is too damaged to open.
+
+            except di.DamageError as error:
+                report = di.CheckReport.from_error(error, path)
+
+        Args:
+            error: What `open` raised.
+            path, storage_options: What `open` was given.
+        """
+        return unopened(error, store_at(path, storage_options).label)
 
     @property
     def casualties(self) -> DataFrame:

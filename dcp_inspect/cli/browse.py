@@ -1,4 +1,4 @@
-"""summary, ls and show."""
+"""The commands that look inside one checkpoint: summary, ls and show."""
 
 from __future__ import annotations
 
@@ -62,39 +62,40 @@ def _ls(args: argparse.Namespace) -> int:
     from dcp_inspect.display.page import Page, Table
 
     checkpoint = opened(args)
-    patterns = [*args.patterns, *(args.keys or ())] or None
+    patterns = [*args.patterns, *(args.keys or ())]
     if patterns and args.frame in ("files", "ranks"):
         raise UsageError(f"--{args.frame} lists no keys, so it takes no pattern.")
-    keys = checkpoint.keys(patterns)
-    frames = {
-        name: getattr(checkpoint, name)
-        for name in ([args.frame] if args.frame else ["tensors", "objects"])
-    }
-    if patterns:
-        frames = {name: frame[frame["key"].isin(keys)] for name, frame in frames.items()}
+    keys = checkpoint.keys(patterns or None)
+    names = [args.frame] if args.frame else ["tensors", "objects"]
+    frames = {}
+    for name in names:
+        frame = getattr(checkpoint, name)
+        frames[name] = frame[frame["key"].isin(keys)] if patterns else frame
     if args.json:
         print_json(frames)
         return FINE
-    tables = [
-        tensor_table("Tensors", list(frame.itertuples(index=False, name=None)))
-        if name == "tensors"
-        else Table.of(name.capitalize(), frame, len(frame))
-        for name, frame in frames.items()
-        if len(frame) or len(frames) == 1
-    ]
-    print(Page(f"Checkpoint {checkpoint._reader.label}", parts=tables).text())
+    tables = []
+    for name, frame in frames.items():
+        if frame.empty and not args.frame:
+            continue
+        if name == "tensors":
+            tables.append(tensor_table("Tensors", list(frame.itertuples(index=False, name=None))))
+        else:
+            tables.append(Table.of(name.capitalize(), frame, len(frame)))
+    print(Page(f"Checkpoint {checkpoint.label}", parts=tables).text())
     return FINE
 
 
 def _show(args: argparse.Namespace) -> int:
     checkpoint = opened(args)
-    if args.key in checkpoint._index.tensors:
+    if checkpoint.is_tensor(args.key):
         _show_tensor(checkpoint, args)
         _save_plot(checkpoint, args.key, args)
         return FINE
     value = checkpoint.read(args.key, rank=args.rank)
     if args.slice or args.plot:
-        raise UsageError(f"{quoted(args.key)} is no tensor, so --slice and --plot do not apply.")
+        flag = "--slice" if args.slice else "--plot"
+        raise UsageError(f"{flag} is for tensors, and {quoted(args.key)} is none.")
     if args.json:
         print_json({"key": args.key, "value": value})
     else:
@@ -104,17 +105,13 @@ def _show(args: argparse.Namespace) -> int:
 
 def _show_tensor(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     tensor, layout = checkpoint[args.key], checkpoint.layout(args.key)
-    edges = [_PREVIEW_EDGE if dim >= tensor.ndim - 2 else 1 for dim in range(tensor.ndim)]
-    corner = ", ".join(
-        f":{min(edge, size)}" for edge, size in zip(edges, tensor.shape, strict=True)
-    )
-    typed = args.slice or corner
+    typed = args.slice or _first_corner(tensor.shape)
     index = _parse_index(typed)
 
     def values() -> Any:
-        return (
-            tensor[index] if args.rank is None else checkpoint.read(args.key, rank=args.rank)[index]
-        )
+        if args.rank is None:
+            return tensor[index]
+        return checkpoint.read(args.key, rank=args.rank)[index]
 
     if args.json:
         shards = checkpoint.shards
@@ -123,8 +120,19 @@ def _show_tensor(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
         stored = {"shards": shards[shards["key"] == args.key], "slice": typed, "values": values()}
         print_json(facts | inferred | stored)
         return
+    # The layout comes first, since it is still worth seeing if the values are damaged.
     print(f"{layout}\n\nValues [{printable(typed)}], {printable(tensor.dtype)}", flush=True)
     _print_lines(str(values()))
+
+
+def _first_corner(shape: tuple[int, ...]) -> str:
+    """An index, as it is typed, of a few rows and columns of the first matrix."""
+    parts = []
+    for dim, size in enumerate(shape):
+        is_row_or_column = dim >= len(shape) - 2
+        edge = _PREVIEW_EDGE if is_row_or_column else 1
+        parts.append(f":{min(edge, size)}")
+    return ", ".join(parts)
 
 
 def _parse_index(text: str) -> tuple[Any, ...]:
@@ -136,7 +144,7 @@ def _parse_index(text: str) -> tuple[Any, ...]:
     try:
         return tuple(part(word) for word in text.strip(" []").split(",") if word.strip())
     except (ValueError, TypeError):
-        raise UsageError(f"{quoted(text)} is no index. Write it as in 10:20,:4.") from None
+        raise UsageError(f"--slice {quoted(text)} is no index. Write it as in 10:20,:4.") from None
 
 
 def _print_lines(text: str) -> None:
@@ -149,7 +157,7 @@ def _save_plot(checkpoint: Checkpoint, key: str | None, args: argparse.Namespace
     figure = checkpoint.plot(key)
     try:
         figure.savefig(args.plot, dpi=150)
-    except ValueError as error:
-        raise UsageError(f"Cannot write {quoted(args.plot)}: {error}") from None
+    except (ValueError, OSError) as error:
+        raise UsageError(f"--plot cannot write {quoted(args.plot)}: {error}") from None
     if not args.json:
         print(f"\nWrote {printable(args.plot)}")

@@ -1,6 +1,6 @@
 """What the commands share: arguments, opening, JSON and exit statuses.
 
-Command modules import what they run inside their functions, so that each starts quickly.
+Commands reach the library as `di.name`, which is imported on first use, so each starts quickly.
 """
 
 from __future__ import annotations
@@ -11,14 +11,13 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from dcp_inspect.wording import prose
-
-if TYPE_CHECKING:
-    from dcp_inspect.checkpoint import Checkpoint
+import dcp_inspect as di
+from dcp_inspect.wording import printable
 
 FINE, FAULTS_FOUND, COULD_NOT_RUN = 0, 1, 2
+SAMPLE = "sample"  # as a path, it means the checkpoint that comes with the package
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
@@ -35,6 +34,11 @@ def add_command(
     return parser
 
 
+def flags_of(parser: argparse.ArgumentParser) -> Mapping[str, argparse.Action]:
+    """argparse has no public way to list them."""
+    return parser._option_string_actions
+
+
 def add_path(parser: argparse.ArgumentParser, mesh: bool = False) -> None:
     parser.add_argument("path", help="a checkpoint's folder or URL, or 'sample' to try the tool")
     if mesh:
@@ -49,14 +53,14 @@ def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str
     parser.add_argument(flag, action="extend", nargs="+", metavar=metavar, help=help)
 
 
-def opened(args: argparse.Namespace, path: str | None = None) -> Checkpoint:
+def opened(args: argparse.Namespace, path: str | None = None) -> di.Checkpoint:
     """The command's own checkpoint, which --mesh describes, or another at `path`."""
-    from dcp_inspect import checkpoint
-
-    path, mesh = (args.path, args.mesh) if path is None else (path, None)
-    if path == "sample" and not os.path.lexists(path):
-        return checkpoint.sample(mesh=mesh)
-    return checkpoint.open(path, mesh, args.storage_options)
+    mesh = None
+    if path is None:
+        path, mesh = args.path, args.mesh
+    if path == SAMPLE and not os.path.lexists(path):
+        return di.sample(mesh=mesh)
+    return di.open(path, mesh, args.storage_options)
 
 
 def exit_status(is_fine: bool) -> int:
@@ -71,28 +75,32 @@ def print_result(result: Any, args: argparse.Namespace) -> None:
 
 
 def print_remark(message: object) -> None:
-    print(f"dcp-inspect: {prose(message)}", file=sys.stderr)
+    print(f"dcp-inspect: {printable(message)}", file=sys.stderr)
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(plain(value), indent=2, allow_nan=False))
+    print(json.dumps(json_data(value), indent=2, allow_nan=False))
 
 
-def plain(value: Any) -> Any:
+def json_data(value: Any) -> Any:
     """JSON data. A frame is a list of rows; NaN and infinities are "nan", "inf" and "-inf"."""
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, Mapping):
-        return {key if isinstance(key, str) else repr(key): plain(v) for key, v in value.items()}
+        converted = {}
+        for key, part in value.items():
+            converted[key if isinstance(key, str) else repr(key)] = json_data(part)
+        return converted
     if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
+        return [json_data(part) for part in value]
+    # These go by a method's name, so that neither pandas nor torch is imported.
     kind = type(value)
-    if hasattr(kind, "itertuples"):
-        return plain(value.to_dict("records"))
-    if hasattr(kind, "tolist"):
-        return plain(value.tolist())
+    if hasattr(kind, "itertuples"):  # a frame
+        return json_data(value.to_dict("records"))
+    if hasattr(kind, "tolist"):  # a tensor, an array or one of numpy's numbers
+        return json_data(value.tolist())
     return None if kind.__name__ in ("NAType", "NaTType") else repr(value)
 
 

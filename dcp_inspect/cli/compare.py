@@ -1,9 +1,10 @@
-"""stats and diff."""
+"""The commands that read values: stats and diff."""
 
 from __future__ import annotations
 
 import argparse
 
+import dcp_inspect as di
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
     FINE,
@@ -13,7 +14,6 @@ from dcp_inspect.cli.common import (
     add_path,
     exit_status,
     opened,
-    print_json,
     print_result,
 )
 from dcp_inspect.cli.renaming import add_renaming, renaming
@@ -37,21 +37,14 @@ def register(commands: Commands) -> None:
 
 
 def _stats(args: argparse.Namespace) -> int:
-    from dcp_inspect.compare.stats import review
-
-    found = review(opened(args)._reader, args.keys, args.by)
-    if args.json:
-        print_json({"ok": found.ok, "faults": found.faults, "stats": found.rows})
-    else:
-        print(found.page.text())
-    return exit_status(found.ok)
+    report = opened(args).stats_report(args.keys, args.by)
+    print_result(report, args)
+    return exit_status(report.ok)
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from dcp_inspect.checkpoint import diff
-
     first = opened(args, args.a)
-    result = diff(
+    result = di.diff(
         first,
         opened(args, args.b),
         args.rtol,
@@ -62,6 +55,6 @@ def _diff(args: argparse.Namespace) -> int:
         check_dtype=not args.ignore_dtype,
     )
     print_result(result, args)
-    if result.equal is None:
+    if result.equal is None:  # no difference was seen, but some values were not compared
         return FINE if args.metadata_only else COULD_NOT_RUN
     return exit_status(result.equal)

@@ -1,11 +1,11 @@
-"""check and seal."""
+"""The commands that look for damage: check and seal."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import dcp_inspect as di
 from dcp_inspect.cli.common import (
     COULD_NOT_RUN,
     Commands,
@@ -19,10 +19,6 @@ from dcp_inspect.cli.common import (
 )
 from dcp_inspect.errors import CheckpointError, DamageError
 from dcp_inspect.wording import printable
-
-if TYPE_CHECKING:
-    from dcp_inspect.checkpoint import Checkpoint
-    from dcp_inspect.display.report import Report
 
 
 def register(commands: Commands) -> None:
@@ -38,57 +34,54 @@ def register(commands: Commands) -> None:
     seal.add_argument(
         "--overwrite", action="store_true", help="replace a seal that the files do not match"
     )
-    seal.set_defaults(strict=False)
 
 
 def _check(args: argparse.Namespace) -> int:
-    def job(checkpoint: Checkpoint) -> Report:
-        return checkpoint.check(args.deep)
+    if len(args.paths) > 1:
+        return _check_several(args)
+    report = _report_on(args.paths[0], args)
+    print_result(report, args)
+    return _status(report, args.strict)
 
-    if len(args.paths) == 1:
-        return _report(args, args.paths[0], job)
-    statuses, found = [], list[dict[str, Any]]()
+
+def _check_several(args: argparse.Namespace) -> int:
+    statuses = []
+    rows: list[dict[str, Any]] = []
     for path in args.paths:
         try:
-            report = _judged(args, path, job)
+            report = _report_on(path, args)
         except CheckpointError as error:  # the other paths are still worth checking
             print_remark(error)
             statuses.append(COULD_NOT_RUN)
-            found.append({"path": path, "ok": False, "error": str(error)})
+            rows.append({"path": path, "ok": False, "error": str(error)})
             continue
-        statuses.append(_status(args, report))
+        statuses.append(_status(report, args.strict))
         if args.json:
-            found.append({"path": path, **report.to_dict()})
+            rows.append({"path": path, **report.to_dict()})
         else:
             print(f"==> {printable(path)}\n{report}\n", flush=True)
     if args.json:
-        print_json(found)
+        print_json(rows)
     return max(statuses)
 
 
 def _seal(args: argparse.Namespace) -> int:
-    from dcp_inspect.check.report import seal_if_sound
-
-    return _report(args, args.path, lambda c: seal_if_sound(c._reader, args.overwrite, None))
-
-
-def _report(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Report]) -> int:
-    report = _judged(args, path, job)
+    report = _report_on(args.path, args)
     print_result(report, args)
-    return _status(args, report)
+    return exit_status(report.ok)
 
 
-def _judged(args: argparse.Namespace, path: str, job: Callable[[Checkpoint], Report]) -> Report:
-    from dcp_inspect.check.report import unopened
-    from dcp_inspect.storage.paths import store_at
-
+def _report_on(path: str, args: argparse.Namespace) -> di.CheckReport:
+    """Damage that stops `open` is a finding like any other, and no failure to run."""
     try:
         checkpoint = opened(args, path)
     except DamageError as error:
-        return unopened(error, store_at(path, args.storage_options).label)
-    return job(checkpoint)
+        return di.CheckReport.from_error(error, path, args.storage_options)
+    if args.command == "seal":
+        return checkpoint.seal(overwrite=args.overwrite, raise_on_damage=False)
+    return checkpoint.check(args.deep)
 
 
-def _status(args: argparse.Namespace, report: Report) -> int:
-    warned = args.strict and report._outcome.count("warning")
-    return exit_status(report.ok and not warned)
+def _status(report: di.CheckReport, strict: bool) -> int:
+    has_warnings = strict and (report.findings["severity"] == "warning").any()
+    return exit_status(report.ok and not has_warnings)

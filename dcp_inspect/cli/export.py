@@ -1,12 +1,12 @@
-"""export and recover."""
+"""The commands that write a checkpoint: export and recover."""
 
 from __future__ import annotations
 
 import argparse
 import warnings
 from dataclasses import fields
-from typing import TYPE_CHECKING
 
+import dcp_inspect as di
 from dcp_inspect.cli.common import (
     Commands,
     add_command,
@@ -20,9 +20,6 @@ from dcp_inspect.cli.common import (
 from dcp_inspect.cli.renaming import add_renaming, renaming
 from dcp_inspect.cli.setting import replacements
 from dcp_inspect.export.options import FORMATS, ExportOptions, default_format
-
-if TYPE_CHECKING:
-    from dcp_inspect.export.report import ExportReport
 
 _ALLOW_CODE = "keep objects that run commands or touch files when torch loads them"
 
@@ -100,25 +97,24 @@ def _export(args: argparse.Namespace) -> int:
     if args.placements:
         options["placements"] = dict(map(_placement_rule, args.placements))
     if args.set:
-        format = args.format or default_format(args.dest, bool(args.like or args.max_shard_size))
-        options["replace"] = replacements(checkpoint, args, format != "safetensors")
+        is_folder = bool(args.like or args.max_shard_size)
+        format = args.format or default_format(args.dest, is_folder)
+        options["replace"] = replacements(checkpoint, args, holds_objects=format != "safetensors")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CastOverflowWarning)  # the report says it
         report = checkpoint.export(**options)
-    return _shown(report, args)
+    return _print_report(report, args)
 
 
 def _recover(args: argparse.Namespace) -> int:
-    from dcp_inspect.checkpoint import recover
-
-    checkpoint = recover(
+    checkpoint = di.recover(
         args.path, args.like, keep_unproven=args.keep_unproven, storage_options=args.storage_options
     )
     report = checkpoint.export(args.dest, "dcp", salvage=True, allow_code=args.allow_code)
-    return _shown(report, args)
+    return _print_report(report, args)
 
 
-def _shown(report: ExportReport, args: argparse.Namespace) -> int:
+def _print_report(report: di.ExportReport, args: argparse.Namespace) -> int:
     print_result(report, args)
     return exit_status(report.complete)
 
@@ -126,4 +122,6 @@ def _shown(report: ExportReport, args: argparse.Namespace) -> int:
 def _placement_rule(text: str) -> tuple[str, str]:
     pattern, equals, placements = text.partition("=")
     # The "=" of "Shard(dim=0)" follows no pattern.
-    return (pattern.strip(), placements) if equals and "(" not in pattern else ("*", text)
+    if not equals or "(" in pattern:
+        return "*", text
+    return pattern.strip(), placements

@@ -1,4 +1,4 @@
-"""lab: open the tutorials in JupyterLab."""
+"""The command that opens the tutorials in JupyterLab: lab."""
 
 from __future__ import annotations
 

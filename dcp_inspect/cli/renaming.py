@@ -24,31 +24,57 @@ def add_renaming(parser: argparse.ArgumentParser) -> None:
 
 
 def renaming(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, str]:
-    """The file, then each --rename, then --strip-prefix: each works on the result of the last."""
-    names = {key: key for key in keys} | (_read_names(args.rename_file) if args.rename_file else {})
+    """Each key's new name. The file comes first, then each --rename, then --strip-prefix."""
+    names = {key: key for key in keys}
+    if args.rename_file:
+        names = _apply_file(names, args.rename_file)
     for rule in args.rename:
-        old, equals, new = rule.partition("=")
-        if not old or not equals:
-            raise UsageError(f"--rename takes OLD=NEW, and not {quoted(rule)}.")
-        if old in names.values():
-            changed = {key: new if name == old else name for key, name in names.items()}
-        else:
-            changed = {key: name.replace(old, new) for key, name in names.items()}
-        names = _require_change(names, changed, old) if old != new else names
-    if prefix := args.strip_prefix:
-        # "model" means "model.", and not the start of "model_ema".
-        dotted = any(name.startswith(f"{prefix}.") for name in names.values())
-        start = f"{prefix}." if dotted else prefix
-        changed = {key: name.removeprefix(start) for key, name in names.items()}
-        names = _require_change(names, changed, prefix)
+        names = _apply_rule(names, rule)
+    if args.strip_prefix:
+        names = _strip_prefix(names, args.strip_prefix)
     return names
 
 
-def _require_change(names: dict[str, str], changed: dict[str, str], text: str) -> dict[str, str]:
-    if changed == names:
-        near = near_names(text, names.values()) or list(names.values())
-        raise UsageError(f"Renaming {quoted(text)} changes no key. There are {some(near, 3)}.")
+def _apply_file(names: dict[str, str], file: str) -> dict[str, str]:
+    from_file = _read_names(file)
+    unknown = [key for key in from_file if key not in names]
+    if unknown:
+        similar = near_names(unknown[0], names)
+        guess = f" Did you mean {some(similar)}?" if similar else ""
+        raise UsageError(
+            f"--rename-file maps whole keys of the checkpoint, which has no {some(unknown)}.{guess}"
+            " To change a part of many keys, use --rename."
+        )
+    return names | from_file
+
+
+def _apply_rule(names: dict[str, str], rule: str) -> dict[str, str]:
+    old, equals, new = rule.partition("=")
+    if not old or not equals:
+        raise UsageError(f"--rename takes OLD=NEW, and not {quoted(rule)}.")
+    if old == new:
+        return names
+    if old in names.values():
+        changed = {key: new if name == old else name for key, name in names.items()}
+    else:
+        changed = {key: name.replace(old, new) for key, name in names.items()}
+    _require_change(names, changed, "--rename", old)
     return changed
+
+
+def _strip_prefix(names: dict[str, str], prefix: str) -> dict[str, str]:
+    # "model" means "model.", and not the start of "model_ema".
+    is_whole_part = any(name.startswith(f"{prefix}.") for name in names.values())
+    start = f"{prefix}." if is_whole_part else prefix
+    changed = {key: name.removeprefix(start) for key, name in names.items()}
+    _require_change(names, changed, "--strip-prefix", prefix)
+    return changed
+
+
+def _require_change(names: dict[str, str], changed: dict[str, str], flag: str, text: str) -> None:
+    if changed == names:
+        examples = near_names(text, names.values()) or list(names.values())
+        raise UsageError(f"{flag} {quoted(text)} changes no key. There are {some(examples, 3)}.")
 
 
 def _read_names(file: str) -> dict[str, str]:
@@ -62,7 +88,10 @@ def _read_names(file: str) -> dict[str, str]:
             )
         return dict(pairs)
 
-    data = Path(file).expanduser().read_bytes()
+    try:
+        data = Path(file).expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(f"--rename-file cannot read {quoted(file)}: {error.strerror}.") from None
     try:
         names = json.loads(data, object_pairs_hook=without_repeats)
     except UsageError:

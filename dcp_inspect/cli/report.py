@@ -1,4 +1,4 @@
-"""report."""
+"""The command that writes one HTML page about a checkpoint: report."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ def _report(args: argparse.Namespace) -> int:
 
     if args.page is not None and args.output is not None:
         raise UsageError("Name the page once: after the checkpoint, or with --output.")
-    page = next((name for name in (args.page, args.output) if name is not None), _DEFAULT_PAGE)
+    page = args.page if args.output is None else args.output
+    if page is None:
+        page = _DEFAULT_PAGE
     checkpoint = opened(args)
     against = None if args.against is None else opened(args, args.against)
     content = checkpoint._viewed(against, args.deep)

@@ -1,9 +1,10 @@
-"""scan and history."""
+"""The commands that look at all the checkpoints of a run: scan and history."""
 
 from __future__ import annotations
 
 import argparse
 
+import dcp_inspect as di
 from dcp_inspect.cli.common import (
     Commands,
     add_command,
@@ -47,13 +48,11 @@ def register(commands: Commands) -> None:
 
 
 def _scan(args: argparse.Namespace) -> int:
-    from dcp_inspect.checkpoint import scan
-
     if args.newest:
         return _newest(args)
     if args.allow_empty:
         raise UsageError("--allow-empty goes with --newest.")
-    found = scan(
+    found = di.scan(
         args.path,
         deep=args.deep,
         strict=args.strict,
@@ -70,22 +69,24 @@ def _scan(args: argparse.Namespace) -> int:
         bounds = {"checked": found.checked, "not_checked": found.not_checked}
         print_json({**verdict, **tables, "stats": found.stats, **bounds})
     else:
-        print(found._page(len(found)).text())
+        print(found.to_text())
     return exit_status(ok)
 
 
 def _newest(args: argparse.Namespace) -> int:
-    from dcp_inspect.runs.newest import newest_sound
-    from dcp_inspect.storage.paths import store_at
-
-    root = store_at(args.path, args.storage_options)
-    found = newest_sound(root, args.keys, args.exclude, args.allow_empty)
+    found = di.newest_sound(
+        args.path,
+        keys=args.keys,
+        exclude=args.exclude,
+        allow_empty=args.allow_empty,
+        storage_options=args.storage_options,
+    )
     remarks = [f"Skipped {quoted(name)}: {why}" for name, why in found.skipped]
     remarks += [f"Warning for {quoted(name)}: {why}" for name, why in found.warnings]
     if found.is_empty:
-        remarks.append(f"Nothing has been saved in {root.quoted()} yet.")
+        remarks.append("This run has saved nothing yet.")
     elif found.path is None:
-        remarks.append(f"No step in {root.quoted()} is sound.")
+        remarks.append("No step of this run is sound.")
     for remark in remarks:
         print_remark(remark)
     if args.json:
@@ -98,15 +99,12 @@ def _newest(args: argparse.Namespace) -> int:
 
 
 def _history(args: argparse.Namespace) -> int:
-    from dcp_inspect.checkpoint import history
-
-    found = history(
+    found = di.history(
         args.path, args.keys, exclude=args.exclude, storage_options=args.storage_options
     )
     if args.json:
-        tables = ("anomalies", "steps", "tensors", "scalars")
-        bounds = {"not_checked": found.not_checked}
-        print_json({**{name: getattr(found, name) for name in tables}, **bounds})
+        names = ("anomalies", "steps", "tensors", "scalars", "not_checked")
+        print_json({name: getattr(found, name) for name in names})
     else:
         print(found)
     if args.html:

@@ -22,12 +22,11 @@ def replacements(
     source: Checkpoint, args: argparse.Namespace, holds_objects: bool
 ) -> dict[str, Any]:
     """Each KEY is a key or a glob of the source. One that would change nothing is an error."""
-    tensors = source._index.tensors
     exported = set(source.keys(args.keys))
     if args.exclude:
         exported -= set(source.keys(args.exclude))
     if not holds_objects:
-        exported &= tensors.keys()
+        exported = set(filter(source.is_tensor, exported))
     values: dict[str, Any] = {}
     for rule in args.set:
         pattern, equals, text = (part.strip() for part in rule.partition("="))
@@ -40,15 +39,20 @@ def replacements(
                 "and for a value that is no tensor use --format dcp or torch."
             )
         for key in keys:
-            count = prod(tensors[key].shape) if key in tensors else 1
-            if count != 1:
-                raise UsageError(
-                    f"{quoted(key)} is a tensor of {count:,} values, and --set changes single "
-                    "ones. Edit state_dict(lazy=True) instead."
-                )
-            parse = _scalar_like if key in tensors else _value_like
-            values[key] = parse(key, source.read(key, rank=args.rank), text)
+            values[key] = _new_value(source, key, text, args.rank)
     return values
+
+
+def _new_value(source: Checkpoint, key: str, text: str, rank: int | None) -> Any:
+    if not source.is_tensor(key):
+        return _value_like(key, source.read(key, rank=rank), text)
+    count = prod(source[key].shape)
+    if count != 1:
+        raise UsageError(
+            f"{quoted(key)} is a tensor of {count:,} values, and --set changes single ones. "
+            "In Python, edit state_dict(lazy=True)."
+        )
+    return _scalar_like(key, source.read(key, rank=rank), text)
 
 
 def _value_like(key: str, old: Any, text: str) -> Any:
@@ -64,13 +68,14 @@ def _value_like(key: str, old: Any, text: str) -> Any:
         return int(new)
     if type(old) in (tuple, list) and type(new) in (tuple, list):
         return type(old)(new)
-    # A setting such as weight_decay=0 is an int only by chance.
+    if type(old) is int and type(new) is float:  # weight_decay=0 is an int only by chance
+        return new
     fits = type(new) is type(old) or old is None or new is None
-    if type(old) in _PLAIN and (fits or (type(old), type(new)) == (int, float)):
+    if type(old) in _PLAIN and fits:
         return new
     raise UsageError(
         f"{quoted(key)} is {printable(repr(old), 60)}, and {quoted(text)} is no plain value of "
-        "that kind. Edit state_dict(lazy=True) for anything else."
+        "that kind, as --set needs. For anything else, edit state_dict(lazy=True) in Python."
     )
 
 
@@ -82,4 +87,6 @@ def _scalar_like(key: str, old: Any, text: str) -> Any:
     with suppress(RuntimeError, TypeError):  # too large for the dtype
         if type(value) is type(before):
             return torch.full(old.shape, value, dtype=old.dtype)
-    raise UsageError(f"{quoted(key)} is a {old.dtype} tensor, which cannot hold {quoted(text)}.")
+    raise UsageError(
+        f"--set cannot change {quoted(key)}: a {old.dtype} tensor cannot hold {quoted(text)}."
+    )

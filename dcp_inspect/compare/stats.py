@@ -1,6 +1,6 @@
 """The statistics of a checkpoint's tensors or shards, as frames and as a page.
 
-`Checkpoint.stats` calls `stats`, and the command line `review`. The verdicts are survey.py's.
+`Checkpoint.stats` and `Checkpoint.stats_report` call this. The verdicts are survey.py's.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dcp_inspect.compare.plain_numbers import plain_numbers
 from dcp_inspect.compare.survey import FAULTS, WORST_FIRST, Surveyed, Verdict, survey, tensor_keys
 from dcp_inspect.compare.tally import Tally
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
-from dcp_inspect.display.page import Note, Page, Table, Tone
+from dcp_inspect.display.page import Note, Page, Paged, Table, Tone
 from dcp_inspect.errors import UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.index import Index
@@ -49,8 +49,6 @@ def stats(
     reader: Reader, keys: Keys, by: Literal["tensor", "shard"], executor: Executor | None
 ) -> pd.DataFrame:
     """By shard, the rows are those of `Checkpoint.shards` for these keys, in the same order."""
-    if by not in ("tensor", "shard"):
-        raise UsageError(f"{mention.parameter('by')} is 'tensor' or 'shard', not {quoted(by)}.")
     found = _read(reader, keys, by, executor)
     return found.shards if by == "shard" else found.tensors
 
@@ -67,6 +65,8 @@ def _read(
     reader: Reader, keys: Keys, by: Literal["tensor", "shard"], executor: Executor | None
 ) -> _Statistics:
     """A gap shows only by tensor, and a damaged replica only by shard, so both are noted."""
+    if by not in ("tensor", "shard"):
+        raise UsageError(f"{mention.parameter('by')} is 'tensor' or 'shard', not {quoted(by)}.")
     index = reader.index
     shard_cells: list[tuple[Any, ...]] = []
     measured, damaged_keys, damaged_copies = {}, [], list[str]()
@@ -137,25 +137,36 @@ def _verdict_cells(verdict: Verdict) -> tuple[Any, ...]:
     return (verdict.status, *number_cells(verdict.tally), verdict.first_bad)
 
 
-class Review(NamedTuple):
-    """Statistics with a verdict, for the command line. `faults` names the keys at fault."""
+class StatsReport(Paged):
+    """What `Checkpoint.stats_report` gives: `ok`, the keys at fault in `faults`, and `stats`."""
 
-    ok: bool
-    faults: list[str]
-    rows: pd.DataFrame
-    page: Page
+    def __init__(self, ok: bool, faults: list[str], stats: pd.DataFrame, page: Page) -> None:
+        self.ok, self.faults, self.stats = ok, faults, stats
+        self._shown = page
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, with a dict for each row."""
+        return {"ok": self.ok, "faults": self.faults, "stats": self.stats.to_dict("records")}
+
+    def _page(self) -> Page:
+        return self._shown
 
 
-def review(reader: Reader, keys: Keys, by: Literal["tensor", "shard"]) -> Review:
+def stats_report(
+    reader: Reader, keys: Keys, by: Literal["tensor", "shard"], executor: Executor | None
+) -> StatsReport:
     """NaN and Inf are faults only in training state, and not in a mask or a metric."""
-    found = _read(reader, keys, by, None)
+    found = _read(reader, keys, by, executor)
     unsound = {key for key, own in found.findings.items() if _has_error(own)}
     at_fault = unsound.union(found.damaged_keys)
     faults = [key for key in found.tensors["key"] if key in at_fault]
     damage = [*map(str, reader.index.unreadable_files.values()), *found.damaged_copies]
     notes = [Note("damaged", text, "error") for text in damage[:_MAX_NOTES]]
     if keys is None:
-        numbers, _ = plain_numbers(reader, (), None)
+        numbers, _ = plain_numbers(reader, (), executor)
         settings = judge_each_key(Measures(reader.index.keys, {}, numbers))
         for key, own in settings.items():
             if _has_error(own):
@@ -163,7 +174,9 @@ def review(reader: Reader, keys: Keys, by: Literal["tensor", "shard"]) -> Review
                 notes.append(Note(own[0].code, own[0].message, "error"))
     rows = found.shards if by == "shard" else found.tensors
     ok = not faults and not damage
-    return Review(ok, faults, rows, _page(reader.label, found.tensors, rows, notes, at_fault, ok))
+    return StatsReport(
+        ok, faults, rows, _page(reader.label, found.tensors, rows, notes, at_fault, ok)
+    )
 
 
 def _has_error(findings: list[Finding]) -> bool:

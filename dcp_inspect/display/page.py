@@ -16,7 +16,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
 
 from dcp_inspect.display.abbreviating import Abbreviator
-from dcp_inspect.wording import printable, prose
+from dcp_inspect.wording import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,7 +97,7 @@ class Paged:
 
 
 def _paragraph(text: str) -> str:
-    return prose(text, _MAX_PARAGRAPH)
+    return printable(text, _MAX_PARAGRAPH)
 
 
 def _is_number(value: object) -> bool:
@@ -156,7 +156,7 @@ def _text_table(table: Table) -> str:
     rows, numeric = _shortened(cells, _MAX_TEXT_CELL), _numeric_columns(table)
     columns = zip(*(map(_width, row) for row in rows), strict=True)
     widths = [max((n for n in column if n <= _MAX_COLUMN), default=0) for column in columns]
-    lines = [prose(table.title)] if table.title else []
+    lines = [printable(table.title)] if table.title else []
     for row in rows:
         line, indent = "", 0
         for cell, width, is_number in zip(row, widths, numeric, strict=True):

@@ -118,6 +118,10 @@ class Scan(pd.DataFrame):
         """The statistics of each followed tensor in each checkpoint."""
         return self._facts.stats.copy()
 
+    def to_text(self) -> str:
+        """What it prints, with every row."""
+        return self._page(len(self)).text()
+
     def _page(self, limit: int = MAX_ROWS) -> Page:
         """The rows may have been edited since the scan, so no column is counted on."""
         facts, rows = self._facts, pd.DataFrame(self)

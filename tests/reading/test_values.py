@@ -194,7 +194,7 @@ def test_rank_local_copies_that_differ_need_a_rank(tmp_path):
     ckpt = di.open(tmp_path)
     assert ckpt.read("n") == 5
     for key in ("seed", "rng", "own"):
-        with pytest.raises(di.CheckpointError, match="Pass rank="):
+        with pytest.raises(di.CheckpointError, match="rank="):
             ckpt.read(key)
     state = ckpt.state_dict(rank=1)
     assert (state["seed"], state["rng"].tolist(), state["own"].tolist()) == (1, [1, 1, 1], [1, 1])

@@ -1,21 +1,7 @@
-import json
 import subprocess
 import sys
 
-import pytest
-
-from dcp_inspect.cli import main
 from tests import corpus
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*words, status=0):
-        assert main([str(word) for word in words]) == status
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if "--json" in words else printed.out + printed.err
-
-    return run
 
 
 def test_summary(run, tmp_path):
