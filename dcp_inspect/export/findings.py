@@ -123,7 +123,7 @@ def _omissions(contents: ExportContents, side_files: Sequence[str]) -> Iterator[
             "objects-left-out",
             f"safetensors holds only tensors, so these objects were left out: {objects}.",
             f'Use {mention.option("format", "torch")} or "dcp" to keep them. '
-            f"{mention.attribute('left_out')} lists them all.",
+            f"All are listed in {mention.attribute('left_out')}.",
         )
     if side_files:
         yield CODES.finding(
