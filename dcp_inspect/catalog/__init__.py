@@ -1,1 +1,4 @@
-"""Frames, the summary, layouts and load plans."""
+"""Describes a checkpoint without judging it: frames, the summary, layouts, load plans and plots.
+
+`Checkpoint` holds one `Inventory`, from which the other modules here work.
+"""

@@ -1,4 +1,7 @@
-"""What a checkpoint holds, by tensor, item, file and rank. The frames need only the index."""
+"""What a checkpoint holds, by tensor, item, file and rank: the frames of `Checkpoint`.
+
+The frames are made from the index alone, so they read nothing more.
+"""
 
 from __future__ import annotations
 
@@ -56,18 +59,25 @@ _RANKS = {"rank": RANK, "files": "int64", **_TOTALS, **{f"{r}_nbytes": "int64" f
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
-    """Each frame is built anew, so that editing one changes nothing here."""
+    """One checkpoint's frames, roles and layouts.
+
+    Each frame is built anew, so that a user who edits one changes nothing here.
+    """
 
     index: Index
     declared_mesh: MeshSpec | None = None
-    reader: Reader | None = None  # for what is more than a frame
+    reader: Reader | None = None  # only `layouts` uses it
 
     @cached_property
     def layouts(self) -> Layouts:
         """Unlike the frames, these also use the arguments that Megatron saves in a small file."""
         if self.reader and self.declared_mesh is None and megatron_trace(self.index):
-            saved = dict(entry for name in COMMON_STATE for entry in entries(self.reader, name))
-            if arguments := {path[-1]: v for path, v in saved.items() if path[-2:-1] == ("args",)}:
+            arguments = {}
+            for name in COMMON_STATE:
+                for path, value in entries(self.reader, name):
+                    if len(path) >= 2 and path[-2] == "args":
+                        arguments[path[-1]] = value
+            if arguments:
                 return Layouts(self.index, None, self.roles, arguments)
         return self._metadata_layouts
 
@@ -97,15 +107,13 @@ class Inventory:
 
     def tensor_rows(self, keys: Iterable[str], shown: bool = False) -> list[tuple[Any, ...]]:
         """Rows in the order of TENSORS, for the frame or as a summary shows them."""
-        rows, layouts = [], self.layouts if shown else self._metadata_layouts
+        layouts = self.layouts if shown else self._metadata_layouts
+        rows = []
         for key in keys:
             tensor, layout = self.index.tensors[key], layouts[key]
             stored = (tensor.shape, tensor.dtype, tensor.numel, tensor.nbytes, len(tensor.chunks))
-            inferred = (
-                layout.grid,
-                *layout.pair,
-                layout.shown_evidence if shown else layout.evidence,
-            )
+            evidence = layout.shown_evidence if shown else layout.evidence
+            inferred = (layout.grid, *layout.pair, evidence)
             rows.append((key, *stored, *inferred, self.roles[key]))
         return rows
 
@@ -153,7 +161,7 @@ class Inventory:
         """A row for each rank, idle ones included, and a last one if some writers are unknown."""
         index = self.index
         known = index.world_size or 0
-        count = known + bool((index.rank < 0).any())
+        count = known + 1 if (index.rank < 0).any() else known
         group = np.where(index.rank < 0, known, index.rank)
         file_group = np.where(index.file_ranks < 0, known, index.file_ranks)
         columns = {
@@ -163,7 +171,7 @@ class Inventory:
         }
         roles = self._for_chunks(np.array([ROLES.index(r) for r in self.roles.values()], np.int64))
         for number, role in enumerate(ROLES):
-            nbytes = self.chunk_nbytes * (roles == number)
+            nbytes = np.where(roles == number, self.chunk_nbytes, 0)
             columns[f"{role}_nbytes"] = _sums(group[: index.chunk_count], nbytes, count)
         return columns
 
@@ -175,6 +183,7 @@ class Inventory:
         return offsets, shared_tuples((boxes.sizes for boxes in chunks), pool)
 
     def _for_chunks(self, per_tensor: Any) -> Any:
+        """Repeat each tensor's value once for each of its chunks."""
         counts = np.array([len(tensor.chunks) for tensor in self.index.tensors.values()], np.int64)
         return np.repeat(per_tensor, counts)
 
@@ -188,6 +197,7 @@ class Inventory:
         }
 
     def _totals(self, group: Ints, count: int) -> dict[str, Ints]:
+        """The columns of `_TOTALS`, where `group` says to which of `count` rows each item adds."""
         chunks = self.index.chunk_count
         return {
             "items": _sums(group, 1, count),
@@ -198,6 +208,7 @@ class Inventory:
         }
 
     def _kind(self, name: str) -> str:
+        """The kind of a file that holds no item. An idle rank's empty file counts as data."""
         if names.is_metadata(name):
             return "metadata" if name in self.index.metadata_files else "unreferenced"
         if not names.is_data(name):

@@ -1,4 +1,7 @@
-"""Meshes that need no guessing: the one a user declares, and those RecordingPlanner stored."""
+"""Meshes that need no guessing: the one that a user declares, and those that were recorded.
+
+`Layouts` calls this before it infers anything. Neither kind is believed unless it fits the files.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
-from math import prod
 
 import numpy as np
 
@@ -26,8 +28,10 @@ def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
     world = search.world_size
     if index.world_size is None:
         return JobMesh.of(mesh, named_stage_axes(mesh))
-    stages = search.stages.size if prod(search.stages) == world else 1  # if they are outermost
+    stages_are_outermost = search.stages.size * search.stages.stride == world
+    stages = search.stages.size if stages_are_outermost else 1
     if stages > 1 and mesh.size * stages == world and mesh.is_row_major:
+        # The user gave the mesh of one pipeline stage.
         names = ("stage", *mesh.names) if mesh.names else None
         return JobMesh.of(Mesh.row_major((stages, *mesh.shape), names), (0,), stacked=True)
     if mesh.size < world or (mesh.size > world and not _may_hide_ranks(index)):
@@ -38,7 +42,8 @@ def declared_job(mesh: Mesh, index: Index, search: MeshSearch) -> JobMesh:
             f"{mention.option('mesh', of='open')} out. To try another mesh for loading, use "
             "plan_load()."
         )
-    if absent := set(range(world)) - set(mesh.ranks.ravel().tolist()):
+    absent = set(range(world)) - set(mesh.ranks.ravel().tolist())
+    if absent:
         raise UsageError(
             f"The mesh {mesh} lacks {rank_list(absent)} of the {world:,} that saved this "
             "checkpoint. Give global ranks, counted from 0."
@@ -53,9 +58,10 @@ def _may_hide_ranks(index: Index) -> bool:
         return True
     if any(info.size == 0 for info in index.listing.values()):
         return False
-    whole = [t.first_row for t in index.tensors.values() if len(t.chunks) == 1]
-    writers = index.rank[[*whole, *range(index.chunk_count, len(index.rank))]]
-    # Only deduplication to the lowest rank leaves ranks idle while one writes several replicas.
+    whole_tensors = [entry.first_row for entry in index.tensors.values() if len(entry.chunks) == 1]
+    objects = range(index.chunk_count, len(index.rank))
+    writers = index.rank[[*whole_tensors, *objects]]
+    # Ranks stay idle only under deduplication to the lowest rank, where rank 0 writes all of these.
     return len(writers) > 1 and not writers.any()
 
 
@@ -69,17 +75,25 @@ def confirmed_records(
         return {}, "the recorded layouts could not be read"
     # Keys share their tuple of layouts, whose identity is far cheaper to hash than its ranks.
     shared = {id(layouts): layouts for layouts in records.values()}
-    jobs = {number: _recorded_job(layouts) for number, layouts in shared.items()}
+    jobs = {identity: _recorded_job(layouts) for identity, layouts in shared.items()}
 
     @cache
-    def confirm(seen: Observation, number: int) -> Candidate | None:
-        return _recorded_candidate(seen, jobs[number], shared[number][0].placements)
+    def confirm(observation: Observation, identity: int) -> Candidate | None:
+        return _recorded_candidate(observation, jobs[identity], shared[identity][0].placements)
 
-    tried = {k: confirm(seen, id(records[k])) for k, seen in observations.items() if k in records}
-    confirmed = {key: candidate for key, candidate in tried.items() if candidate}
-    refuted = len(tried) - len(confirmed)
-    problem = f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
-    return confirmed, problem if refuted else None
+    confirmed = {}
+    refuted = 0
+    for key, observation in observations.items():
+        if key not in records:
+            continue
+        candidate = confirm(observation, id(records[key]))
+        if candidate is None:
+            refuted += 1
+        else:
+            confirmed[key] = candidate
+    if not refuted:
+        return confirmed, None
+    return confirmed, f"what was recorded does not give the chunks of {counted(refuted, 'tensor')}"
 
 
 def _recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
@@ -95,36 +109,46 @@ def _recorded_job(layouts: tuple[RecordedLayout, ...]) -> JobMesh | None:
 
 
 def _recorded_candidate(
-    seen: Observation, job: JobMesh | None, spelled: tuple[str, ...]
+    observation: Observation, job: JobMesh | None, spelled: tuple[str, ...]
 ) -> Candidate | None:
     """What was recorded, provided that it reproduces the chunks and their writers."""
-    if job is None or seen.grid is None or not seen.could_be_dtensor:
+    if job is None or observation.grid is None or not observation.could_be_dtensor:
         return None
     try:
         placements = (REPLICATE, *parse_placements(spelled))
     except UsageError:
         return None
-    ndim = len(seen.shape)
+    ndim = len(observation.shape)
     if any(p.dim is not None and not -ndim <= p.dim < ndim for p in placements):
         return None
     placements = tuple(p if p.dim is None else p._replace(dim=p.dim % ndim) for p in placements)
-    arrangement = seen.grid.arrange(job.shape, placements)
-    if arrangement is None or not seen.agrees(job, arrangement):
+    arrangement = observation.grid.arrange(job.shape, placements)
+    if arrangement is None or not observation.agrees(job, arrangement):
         return None
-    return Candidate(seen, job, tuple(range(1, len(placements))), placements, on_every_slice=True)
+    return Candidate(
+        observation, job, tuple(range(1, len(placements))), placements, on_every_slice=True
+    )
 
 
 def whole_recorded_job(candidates: Iterable[Candidate], world_size: int) -> JobMesh | None:
     """A recorded mesh that spans the job or, failing that, equal sub-meshes that do so together."""
+    # By shape and axis names: for each group of keys, the sub-meshes that hold it.
     families: dict[object, list[list[Mesh]]] = {}
     for job in dict.fromkeys(candidate.job for candidate in candidates):
         names = job.mesh.names and job.mesh.names[1:]
-        copies = [Mesh(ranks, names) for ranks in job.mesh.ranks]
-        families.setdefault((job.shape[1:], names), []).append(copies)
-    firsts = (family[0][0] for family in families.values())
-    whole = [JobMesh.of(m, named_stage_axes(m)) for m in firsts if m.size >= world_size]
-    stitched = (_stitched(family, world_size) for family in families.values())
-    return max(whole or filter(None, stitched), key=lambda job: len(job.shape), default=None)
+        sub_meshes = [Mesh(ranks, names) for ranks in job.mesh.ranks]
+        families.setdefault((job.shape[1:], names), []).append(sub_meshes)
+    jobs = []
+    for family in families.values():
+        mesh = family[0][0]
+        if mesh.size >= world_size:
+            jobs.append(JobMesh.of(mesh, named_stage_axes(mesh)))
+    if not jobs:
+        for family in families.values():
+            stitched = _stitched(family, world_size)
+            if stitched is not None:
+                jobs.append(stitched)
+    return max(jobs, key=lambda job: len(job.shape), default=None)
 
 
 def job_with_stages(mesh: Mesh, recorded: Iterable[Candidate]) -> JobMesh:
@@ -147,10 +171,14 @@ def job_with_stages(mesh: Mesh, recorded: Iterable[Candidate]) -> JobMesh:
 
 
 def _stitched(family: list[list[Mesh]], world_size: int) -> JobMesh | None:
-    """`family` has the sub-meshes that hold each group of keys. Stages hold different keys."""
+    """Equal sub-meshes stacked into one mesh, if they are disjoint and cover the job.
+
+    `family` has the sub-meshes that hold each group of keys. If those differ, they are stages.
+    """
     meshes = sorted(set(chain(*family)), key=lambda mesh: int(mesh.ranks.min()))
     ranks = np.stack([mesh.ranks for mesh in meshes])
-    if not ranks.size == len(np.unique(ranks)) >= world_size:
+    are_disjoint = len(np.unique(ranks)) == ranks.size
+    if not are_disjoint or ranks.size < world_size:
         return None
     names = meshes[0].names and ("sub-mesh", *meshes[0].names)
     staged = len(set(map(tuple, family))) > 1

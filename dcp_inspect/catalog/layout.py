@@ -1,4 +1,8 @@
-"""One tensor's layout, with sentences on what is known of it and why a mesh does not fit."""
+"""One tensor's layout, and the sentences that say how it is known or why a mesh does not fit.
+
+`layouts.py` concludes a `TensorLayout` for each tensor. `Layout` is the view of it that
+`ckpt.layout(key)` returns.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,11 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.boxes import coverage
 from dcp_inspect.geometry.candidates import (
     Candidate,
-    Holdings,
+    HeldBoxes,
     JobMesh,
     Observation,
     distinct,
-    writer_holdings,
+    written_boxes,
 )
 from dcp_inspect.geometry.grid import Grid, Shape
 from dcp_inspect.geometry.mesh import Mesh
@@ -42,24 +46,25 @@ _MAX_SPELLED_RANKS = 32
 class TensorLayout:
     """What is concluded from one observation. Tensors that look alike share it."""
 
-    seen: Observation
+    observation: Observation
     evidence: Evidence
     likeliest: Candidate | None
-    search: Callable[[], Iterable[Candidate]]
-    explain: Callable[[TensorLayout], str]
-    suggest: Callable[[], Mesh | None]
+    # These are functions because they are costly, and most callers need none of them.
+    search: Callable[[], Iterable[Candidate]]  # all candidates, likeliest first
+    explain: Callable[[TensorLayout], str]  # the note
+    suggest: Callable[[], Mesh | None]  # a mesh with permuted ranks that explains all tensors
 
     @cached_property
     def ambiguity_matters(self) -> bool:
         """Whether the candidates differ in who held what, and not only in how they group ranks."""
-        seen, likeliest = self.seen, self.likeliest
-        if self.evidence != "ambiguous" or likeliest is None or seen.every_holder_wrote:
+        observation, likeliest = self.observation, self.likeliest
+        if self.evidence != "ambiguous" or likeliest is None or observation.every_holder_wrote:
             return False
-        if len(seen.known_writers) < len(seen.writers):
+        if len(observation.known_writers) < len(observation.writers):
             return True
-        # Where rows ran out before ranks did, the others' empty shards were deduplicated.
-        is_spread = all(placement.dim is not None for placement in likeliest.job_placements)
-        if is_spread or seen.writer_count == likeliest.job.mesh.size:
+        # If every axis shards, a rank that wrote nothing had an empty shard, and hides no replica.
+        every_axis_shards = all(placement.dim is not None for placement in likeliest.job_placements)
+        if every_axis_shards or observation.writer_count == likeliest.job.mesh.size:
             return False
         others = islice(distinct(self.search()), 1, _MAX_COMPARED)
         held = likeliest.holder_signature()
@@ -67,17 +72,17 @@ class TensorLayout:
 
     @property
     def shown_evidence(self) -> Evidence:
-        """The word for summaries, plots and the viewer, which leave a harmless ambiguity out."""
+        """The evidence for summaries, plots and the viewer, without a harmless ambiguity."""
         is_harmless = self.evidence == "ambiguous" and not self.ambiguity_matters
         return "inferred" if is_harmless else self.evidence
 
     @cached_property
-    def _found(self) -> list[Candidate]:
+    def _distinct_candidates(self) -> list[Candidate]:
         return list(distinct(self.search()))
 
     @property
     def candidates(self) -> list[tuple[Shape, tuple[str, ...]]]:
-        return [candidate.pair for candidate in self._found]
+        return [candidate.pair for candidate in self._distinct_candidates]
 
     @property
     def pair(self) -> tuple[Shape | None, tuple[str, ...] | None]:
@@ -86,7 +91,7 @@ class TensorLayout:
 
     @property
     def grid(self) -> Shape | None:
-        return self.seen.grid.shape if self.seen.grid else None
+        return self.observation.grid.shape if self.observation.grid else None
 
     @property
     def note(self) -> str:
@@ -95,17 +100,19 @@ class TensorLayout:
     def candidate(self, number: int) -> Candidate | None:
         if not isinstance(number, Integral):
             raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
-        if number and not -len(self._found) <= number < len(self._found):
+        if number and not -len(self._distinct_candidates) <= number < len(
+            self._distinct_candidates
+        ):
             raise UsageError(
-                f"The tensor has {counted(len(self._found), 'candidate')}, so there is no "
-                f"candidate {number}. They are counted from 0."
+                f"The tensor has {counted(len(self._distinct_candidates), 'candidate')}, so there "
+                f"is no candidate {number}. They are counted from 0."
             )
-        return self._found[number] if number else self.likeliest
+        return self._distinct_candidates[number] if number else self.likeliest
 
-    def holdings(self, number: int = 0) -> Holdings:
+    def held_boxes(self, number: int = 0) -> HeldBoxes:
         """Which ranks hold which box under a candidate. With none, just the writers."""
         candidate = self.candidate(number)
-        return candidate.holdings() if candidate else writer_holdings(self.seen)
+        return candidate.held_boxes() if candidate else written_boxes(self.observation)
 
 
 class Layout(Paged):
@@ -154,7 +161,7 @@ class Layout(Paged):
 
             ckpt.layout(key).holders().query("rank == 3")
         """
-        held = self._record.holdings(candidate)
+        held = self._record.held_boxes(candidate)
         columns = {
             "rank": held.ranks.copy(),
             "offsets": shared_tuples([held.boxes.offsets]),
@@ -165,11 +172,16 @@ class Layout(Paged):
 
     def _page(self) -> Page:
         record = self._record
-        facts = [("shape", shape_text(record.seen.shape))]
-        if likeliest := record.likeliest:
-            facts += [("mesh", str(likeliest.mesh)), ("placements", ", ".join(likeliest.pair[1]))]
-        parts: list[Table | Note] = [Note(self.evidence, self.note), _boxes(record.holdings())]
-        if len(candidates := self.candidates) > 1:
+        facts = [("shape", shape_text(record.observation.shape))]
+        if record.likeliest:
+            _, placements = record.likeliest.pair
+            facts += [("mesh", str(record.likeliest.mesh)), ("placements", ", ".join(placements))]
+        parts: list[Table | Note] = [
+            Note(self.evidence, self.note),
+            _box_table(record.held_boxes()),
+        ]
+        candidates = self.candidates
+        if len(candidates) > 1:
             rows = [(shape_text(shape), ", ".join(p)) for shape, p in candidates[:_MAX_CANDIDATES]]
             omitted = len(candidates) - len(rows)
             parts.append(Table("Candidates", ("mesh", "placements"), rows, omitted, folded=True))
@@ -177,30 +189,35 @@ class Layout(Paged):
         return Page(f"Layout of {self.key}", tone, facts, parts)
 
 
-def _boxes(held: Holdings) -> Table:
+def _box_table(held: HeldBoxes) -> Table:
     by_box: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[list[int], list[int]]] = {}
     for box, rank, wrote in zip(held.boxes, held.ranks.tolist(), held.wrote.tolist(), strict=True):
         writers, replicas = by_box.setdefault(box, ([], []))
-        if rank >= 0:
-            (writers if wrote else replicas).append(rank)
-    rows = [
-        (region(*box), *(number_runs(ranks) or None for ranks in by_box[box]))
-        for box in sorted(by_box)[:MAX_ROWS]
-    ]
+        if rank < 0:
+            continue
+        if wrote:
+            writers.append(rank)
+        else:
+            replicas.append(rank)
+    rows = []
+    for box in sorted(by_box)[:MAX_ROWS]:
+        writers, replicas = by_box[box]
+        rows.append((region(*box), number_runs(writers) or None, number_runs(replicas) or None))
     return Table(
         "Boxes", ("box", "written by", "presumably held by"), rows, len(by_box) - len(rows)
     )
 
 
-def whole_note(seen: Observation, world_size: int) -> str:
-    writers = seen.known_writers.tolist()
-    if seen.has_several_each:
+def whole_note(observation: Observation, world_size: int) -> str:
+    """What can be said of a tensor that is stored whole."""
+    writers = observation.known_writers.tolist()
+    if observation.some_wrote_several:
         return f"Rank {writers[0]} wrote all of it, in {counted(len(writers), 'chunk')}."
     if not writers:
         return "It is stored whole. If it was merged from shards, no trace of them is left."
     if world_size == 1:
         return "It is stored whole, and there is no trace of a second rank."
-    if seen.every_holder_wrote:
+    if observation.every_holder_wrote:
         return (
             f"It is stored whole, by {rank_list(writers)}. In a rank-local save all holders write."
         )
@@ -211,22 +228,23 @@ def whole_note(seen: Observation, world_size: int) -> str:
 
 
 def candidate_note(likeliest: Candidate, support: str) -> Iterator[str]:
+    """`support`, then sentences on how sure it is which rank held what."""
     yield support
-    seen, job_size = likeliest.seen, likeliest.job.mesh.size
-    if seen.has_several_each:
+    observation, job_size = likeliest.observation, likeliest.job.mesh.size
+    if observation.some_wrote_several:
         yield "Chunks that one rank held are taken together."
-    if len(seen.known_writers) < len(seen.writers):
+    if len(observation.known_writers) < len(observation.writers):
         yield "Not every chunk's writer is known, so which rank held which box is a guess."
-    elif seen.every_holder_wrote or seen.writer_count == job_size:
+    elif observation.every_holder_wrote or observation.writer_count == job_size:
         yield "Which rank held which box is certain, since each wrote its own."
     else:
         yield "Only the writers are certain: a rank whose box another wrote leaves no trace."
-    if likeliest.copies.size < job_size:
-        yield f"It seems to live on {rank_list(likeliest.copies.ravel().tolist())} alone."
+    if likeliest.slice_ranks.size < job_size:
+        yield f"It seems to live on {rank_list(likeliest.slice_ranks.ravel().tolist())} alone."
 
 
 def mesh_offer(mesh: Mesh) -> str:
-    """The text continues a sentence."""
+    """A clause that offers the user a mesh with permuted ranks."""
     if mesh.size <= _MAX_SPELLED_RANKS:
         offer = mention.option("mesh", mesh.ranks.tolist(), of="open")
     else:
@@ -234,56 +252,62 @@ def mesh_offer(mesh: Mesh) -> str:
     return f"all tensors fit a mesh of {mesh} with permuted ranks: pass {offer}"
 
 
-def why_irregular(seen: Observation, jobs: Sequence[JobMesh]) -> str:
+def why_irregular(observation: Observation, jobs: Sequence[JobMesh]) -> str:
     """For a tensor that fits none of `jobs`, which are all the row-major meshes."""
-    grid = seen.grid
-    if grid is None or not seen.could_be_dtensor:
-        return _why_no_dtensor(seen)
+    grid = observation.grid
+    if grid is None or not observation.could_be_dtensor:
+        return _why_no_dtensor(observation)
     if grid.is_whole:
         return "It is stored whole, by ranks that form no slice of a mesh."
     if not any(grid.arrangements(job.shape) for job in jobs):
         return (
-            f"Its chunks form {_described(grid)}, but DTensor does not cut a tensor of this shape "
+            f"Its chunks form {_grid_text(grid)}, but DTensor does not cut a tensor of this shape "
             f"that way on any mesh of {counted(jobs[0].mesh.size, 'rank')} that was tried."
         )
     return (
-        f"Its chunks form {_described(grid)}, as a DTensor's would, but their writers follow no "
+        f"Its chunks form {_grid_text(grid)}, as a DTensor's would, but their writers follow no "
         "row-major mesh. If its ranks were permuted, pass them as "
         f"{mention.option('mesh', of='open')}."
     )
 
 
-def why_not_on(seen: Observation, job: JobMesh) -> str:
-    """For a tensor that does not fit one mesh. The text continues a sentence."""
-    if seen.grid is None or not seen.could_be_dtensor:
+def why_not_on(observation: Observation, job: JobMesh) -> str:
+    """A clause that says why a tensor does not fit one mesh."""
+    if observation.grid is None or not observation.could_be_dtensor:
         return "it is not laid out as a DTensor"
-    for arrangement in seen.grid.arrangements(job.shape)[:1]:
-        boxes = shard_boxes(seen.shape, job.shape, arrangement.placements)
-        held, written = boxes[job.positions(seen.known_writers)], seen.chunks[seen.known]
+    arrangements = observation.grid.arrangements(job.shape)
+    if arrangements:
+        placements = arrangements[0].placements
+        boxes = shard_boxes(observation.shape, job.shape, placements)
+        held = boxes[job.positions(observation.known_writers)]
+        written = observation.chunks[observation.known]
         moved = (held.offsets != written.offsets) & (held.sizes > 0)
-        for row in np.flatnonzero((moved | (held.sizes != written.sizes)).any(axis=1))[:1]:
+        wrong_rows = np.flatnonzero((moved | (held.sizes != written.sizes)).any(axis=1))
+        if len(wrong_rows):
+            row = wrong_rows[0]
+            rank = observation.known_writers[row]
             return (
-                f"[{', '.join(map(str, arrangement.placements))}] gives the right chunks, but rank "
-                f"{seen.known_writers[row]} wrote {region(*written.box(row))} and would hold "
+                f"[{', '.join(map(str, placements))}] gives the right chunks, but rank "
+                f"{rank} wrote {region(*written.box(row))} and would hold "
                 f"{region(*held.box(row))}; the order of the dimensions or of the ranks may differ"
             )
     return (
-        f"its chunks form {_described(seen.grid)}, and no placements on that mesh cut the shape "
-        f"{seen.shape} at the same offsets"
+        f"its chunks form {_grid_text(observation.grid)}, and no placements on that mesh cut the "
+        f"shape {observation.shape} at the same offsets"
     )
 
 
-def _why_no_dtensor(seen: Observation) -> str:
-    if len(seen.chunks) == 0:
+def _why_no_dtensor(observation: Observation) -> str:
+    if len(observation.chunks) == 0:
         return "It has no chunks."
-    if seen.grid is not None:
-        counts = np.bincount(seen.known_writers)
+    if observation.grid is not None:
+        counts = np.bincount(observation.known_writers)
         return (
-            f"Its chunks form {_described(seen.grid)}, but rank {counts.argmax()} wrote "
+            f"Its chunks form {_grid_text(observation.grid)}, but rank {counts.argmax()} wrote "
             f"{counts.max()} of them, and no placements give the ranks those parts. "
             "LocalShardsWrapper, ShardedTensor and Megatron's distributed optimizer save like this."
         )
-    if not _tiles(seen):
+    if not _tiles(observation):
         return (
             f"Its chunks leave gaps, overlap or pass its bounds; {mention.call('check')} says "
             "where."
@@ -293,19 +317,23 @@ def _why_no_dtensor(seen: Observation) -> str:
     )
 
 
-def _tiles(seen: Observation) -> bool:
-    chunks = seen.chunks
-    if chunks.ndim != len(seen.shape):
+def _tiles(observation: Observation) -> bool:
+    chunks = observation.chunks
+    if chunks.ndim != len(observation.shape):
         return False
-    if (chunks.offsets < 0).any() or (chunks.sizes < 0).any() or (chunks.ends > seen.shape).any():
+    if (
+        (chunks.offsets < 0).any()
+        or (chunks.sizes < 0).any()
+        or (chunks.ends > observation.shape).any()
+    ):
         return False
-    distinct = chunks[chunks.distinct()] if seen.every_holder_wrote else chunks
-    return not any(map(len, coverage(distinct, [0] * chunks.ndim, seen.shape)))
+    if observation.every_holder_wrote:
+        chunks = chunks[chunks.distinct()]
+    gaps, overlaps = coverage(chunks, [0] * chunks.ndim, observation.shape)
+    return len(gaps) == 0 and len(overlaps) == 0
 
 
-def _described(grid: Grid) -> str:
-    return (
-        f"a {shape_text(grid.shape)} grid"
-        if len(grid.shape) > 1
-        else counted(prod(grid.shape), "piece")
-    )
+def _grid_text(grid: Grid) -> str:
+    if len(grid.shape) > 1:
+        return f"a {shape_text(grid.shape)} grid"
+    return counted(prod(grid.shape), "piece")

@@ -1,4 +1,10 @@
-"""Each tensor's mesh and placements, with an honest word on how they are known."""
+"""Concludes each tensor's mesh and placements, and the mesh of the job, and says how they are
+known.
+
+The sources are tried in this order: what the save recorded, Megatron's fixed order of ranks, the
+mesh that the user declared, and a search through all row-major meshes. `Inventory` makes the
+`Layouts`, which the frames, the summary and the plots then ask.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +66,7 @@ _SUPPORT = {
     ),
 }
 _REGROUPED = "Other meshes that reproduce the chunks only group the same ranks differently."
+_EVIDENCE_BY_CANDIDATES: dict[int, Evidence] = {0: "irregular", 1: "inferred", 2: "ambiguous"}
 _MAX_DOUBTED = 16
 
 
@@ -74,15 +81,17 @@ class Layouts(Mapping[str, TensorLayout]):
         megatron_arguments: Mapping[str, Any] | None = None,
     ) -> None:
         """Raises UsageError if a declared mesh has the wrong ranks or fits no sharded tensor."""
-        self._index, self._seen = index, _observations(index)
+        self._index = index
+        self._observations = _observe_tensors(index)
         known_mesh = index.attributes.get("job_mesh")  # only a simulated job states its own
         self._job_mesh = known_mesh if isinstance(known_mesh, Mesh) else None
         self._roles = roles = tensor_roles(index) if roles is None else roles
-        world, by_megatron = _world_size(index, self._seen.values()), bool(megatron_trace(index))
-        stages = find_stages(self._seen, roles, world, by_megatron)
-        self._search = search = MeshSearch(self._seen, world, stages)
-        self._known: dict[Observation | Candidate, TensorLayout] = {}
-        self._recorded, self._record_problem = confirmed_records(index, self._seen)
+        world = _world_size(index, self._observations.values())
+        by_megatron = bool(megatron_trace(index))
+        stages = find_stages(self._observations, roles, world, by_megatron)
+        self._search = search = MeshSearch(self._observations, world, stages)
+        self._conclusions: dict[Observation | Candidate, TensorLayout] = {}
+        self._recorded, self._record_problem = confirmed_records(index, self._observations)
         self._declared: JobMesh | None = None
         if declared is not None:
             self._declared = declared_job(Mesh.parse(declared), index, search)
@@ -91,24 +100,25 @@ class Layouts(Mapping[str, TensorLayout]):
         if by_megatron and index.world_size and not self._recorded:
             arguments = megatron_arguments or {}
             self._megatron = megatron_layouts(search, roles, arguments, self._declared)
+        # The candidates that need no search.
         self._settled = self._megatron.candidates if self._megatron else self._recorded
 
     def __getitem__(self, key: str) -> TensorLayout:
-        if not (isinstance(key, str) and key in self._seen):
-            self._index.tensor(key)
-        source = self._settled.get(key) or self._seen[key]
-        if source not in self._known:
-            self._known[source] = self._conclude(source)
-        return self._known[source]
+        if not (isinstance(key, str) and key in self._observations):
+            self._index.tensor(key)  # raises the error that suggests similar keys
+        source = self._settled.get(key) or self._observations[key]
+        if source not in self._conclusions:
+            self._conclusions[source] = self._conclude(source)
+        return self._conclusions[source]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._seen
+        return key in self._observations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._seen)
+        return iter(self._observations)
 
     def __len__(self) -> int:
-        return len(self._seen)
+        return len(self._observations)
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -120,11 +130,15 @@ class Layouts(Mapping[str, TensorLayout]):
             return "unsharded"
         if self._megatron:
             return "inferred"
-        sharded = [key for key, seen in self._seen.items() if not seen.is_whole]
+        sharded = [
+            key for key, observation in self._observations.items() if not observation.is_whole
+        ]
         judged = [key for key in sharded if self._roles[key] == "model"] or sharded
-        if 2 * sum(self[key].evidence == "irregular" for key in judged) > len(judged):
+        irregular = [key for key in judged if self[key].evidence == "irregular"]
+        if 2 * len(irregular) > len(judged):
             return "irregular"
-        return "ambiguous" if len(list(islice(self._search.best_meshes(), 2))) > 1 else "inferred"
+        best_two = list(islice(self._search.best_meshes(), 2))
+        return "ambiguous" if len(best_two) > 1 else "inferred"
 
     @cached_property
     def ambiguity_matters(self) -> bool:
@@ -136,12 +150,11 @@ class Layouts(Mapping[str, TensorLayout]):
         doubted = Counter(
             layout
             for layout in sharded
-            if layout.evidence == "ambiguous" and layout.seen.writer_count < world
+            if layout.evidence == "ambiguous" and layout.observation.writer_count < world
         )
-        commonest = (layout for layout, _ in doubted.most_common(_MAX_DOUBTED))
-        return 2 * doubted.total() > len(sharded) and any(
-            one.ambiguity_matters for one in commonest
-        )
+        if 2 * doubted.total() <= len(sharded):
+            return False
+        return any(layout.ambiguity_matters for layout, _ in doubted.most_common(_MAX_DOUBTED))
 
     @property
     def mesh(self) -> Mesh | None:
@@ -153,18 +166,21 @@ class Layouts(Mapping[str, TensorLayout]):
         return self._search.permuted_mesh if is_open else None
 
     @cached_property
-    def parts_experts(self) -> bool:
+    def experts_are_on_different_ranks(self) -> bool:
         """Whether experts with keys of their own were written by different ranks."""
         numbered: dict[int, list[Ints]] = {}
-        for key, seen in self._seen.items():
-            if "expert" in key and (found := _EXPERT_NUMBER.search(key)):
-                numbered.setdefault(int(found[1]), []).append(seen.known_writers)
+        for key, observation in self._observations.items():
+            match = _EXPERT_NUMBER.search(key) if "expert" in key else None
+            if match:
+                numbered.setdefault(int(match[1]), []).append(observation.known_writers)
         if len(numbered) < 2:
             return False
-        chunks = [np.concatenate(numbered[number]) for number in (min(numbered), max(numbered))]
-        first, last = (set(writers.tolist()) for writers in chunks)
+        first_writers = np.concatenate(numbered[min(numbered)]).tolist()
+        last_writers = np.concatenate(numbered[max(numbered)]).tolist()
+        first_ranks = set(first_writers)
         # Deduplication would have spread a replicated expert's chunks over many ranks.
-        return 0 < 2 * len(first) <= len(chunks[0]) and first.isdisjoint(last)
+        has_few_ranks = 0 < 2 * len(first_ranks) <= len(first_writers)
+        return has_few_ranks and first_ranks.isdisjoint(last_writers)
 
     def describe(self) -> str:
         """One line for a summary."""
@@ -186,67 +202,87 @@ class Layouts(Mapping[str, TensorLayout]):
         return None if ranks_unknown or self.evidence == "irregular" else self._search.ranking[0]
 
     @cached_property
-    def _tally(self) -> Counter[Evidence]:
+    def _evidence_counts(self) -> Counter[Evidence]:
         return Counter(layout.evidence for layout in self.values())
 
     @cached_property
     def _flattenings(self) -> list[JobMesh]:
         return flattenings(self._declared) if self._declared else []
 
-    def _on_declared(self, seen: Observation) -> Iterator[Candidate]:
-        """Flattened dimensions are a last resort, except in meshes that usually have them."""
+    def _on_declared(self, observation: Observation) -> Iterator[Candidate]:
+        """A tensor's candidates on the declared mesh, then on that mesh with axes merged.
+
+        Merged axes are a last resort, except in meshes that usually have them.
+        """
         if self._declared is None:
             return
-        job, fits = self._declared, seen.fits(self._declared)
+        job, fits = self._declared, observation.fits(self._declared)
         if not fits and len(job.shape) == 1 and self._search.omits_empty:
-            fits = seen.fits(job, omits_empty=True)
-        yield from candidates_on(seen, job, self._search.usual_first(fits, job))
+            fits = observation.fits(job, omits_empty=True)
+        yield from candidates_on(observation, job, self._search.usual_first(fits, job))
         if not fits or len(job.shape) > 3 or "cp" in (job.mesh.names or ()):
             for flattened in self._flattenings:
-                yield from candidates_on(seen, flattened, seen.fits(flattened))
+                yield from candidates_on(observation, flattened, observation.fits(flattened))
 
-    def _searched(self, seen: Observation) -> Iterator[Candidate]:
+    def _searched(self, observation: Observation) -> Iterator[Candidate]:
+        """A tensor's candidates on the recorded mesh, if there is one, then on every other."""
         job = self._recorded_job
-        on_recorded = candidates_on(seen, job, seen.fits(job)) if job else ()
-        searched = self._search.candidates(seen)
-        if seen in self._own_experts:
-            # Ranks that hold other experts look like replicas of this one.
-            first = sorted(islice(searched, 4), key=lambda candidate: candidate.copies.size)
+        on_recorded = candidates_on(observation, job, observation.fits(job)) if job else ()
+        searched = self._search.candidates(observation)
+        if observation in self._numbered_experts:
+            # Ranks that hold other experts look like replicas of this one, so prefer fewer ranks.
+            first = sorted(islice(searched, 4), key=lambda candidate: candidate.slice_ranks.size)
             searched = chain(first, searched)
         return chain(on_recorded, searched)
 
     @cached_property
-    def _own_experts(self) -> set[Observation]:
-        keys = self._seen.items() if self.parts_experts else ()
-        return {seen for key, seen in keys if _EXPERT_NUMBER.search(key)}
+    def _numbered_experts(self) -> set[Observation]:
+        if not self.experts_are_on_different_ranks:
+            return set()
+        return {one for key, one in self._observations.items() if _EXPERT_NUMBER.search(key)}
 
     def _conclude(self, source: Observation | Candidate) -> TensorLayout:
         evidence: Evidence
         search: Callable[[], Iterable[Candidate]]
         if isinstance(source, Candidate):
-            seen, found, search = source.seen, [source], partial(list, [source])
+            observation = source.observation
+            found = [source]
+            search = partial(list, [source])
             evidence = self.evidence if self._megatron else "recorded"
-        elif found := list(islice(self._on_declared(seen := source), 1)):
-            evidence, search = "declared", partial(self._on_declared, seen)
         else:
-            search = partial(self._searched, seen)
-            found = list(islice(distinct(search()), 1 if seen.is_whole else 2))
-            evidence = ("irregular", "inferred", "ambiguous")[len(found)]
-        if seen.is_whole and (self._megatron or isinstance(source, Observation)):
+            observation = source
+            search = partial(self._on_declared, observation)
+            found = list(islice(search(), 1))
+            evidence = "declared"
+            if not found:
+                search = partial(self._searched, observation)
+                # A second candidate is all that it takes to call a layout ambiguous.
+                found = list(islice(distinct(search()), 1 if observation.is_whole else 2))
+                evidence = _EVIDENCE_BY_CANDIDATES[len(found)]
+        if observation.is_whole and (self._megatron or isinstance(source, Observation)):
             evidence = "unsharded"
         likeliest = next(iter(found), None)
-        return TensorLayout(seen, evidence, likeliest, search, self._note, self.suggested_mesh)
+        return TensorLayout(
+            observation, evidence, likeliest, search, self._note, self.suggested_mesh
+        )
 
     def _require_some_fit(self, job: JobMesh) -> None:
-        testable = {k: s for k, s in self._seen.items() if s.could_be_dtensor and not s.is_whole}
-        if not testable or any(next(self._on_declared(seen), None) for seen in testable.values()):
+        """Raise if the checkpoint has sharded DTensors, and the declared mesh fits none."""
+        misfits = []
+        for key, observation in self._observations.items():
+            if observation.could_be_dtensor and not observation.is_whole:
+                if next(self._on_declared(observation), None):
+                    return
+                misfits.append(key)
+        if not misfits:
             return
-        key, seen = next(iter(testable.items()))
-        likeliest = next(self._search.candidates(seen), None)
+        key = misfits[0]
+        observation = self._observations[key]
+        likeliest = next(self._search.candidates(observation), None)
         offer = f", which finds {likeliest.job.mesh}" if likeliest else ""
         raise UsageError(
             f"The mesh {job.mesh} fits none of the sharded tensors. For {quoted(key)}, "
-            f"{why_not_on(seen, job)}. Correct the mesh, or leave "
+            f"{why_not_on(observation, job)}. Correct the mesh, or leave "
             f"{mention.option('mesh', of='open')} out to infer it{offer}."
         )
 
@@ -255,7 +291,8 @@ class Layouts(Mapping[str, TensorLayout]):
         """Whether the job's first dimension is our own, added to line up the known sub-meshes."""
         if self._job_mesh is not None:
             return False
-        if job := self._recorded_job:
+        job = self._recorded_job
+        if job:
             return all(prod(one.pair[0]) < job.mesh.size for one in self._recorded.values())
         return self._declared is not None and self._declared.stacked
 
@@ -285,43 +322,50 @@ class Layouts(Mapping[str, TensorLayout]):
             yield "the writing ranks are unknown"
         if job and self._declared and job.mesh.size > (self._index.world_size or MAX_RANKS):
             yield f"only {counted(self._search.world_size, 'rank')} left files"
-        if job and (others := sum(self._is_elsewhere(layout, job) for layout in self.values())):
-            yield f"{counted(others, 'tensor')} on other meshes"
-        if self._tally["irregular"]:
-            yield f"{counted(self._tally['irregular'], 'tensor')} irregular"
-        if mesh := self.suggested_mesh():
-            yield mesh_offer(mesh)
+        if job:
+            others = [layout for layout in self.values() if self._is_on_another_mesh(layout, job)]
+            if others:
+                yield f"{counted(len(others), 'tensor')} on other meshes"
+        if self._evidence_counts["irregular"]:
+            yield f"{counted(self._evidence_counts['irregular'], 'tensor')} irregular"
+        suggested = self.suggested_mesh()
+        if suggested:
+            yield mesh_offer(suggested)
         if self._record_problem:
             yield self._record_problem
 
-    def _is_elsewhere(self, layout: TensorLayout, job: JobMesh) -> bool:
+    def _is_on_another_mesh(self, layout: TensorLayout, job: JobMesh) -> bool:
         likeliest = layout.likeliest
         if layout.evidence not in _GUESSED or likeliest is None:
             return False
         return likeliest.job is not job and not self._megatron
 
     def _note(self, layout: TensorLayout) -> str:
-        seen, evidence = layout.seen, layout.evidence
+        observation, evidence = layout.observation, layout.evidence
         sentences = []
-        if self._declared and evidence in _GUESSED and seen.could_be_dtensor:
-            sentences.append(f"The declared mesh does not fit: {why_not_on(seen, self._declared)}.")
+        if self._declared and evidence in _GUESSED and observation.could_be_dtensor:
+            reason = why_not_on(observation, self._declared)
+            sentences.append(f"The declared mesh does not fit: {reason}.")
+        sharding = self._index.dialect.sharding
         if evidence == "unsharded":
-            sentences.append(whole_note(seen, self._search.world_size))
-        elif layout.likeliest is None and (sharding := self._index.dialect.sharding):
+            sentences.append(whole_note(observation, self._search.world_size))
+        elif layout.likeliest is None and sharding:
             sentences.append(f"No mesh describes how it was saved ({sharding}).")
         elif layout.likeliest is None:
-            sentences.append(why_irregular(seen, self._search.ranking))
+            sentences.append(why_irregular(observation, self._search.ranking))
         elif evidence == "recorded" and not self._megatron:
             sentences.append("The save recorded this layout, and it reproduces the chunks.")
         else:
             sentences += candidate_note(layout.likeliest, self._support(layout))
-        if evidence != "unsharded" and (mesh := self.suggested_mesh()):
-            sentences.append(f"In this checkpoint, {mesh_offer(mesh)}.")
+        suggested = None if evidence == "unsharded" else self.suggested_mesh()
+        if suggested:
+            sentences.append(f"In this checkpoint, {mesh_offer(suggested)}.")
         return " ".join(sentences)
 
     def _support(self, layout: TensorLayout) -> str:
-        dealt = layout.likeliest and layout.likeliest.job.dealt_axes is not None
-        if not (dealt and self._megatron and not self._declared):
+        """The first sentences of a note: why the likeliest candidate is believed."""
+        on_megatron_mesh = layout.likeliest and layout.likeliest.job.parallel_save_axes is not None
+        if not (on_megatron_mesh and self._megatron and not self._declared):
             is_regrouped = layout.evidence != layout.shown_evidence
             if is_regrouped:
                 return _REGROUPED
@@ -334,12 +378,13 @@ class Layouts(Mapping[str, TensorLayout]):
         fits = f"In Megatron's order of ranks, {self._megatron.job.mesh} reproduces the chunks."
         if self._megatron.is_recorded:
             return f"{fits} The job's arguments in common.pt record these sizes."
-        if given := [name for name in ("pp", "tp") if name in self._megatron.recorded]:
+        given = [name for name in ("pp", "tp") if name in self._megatron.recorded]
+        if given:
             return f"{fits} common.pt records {given[0]}, and the rest is inferred."
         return fits
 
 
-def _observations(index: Index) -> dict[str, Observation]:
+def _observe_tensors(index: Index) -> dict[str, Observation]:
     writers = index.rank
     if writers.max(initial=0) >= MAX_RANKS:
         writers = np.full_like(writers, UNKNOWN)
@@ -347,13 +392,19 @@ def _observations(index: Index) -> dict[str, Observation]:
     observations = observe(tensors, deduplicated=index.dialect.deduplicated)
     if not index.dialect.repeats_replicas:
         # Here a repeated chunk is no replica: torch refuses to write one.
-        repeating = {seen for seen in observations if seen.grid and seen.grid.has_repeats}
-        gridless = {seen: replace(seen, grid=None) for seen in repeating}
-        observations = [gridless.get(seen, seen) for seen in observations]
+        repeating = {
+            observation
+            for observation in observations
+            if observation.grid and observation.grid.has_repeats
+        }
+        gridless = {observation: replace(observation, grid=None) for observation in repeating}
+        observations = [gridless.get(observation, observation) for observation in observations]
     return dict(zip(index.tensors, observations, strict=True))
 
 
 def _world_size(index: Index, observations: Iterable[Observation]) -> int:
+    """The number of ranks that saved. If the files do not say, the most chunks of any tensor."""
     if index.world_size is not None and index.world_size <= MAX_RANKS:
         return max(index.world_size, 1)
-    return min(max((len(seen.chunks) for seen in observations), default=1) or 1, MAX_RANKS)
+    most_chunks = max((len(observation.chunks) for observation in observations), default=1)
+    return min(max(most_chunks, 1), MAX_RANKS)

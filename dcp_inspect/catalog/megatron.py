@@ -1,7 +1,8 @@
-"""The mesh of a Megatron Core job, from its saved arguments or else from its chunks.
+"""Finds the mesh of a Megatron Core job, from its saved arguments or else from its chunks.
 
-Megatron saves no DTensors. It stacks layers, stores a chunk for each, and may deal the chunks of
-one part out among data-parallel ranks. But its order of ranks is fixed.
+Megatron saves no DTensors. It stacks layers, stores a chunk for each, and may have data-parallel
+ranks take turns to write the chunks of one part. But its order of ranks is fixed. `Layouts` calls
+`megatron_layouts` for a checkpoint in which `megatron_trace` finds Megatron.
 """
 
 from __future__ import annotations
@@ -66,76 +67,122 @@ def megatron_layouts(
 ) -> MegatronLayouts | None:
     """None unless a mesh in Megatron's order explains most of the model's tensors."""
     if declared is not None:
-        own = _dealing(declared)
-        return _on(own, own if "ep" in (own.mesh.names or ()) else None, search, roles, ())
-    given = {name: arguments.get(argument) for name, argument in _SIZES.items()}
-    sizes = {name: n for name, n in given.items() if type(n) is int and 0 < n <= MAX_RANKS}
-    shown = {"world": search.world_size, "pp": search.stages.size, "tp": _tp_size(search, roles)}
+        declared = _with_parallel_save(declared)
+        has_expert_axis = "ep" in (declared.mesh.names or ())
+        return _layouts_on(declared, declared if has_expert_axis else None, search, roles, ())
+
+    saved = _saved_sizes(arguments)
+    inferred = {"world": search.world_size, "pp": search.stages.size, "tp": _tp_size(search, roles)}
+    attempts: list[dict[str, int]] = [{}]
     # A converted checkpoint may keep the arguments of the job that it came from.
-    agrees = (
-        sizes.get("tp", shown["tp"]) == shown["tp"]
-        and sizes.get("world", MAX_RANKS) >= shown["world"]
-    )
-    agrees &= shown["pp"] in (1, sizes.get("pp", shown["pp"]))
-    dp_outermost = arguments.get("use_tp_pp_dp_mapping") is True
-    for known in [sizes, {}] if agrees and sizes else [{}]:
-        n = shown | known
-        dp_first = dp_outermost if "pp" in known else prod(search.stages) < n["world"]
-        job = _job(n, {"cp": n.get("cp", 1), "tp": n["tp"]}, "dp", dp_first)
-        inner = {"ep": n.get("ep", 1), "etp": n.get("etp", n["tp"])}
-        of_experts = _job(n, inner, "edp", dp_first) if "ep" in known else None
-        if job and (found := _on(job, of_experts, search, roles, tuple(known))):
-            return found._replace(contradicted=bool(sizes) and not known)
+    if saved and _sizes_agree(saved, inferred):
+        attempts.insert(0, saved)
+    for trusted in attempts:
+        sizes = inferred | trusted
+        if "pp" in trusted:
+            dp_first = arguments.get("use_tp_pp_dp_mapping") is True
+        else:
+            dp_first = search.stages.size * search.stages.stride < sizes["world"]
+        job = _job(sizes, {"cp": sizes.get("cp", 1), "tp": sizes["tp"]}, "dp", dp_first)
+        if job is None:
+            continue
+        expert_job = None
+        if "ep" in trusted:
+            expert_axes = {"ep": sizes["ep"], "etp": sizes.get("etp", sizes["tp"])}
+            expert_job = _job(sizes, expert_axes, "edp", dp_first)
+        found = _layouts_on(job, expert_job, search, roles, tuple(trusted))
+        if found is not None:
+            return found._replace(contradicted=bool(saved) and not trusted)
     return None
 
 
+def _saved_sizes(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The plausible sizes among the job's arguments, by the short names of `_SIZES`."""
+    sizes = {}
+    for name, argument in _SIZES.items():
+        size = arguments.get(argument)
+        if type(size) is int and 0 < size <= MAX_RANKS:
+            sizes[name] = size
+    return sizes
+
+
+def _sizes_agree(saved: Mapping[str, int], inferred: Mapping[str, int]) -> bool:
+    """The files may show too few ranks, and no stages, but never another tensor-parallel size."""
+    if "tp" in saved and saved["tp"] != inferred["tp"]:
+        return False
+    if saved.get("world", MAX_RANKS) < inferred["world"]:
+        return False
+    return "pp" not in saved or inferred["pp"] in (1, saved["pp"])
+
+
 def _tp_size(search: MeshSearch, roles: Mapping[str, str]) -> int:
-    """From the columns, if any are cut: a gated layer has twice as many pieces of rows."""
-    rows, columns = set(), {1}
-    for key, seen in search.keys.items():
-        is_dense = roles[key] == "model" and not EXPERT.search(key)
-        if is_dense and seen.grid and len(seen.shape) - stacks_layers(key, seen) == 2:
-            columns.add(seen.grid.shape[-1])
-            rows.add(1 if "fc1" in key else seen.grid.shape[-2])
-    return max(columns) if len(columns) > 1 else min(rows - {1}, default=1)
+    """The tensor-parallel size, from the number of pieces that the dense matrices are cut into.
+
+    Columns decide if any are cut. Rows are less sure: a gated layer has twice as many pieces.
+    """
+    row_pieces = set()
+    column_pieces = set()
+    for key, observation in search.keys.items():
+        if roles[key] != "model" or EXPERT.search(key) or observation.grid is None:
+            continue
+        matrix_ndim = 3 if stacks_layers(key, observation) else 2
+        if len(observation.shape) == matrix_ndim:
+            column_pieces.add(observation.grid.shape[-1])
+            if "fc1" not in key:
+                row_pieces.add(observation.grid.shape[-2])
+    if column_pieces - {1}:
+        return max(column_pieces)
+    return min(row_pieces - {1}, default=1)
 
 
-def _job(n: Mapping[str, int], inner: dict[str, int], dp: str, dp_first: bool) -> JobMesh | None:
-    replicas, rest = divmod(n["world"], n["pp"] * prod(inner.values()))
+def _job(
+    sizes: Mapping[str, int], inner_axes: dict[str, int], dp_name: str, dp_first: bool
+) -> JobMesh | None:
+    """A mesh in Megatron's order, in which data parallelism takes the ranks that are left."""
+    replicas, rest = divmod(sizes["world"], sizes["pp"] * prod(inner_axes.values()))
     if rest:
         return None
-    sizes = ({dp: replicas, "pp": n["pp"]} if dp_first else {"pp": n["pp"], dp: replicas}) | inner
-    sizes = {name: size for name, size in sizes.items() if size > 1} or {dp: 1}
-    mesh = Mesh.row_major(tuple(sizes.values()), tuple(sizes))
-    return _dealing(JobMesh.of(mesh, named_stage_axes(mesh)))
+    if dp_first:
+        axes = {dp_name: replicas, "pp": sizes["pp"], **inner_axes}
+    else:
+        axes = {"pp": sizes["pp"], dp_name: replicas, **inner_axes}
+    axes = {name: size for name, size in axes.items() if size > 1} or {dp_name: 1}
+    mesh = Mesh.row_major(tuple(axes.values()), tuple(axes))
+    return _with_parallel_save(JobMesh.of(mesh, named_stage_axes(mesh)))
 
 
-def _dealing(job: JobMesh) -> JobMesh:
-    names = enumerate(job.mesh.names or ())
-    return replace(job, dealt_axes=tuple(a for a, name in names if name.startswith(_REPLICA_NAMES)))
+def _with_parallel_save(job: JobMesh) -> JobMesh:
+    names = job.mesh.names or ()
+    replica_axes = tuple(axis for axis, name in enumerate(names) if name.startswith(_REPLICA_NAMES))
+    return replace(job, parallel_save_axes=replica_axes)
 
 
-def _on(
+def _layouts_on(
     job: JobMesh,
-    of_experts: JobMesh | None,
+    expert_job: JobMesh | None,
     search: MeshSearch,
     roles: Mapping[str, str],
     recorded: tuple[str, ...],
 ) -> MegatronLayouts | None:
-    """Optimizer state that is not cut like a parameter is spread over the replicas: leave it."""
-    model = {key: seen for key, seen in search.keys.items() if roles[key] == "model"}
-    grids = {seen.grid for seen in model.values()}
+    """Each tensor's candidate on the given meshes, or None if too few tensors have one."""
+    model = {key: observation for key, observation in search.keys.items() if roles[key] == "model"}
+    grids = {observation.grid for observation in model.values()}
     known: dict[tuple[Observation, JobMesh], Candidate | None] = {}
     candidates = {}
-    for key, seen in search.keys.items():
-        if seen.grid in grids and (mesh := of_experts if EXPERT.search(key) else job):
-            if (seen, mesh) not in known:
-                known[seen, mesh] = next(candidates_on(seen, mesh, seen.fits(mesh)), None)
-            if candidate := known[seen, mesh]:
-                candidates[key] = candidate
+    for key, observation in search.keys.items():
+        mesh = expert_job if EXPERT.search(key) else job
+        # Optimizer state that is not cut like a parameter is spread over the replicas.
+        if mesh is None or observation.grid not in grids:
+            continue
+        if (observation, mesh) not in known:
+            found = candidates_on(observation, mesh, observation.fits(mesh))
+            known[observation, mesh] = next(found, None)
+        candidate = known[observation, mesh]
+        if candidate is not None:
+            candidates[key] = candidate
     dense = [key for key in model if not EXPERT.search(key)]
     # Stages of unequal length fit no placement, but the mesh still holds for the other tensors.
     needed = 0 if search.stages.size > 1 else len(dense) // 2
-    if sum(key in candidates for key in dense) <= needed:
+    if len(candidates.keys() & dense) <= needed:
         return None
     return MegatronLayouts(job, candidates, recorded)

@@ -1,4 +1,7 @@
-"""The plain records that the plots, the widget and the page all draw: a mesh, and a tensor."""
+"""Plain records of a mesh (`RankGrid`) and of a tensor's shards (`ShardMap`), ready to be drawn.
+
+The plots, the widget and the HTML page all draw these, so they show the same.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ from dcp_inspect.catalog.layout import Evidence, TensorLayout
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import Index, TensorEntry
-from dcp_inspect.geometry.boxes import Boxes, Ints, coverage
-from dcp_inspect.geometry.candidates import Holdings, writer_holdings
+from dcp_inspect.geometry.boxes import Boxes, Ints, ceil_div, coverage
+from dcp_inspect.geometry.candidates import HeldBoxes, written_boxes
 from dcp_inspect.geometry.mesh import MAX_RANKS, Mesh
 from dcp_inspect.wording import counted, printable, quoted
 
@@ -93,24 +96,27 @@ class ShardMap:
         """The panels that show every box. Clip boxes to one with `geometry.boxes.clip`."""
         spans = self._spans()
         for choice in product(*spans):
-            parts = [
-                ":" if len(options) == 1 else f"{low}:{high}"
-                for (low, high), options in zip(choice, spans, strict=True)
-            ]
+            parts = []
+            for (low, high), options in zip(choice, spans, strict=True):
+                parts.append(":" if len(options) == 1 else f"{low}:{high}")
             label = "" if set(parts) <= {":"} else f"[{', '.join(parts)}]"
-            yield Slab(label, tuple(lo for lo, _ in choice), tuple(hi - lo for lo, hi in choice))
+            offsets = tuple(low for low, _ in choice)
+            sizes = tuple(high - low for low, high in choice)
+            yield Slab(label, offsets, sizes)
 
     def _spans(self) -> list[list[tuple[int, int]]]:
-        return [
-            [(0, length)]
-            if dim in self.dims or not length
-            else list(pairwise(cut_points(self.boxes, dim, length).tolist()))
-            for dim, length in enumerate(self.shape)
-        ]
+        """For each dimension, the ranges between its cuts. A displayed one is a single range."""
+        spans = []
+        for dim, length in enumerate(self.shape):
+            if dim in self.dims or not length:
+                spans.append([(0, length)])
+            else:
+                spans.append(list(pairwise(cut_points(self.boxes, dim, length).tolist())))
+        return spans
 
 
 def rank_grid(mesh: Mesh | None, world_size: int = 0) -> RankGrid:
-    """With no mesh, `world_size` ranks in order."""
+    """A mesh laid out in cells. With no mesh, `world_size` ranks in order."""
     if mesh is None:
         return RankGrid(None, _wrapped(np.arange(world_size)), (), ("",), None, None)
     shape = mesh.shape
@@ -121,12 +127,12 @@ def rank_grid(mesh: Mesh | None, world_size: int = 0) -> RankGrid:
         return RankGrid(mesh, _wrapped(mesh.ranks.ravel()), names, ("",), None, long_axes[0])
     *outer, row_axis, column_axis = long_axes
     joint = "=" if mesh.names else ": "
-    labels = tuple(
-        ", ".join(f"{names[axis]}{joint}{at}" for axis, at in zip(outer, place, strict=True))
-        for place in np.ndindex(*(shape[axis] for axis in outer))
-    )
+    labels = []
+    for place in np.ndindex(*(shape[axis] for axis in outer)):
+        parts = [f"{names[axis]}{joint}{at}" for axis, at in zip(outer, place, strict=True)]
+        labels.append(", ".join(parts))
     cells = mesh.ranks.reshape(-1, shape[row_axis], shape[column_axis])
-    return RankGrid(mesh, cells, names, labels, row_axis, column_axis)
+    return RankGrid(mesh, cells, names, tuple(labels), row_axis, column_axis)
 
 
 def job_grid(inventory: Inventory) -> RankGrid:
@@ -170,14 +176,15 @@ def shard_map(
 
 def default_dims(shape: Sequence[int], boxes: Boxes) -> tuple[int, ...]:
     """The two dimensions with the most cuts or, failing that, the longest."""
-    merit = [(len(cut_points(boxes, dim, n)), n) for dim, n in enumerate(shape)]
-    return tuple(sorted(sorted(range(len(shape)), key=merit.__getitem__, reverse=True)[:2]))
+    merit = [(len(cut_points(boxes, dim, length)), length) for dim, length in enumerate(shape)]
+    best_first = sorted(range(len(shape)), key=lambda dim: merit[dim], reverse=True)
+    return tuple(sorted(best_first[:2]))
 
 
 def cut_points(boxes: Boxes, dim: int, length: int) -> Ints:
     """Where boxes with elements begin or end along one dimension, with 0 and `length`."""
-    solid = boxes[(boxes.sizes > 0).all(axis=1)]
-    edges = np.concatenate([solid.offsets[:, dim], solid.ends[:, dim], [0, length]])
+    nonempty = boxes[(boxes.sizes > 0).all(axis=1)]
+    edges = np.concatenate([nonempty.offsets[:, dim], nonempty.ends[:, dim], [0, length]])
     return np.unique(edges.clip(0, length))
 
 
@@ -194,21 +201,24 @@ def _distinct_boxes(chunks: Boxes, lost: Bools) -> tuple[Ints, Ints]:
 
 def _explanation(
     index: Index, layout: TensorLayout, number: int
-) -> tuple[RankGrid, tuple[str | None, ...], Holdings]:
-    chosen, no_mesh = layout.candidate(number), rank_grid(None, _world_size(index))
+) -> tuple[RankGrid, tuple[str | None, ...], HeldBoxes]:
+    """The mesh, the placements and the held boxes under the candidate of this number."""
+    chosen = layout.candidate(number)
+    no_mesh = rank_grid(None, _world_size(index))
     if chosen is None:
-        return no_mesh, (), layout.holdings()
+        return no_mesh, (), layout.held_boxes()
     if index.world_size is None and layout.evidence == "unsharded":
         # With neither cuts nor writers to go by, any mesh would be invented.
-        return no_mesh, (), writer_holdings(chosen.seen)
+        return no_mesh, (), written_boxes(chosen.observation)
     mesh = chosen.job.mesh
     placements = tuple(
         str(placement) if axis in chosen.axes else None
         for axis, placement in enumerate(chosen.job_placements)
     )
     if chosen.job.stacked and mesh.shape[0] == 1:
-        mesh, placements = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:]), placements[1:]
-    return rank_grid(mesh), placements, chosen.holdings()
+        mesh = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:])
+        placements = placements[1:]
+    return rank_grid(mesh), placements, chosen.held_boxes()
 
 
 def _world_size(index: Index) -> int:
@@ -219,7 +229,7 @@ def _wrapped(ranks: Ints) -> Ints:
     """Rows as long as a power of two, so that a host's ranks stay together."""
     count = len(ranks)
     width = count if count <= _LONGEST_ROW else max(_LONGEST_ROW, 2 ** ceil(log2(count) / 2))
-    cells = np.full(-(-count // max(width, 1)) * width, NO_RANK, np.int64)
+    cells = np.full(ceil_div(count, max(width, 1)) * width, NO_RANK, np.int64)
     cells[:count] = ranks
     return cells.reshape(1, len(cells) // max(width, 1), width)
 

@@ -1,4 +1,7 @@
-"""What a checkpoint says of itself: the facts, their page, and the table of its tensors."""
+"""`ckpt.summary()`: the facts that a checkpoint shows of itself, and their page.
+
+`_facts` collects plain data, and `_lines` words it. The repr of a checkpoint shows the same page.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,8 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
             share["nbytes"] += nbytes
     largest_first = sorted(by_dtype, key=lambda dtype: -by_dtype[dtype]["nbytes"])
     framework = _framework(index, reader.store.parent()[1])
-    numbers, tied = SavedNumbers(reader, inventory.roles), tied_weights(reader, inventory.roles)
+    numbers = SavedNumbers(reader, inventory.roles)
+    tied = tied_weights(reader, inventory.roles)
     step, step_source = numbers.step() or (None, None)
     suggested = layouts.suggested_mesh()
     has_files = reader.provenance in ("written", "simulated")
@@ -122,12 +126,14 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
 
 
 def _lines(facts: dict[str, Any]) -> dict[str, str]:
-    def sizes(shares: dict[str, dict[str, int]]) -> str:
-        return ", ".join(f"{k} {byte_size(v['nbytes'])}" for k, v in shares.items() if v["tensors"])
-
-    counts = (counted(facts[f"{noun}s"], noun) for noun in ("tensor", "shard", "object"))
-    roles, ranks = sizes(facts["roles"]), facts["world_size"]
-    per_rank, layers = _listed(facts["per_rank_state"], 4), facts["layers"].items()
+    """Each line of the page, by its label. An empty line is left out."""
+    tensors = counted(facts["tensors"], "tensor")
+    shards = counted(facts["shards"], "shard")
+    objects = counted(facts["objects"], "object")
+    roles = _sizes(facts["roles"])
+    ranks = facts["world_size"]
+    per_rank = _listed(facts["per_rank_state"], 4)
+    layers = facts["layers"].items()
     evidence = Counter(facts["evidence"])
     evidence["inferred"] += evidence.pop("ambiguous", 0)  # the mesh's line says where that matters
     size = f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}"
@@ -141,9 +147,9 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
         "top level": _listed(top_level, 10),
         "per rank": per_rank and f"{per_rank}; such state ties it to the world size that saved it",
         "size": size if facts["files"] else "",
-        "contents": "{} in {}, {}; {} of values".format(*counts, byte_size(facts["nbytes"])),
+        "contents": f"{tensors} in {shards}, {objects}; {byte_size(facts['nbytes'])} of values",
         "roles": roles and f"{roles} (told from key names)",
-        "dtypes": sizes(facts["dtypes"]),
+        "dtypes": _sizes(facts["dtypes"]),
         "ranks": f"{ranks:,}" if ranks else "unknown: the file names hold none",
         "mesh": facts["mesh_description"],
         "layouts": ", ".join(f"{n:,} {word}" for word, n in evidence.most_common() if n),
@@ -162,19 +168,28 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
+def _sizes(shares: dict[str, dict[str, int]]) -> str:
+    parts = []
+    for name, share in shares.items():
+        if share["tensors"]:
+            parts.append(f"{name} {byte_size(share['nbytes'])}")
+    return ", ".join(parts)
+
+
 def _training(facts: dict[str, Any]) -> str:
     parts = []
     if facts["step"] is not None:
         parts.append(f"step {facts['step']:,} (from {printable(facts['step_source'], 60)})")
-    if rates := facts["learning_rates"]:
+    rates = facts["learning_rates"]
+    if rates:
         noun = "learning rate" if len(rates) == 1 else "learning rates include"
         parts.append(f"{noun} {', '.join(f'{rate:.4g}' for rate in rates)}")
     return ", ".join(parts)
 
 
 def _optimizer(facts: dict[str, Any]) -> str:
-    kinds, has_state = " and ".join(facts["optimizers"]), facts["roles"]["optimizer"]["tensors"]
-    if has_state:
+    kinds = " and ".join(facts["optimizers"])
+    if facts["roles"]["optimizer"]["tensors"]:
         return kinds or "of an unknown kind"
     return f"{kinds}, with no state tensors" if kinds else "none found"
 
@@ -189,11 +204,16 @@ def _parameters(facts: dict[str, Any]) -> str:
     if not roles["model"]["tensors"]:
         numel = sum(share["numel"] for share in roles.values())
         return f"no key is named like a model's; {counted(numel, 'element')} in all"
-    scales = ((10**12, "T"), (10**9, "B"), (10**6, "M"))
-    short = next((f" ({count / size:.3g}{unit})" for size, unit in scales if count >= size), "")
-    tied = [f"{quoted(key)} repeats {quoted(other)}" for key, other in facts["tied"].items()]
-    once = f", with tied weights counted once: {', '.join(tied)}" if tied else ""
-    return f"{count:,}{short}, buffers included{once}"
+    text = f"{count:,}"
+    for size, unit in ((10**12, "T"), (10**9, "B"), (10**6, "M")):
+        if count >= size:
+            text += f" ({count / size:.3g}{unit})"
+            break
+    text += ", buffers included"
+    if facts["tied"]:
+        tied = [f"{quoted(key)} repeats {quoted(other)}" for key, other in facts["tied"].items()]
+        text += f", with tied weights counted once: {', '.join(tied)}"
+    return text
 
 
 def tensor_table(
@@ -209,13 +229,13 @@ def tensor_table(
 
 def _cautions(index: Index) -> list[str]:
     """What makes the summary itself doubtful. Finding damage is the job of check()."""
+    used_dtypes = {tensor.dtype for tensor in index.tensors.values()}
     lists = {
         "Missing data files": [name for name in index.file_names if name not in index.listing],
         "Damaged files": [name for name in index.damaged_files if name in index.listing],
         "Left out, because they cannot be read": index.unreadable_files,
         "Keys that files describe differently; the first description is shown": index.conflicts,
-        "Unknown dtypes, counted as 0 bytes": {t.dtype for t in index.tensors.values()}
-        - dtypes.NAMES,
+        "Unknown dtypes, counted as 0 bytes": used_dtypes - dtypes.NAMES,
     }
     cautions = [f"{label}: {some(sorted(found))}." for label, found in lists.items() if found]
     if index.recovery:
@@ -224,9 +244,10 @@ def _cautions(index: Index) -> list[str]:
 
 
 def _framework(index: Index, folder: str) -> str | None:
-    """No checkpoint names its writer, so each phrase carries its evidence."""
+    """The framework that probably saved this, with the evidence. No checkpoint names it."""
     packages = {name.partition(".")[0] for name in index.classes} | _names(index, "packages")
-    if megatron := megatron_trace(index):
+    megatron = megatron_trace(index)
+    if megatron:
         return megatron
     if "meta.pt" in index.listing:
         return "probably Lightning (meta.pt)"
@@ -237,7 +258,8 @@ def _framework(index: Index, folder: str) -> str | None:
         return "probably torchtitan (train_state and per-parameter param_groups)"
     if "torchrec" in packages or any(".embedding_bags." in key for key in index.tensors):
         return "probably TorchRec (embedding_bags)"
-    if foreign := sorted(packages.difference(_STANDARD_MODULES)):
+    foreign = sorted(packages.difference(_STANDARD_MODULES))
+    if foreign:
         return f"a writer with classes from {printable(', '.join(foreign), 100)}"
     return None
 

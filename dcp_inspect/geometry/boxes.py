@@ -1,11 +1,15 @@
-"""Axis-aligned boxes in columns: intersection, gaps and overlaps."""
+"""Many boxes at once, held in arrays: where they intersect, and what they leave uncovered.
+
+A box is a rectangular part of a tensor. The index holds a tensor's chunks as `Boxes`. Reads use
+`clip` and `intersect` to find the chunks that they need, and checks use `coverage`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +17,10 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """(offsets, sizes)"""
+
+
+_Count = TypeVar("_Count", int, Ints)
+_PAIRS_WORTH_A_CUT = 4096  # fewer pairs of boxes than this are simply all compared
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +73,7 @@ class Boxes:
 
     def distinct(self) -> Ints:
         """The first row of each different box, in row order."""
+        # The column of zeros gives `lexsort` a key even if the boxes have no dimensions.
         table = np.hstack([self.offsets, self.sizes, np.zeros((len(self), 1), np.int64)])
         order = np.lexsort(table.T)
         first = np.ones(len(self), bool)
@@ -89,18 +98,19 @@ def intersect(first: Boxes, second: Boxes) -> tuple[Ints, Ints, Boxes]:
     """
     first_ends, second_ends = first.ends, second.ends
     found = [(np.empty(0, np.int64), np.empty(0, np.int64))]
-    floor = np.full(first.ndim, np.iinfo(np.int64).min)
-    pending = [(_solid(first), _solid(second), floor)]
+    # Each region of space that is still to do: the rows of both sides in it, and its lower corner.
+    no_floor = np.full(first.ndim, np.iinfo(np.int64).min)
+    pending = [(_nonempty_rows(first), _nonempty_rows(second), no_floor)]
     while pending:
         left, right, floor = pending.pop()
-        sides = [
-            (first.offsets[left], first_ends[left]),
-            (second.offsets[right], second_ends[right]),
-        ]
-        cut = _best_cut(sides) if len(left) * len(right) > 4096 else None
+        left_starts, left_ends = first.offsets[left], first_ends[left]
+        right_starts, right_ends = second.offsets[right], second_ends[right]
+        cut = None
+        if len(left) * len(right) > _PAIRS_WORTH_A_CUT:
+            cut = _best_cut([(left_starts, left_ends), (right_starts, right_ends)])
         if cut is None:
-            low = np.maximum(sides[0][0][:, None], sides[1][0][None])
-            high = np.minimum(sides[0][1][:, None], sides[1][1][None])
+            low = np.maximum(left_starts[:, None], right_starts[None])
+            high = np.minimum(left_ends[:, None], right_ends[None])
             # A pair that straddles a cut counts only on the side that holds its first corner.
             i, j = np.nonzero(((low < high) & (low >= floor)).all(axis=2))
             found.append((left[i], right[j]))
@@ -108,22 +118,28 @@ def intersect(first: Boxes, second: Boxes) -> tuple[Ints, Ints, Boxes]:
         dim, at = cut
         raised = floor.copy()
         raised[dim] = max(floor[dim], at)
-        pending.append((left[sides[0][0][:, dim] < at], right[sides[1][0][:, dim] < at], floor))
-        pending.append((left[sides[0][1][:, dim] > at], right[sides[1][1][:, dim] > at], raised))
-    left, right = (np.concatenate(column) for column in zip(*found, strict=True))
+        pending.append((left[left_starts[:, dim] < at], right[right_starts[:, dim] < at], floor))
+        pending.append((left[left_ends[:, dim] > at], right[right_ends[:, dim] > at], raised))
+
+    left = np.concatenate([rows for rows, _ in found])
+    right = np.concatenate([rows for _, rows in found])
     order = np.lexsort((right, left))
     left, right = left[order], right[order]
     low = np.maximum(first.offsets[left], second.offsets[right])
     return left, right, Boxes(low, np.minimum(first_ends[left], second_ends[right]) - low)
 
 
-def _solid(boxes: Boxes) -> Ints:
+def _nonempty_rows(boxes: Boxes) -> Ints:
     return np.flatnonzero((boxes.sizes > 0).all(axis=1))
 
 
 def _best_cut(sides: list[tuple[Ints, Ints]]) -> tuple[int, int] | None:
-    """The (dimension, position) that leaves the fewest pairs to try, if any leaves fewer."""
-    best, fewest = None, 0.9 * prod(len(starts) for starts, _ in sides)
+    """The (dimension, position) that leaves the fewest pairs to try, if any saves a tenth.
+
+    `sides` has the starts and the ends of the boxes of each side.
+    """
+    best = None
+    fewest = 0.9 * prod(len(starts) for starts, _ in sides)
     for dim in range(sides[0][0].shape[1]):
         for starts, _ in sides:
             edges = np.unique(starts[:, dim])
@@ -152,10 +168,11 @@ def coverage(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> tupl
         if len(inside) == 1 and inside.sizes[0].tolist() == extent:
             continue
         ends = inside.ends
-        edges = [
-            np.unique(np.concatenate([inside.offsets[:, d], ends[:, d], [o, o + n]]))
-            for d, (o, n) in enumerate(zip(start, extent, strict=True))
-        ]
+        # The boxes' edges cut the region into a grid of cells.
+        edges = []
+        for d in range(ndim):
+            bounds = [start[d], start[d] + extent[d]]
+            edges.append(np.unique(np.concatenate([inside.offsets[:, d], ends[:, d], bounds])))
         cut_dims = [d for d in range(ndim) if len(edges[d]) > 2]
         if prod(len(edges[d]) for d in cut_dims) <= 16 * len(inside) + 4096:
             counts = _cell_counts(inside, edges, cut_dims)
@@ -173,7 +190,10 @@ def coverage(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> tupl
 
 
 def _fill_as_a_stack(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int]) -> bool:
-    """The usual case, which is quick to see: in their order, they fill it along one dimension."""
+    """Whether the boxes, in their order, fill the region exactly along one dimension.
+
+    This is the usual case, and much quicker to test than the general one.
+    """
     cut_dims = np.flatnonzero(((boxes.offsets != offsets) | (boxes.sizes != sizes)).any(axis=0))
     if len(cut_dims) != 1:
         return False
@@ -186,12 +206,17 @@ def _fill_as_a_stack(boxes: Boxes, offsets: Sequence[int], sizes: Sequence[int])
 
 
 def _cell_counts(boxes: Boxes, edges: list[Ints], cut_dims: list[int]) -> Ints:
-    """How many boxes cover each cell of the grid: mark corners, then sum along each dimension."""
+    """How many boxes cover each cell of the grid.
+
+    Each box adds +1 or -1 at each of its corners. Running sums along every dimension then give 1
+    inside the box and 0 outside, so the cost does not depend on how many cells a box covers.
+    """
     corners = np.zeros((1, len(boxes)), np.int64)
     signs = np.ones(1)
     ends = boxes.ends
     for d in cut_dims:
-        low, high = (np.searchsorted(edges[d], side[:, d]) for side in (boxes.offsets, ends))
+        low = np.searchsorted(edges[d], boxes.offsets[:, d])
+        high = np.searchsorted(edges[d], ends[:, d])
         corners = np.vstack([corners * len(edges[d]) + low, corners * len(edges[d]) + high])
         signs = np.concatenate([signs, -signs])
     shape = [len(edges[d]) for d in cut_dims]
@@ -203,6 +228,7 @@ def _cell_counts(boxes: Boxes, edges: list[Ints], cut_dims: list[int]) -> Ints:
 
 
 def _cells(mask: NDArray[np.bool_], edges: list[Ints]) -> list[Box]:
+    """The cells of the grid that `mask` marks, joined into as few boxes as is easy."""
     if not mask.any():
         return []
     cells = np.argwhere(mask)
@@ -213,10 +239,11 @@ def _cells(mask: NDArray[np.bool_], edges: list[Ints]) -> list[Box]:
 
 
 def _merged(boxes: Boxes) -> Boxes:
-    """Join disjoint boxes that continue one another, so that one hole is told as one region."""
+    """Join disjoint boxes that continue one another, so that one hole is reported once."""
     if len(boxes) < 2:
         return boxes
     for dim in reversed(range(boxes.ndim)):
+        # Two boxes join if they agree in all other dimensions, and touch in this one.
         others = np.delete(np.hstack([boxes.offsets, boxes.sizes]), [dim, boxes.ndim + dim], 1)
         order = np.lexsort([boxes.offsets[:, dim], *others.T])
         boxes, others = boxes[order], others[order]
@@ -240,34 +267,29 @@ def slabs(offsets: Sequence[int], sizes: Sequence[int], max_numel: int) -> Itera
             yield (offsets[0] + start, *inner_offsets), (min(step, sizes[0] - start), *inner_sizes)
 
 
-def boxes_of_range(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
-    """The few boxes, in order, that hold a tensor's elements from `start` to `end`, row-major."""
-    while start < end:
-        dim = next(d for d in range(len(shape) + 1) if _fits(prod(shape[d + 1 :]), start, end))
-        step = prod(shape[dim + 1 :])
-        offsets = tuple(start // prod(shape[d + 1 :]) % size for d, size in enumerate(shape))
-        count = min((end - start) // step, shape[dim] - offsets[dim]) if shape else 1
-        yield offsets, (*[1] * dim, count, *shape[dim + 1 :])[: len(shape)]
-        start += count * step
-
-
-def _fits(step: int, start: int, end: int) -> bool:
-    return start % step == 0 and start + step <= end
-
-
-def run_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """The row-major elements from `start` up to `stop`, as a few boxes in that order."""
-    if start >= stop or not shape:
-        yield from [((), ())] * (start < stop)
+def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The few boxes, in order, that hold a tensor's row-major elements from `start` to `stop`."""
+    if start >= stop:
         return
-    row = prod(shape[1:])
+    if not shape:
+        yield (), ()
+        return
+    row_shape = tuple(shape[1:])
+    row_length = prod(row_shape)
     while start < stop:
-        at, within = divmod(start, row)
-        if not within and (rows := (stop - start) // row):
-            yield (at, *[0] * len(shape[1:])), (rows, *shape[1:])
-            start += rows * row
+        row, start_in_row = divmod(start, row_length)
+        whole_rows = (stop - start) // row_length
+        if start_in_row == 0 and whole_rows > 0:
+            yield (row, *[0] * len(row_shape)), (whole_rows, *row_shape)
+            start += whole_rows * row_length
             continue
-        end = min(row, within + stop - start)
-        for offsets, sizes in run_boxes(shape[1:], within, end):
-            yield (at, *offsets), (1, *sizes)
-        start += end - within
+        stop_in_row = min(row_length, start_in_row + stop - start)
+        for offsets, sizes in boxes_of_range(row_shape, start_in_row, stop_in_row):
+            yield (row, *offsets), (1, *sizes)
+        start += stop_in_row - start_in_row
+
+
+def ceil_div(numerator: _Count, denominator: _Count | int) -> _Count:
+    """Division that rounds up, exactly, for whole numbers or arrays of them."""
+    quotient: _Count = -(-numerator // denominator)
+    return quotient

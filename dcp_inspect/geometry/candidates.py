@@ -1,10 +1,15 @@
-"""The sub-meshes and placements of one job-wide mesh that explain a tensor's chunks and writers."""
+"""Finds the placements on one mesh that explain a tensor's chunks and their writers.
+
+An `Observation` is what the checkpoint shows of a tensor, and a `JobMesh` is a mesh over all ranks
+that it is tried against. Each explanation is a `Candidate`, which also says which ranks held which
+boxes. `inference.py` chooses among meshes, and `catalog/layouts.py` among candidates.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import combinations, islice, product
 from math import prod
 from typing import NamedTuple, TypeVar
@@ -33,11 +38,11 @@ class JobMesh:
 
     mesh: Mesh
     position_of_rank: Ints | None = None  # in row-major order; None if that is the rank itself
-    stage_axes: Shape = ()  # dimensions along which ranks hold different keys
-    stacked: bool = False  # dimension 0 only stacks the meshes that tensors live on
-    # For a saver that, like Megatron's, cuts a rank's part into chunks and deals those out among
-    # the replicas along these dimensions. None where each rank writes its own part or nothing.
-    dealt_axes: Shape | None = None
+    stage_axes: Shape = ()  # axes along which ranks hold different keys
+    stacked: bool = False  # axis 0 only stacks the meshes that tensors live on
+    # Megatron's fully parallel save cuts a rank's part into chunks, which its replicas along these
+    # axes take turns to write. None where each rank writes its own part or nothing.
+    parallel_save_axes: Shape | None = None
 
     @staticmethod
     def of(mesh: Mesh, stage_axes: Shape = (), stacked: bool = False) -> JobMesh:
@@ -55,15 +60,16 @@ class JobMesh:
         return tuple(prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
     def positions(self, ranks: Ints) -> Ints:
-        """-1 for a rank that is not in the mesh."""
+        """Where each rank stands in the mesh, in row-major order. -1 if it is not in the mesh."""
         table = self.position_of_rank
         return ranks if table is None else table.take(ranks, mode="clip")
 
     def coordinate(self, position: _Position, axes: Shape) -> _Position:
-        """The row-major index of a position within the given dimensions alone."""
-        flat = position * 0
+        """The row-major index of a position within the given axes alone."""
+        flat = position * 0  # a number or an array, as `position` is
         for axis in axes:
             outer, size = position // self._strides[axis], self.shape[axis]
+            # This is `flat * size + outer % size`. On arrays, % is much slower than //.
             flat = (flat - outer // size) * size + outer
         return flat
 
@@ -82,9 +88,9 @@ class Observation:
     @cached_property
     def known(self) -> Ints | slice:
         """The chunks whose writer is known."""
-        return (
-            slice(None) if self.writers.min(initial=0) >= 0 else np.flatnonzero(self.writers >= 0)
-        )
+        if self.writers.min(initial=0) >= 0:
+            return slice(None)
+        return np.flatnonzero(self.writers >= 0)
 
     @cached_property
     def known_writers(self) -> Ints:
@@ -96,27 +102,32 @@ class Observation:
 
     @cached_property
     def could_be_dtensor(self) -> bool:
-        """A DTensor's chunks form a grid, and no rank has two of them."""
+        """Whether the chunks form a grid, and no rank wrote two of them, as with a DTensor."""
         return self.grid is not None and self.writer_count == len(self.known_writers)
 
     @cached_property
-    def has_several_each(self) -> bool:
+    def some_wrote_several(self) -> bool:
         """Whether the chunks form a grid, all writers are known, and some wrote several."""
         return bool(self.grid and not self.could_be_dtensor and self.writers.min() >= 0)
 
     @cached_property
     def is_whole(self) -> bool:
         """Whether one rank wrote all of it, as one chunk or as many."""
-        if self.has_several_each:
+        if self.some_wrote_several:
             return bool((self.writers == self.writers[0]).all())
         return self.grid is not None and self.grid.is_whole
 
     def is_piecewise_on(self, job: JobMesh) -> bool:
         """Whether a rank's part of the tensor may be made of several chunks."""
-        return self.has_several_each or (job.dealt_axes is not None and self.could_be_dtensor)
+        return self.some_wrote_several or (
+            job.parallel_save_axes is not None and self.could_be_dtensor
+        )
 
     def fits(self, job: JobMesh, omits_empty: bool = False) -> list[Placements]:
-        """The placements on the whole of `job` under which each writer holds its chunk."""
+        """The placements on the whole of `job` under which each writer holds its chunk.
+
+        `omits_empty` says that the saver leaves empty shards out, as FSDP1 does.
+        """
         if self.is_piecewise_on(job):
             if (job, False) not in self._fits:
                 self._fits[job, False] = list(islice(self._piecewise_fits(job), 1))
@@ -127,21 +138,25 @@ class Observation:
         if not grid.arrangements(job.shape):
             return []
         if (job, omits_empty) not in self._fits:
-            self._fits[job, omits_empty] = [
-                one.placements
-                for one in grid.arrangements(job.shape)
-                if not (job.stacked and one.placements[0] != REPLICATE) and self.agrees(job, one)
-            ]
+            fitting = []
+            for arrangement in grid.arrangements(job.shape):
+                if job.stacked and arrangement.placements[0] != REPLICATE:
+                    continue
+                if self.agrees(job, arrangement):
+                    fitting.append(arrangement.placements)
+            self._fits[job, omits_empty] = fitting
         return self._fits[job, omits_empty]
 
     def agrees(self, job: JobMesh, arrangement: Arrangement) -> bool:
+        """Whether the arrangement gives each known writer the chunk that it wrote."""
         positions = job.positions(self.known_writers)
         if job.position_of_rank is not None and positions.min(initial=0) < 0:
             return False
         for cut, axes, splits in arrangement.lookups:
             pieces = cut.piece_of_chunk[self.known]
             # Most wrong arrangements fail on one chunk, which is far cheaper to try than all.
-            for probe in (1, len(pieces) // 2) if len(pieces) > 2 else ():
+            probes = (1, len(pieces) // 2) if len(pieces) > 2 else ()
+            for probe in probes:
                 coordinate = job.coordinate(positions.item(probe), axes)
                 if cut.piece_at(splits, coordinate) != pieces.item(probe):
                     return False
@@ -150,49 +165,75 @@ class Observation:
         return True
 
     def spans(self, job: JobMesh, axis: int) -> bool:
-        """Whether the writers lie in several slices along a mesh dimension, or are unknown."""
+        """Whether the writers differ in their coordinate along a mesh axis, or are unknown."""
         coordinates = job.coordinate(job.positions(self.known_writers), (axis,))
         return len(coordinates) == 0 or bool((coordinates != coordinates[0]).any())
 
     def _piecewise_fits(self, job: JobMesh) -> Iterator[Placements]:
-        """Every mesh dimension along which the writers differ must cut the tensor, or be dealt."""
+        """The placements under which each chunk lies inside its writer's part.
+
+        Each axis along which the writers differ must cut some dimension of the tensor, unless it
+        is an axis of a parallel save.
+        """
         positions = job.positions(self.writers)
         if self.grid is None or positions.min() < 0:
             return
-        axes = range(len(job.shape))
-        moving = [a for a in axes if a not in (job.dealt_axes or ()) and self.spans(job, a)]
+        all_axes = range(len(job.shape))
+        cutting_axes = []
+        for axis in all_axes:
+            if axis not in (job.parallel_save_axes or ()) and self.spans(job, axis):
+                cutting_axes.append(axis)
         cut_dims = [dim for dim, pieces in enumerate(self.grid.shape) if pieces > 1]
-        solid = np.flatnonzero(self.chunks.numel)
-        # Most wrong choices fail on a few chunks, which are far cheaper to try than all.
-        tries = (solid[:: len(solid) // 32 + 1], solid)
+        split_factor = cache(partial(self._split_factor, job, positions))
 
-        @cache
-        def split_factor(dim: int, axes: Shape) -> int | None:
-            starts, sizes = self.chunks.offsets[:, dim], self.chunks.sizes[:, dim]
-            counts, length = tuple(job.shape[axis] for axis in axes), self.shape[dim]
-            lows, lengths = split_dimension(length, tuple((count, 1) for count in counts))
-            for rows in tries:
-                at = job.coordinate(positions[rows], axes)
-                inside = starts[rows] - lows[at]
-                if ((inside < 0) | (inside + sizes[rows] > lengths[at])).any():
+        for dims in product(cut_dims, repeat=len(cutting_axes)):
+            dim_of_axis = dict(zip(cutting_axes, dims, strict=True))
+            placements = [REPLICATE] * len(all_axes)
+            for axis, dim in dim_of_axis.items():
+                axes_of_dim = tuple(a for a in cutting_axes if dim_of_axis[a] == dim)
+                factor = split_factor(dim, axes_of_dim)
+                if not factor or (job.stacked and axis == 0):
                     break
+                placements[axis] = Placement(dim, factor)
             else:
-                return 1
-            if job.dealt_axes is None or len(axes) > 1:
-                return None
-            at = job.coordinate(positions[solid], axes)
-            return _round_robin(starts[solid], sizes[solid], at, counts[0], length)
+                yield tuple(placements)
 
-        for dims in product(cut_dims, repeat=len(moving)):
-            dim_of = dict(zip(moving, dims, strict=True))
-            factors = {d: split_factor(d, tuple(a for a in moving if dim_of[a] == d)) for d in dims}
-            found = {a: Placement(d, factor) for a, d in dim_of.items() if (factor := factors[d])}
-            if len(found) == len(moving) and not (job.stacked and 0 in found):
-                yield tuple(found.get(axis, REPLICATE) for axis in axes)
+    @cached_property
+    def _nonempty(self) -> Ints:
+        return np.flatnonzero(self.chunks.numel)
+
+    def _split_factor(self, job: JobMesh, positions: Ints, dim: int, axes: Shape) -> int | None:
+        """The split factor with which `axes` cut `dim`, or None if none explains the chunks.
+
+        `positions` has the place in `job` of each chunk's writer.
+        """
+        starts = self.chunks.offsets[:, dim]
+        sizes = self.chunks.sizes[:, dim]
+        length = self.shape[dim]
+        plain_splits = tuple((job.shape[axis], 1) for axis in axes)
+        part_starts, part_lengths = split_dimension(length, plain_splits)
+
+        def lie_in_their_parts(rows: Ints) -> bool:
+            part = job.coordinate(positions[rows], axes)
+            within = starts[rows] - part_starts[part]
+            return not ((within < 0) | (within + sizes[rows] > part_lengths[part])).any()
+
+        # Most wrong choices fail on a few chunks, which are far cheaper to try than all.
+        rows = self._nonempty
+        sample = rows[:: len(rows) // 32 + 1]
+        if lie_in_their_parts(sample) and lie_in_their_parts(rows):
+            return 1
+        if job.parallel_save_axes is None or len(axes) > 1:
+            return None
+        owners = job.coordinate(positions[rows], axes)
+        return _round_robin(starts[rows], sizes[rows], owners, job.shape[axes[0]], length)
 
 
 def _round_robin(starts: Ints, sizes: Ints, owners: Ints, count: int, length: int) -> int | None:
-    """How many rounds of equal blocks went to `count` owners, as gated layers are cut."""
+    """In how many rounds equal blocks were handed to `count` owners in turn, or None.
+
+    Megatron cuts a gated layer like this: each rank has a block of the gate, and one of the rest.
+    """
     block = int(starts[owners > 0].min(initial=length))
     if not block or length % (block * count):
         return None
@@ -200,7 +241,7 @@ def _round_robin(starts: Ints, sizes: Ints, owners: Ints, count: int, length: in
     return length // (block * count) if within.all() else None
 
 
-class Holdings(NamedTuple):
+class HeldBoxes(NamedTuple):
     """One row for each box that a rank holds, sorted by rank."""
 
     ranks: Ints  # negative for a writer that is unknown
@@ -211,13 +252,16 @@ class Holdings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A tensor on the slices of `job` along `axes`. With no axes, it is on a single rank."""
+    """One explanation of a tensor: it lives on the slices of `job` along `axes`.
 
-    seen: Observation
+    With no axes, it is on a single rank. `job_placements` has an entry for every axis of `job`.
+    """
+
+    observation: Observation
     job: JobMesh
     axes: Shape
     job_placements: Placements
-    on_every_slice: bool = False  # known, where otherwise only the writers could show it
+    on_every_slice: bool = False  # if False, only the slices that have a writer hold it
 
     @cached_property
     def pair(self) -> tuple[Shape, tuple[str, ...]]:
@@ -228,13 +272,13 @@ class Candidate:
         return tuple(self.job.shape[axis] for axis in self.axes), placements
 
     @cached_property
-    def copies(self) -> Ints:
+    def slice_ranks(self) -> Ints:
         """The ranks of each slice that holds the tensor, in the shape (slices, *mesh shape)."""
         job, ranks = self.job, self.job.mesh.ranks
         others = [axis for axis in range(ranks.ndim) if axis not in self.axes]
         for axis in others:
-            if not self.on_every_slice and not self.seen.spans(job, axis):
-                writer = job.positions(self.seen.known_writers[:1])
+            if not self.on_every_slice and not self.observation.spans(job, axis):
+                writer = job.positions(self.observation.known_writers[:1])
                 ranks = ranks.take(job.coordinate(writer, (axis,)), axis)
         return ranks.transpose([*others, *self.axes]).reshape(-1, *self.pair[0])
 
@@ -243,39 +287,41 @@ class Candidate:
         """The first of the slices that hold the tensor."""
         names = self.job.mesh.names
         kept = tuple(names[axis] for axis in self.axes) if names and self.axes else None
-        return Mesh(self.copies[0], kept)
+        return Mesh(self.slice_ranks[0], kept)
 
-    def holdings(self) -> Holdings:
-        seen, ranks = self.seen, self.copies.ravel()
-        if seen.is_piecewise_on(self.job):
-            return self._piecewise_holdings(np.sort(ranks))
-        local = shard_boxes(seen.shape, *self.pair)
+    def held_boxes(self) -> HeldBoxes:
+        """What each rank held if this candidate is right, the replicas included."""
+        observation, ranks = self.observation, self.slice_ranks.ravel()
+        if observation.is_piecewise_on(self.job):
+            return self._piecewise_held_boxes(np.sort(ranks))
+        local = shard_boxes(observation.shape, *self.pair)
         order = np.argsort(ranks)
         ranks, places = ranks[order], order % len(local)
-        chunks = _stored_chunks(seen, local)[places]
-        written = np.arange(len(seen.writers))[seen.known]
-        rows = np.searchsorted(ranks, seen.known_writers)
+        chunks = _stored_chunks(observation, local)[places]
+        written = np.arange(len(observation.writers))[observation.known]
+        rows = np.searchsorted(ranks, observation.known_writers)
         chunks[rows] = written
         wrote = np.zeros(len(ranks), bool)
         wrote[rows] = True
-        return Holdings(ranks, local[places], chunks, wrote)
+        return HeldBoxes(ranks, local[places], chunks, wrote)
 
-    def _piecewise_holdings(self, ranks: Ints) -> Holdings:
+    def _piecewise_held_boxes(self, ranks: Ints) -> HeldBoxes:
         """A row for each chunk of a rank's part, which are those that it or a replica wrote."""
-        seen = self.seen
-        of_ranks, of_chunks = (
-            Boxes(self._parts(some)[:, None], np.ones((len(some), 1), np.int64))
-            for some in (ranks, seen.writers)
-        )
+        observation = self.observation
+        # Part numbers become boxes of one element, so that `intersect` pairs the equal ones.
+        of_ranks = _unit_boxes(self._parts(ranks))
+        of_chunks = _unit_boxes(self._parts(observation.writers))
         rows, chunks, _ = intersect(of_ranks, of_chunks)
-        wrote = seen.writers[chunks] == ranks[rows]
-        return Holdings(ranks[rows], seen.chunks[chunks], chunks, wrote)
+        wrote = observation.writers[chunks] == ranks[rows]
+        return HeldBoxes(ranks[rows], observation.chunks[chunks], chunks, wrote)
 
     def holder_signature(self) -> bytes:
-        """Equal where each rank holds the same elements. All writers must be known."""
-        seen, ranks = self.seen, np.sort(self.copies, axis=None)
-        chunk_of_part, solid = np.full(self.job.mesh.size, -1), np.flatnonzero(seen.chunks.numel)
-        chunk_of_part[self._parts(seen.writers[solid])] = solid
+        """Equal for candidates in which each rank holds the same. All writers must be known."""
+        observation = self.observation
+        ranks = np.sort(self.slice_ranks, axis=None)
+        nonempty = np.flatnonzero(observation.chunks.numel)
+        chunk_of_part = np.full(self.job.mesh.size, -1)
+        chunk_of_part[self._parts(observation.writers[nonempty])] = nonempty
         chunks = chunk_of_part[self._parts(ranks)]
         return np.column_stack([ranks, chunks])[chunks >= 0].tobytes()
 
@@ -285,47 +331,69 @@ class Candidate:
         return self.job.coordinate(self.job.positions(ranks), axes)
 
 
-def _stored_chunks(seen: Observation, boxes: Boxes) -> Ints:
-    """For each box, the first stored chunk that equals it, wherever empty ones start."""
+def _unit_boxes(numbers: Ints) -> Boxes:
+    return Boxes(numbers[:, None], np.ones((len(numbers), 1), np.int64))
+
+
+def _stored_chunks(observation: Observation, boxes: Boxes) -> Ints:
+    """For each box, the first stored chunk that equals it, or -1.
+
+    Boxes of one grid are equal if they start at the same corner. The start of an empty box varies
+    between torch releases, so it is moved to the end of the dimension.
+    """
 
     def corners(some: Boxes) -> Iterator[Shape]:
-        starts = np.where(some.sizes == 0, np.array(seen.shape, np.int64), some.offsets)
+        starts = np.where(some.sizes == 0, np.array(observation.shape, np.int64), some.offsets)
         return map(tuple, starts.tolist())
 
-    first = {corner: row for row, corner in reversed(list(enumerate(corners(seen.chunks))))}
-    return np.array([first.get(corner, -1) for corner in corners(boxes)], np.int64)
+    first_row: dict[Shape, int] = {}
+    for row, corner in enumerate(corners(observation.chunks)):
+        first_row.setdefault(corner, row)
+    return np.array([first_row.get(corner, -1) for corner in corners(boxes)], np.int64)
 
 
-def writer_holdings(seen: Observation) -> Holdings:
+def written_boxes(observation: Observation) -> HeldBoxes:
     """All that is known with no mesh: each writer held what it wrote."""
-    order = np.argsort(seen.writers, kind="stable")
-    return Holdings(seen.writers[order], seen.chunks[order], order, np.ones(len(order), bool))
+    order = np.argsort(observation.writers, kind="stable")
+    return HeldBoxes(
+        observation.writers[order], observation.chunks[order], order, np.ones(len(order), bool)
+    )
 
 
-def candidates_on(seen: Observation, job: JobMesh, fits: list[Placements]) -> Iterator[Candidate]:
+def candidates_on(
+    observation: Observation, job: JobMesh, fits: list[Placements]
+) -> Iterator[Candidate]:
     """Each fit on the whole mesh, and on each sub-mesh that leaves out replicating dimensions."""
     for fit in fits:
-        for placements in _with_trivial_shards(fit, job.shape, len(seen.shape)):
-            for axes in _sub_meshes(seen, job, placements):
-                candidate = Candidate(seen, job, axes, placements)
-                if not seen.every_holder_wrote or candidate.copies.size == seen.writer_count:
+        for placements in _with_trivial_shards(fit, job.shape, len(observation.shape)):
+            for axes in _sub_meshes(observation, job, placements):
+                candidate = Candidate(observation, job, axes, placements)
+                if (
+                    not observation.every_holder_wrote
+                    or candidate.slice_ranks.size == observation.writer_count
+                ):
                     yield candidate
 
 
-def _sub_meshes(seen: Observation, job: JobMesh, placements: Placements) -> Iterator[Shape]:
-    every_axis = range(job.stacked, len(placements))
+def _sub_meshes(observation: Observation, job: JobMesh, placements: Placements) -> Iterator[Shape]:
+    """The sets of axes that the tensor could live on. A replicating axis may be left out.
+
+    The likeliest comes first: the tensor's pipeline stage, if the job has stages.
+    """
+    first_axis = 1 if job.stacked else 0
+    every_axis = range(first_axis, len(placements))
     optional = [axis for axis in every_axis if placements[axis] == REPLICATE]
-    stages = [a for a in optional if a in job.stage_axes and not seen.spans(job, a)]
+    stages = [a for a in optional if a in job.stage_axes and not observation.spans(job, a)]
     if stages:
         yield tuple(axis for axis in every_axis if axis not in stages)
     for count in range(len(optional) + 1):
         for left_out in combinations(optional, count):
-            if count < len(every_axis) or seen.every_holder_wrote:
+            if count < len(every_axis) or observation.every_holder_wrote:
                 yield tuple(axis for axis in every_axis if axis not in left_out)
 
 
 def _with_trivial_shards(fit: Placements, mesh_shape: Shape, ndim: int) -> Iterator[Placements]:
-    """Along a mesh dimension of size 1, sharding and replicating are the same."""
+    """`fit`, then its variants that shard along axes of size 1, which changes nothing."""
     trivial = [axis for axis, size in enumerate(mesh_shape) if size == 1]
     for count in range(min(len(trivial), _MAX_TRIVIAL_SHARDS) + 1):
         for axes in combinations(trivial, count):
@@ -336,10 +404,12 @@ def _with_trivial_shards(fit: Placements, mesh_shape: Shape, ndim: int) -> Itera
 
 
 def _trivial_shards(fit: Placements, mesh_shape: Shape, axis: int, ndim: int) -> list[Placement]:
+    """The shards that an axis of size 1 could have: plain, or strided by later axes."""
     shards = [Placement(dim) for dim in range(ndim)]
     factors: dict[int, int] = {}
     for later in reversed(range(axis + 1, len(fit))):
-        if (dim := fit[later].dim) is not None:
+        dim = fit[later].dim
+        if dim is not None:
             factors[dim] = factors.get(dim, 1) * mesh_shape[later]
             shards.append(Placement(dim, factors[dim]))
     return shards

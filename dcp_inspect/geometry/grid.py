@@ -1,17 +1,21 @@
-"""Stored chunks seen as a grid, and the placements that would cut a tensor into that grid."""
+"""Sees a tensor's chunks as a grid, and finds the placements that would cut it into that grid.
+
+This is the first step of inferring a layout, and it ignores who wrote the chunks. `inference.py`
+calls `find_grid`, and `candidates.py` tests each `Arrangement` against the writers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import permutations, product
+from itertools import compress, permutations, product
 from math import prod
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints, ceil_div
 from dcp_inspect.geometry.placements import (
     REPLICATE,
     Placement,
@@ -33,28 +37,29 @@ class Cut:
     edges: Ints  # from 0 to the dimension's length
     has_empty: bool
     piece_of_chunk: Ints
-    _valid: dict[Splits, bool] = field(default_factory=dict, init=False)
+    _made_by: dict[Splits, bool] = field(default_factory=dict, init=False)
     _tables: dict[Splits, Ints | None] = field(default_factory=dict, init=False)
 
     @property
-    def solid_pieces(self) -> int:
+    def nonempty_pieces(self) -> int:
         return len(self.edges) - 1
 
     @property
     def pieces(self) -> int:
-        return self.solid_pieces + self.has_empty
+        return self.nonempty_pieces + 1 if self.has_empty else self.nonempty_pieces
 
     def is_made_by(self, splits: Splits) -> bool:
-        """Whether mesh dimensions with these sizes and split factors cut just so."""
-        if splits not in self._valid:
-            self._valid[splits] = bool(self._even_steps(splits)) or (
+        """Whether mesh axes with these sizes and split factors make exactly this cut."""
+        if splits not in self._made_by:
+            self._made_by[splits] = bool(self._even_steps(splits)) or (
                 self._has_outer_edges(splits) and self._table(splits) is not None
             )
-        return self._valid[splits]
+        return self._made_by[splits]
 
     def piece_at(self, splits: Splits, coordinate: Any) -> Any:
-        """The piece at row-major coordinates of the cutting mesh dimensions, which must make it."""
-        if not (steps := self._even_steps(splits)):
+        """The piece at each row-major coordinate of the cutting axes. `is_made_by` must hold."""
+        steps = self._even_steps(splits)
+        if not steps:
             return cast(Ints, self._table(splits))[coordinate]
         piece = 0
         for (count, _), step in zip(splits[::-1], steps[::-1], strict=True):
@@ -63,19 +68,24 @@ class Cut:
         return piece
 
     def _even_steps(self, splits: Splits) -> Shape | None:
+        """If all pieces are equal, how many of them one step along each cutting axis passes."""
         counts = tuple(count for count, _ in splits)
         is_even = self._is_even and prod(counts) == self.pieces
         return _shard_orders(counts).get(splits) if is_even else None
 
     def _table(self, splits: Splits) -> Ints | None:
-        """Few are kept: a table is as long as the job, and a large job has thousands of meshes."""
+        """The piece at each coordinate of the cutting axes, or None if they make another cut.
+
+        Few tables are kept: each is as long as the job, and a large job has thousands of meshes.
+        """
         if splits not in self._tables:
             starts, lengths = split_dimension(int(self.edges[-1]), splits)
             if len(self._tables) > max(2, _KEPT_PIECES // len(starts)):
                 self._tables.clear()
             table = _pieces_at(self.edges, starts, lengths)
             complete = table is not None and np.count_nonzero(np.bincount(table)) == self.pieces
-            self._tables[splits] = table if complete and lengths.all() != self.has_empty else None
+            makes_empty = not lengths.all()
+            self._tables[splits] = table if complete and makes_empty == self.has_empty else None
         return self._tables[splits]
 
     @cached_property
@@ -88,11 +98,14 @@ class Cut:
         return set(self.edges.tolist())
 
     def _has_outer_edges(self, splits: Splits) -> bool:
-        """A few integer divisions that spare most wrong meshes the full comparison."""
+        """Whether the first piece would end at one of the edges.
+
+        This takes a few integer divisions, and spares most wrong meshes the full comparison.
+        """
         length = int(self.edges[-1])
         for count, factor in splits:
-            group = -(-length // factor)
-            length = -(-group // count)
+            group = ceil_div(length, factor)
+            length = ceil_div(group, count)
             if length not in self._edge_set or (count > 1 and group not in self._edge_set):
                 return False
             if factor > 1:
@@ -101,7 +114,11 @@ class Cut:
 
 
 class Arrangement(NamedTuple):
-    """Placements that produce a grid. Each lookup is a cut, its mesh dimensions and splits."""
+    """Placements that produce a grid.
+
+    `lookups` has an entry for each dimension that is cut: the cut, the axes that make it, and their
+    sizes and split factors.
+    """
 
     placements: Placements
     lookups: tuple[tuple[Cut, Shape, Splits], ...]
@@ -132,13 +149,11 @@ class Grid:
     def arrangements(self, mesh_shape: Shape) -> list[Arrangement]:
         """All placements that give exactly these boxes, plainest first, whoever holds them."""
         if mesh_shape not in self._arrangements:
-            demands = tuple((cut.solid_pieces, cut.has_empty) for cut in self.cuts)
-            found = [
-                arrangement
-                for axes_by_dim in _assignments(mesh_shape, demands)
-                for arrangement in self._in_every_order(mesh_shape, axes_by_dim)
-            ]
-            found.sort(key=lambda one: sum(p.split_factor > 1 for p in one.placements))
+            demands = tuple((cut.nonempty_pieces, cut.has_empty) for cut in self.cuts)
+            found: list[Arrangement] = []
+            for axes_by_dim in _assignments(mesh_shape, demands):
+                found += self._in_every_order(mesh_shape, axes_by_dim)
+            found.sort(key=_strided_count)
             self._arrangements[mesh_shape] = found
         return self._arrangements[mesh_shape]
 
@@ -158,17 +173,23 @@ class Grid:
     def _in_every_order(
         self, mesh_shape: Shape, axes_by_dim: tuple[tuple[int, Shape], ...]
     ) -> Iterator[Arrangement]:
+        """The arrangements in which these axes cut these dimensions, in any order that fits."""
         choices = []
         for dim, axes in axes_by_dim:
             orders = _shard_orders(tuple(mesh_shape[axis] for axis in axes))
             choices.append(list(filter(self.cuts[dim].is_made_by, orders)))
         for choice in product(*choices):
-            placements, lookups = [REPLICATE] * len(mesh_shape), []
+            placements = [REPLICATE] * len(mesh_shape)
+            lookups = []
             for (dim, axes), splits in zip(axes_by_dim, choice, strict=True):
                 lookups.append((self.cuts[dim], axes, splits))
                 for axis, (_, factor) in zip(axes, splits, strict=True):
                     placements[axis] = Placement(dim, factor)
             yield Arrangement(tuple(placements), tuple(lookups))
+
+
+def _strided_count(arrangement: Arrangement) -> int:
+    return sum(1 for placement in arrangement.placements if placement.split_factor > 1)
 
 
 def find_grid(shape: Sequence[int], chunks: Boxes) -> Grid | None:
@@ -181,23 +202,28 @@ def find_grid(shape: Sequence[int], chunks: Boxes) -> Grid | None:
         if cut is None:
             return None
         cuts.append(cut)
-    solid_cells = prod(cut.solid_pieces for cut in cuts)
-    if solid_cells > len(chunks):
+    nonempty_cells = prod(cut.nonempty_pieces for cut in cuts)
+    if nonempty_cells > len(chunks):
         return None
-    cell, solid = np.zeros(len(chunks), np.int64), np.ones(len(chunks), bool)
+    # Number each chunk's cell in row-major order. Every cell must have a chunk.
+    cell = np.zeros(len(chunks), np.int64)
+    nonempty = np.ones(len(chunks), bool)
     for cut in cuts:
         if cut.pieces > 1 or cut.has_empty:
-            cell = cell * cut.solid_pieces + cut.piece_of_chunk
-            solid &= cut.piece_of_chunk < cut.solid_pieces
-    copies = np.bincount(cell[solid], minlength=solid_cells)
-    return Grid(tuple(cuts), int(solid.sum()) > solid_cells) if copies.all() else None
+            cell = cell * cut.nonempty_pieces + cut.piece_of_chunk
+            nonempty &= cut.piece_of_chunk < cut.nonempty_pieces
+    copies = np.bincount(cell[nonempty], minlength=nonempty_cells)
+    if not copies.all():
+        return None
+    return Grid(tuple(cuts), has_repeats=int(nonempty.sum()) > nonempty_cells)
 
 
 def _find_cut(length: int, offsets: Ints, sizes: Ints) -> Cut | None:
     if length > 0 and not offsets.any() and (sizes == length).all():
         return Cut(np.array([0, length]), False, offsets)
     starts = np.sort(offsets[sizes > 0])
-    edges = np.concatenate([starts[:1], starts[1:][starts[1:] != starts[:-1]], [length]])
+    later_starts = starts[1:][starts[1:] != starts[:-1]]  # without repeats
+    edges = np.concatenate([starts[:1], later_starts, [length]])
     if edges[0] != 0 or (len(starts) and starts[-1] >= length):
         return None
     pieces = _pieces_at(edges, offsets, sizes)
@@ -218,21 +244,24 @@ def _pieces_at(edges: Ints, starts: Ints, lengths: Ints) -> Ints | None:
 
 @lru_cache(4096)
 def _shard_orders(counts: Shape) -> dict[Splits, Shape]:
-    """The split factors for each order in which mesh dimensions can cut one tensor dimension.
+    """The splits for each order in which axes of these sizes can cut one dimension.
 
-    A dimension that cuts after later ones, as FSDP2 does after TP, is strided by their sizes. Each
-    order comes with the number of even pieces that a step along each dimension passes.
+    An axis that cuts after later ones, as FSDP2 does after TP, is strided by their sizes. The
+    values say how many equal pieces one step along each axis passes.
     """
     axes = range(len(counts))
     if len(counts) <= 4:
         orders: list[Sequence[int]] = list(permutations(axes))
     else:
-        orders = [[*axes[start:], *axes[:start]] for start in axes]
+        orders = [[*axes[start:], *axes[:start]] for start in axes]  # all orders would be too many
     found = {}
     for order in orders:
-        earlier = [order[: order.index(axis)] for axis in axes]
-        factors = (prod(counts[a] for a in earlier[axis] if a > axis) for axis in axes)
-        steps = (prod(counts[a] for a in order[order.index(axis) + 1 :]) for axis in axes)
+        factors = []
+        steps = []
+        for axis in axes:
+            turn = order.index(axis)
+            factors.append(prod(counts[other] for other in order[:turn] if other > axis))
+            steps.append(prod(counts[other] for other in order[turn + 1 :]))
         found[tuple(zip(counts, factors, strict=True))] = tuple(steps)
     return found
 
@@ -241,27 +270,32 @@ def _shard_orders(counts: Shape) -> dict[Splits, Shape]:
 def _assignments(
     mesh_shape: Shape, demands: tuple[tuple[int, bool], ...]
 ) -> list[tuple[tuple[int, Shape], ...]]:
-    """The ways to hand mesh dimensions to tensor dimensions that give the right piece counts.
+    """The ways to hand mesh axes to tensor dimensions that give the right numbers of pieces.
 
-    Empty shards are deduplicated, so where there is one the count is only a lower bound.
+    `demands` has each dimension's number of nonempty pieces, and whether it has empty ones. Empty
+    shards are deduplicated, so with those the number is only a lower bound. A way is a tuple of
+    (dimension, its axes).
     """
-    ways: list[tuple[tuple[int, Shape], ...]] = [()]
     usable = [axis for axis, size in enumerate(mesh_shape) if size > 1]
-    for dim, (solid, has_empty) in enumerate(demands):
-        if solid == 1 and not has_empty:
+    # Later axes come first, since replicas usually lie along the earlier ones.
+    subsets = [tuple(compress(usable, mask)) for mask in product((False, True), repeat=len(usable))]
+    ways: list[tuple[tuple[int, Shape], ...]] = [()]
+    for dim, (nonempty, has_empty) in enumerate(demands):
+        if nonempty == 1 and not has_empty:
             continue
-        # Later mesh dimensions come first, since replicas usually lie along the earlier ones.
-        subsets = [
-            tuple(axis for axis, taken in zip(usable, mask, strict=True) if taken)
-            for mask in product((False, True), repeat=len(usable))
-        ]
-        counts = [prod(mesh_shape[axis] for axis in axes) for axes in subsets]
-        pairs = zip(subsets, counts, strict=True)
-        enough = [axes for axes, n in pairs if (n > solid if has_empty else n == solid)]
-        ways = [
-            (*way, (dim, axes)) if axes else way
-            for way in ways
-            for axes in enough
-            if not any(axis in taken for _, taken in way for axis in axes)
-        ][:_MAX_ASSIGNMENTS]
+        suitable = []
+        for axes in subsets:
+            pieces = prod(mesh_shape[axis] for axis in axes)
+            suits = pieces > nonempty if has_empty else pieces == nonempty
+            if suits:
+                suitable.append(axes)
+        longer_ways = []
+        for way in ways:
+            taken: set[int] = set()
+            for _, axes in way:
+                taken.update(axes)
+            for axes in suitable:
+                if taken.isdisjoint(axes):
+                    longer_ways.append((*way, (dim, axes)) if axes else way)
+        ways = longer_ways[:_MAX_ASSIGNMENTS]
     return ways

@@ -1,4 +1,8 @@
-"""Choosing among job-wide meshes, on the evidence of all tensors together."""
+"""Infers the mesh of the job that saved a checkpoint, from all of its tensors together.
+
+`catalog/layouts.py` turns the tensors into observations with `observe`, and asks a `MeshSearch` for
+the likeliest mesh and for each tensor's candidates.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice, pairwise, product
+from itertools import chain, islice, pairwise, product
 from math import prod
 
 import numpy as np
@@ -52,142 +56,197 @@ class MeshSearch:
     keys: Mapping[str, Observation]
     world_size: int
     stages: Stages
-    _usual: dict[JobMesh, Counter[Placements]] = field(default_factory=dict, init=False)
+    _votes: dict[JobMesh, Counter[Placements]] = field(default_factory=dict, init=False)
     _misses: Counter[JobMesh] = field(default_factory=Counter, init=False)
 
     @cached_property
     def sharded(self) -> Counter[Observation]:
         """How many keys show each observation that has more than one chunk."""
-        return Counter(seen for seen in self.keys.values() if not seen.is_whole)
+        return Counter(
+            observation for observation in self.keys.values() if not observation.is_whole
+        )
 
     @cached_property
-    def voters(self) -> list[Observation]:
-        """Experts have no say, since expert parallelism arranges the ranks in a mesh of its own."""
-        dense = {seen for key, seen in self.keys.items() if not EXPERT.search(key)}
-        able = list(filter(_is_searched, self.sharded))
-        return [seen for seen in able if seen in dense] or able
+    def deciding(self) -> list[Observation]:
+        """The observations that choose the mesh.
+
+        Experts are left out, since expert parallelism arranges the ranks in a mesh of its own.
+        """
+        dense = {observation for key, observation in self.keys.items() if not EXPERT.search(key)}
+        searched = [observation for observation in self.sharded if _is_searched(observation)]
+        return [observation for observation in searched if observation in dense] or searched
 
     @cached_property
     def omits_empty(self) -> bool:
         """Whether this looks like FSDP1, which shards over all ranks and records no empty shard."""
-        grids = [seen.grid for seen in self.sharded if seen.grid is not None]
-        if any(cut.has_empty for grid in grids for cut in grid.cuts):
-            return False
+        for observation in self.sharded:
+            if observation.grid and any(cut.has_empty for cut in observation.grid.cuts):
+                return False
         flat = next(job for job in self._jobs if len(job.shape) == 1)
-        return (
-            2 * sum(n for seen, n in self.sharded.items() if seen.fits(flat)) > self.sharded.total()
+        fitting = sum(
+            count for observation, count in self.sharded.items() if observation.fits(flat)
         )
+        return 2 * fitting > self.sharded.total()
 
     @cached_property
     def ranking(self) -> list[JobMesh]:
         """The meshes that explain the most keys come first, and the plainest among equals.
 
-        Only keys that the leader of the moment fails on are tried against every mesh.
+        Trying every key against every mesh would be too slow. So only a witness is tried against
+        all: an observation that the best mesh so far fails on, but some other mesh explains.
         """
-        voters = self.voters
         witnesses: set[Observation] = set()
         leader = self._jobs[0]
         while len(witnesses) < _MAX_WITNESSES:
-            unexplained = (s for s in voters if s not in witnesses and not self.fits(s, leader))
-            witness = next(filter(self._fits_any, unexplained), None)
+            witness = self._next_witness(leader, witnesses)
             if witness is None:
                 break
             witnesses.add(witness)
-            missed = (job for job in self._jobs if not self.fits(witness, job))
-            self._misses.update(dict.fromkeys(missed, self.sharded[witness]))
+            for job in self._jobs:
+                if not self.fits(witness, job):
+                    self._misses[job] += self.sharded[witness]
             leader = min(self._jobs, key=self._misses.__getitem__)
         return sorted(self._jobs, key=self._misses.__getitem__)
 
+    def _next_witness(self, leader: JobMesh, used: set[Observation]) -> Observation | None:
+        for observation in self.deciding:
+            if observation in used or self.fits(observation, leader):
+                continue
+            if any(self.fits(observation, job) for job in self._jobs):
+                return observation
+        return None
+
     def best_meshes(self) -> Iterator[JobMesh]:
         """The likeliest mesh, then the others that explain every key that it explains."""
-        explained = [seen for seen in self.sharded if self.fits(seen, self.ranking[0])]
+        explained = [
+            observation for observation in self.sharded if self.fits(observation, self.ranking[0])
+        ]
         for job in self.ranking:
             if self._misses[job] > self._misses[self.ranking[0]]:
                 return
-            if all(self.fits(seen, job) for seen in explained):
+            if all(self.fits(observation, job) for observation in explained):
                 yield job
 
     @cached_property
     def permuted_mesh(self) -> Mesh | None:
         """Where no row-major mesh explains all tensors, one with other ranks that does."""
-        sharded = list(self.voters)
-        if not all(seen.could_be_dtensor for seen in self.sharded):
+        sharded = list(self.deciding)
+        if not all(observation.could_be_dtensor for observation in self.sharded):
             return None
-        if all(self.fits(seen, self.ranking[0]) for seen in sharded):
+        if all(self.fits(observation, self.ranking[0]) for observation in sharded):
             return None
-        # The tensor that is cut along the most dimensions leaves the least open.
-        cuts = {s: tuple(n for n in s.grid.shape if n > 1) for s in sharded if s.grid}
-        sharded.sort(key=lambda seen: (-len(cuts[seen]), -len(seen.writers)))
-        shapes = sorted((job.shape for job in self._jobs), key=cuts[sharded[0]].__ne__)
-        possible = (shape for shape in shapes if _in_order(sharded[0], shape))
+        # The tensor that is cut along the most dimensions leaves the least open, so it goes first.
+        sharded.sort(key=lambda one: (-len(_piece_counts(one)), -len(one.writers)))
+        most_cut = sharded[0]
+        piece_counts = _piece_counts(most_cut)
+        # A mesh in the very shape of its grid is tried first.
+        shapes = sorted((job.shape for job in self._jobs), key=lambda shape: shape != piece_counts)
+        possible = (shape for shape in shapes if _conventional_first(most_cut, shape))
         for shape in islice(possible, _MAX_PERMUTED_SHAPES):
-            if mesh := _permuted(shape, sharded):
-                job = JobMesh.of(mesh)
-                if all(self.fits(seen, job) for seen in sharded):
-                    return mesh
+            mesh = _permuted(shape, sharded)
+            if mesh is None:
+                continue
+            job = JobMesh.of(mesh)
+            if all(self.fits(observation, job) for observation in sharded):
+                return mesh
         return None
 
-    def fits(self, seen: Observation, job: JobMesh) -> list[Placements]:
-        exact = seen.fits(job)
+    def fits(self, observation: Observation, job: JobMesh) -> list[Placements]:
+        """As `Observation.fits`, but allowing for FSDP1's missing empty shards on a flat mesh."""
+        exact = observation.fits(job)
         if exact or len(job.shape) > 1 or not self.omits_empty:
             return exact
-        return seen.fits(job, omits_empty=True)
+        return observation.fits(job, omits_empty=True)
 
-    def candidates(self, seen: Observation) -> Iterator[Candidate]:
-        for job in self.ranking[: None if _is_searched(seen) else 1]:
-            fits = self.fits(seen, job)
-            is_leader = job is self.ranking[0]
-            yield from candidates_on(seen, job, self.usual_first(fits, job) if is_leader else fits)
+    def candidates(self, observation: Observation) -> Iterator[Candidate]:
+        """All explanations of one tensor, on the likeliest mesh first."""
+        jobs = self.ranking if _is_searched(observation) else self.ranking[:1]
+        for job in jobs:
+            fits = self.fits(observation, job)
+            if job is self.ranking[0]:
+                fits = self.usual_first(fits, job)
+            yield from candidates_on(observation, job, fits)
 
     def usual_first(self, fits: list[Placements], job: JobMesh) -> list[Placements]:
-        """Writers on a mesh's diagonal fit either dimension. The other tensors tell which it is.
+        """Sort a tensor's placements so that those that most other tensors have come first.
 
-        Failing that, a dimension that cuts columns is tensor parallel, and cuts fewer tensors.
+        This decides for writers on a mesh's diagonal, which fit either axis. Failing that, an axis
+        that cuts some tensor's columns is taken for tensor parallel, and so for the one that cuts
+        fewer tensors.
         """
         if len(fits) < 2:
             return fits
-        if job not in self._usual:
-            votes = self._usual[job] = Counter()
-            for seen in self.voters:
-                votes.update(dict.fromkeys(seen.fits(job), self.sharded[seen]))
-        votes = self._usual[job]
-        by_columns = {axis for fit in votes for axis, p in enumerate(fit) if p.dim}
-        return sorted(
-            fits, key=lambda f: (-votes[f], sum(f[a].dim is not None for a in by_columns))
-        )
+        if job not in self._votes:
+            votes = self._votes[job] = Counter()
+            for observation in self.deciding:
+                votes.update(dict.fromkeys(observation.fits(job), self.sharded[observation]))
+        votes = self._votes[job]
+        column_axes: set[int] = set()
+        for fit in votes:
+            column_axes.update(axis for axis, placement in enumerate(fit) if placement.dim)
 
-    def _fits_any(self, seen: Observation) -> bool:
-        return any(self.fits(seen, job) for job in self._jobs)
+        def order(fit: Placements) -> tuple[int, int]:
+            cutting = [axis for axis in column_axes if fit[axis].dim is not None]
+            return -votes[fit], len(cutting)
+
+        return sorted(fits, key=order)
 
     @cached_property
     def _jobs(self) -> list[JobMesh]:
-        ranks, staged = np.arange(self.world_size), {}
-        if (count := self.stages.size) > 1:
-            sides = (self.world_size // (count * self.stages.stride), self.stages.stride)
-            for outer, inner in product(*(_mesh_shapes(n) if n > 1 else [()] for n in sides)):
+        """Every mesh to try. Those that have an axis for the pipeline stages come first."""
+        stage_axes: dict[Shape, Shape] = {}
+        stages = self.stages
+        if stages.size > 1:
+            outer_shapes = _side_shapes(self.world_size // (stages.size * stages.stride))
+            inner_shapes = _side_shapes(stages.stride)
+            for outer, inner in product(outer_shapes, inner_shapes):
                 if len(outer) + len(inner) <= MAX_INFERRED_DIMS:
-                    staged[*outer, count, *inner] = (len(outer),)
+                    stage_axes[*outer, stages.size, *inner] = (len(outer),)
+        shapes = [*sorted(stage_axes, key=len), *_mesh_shapes(self.world_size)]
+        ranks = np.arange(self.world_size)
         return [
-            JobMesh(Mesh(ranks.reshape(shape)), None, staged.get(shape, ()))
-            for shape in dict.fromkeys([*sorted(staged, key=len), *_mesh_shapes(self.world_size)])
+            JobMesh(Mesh(ranks.reshape(shape)), stage_axes=stage_axes.get(shape, ()))
+            for shape in dict.fromkeys(shapes)
         ]
 
 
-def _is_searched(seen: Observation) -> bool:
-    """Flat buffers of many chunks come in thousands, and say nothing of the mesh."""
-    return seen.could_be_dtensor or (seen.has_several_each and len(seen.shape) > 1)
+def _side_shapes(size: int) -> list[Shape]:
+    """The shapes for the axes on one side of the stage axis. One rank needs no axis."""
+    return _mesh_shapes(size) if size > 1 else [()]
+
+
+def _piece_counts(observation: Observation) -> Shape:
+    """The number of pieces in each dimension that is cut."""
+    assert observation.grid is not None
+    return tuple(count for count in observation.grid.shape if count > 1)
+
+
+def _is_searched(observation: Observation) -> bool:
+    """Whether a tensor is worth trying against every mesh.
+
+    Flat buffers of many chunks are not: they come in thousands, and say nothing of the mesh.
+    """
+    return observation.could_be_dtensor or (
+        observation.some_wrote_several and len(observation.shape) > 1
+    )
 
 
 def _permuted(shape: Shape, observations: Iterable[Observation]) -> Mesh | None:
-    """Ranks put where their chunks need them. Those that nothing ties down fill the rest."""
-    size = prod(shape)
-    coordinates = np.full((size, len(shape)), -1)
-    for seen in observations:
-        options = (_with_writers(coordinates, shape, seen, one) for one in _in_order(seen, shape))
-        found = next((option for option in options if option is not None), None)
-        if found is None and _in_order(seen, shape):
+    """A mesh with each rank where its chunks need it to be. The other ranks fill what is left."""
+    coordinates = np.full((prod(shape), len(shape)), -1)  # by rank; -1 where it is still open
+    for observation in observations:
+        arrangements = _conventional_first(observation, shape)
+        if not arrangements:
+            continue
+        for arrangement in arrangements:
+            extended = _with_writers(coordinates, shape, observation, arrangement)
+            if extended is not None:
+                coordinates = extended
+                break
+        else:
             return None
-        coordinates = coordinates if found is None else found
+
+    # Place the ranks with the fewest open coordinates first.
     groups: dict[Shape, list[int]] = {}
     for rank, place in enumerate(coordinates.tolist()):
         groups.setdefault(tuple(place), []).append(rank)
@@ -201,24 +260,29 @@ def _permuted(shape: Shape, observations: Iterable[Observation]) -> Mesh | None:
     return Mesh(ranks)
 
 
-def _in_order(seen: Observation, shape: Shape) -> list[Arrangement]:
-    """As meshes are usually written: earlier mesh dimensions cut earlier tensor dimensions."""
-    found = seen.grid.arrangements(shape) if seen.grid else []
-    return sorted(found, key=lambda one: [-1 if p.dim is None else p.dim for p in one.placements])
+def _conventional_first(observation: Observation, shape: Shape) -> list[Arrangement]:
+    """A tensor's arrangements. First come those where earlier axes cut earlier dimensions."""
+
+    def cut_dims(arrangement: Arrangement) -> list[int]:
+        return [-1 if one.dim is None else one.dim for one in arrangement.placements]
+
+    if observation.grid is None:
+        return []
+    return sorted(observation.grid.arrangements(shape), key=cut_dims)
 
 
 def _with_writers(
-    coordinates: Ints, shape: Shape, seen: Observation, arrangement: Arrangement
+    coordinates: Ints, shape: Shape, observation: Observation, arrangement: Arrangement
 ) -> Ints | None:
-    """The ranks' coordinates and those that an arrangement gives the writers, unless they clash."""
+    """`coordinates`, with those that an arrangement gives the writers. None if they clash."""
     coordinates = coordinates.copy()
     for cut, axes, splits in arrangement.lookups:
         sizes = [shape[axis] for axis in axes]
         places = np.zeros(cut.pieces, np.int64)
         places[cut.piece_at(splits, np.arange(prod(sizes)))] = np.arange(prod(sizes))
-        rows = (cut.piece_of_chunk < cut.solid_pieces) & (seen.writers >= 0)
+        rows = (cut.piece_of_chunk < cut.nonempty_pieces) & (observation.writers >= 0)
         wanted = np.column_stack(np.unravel_index(places[cut.piece_of_chunk[rows]], sizes))
-        where = seen.writers[rows, None], np.array(axes)
+        where = observation.writers[rows, None], np.array(axes)
         if ((coordinates[where] >= 0) & (coordinates[where] != wanted)).any():
             return None
         coordinates[where] = wanted
@@ -226,17 +290,17 @@ def _with_writers(
 
 
 def _mesh_shapes(size: int) -> list[Shape]:
-    """Fewest dimensions first."""
+    """Every shape of a mesh of `size` ranks, those with the fewest axes first."""
     factors = divisors(size)
     level: list[Shape] = [(size,)]
     shapes = level.copy()
     for _ in range(MAX_INFERRED_DIMS - 1):
-        level = [
-            (*shape[:-1], outer, shape[-1] // outer)
-            for shape in level
-            for outer in factors
-            if outer < shape[-1] and shape[-1] % outer == 0
-        ]
+        next_level = []
+        for *leading, last in level:
+            for factor in factors:
+                if factor < last and last % factor == 0:
+                    next_level.append((*leading, factor, last // factor))
+        level = next_level
         shapes += level
     return shapes
 
@@ -247,18 +311,24 @@ def named_stage_axes(mesh: Mesh) -> Shape:
 
 def flattenings(job: JobMesh) -> list[JobMesh]:
     """The meshes made by merging neighbouring dimensions, as torchtitan's `dp_shard_cp` is."""
-    ndim, found = len(job.shape), []
-    for merged in sorted(product((False, True), repeat=ndim - 1), key=sum)[1:]:
-        bounds = [0, *(axis for axis in range(1, ndim) if not merged[axis - 1]), ndim]
-        runs = [range(start, end) for start, end in pairwise(bounds)]
-        if not any(axis in job.stage_axes for run in runs if len(run) > 1 for axis in run):
+    ndim = len(job.shape)
+    found = []
+    # A choice says for each axis after the first whether it joins the one before it.
+    choices = sorted(product((False, True), repeat=ndim - 1), key=sum)
+    for joins in choices[1:]:  # the first choice merges nothing
+        starts = [axis for axis in range(1, ndim) if not joins[axis - 1]]
+        runs = [range(start, end) for start, end in pairwise([0, *starts, ndim])]
+        merged_axes = chain.from_iterable(run for run in runs if len(run) > 1)
+        if set(job.stage_axes).isdisjoint(merged_axes):
             found.append(_flattened(job, runs))
     return found
 
 
 def _flattened(job: JobMesh, runs: Sequence[range]) -> JobMesh:
-    old_names = job.mesh.names
-    names = tuple("_".join(old_names[a] for a in run) for run in runs) if old_names else None
-    ranks = job.mesh.ranks.reshape([prod(job.shape[axis] for axis in run) for run in runs])
+    """The mesh with each run of axes merged into one."""
+    names = None
+    if job.mesh.names:
+        names = tuple("_".join(job.mesh.names[run.start : run.stop]) for run in runs)
+    ranks = job.mesh.ranks.reshape([prod(job.shape[run.start : run.stop]) for run in runs])
     stage_axes = tuple(axis for axis, run in enumerate(runs) if run[0] in job.stage_axes)
     return JobMesh(Mesh(ranks, names), job.position_of_rank, stage_axes, job.stacked)

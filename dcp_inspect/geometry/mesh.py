@@ -1,4 +1,7 @@
-"""A device mesh, and the ways in which users spell one."""
+"""A device mesh, and the ways in which users spell one.
+
+Every public argument that takes a mesh goes through `Mesh.parse`.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,9 @@ from dcp_inspect.wording import printable, shape_text
 
 MAX_RANKS = limits.RANKS
 MAX_MESH_DIMS = 8
+# As in "2,4", "2×4", "2x4", "2 4" and "dp=2 x tp=4".
+_SEPARATOR = re.compile(r"\s*[,;×*]\s*|(?<=\d)\s*[xX]\s*(?=\d)|(?<=\d)\s+(?:x\s+)?")
+_NAMED_SIZE = re.compile(r"(?:(?P<name>[\w.-]+)\s*[=:]\s*)?(?P<size>-?\d+)")
 
 
 class _Array(Protocol):
@@ -109,13 +115,15 @@ def _parse(spec: Any) -> Mesh:
 
 def _from_sequence(spec: Sequence[Any]) -> Mesh:
     last = spec[-1] if spec else None
-    if len(spec) == 2 and isinstance(last, list | tuple) and last and isinstance(last[0], str):
+    ends_with_names = isinstance(last, list | tuple) and last and isinstance(last[0], str)
+    if len(spec) == 2 and ends_with_names:
         ranks = _parse(spec[0]).ranks
-        return Mesh(ranks, _checked_names(last, ranks.ndim))
+        return Mesh(ranks, _checked_names(spec[1], ranks.ndim))
     if any(hasattr(entry, "__len__") and not isinstance(entry, str) for entry in spec):
         return _from_ranks(spec, None)
-    # A tuple with a 0 in it is more often a miscomputed size than a choice of ranks.
-    if 0 in spec and (isinstance(spec, list) or all(rank in spec for rank in (0, len(spec) - 1))):
+    # A tuple with a 0 in it is more often a miscomputed size than a choice of ranks. So it counts
+    # as ranks only if it also has the last rank of a job of its length.
+    if 0 in spec and (isinstance(spec, list) or len(spec) - 1 in spec):
         return _from_ranks(spec, None)
     return _from_sizes(spec, None)
 
@@ -123,13 +131,16 @@ def _from_sequence(spec: Sequence[Any]) -> Mesh:
 def _from_text(text: str) -> Mesh:
     if re.fullmatch(r"\s*\[[\d\s,\[\]]*\]\s*", text):
         return _parse(json.loads(text))
-    entries = re.split(r"\s*[,;×*]\s*|(?<=\d)\s*[xX]\s*(?=\d)|(?<=\d)\s+(?:x\s+)?", _bare(text))
-    parts = [re.fullmatch(r"(?:([\w.-]+)\s*[=:]\s*)?(-?\d+)", entry) for entry in entries]
-    found = [part for part in parts if part]
-    if len(found) < len(parts):
-        raise ValueError("each part must be a size or name=size")
-    names = [part[1] for part in found if part[1]]
-    return _from_sizes([int(part[2]) for part in found], names or None)
+    names = []
+    sizes = []
+    for entry in _SEPARATOR.split(_bare(text)):
+        match = _NAMED_SIZE.fullmatch(entry)
+        if match is None:
+            raise ValueError("each part must be a size or name=size")
+        if match["name"]:
+            names.append(match["name"])
+        sizes.append(int(match["size"]))
+    return _from_sizes(sizes, names or None)
 
 
 def _bare(text: str) -> str:
@@ -169,9 +180,7 @@ def _check_extent(shape: Sequence[int]) -> None:
 def _checked_names(names: Sequence[Any] | None, ndim: int) -> tuple[str, ...] | None:
     if names is None:
         return None
-    if (
-        not all(isinstance(name, str) for name in names)
-        or not len(set(names)) == len(names) == ndim
-    ):
+    are_text = all(isinstance(name, str) for name in names)
+    if not are_text or len(names) != ndim or len(set(names)) != ndim:
         raise ValueError("it needs a different name for every dimension, or no names")
     return tuple(names)

@@ -1,4 +1,8 @@
-"""DTensor placements: how they are spelled, and which box they give each rank."""
+"""DTensor placements: how they are spelled, and which box they give each rank.
+
+It repeats torch's arithmetic in numpy, for all ranks at once. Layout inference, load plans and the
+writer of sharded exports call it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_inspect.errors import MissingKeyError, UsageError
-from dcp_inspect.geometry.boxes import Boxes, Ints
+from dcp_inspect.geometry.boxes import Boxes, Ints, ceil_div
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.keys.selecting import matches
 from dcp_inspect.wording import counted, quoted, shape_text, some
@@ -57,10 +61,10 @@ def parse_placement(spec: object) -> Placement:
         return Placement(int(spec.dim), int(getattr(spec, "split_factor", 1)))
     match = _SPELLING.fullmatch("".join(text.split()))
     if match is None:
-        partial = re.match(r"\w*Partial|P\(", text)
+        is_partial = re.match(r"\w*Partial|P\(", text)
+        reason = ": torch neither saves nor loads partial tensors" if is_partial else ""
         raise UsageError(
-            f"Cannot use {quoted(text)} as a placement"
-            f"{': torch neither saves nor loads partial tensors' if partial else ''}. "
+            f"Cannot use {quoted(text)} as a placement{reason}. "
             "Give Replicate(), Shard(dim) or StridedShard(dim, split_factor)."
         )
     dim = match["dim"] or match["strided"]
@@ -71,8 +75,9 @@ def parse_placements(spec: object) -> Placements:
     """Read a list of placements, a single one, or a list written out as one string."""
     if isinstance(spec, str):
         bare = re.sub(r"""[\[\]"']""", "", spec).strip()
-        bare = bare[1:-1] if bare.startswith("(") and bare.endswith(")") else bare
-        spec = re.split(r",(?![^()]*\))", bare.rstrip(", "))
+        if bare.startswith("(") and bare.endswith(")"):
+            bare = bare[1:-1]
+        spec = re.split(r",(?![^()]*\))", bare.rstrip(", "))  # at commas outside parentheses
     if isinstance(spec, Placement) or not isinstance(spec, list | tuple):
         spec = [spec]
     return tuple(map(parse_placement, spec))
@@ -113,8 +118,10 @@ def scattered_places(
     for dim, (axes, splits) in _splits_by_dim(shape, mesh_shape, placements).items():
         if all(factor == 1 for _, factor in splits):
             continue
-        steps, lengths = _descend(shape[dim], splits)
-        span = _ascend(steps, lengths - 1) - _ascend(steps, lengths * 0) + 1
+        steps, lengths = _cut_in_steps(shape[dim], splits)
+        first = _global_index(steps, np.zeros_like(lengths))
+        last = _global_index(steps, lengths - 1)
+        span = last - first + 1
         spread = [size if axis in axes else 1 for axis, size in enumerate(mesh_shape)]
         scattered |= ((lengths > 0) & (span != lengths)).reshape(spread)
     return scattered.ravel()
@@ -122,13 +129,18 @@ def scattered_places(
 
 def split_dimension(length: int, splits: Splits) -> tuple[Ints, Ints]:
     """The start and the length of each piece, in row-major order of the cutting mesh dimensions."""
-    steps, lengths = _descend(length, splits)
-    starts = np.where(lengths > 0, _ascend(steps, lengths * 0), length)
+    steps, lengths = _cut_in_steps(length, splits)
+    starts = np.where(lengths > 0, _global_index(steps, np.zeros_like(lengths)), length)
     return starts.ravel(), lengths.ravel()
 
 
 class _Step(NamedTuple):
-    """A rank takes `size` elements from each of `groups` equal groups, then some of the rest."""
+    """What one mesh axis does to a dimension, for each rank.
+
+    The dimension is cut into `groups` groups of `group_length` elements, and a shorter rest. The
+    rank takes `size` elements from `start` in each group, and its share of the rest from
+    `rest_start`. A plain shard has one group and no rest.
+    """
 
     group_length: Ints
     groups: Ints | int
@@ -137,33 +149,34 @@ class _Step(NamedTuple):
     rest_start: Ints | None
 
 
-def _descend(length: int, splits: Splits) -> tuple[list[_Step], Ints]:
+def _cut_in_steps(length: int, splits: Splits) -> tuple[list[_Step], Ints]:
+    """Cut a dimension by each axis in turn. Gives the steps, and each rank's final length."""
     lengths = np.full([1] * len(splits), length, np.int64)
     steps = []
     for axis, (count, factor) in enumerate(splits):
         position = np.arange(count).reshape([-1 if a == axis else 1 for a in range(len(splits))])
         if factor == 1:
-            steps.append(_Step(lengths, 1, *_chunk(lengths, count, position), None))
-            lengths = steps[-1].size
+            start, size = _chunk(lengths, count, position)
+            steps.append(_Step(lengths, 1, start, size, rest_start=None))
+            lengths = size
             continue
-        group_length = -(-lengths // factor)
+        group_length = ceil_div(lengths, factor)
         groups, rest = np.divmod(lengths, np.maximum(group_length, 1))
+        start, size = _chunk(group_length, count, position)
         rest_start, rest_size = _chunk(rest, count, position)
-        steps.append(
-            _Step(group_length, groups, *_chunk(group_length, count, position), rest_start)
-        )
-        lengths = groups * steps[-1].size + rest_size
+        steps.append(_Step(group_length, groups, start, size, rest_start))
+        lengths = groups * size + rest_size
     return steps, lengths
 
 
 def _chunk(lengths: Ints, count: int, position: Ints) -> tuple[Ints, Ints]:
     """As torch.chunk cuts: full pieces first, then a short one, then empty ones."""
-    full = -(-lengths // count)
+    full = ceil_div(lengths, count)
     start = np.minimum(full * position, lengths)
     return start, np.minimum(full, lengths - start)
 
 
-def _ascend(steps: list[_Step], index: Ints) -> Ints:
+def _global_index(steps: list[_Step], index: Ints) -> Ints:
     """From an index in each rank's local tensor to the index in the whole tensor."""
     for step in reversed(steps):
         if step.rest_start is None:
@@ -179,12 +192,13 @@ def _ascend(steps: list[_Step], index: Ints) -> Ints:
 def _splits_by_dim(
     shape: Sequence[int], mesh_shape: Sequence[int], placements: object
 ) -> dict[int, tuple[tuple[int, ...], Splits]]:
+    """For each dimension that is sharded, the axes that cut it, and their splits."""
     parsed = _one_per_axis(parse_placements(placements), mesh_shape)
     found: dict[int, tuple[tuple[int, ...], Splits]] = {}
     for axis, placement in enumerate(parsed):
         if placement.dim is None:
             continue
-        if not _applies(placement, len(shape)):
+        if not _fits_ndim(placement, len(shape)):
             raise UsageError(f"{placement} does not fit a tensor of shape {tuple(shape)}.")
         dim = placement.dim % len(shape)
         axes, splits = found.get(dim, ((), ()))
@@ -192,7 +206,7 @@ def _splits_by_dim(
     return found
 
 
-def _applies(placement: Placement, ndim: int) -> bool:
+def _fits_ndim(placement: Placement, ndim: int) -> bool:
     return placement.dim is None or -ndim <= placement.dim < ndim
 
 
@@ -226,37 +240,42 @@ def named_placements(
     """
     rules = spec if isinstance(spec, Mapping) else {"*": spec}
     if rules and all(name in (mesh.names or ()) and name not in shapes for name in rules):
-        rules = {"*": rules}
+        rules = {"*": rules}  # it is `{axis name: placement}`, for all keys
     resolved: dict[str, Placements] = {}
-    for pattern in sorted(rules, key=lambda pattern: (pattern not in shapes, pattern == "*")):
+    by_precedence = sorted(rules, key=lambda pattern: (pattern not in shapes, pattern == "*"))
+    for pattern in by_precedence:
         placements = _rule(pattern, rules[pattern], mesh)
         keys = _matching(pattern, shapes)
         ndims = {len(shapes[key]) for key in keys}
-        misfits = [p for p in placements if keys and not _applies(p, max(ndims))]
+        misfits = [p for p in placements if keys and not _fits_ndim(p, max(ndims))]
         if misfits and (pattern != "*" or max(ndims) > 0):
             raise UsageError(
                 f"{misfits[0]} does not fit {some(keys, 3)}: it needs a tensor with more than "
                 f"{counted(max(ndims), 'dimension')}. Shard another dimension, or use Replicate()."
             )
-        fitted = {ndim: tuple(_fitted(p, ndim) for p in placements) for ndim in ndims}
+        fitted = {}
+        for ndim in ndims:
+            fitted[ndim] = tuple(_fitted(placement, ndim) for placement in placements)
         for key in keys:
             resolved.setdefault(key, fitted[len(shapes[key])])
     return resolved
 
 
 def _fitted(placement: Placement, ndim: int) -> Placement:
-    if placement.dim is None or not _applies(placement, ndim):
+    """The placement for a tensor of `ndim` dimensions: replicated if it lacks the dimension."""
+    if placement.dim is None or not _fits_ndim(placement, ndim):
         return REPLICATE
     return placement._replace(dim=placement.dim % ndim)
 
 
 def _rule(pattern: object, spec: object, mesh: Mesh) -> Placements:
-    """A list, or `{mesh dimension name: placement}` with the other dimensions replicating."""
+    """Parse a list, or `{axis name: placement}` in which the other axes replicate."""
     try:
         if not isinstance(spec, Mapping):
             return _one_per_axis(parse_placements(spec), mesh.shape)
         names = mesh.names or ()
-        if unknown := [name for name in spec if name not in names]:
+        unknown = [name for name in spec if name not in names]
+        if unknown:
             raise UsageError(f"The mesh {mesh} has no dimension named {some(unknown)}.")
         by_axis = {names.index(name): parse_placement(value) for name, value in spec.items()}
         return tuple(by_axis.get(axis, REPLICATE) for axis in range(len(mesh.shape)))

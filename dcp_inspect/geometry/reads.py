@@ -1,4 +1,7 @@
-"""Which stored chunks a resharded load reads, and what travels from saving to loading ranks."""
+"""Which stored chunks a resharded load reads, and what travels from saving to loading ranks.
+
+Load plans use a `ReadFinder`, and the playground draws `transfers`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ class Transfers(NamedTuple):
 def transfers(
     shape: Sequence[int], chunks: Boxes, writers: Ints, mesh: Mesh, placements: object
 ) -> Transfers:
-    """In row-major order of the loading mesh. Where a chunk is repeated, the first serves."""
+    """Every part that moves, in row-major order of the loading mesh.
+
+    Of a chunk that is stored several times, the first copy is read.
+    """
     distinct = chunks.distinct()
     places, rows, parts = intersect(shard_boxes(shape, mesh.shape, placements), chunks[distinct])
     return Transfers(writers[distinct[rows]], mesh.ranks.ravel()[places], distinct[rows], parts)
@@ -36,7 +42,8 @@ def transfers(
 class Reads:
     """The chunks that each wanted box reads. Boxes that read the same chunks form one group.
 
-    Groups keep this small where pairs would not be: from rows to columns, every rank reads all.
+    A list of all pairs could be huge: in a load from rows to columns, every rank reads every chunk.
+    Those ranks are one group here.
     """
 
     group_of_box: Ints
@@ -66,10 +73,16 @@ class ReadFinder:
     _known: dict[tuple[object, ...], Reads] = field(default_factory=dict)
 
     def find(self, shape: Sequence[int], chunks: Boxes, wanted: Boxes) -> Reads:
-        cells, stored, reach = _in_cells(shape, chunks, wanted)
-        signature = (len(chunks), len(wanted), cells.signature, stored.signature, reach.signature)
+        cells, stored, wanted_cells = _in_cells(shape, chunks, wanted)
+        signature = (
+            len(chunks),
+            len(wanted),
+            cells.signature,
+            stored.signature,
+            wanted_cells.signature,
+        )
         if signature not in self._known:
-            self._known[signature] = _reads(cells, stored, reach)
+            self._known[signature] = _reads(cells, stored, wanted_cells)
         return self._known[signature]
 
 
@@ -78,8 +91,9 @@ def _in_cells(shape: Sequence[int], chunks: Boxes, wanted: Boxes) -> tuple[Boxes
 
     Wanted boxes grow to whole cells, which does not change the chunks that they touch.
     """
-    sets = (Boxes.whole(shape), chunks, wanted)
-    starts, ends = (np.vstack([getattr(s, side) for s in sets]) for side in ("offsets", "ends"))
+    whole = Boxes.whole(shape)
+    starts = np.vstack([whole.offsets, chunks.offsets, wanted.offsets])
+    ends = np.vstack([whole.ends, chunks.ends, wanted.ends])
     first_wanted = 1 + len(chunks)
     for dim in range(len(shape)):
         edges = np.sort(np.concatenate([starts[:first_wanted, dim], ends[:first_wanted, dim]]))
@@ -90,25 +104,35 @@ def _in_cells(shape: Sequence[int], chunks: Boxes, wanted: Boxes) -> tuple[Boxes
     return boxes[:1], boxes[1:first_wanted], boxes[first_wanted:]
 
 
-def _reads(cells: Boxes, stored: Boxes, reach: Boxes) -> Reads:
-    stored, reach = (
-        Boxes(b.offsets.astype(np.int64), b.sizes.astype(np.int64)) for b in (stored, reach)
+def _as_int64(boxes: Boxes) -> Boxes:
+    return Boxes(boxes.offsets.astype(np.int64), boxes.sizes.astype(np.int64))
+
+
+def _reads(cells: Boxes, stored: Boxes, wanted_cells: Boxes) -> Reads:
+    stored = _as_int64(stored)
+    wanted_cells = _as_int64(wanted_cells)
+    table = np.hstack(
+        [wanted_cells.offsets, wanted_cells.sizes, np.zeros((len(wanted_cells), 1), np.int64)]
     )
-    table = np.hstack([reach.offsets, reach.sizes, np.zeros((len(reach), 1), np.int64)])
     _, firsts, group_of_box = np.unique(table, axis=0, return_index=True, return_inverse=True)
     distinct = stored.distinct()
-    groups, rows = _touching(reach[firsts], stored[distinct])
+    groups, rows = _touching(wanted_cells[firsts], stored[distinct])
     bounds = np.searchsorted(groups, np.arange(len(firsts) + 1))
     gaps, _ = coverage(stored, *cells.box(0))
     return Reads(group_of_box.ravel(), distinct[rows], bounds, len(gaps) > 0)
 
 
 def _touching(wanted: Boxes, stored: Boxes) -> tuple[Ints, Ints]:
-    """As torch has it: boxes that overlap, and also an empty chunk strictly inside a wanted box."""
+    """The rows of each pair that torch takes to overlap.
 
-    # In half steps, an empty extent becomes a point and every other extent leaves out its edges.
-    def opened(boxes: Boxes, point: int) -> Boxes:
-        empty = boxes.sizes == 0
-        return Boxes(2 * boxes.offsets + ~empty, np.where(empty, point, 2 * boxes.sizes - 1))
+    Those are the boxes that share an element, and also an empty chunk strictly inside a wanted box.
+    """
+    wanted_rows, stored_rows, _ = intersect(_interiors(wanted, 0), _interiors(stored, 1))
+    return wanted_rows, stored_rows
 
-    return intersect(opened(wanted, 0), opened(stored, 1))[:2]
+
+def _interiors(boxes: Boxes, size_if_empty: int) -> Boxes:
+    """The boxes without their edges, counted in half elements. An empty extent keeps its place."""
+    empty = boxes.sizes == 0
+    offsets = np.where(empty, 2 * boxes.offsets, 2 * boxes.offsets + 1)
+    return Boxes(offsets, np.where(empty, size_if_empty, 2 * boxes.sizes - 1))

@@ -1,4 +1,8 @@
-"""Turn an index into (chunk, part of chunk, part of output), and a part into byte spans."""
+"""Selections: boxes with steps, as a subscript such as `[10:20, ::2]` gives them.
+
+The reads in `values/` use this to work out which part of each chunk goes to which part of the
+output, and which byte ranges hold it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dcp_inspect.errors import SliceError
-from dcp_inspect.geometry.boxes import Box, Boxes
+from dcp_inspect.geometry.boxes import Box, Boxes, ceil_div
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,20 @@ class Selection:
 
     def project(self, chunks: Boxes) -> Boxes:
         """Each chunk's part of the output, which is empty if no selected element is in it."""
-        starts, counts, steps = (
-            np.array(v, np.int64) for v in (self.starts, self.counts, self.steps)
-        )
-        low, high = (
-            np.clip(-((starts - edge) // steps), 0, counts)
-            for edge in (chunks.offsets, chunks.ends)
-        )
+        starts = np.array(self.starts, np.int64)
+        counts = np.array(self.counts, np.int64)
+        steps = np.array(self.steps, np.int64)
+        low = np.clip(ceil_div(chunks.offsets - starts, steps), 0, counts)
+        high = np.clip(ceil_div(chunks.ends - starts, steps), 0, counts)
         return Boxes(low, high - low)
 
     def within(self, part: Box, origin: Sequence[int]) -> Selection:
         """The elements of one part of the output, counted from `origin`."""
-        columns = zip(self.starts, part[0], self.steps, origin, strict=True)
-        return Selection(
-            tuple(s + o * step - at for s, o, step, at in columns), part[1], self.steps
-        )
+        offsets, sizes = part
+        starts = []
+        for start, offset, step, zero in zip(self.starts, offsets, self.steps, origin, strict=True):
+            starts.append(start + offset * step - zero)
+        return Selection(tuple(starts), sizes, self.steps)
 
     def narrowed(self, inner: Selection) -> Selection:
         """The elements that `inner` selects from these."""
@@ -68,7 +71,7 @@ def parse_index(index: Any, shape: Sequence[int]) -> tuple[Selection, tuple[int,
     """Basic indexing as torch does it: the selection, and the shape of the result."""
     parts = list(index) if isinstance(index, tuple) else [index]
     ellipses = [at for at, part in enumerate(parts) if part is Ellipsis]
-    given = sum(part is not None for part in parts) - len(ellipses)
+    given = sum(1 for part in parts if part is not None) - len(ellipses)
     if len(ellipses) > 1:
         raise SliceError("an index can have only one `...`")
     if given > len(shape):
@@ -78,12 +81,17 @@ def parse_index(index: Any, shape: Sequence[int]) -> tuple[Selection, tuple[int,
     picked: list[range] = []
     result = []
     for part in parts:
-        if part is not None:
-            picked.append(_positions(part, shape[len(picked)], len(picked)))
-        if part is None or isinstance(part, slice):
-            result.append(1 if part is None else len(picked[-1]))
-    steps = tuple(r.step if len(r) > 1 else 1 for r in picked)
-    return Selection(tuple(r.start for r in picked), tuple(map(len, picked)), steps), tuple(result)
+        if part is None:
+            result.append(1)
+            continue
+        dim = len(picked)
+        picked.append(_positions(part, shape[dim], dim))
+        if isinstance(part, slice):  # an integer drops its dimension
+            result.append(len(picked[dim]))
+    starts = tuple(positions.start for positions in picked)
+    counts = tuple(len(positions) for positions in picked)
+    steps = tuple(positions.step if len(positions) > 1 else 1 for positions in picked)
+    return Selection(starts, counts, steps), tuple(result)
 
 
 def _positions(part: Any, size: int, dim: int) -> range:
@@ -132,19 +140,22 @@ def span(counts: Sequence[int], strides: Sequence[int]) -> int:
 def compact_parts(
     counts: Sequence[int], strides: Sequence[int], max_gap: int, max_span: int
 ) -> Iterator[Box]:
-    """Cut a strided block, in storage order, into parts that are each worth one read."""
+    """Cut a strided block, in storage order, into parts that are each worth one read.
+
+    A part skips at most `max_gap` stored elements at a time, and spans at most `max_span`.
+    """
     outermost_first = sorted(range(len(counts)), key=lambda dim: -strides[dim])
     sizes = [1] * len(counts)
     for dim in reversed(outermost_first):
         inner = span(sizes, strides)
         if counts[dim] > 1 and strides[dim] - inner > max_gap:
             break
-        sizes[dim] = min(
-            counts[dim], (max_span - inner) // strides[dim] + 1 if strides[dim] else counts[dim]
-        )
+        sizes[dim] = counts[dim]
+        if strides[dim]:  # an expanded dimension has the stride 0, and takes no room
+            sizes[dim] = min(counts[dim], (max_span - inner) // strides[dim] + 1)
         if sizes[dim] < counts[dim]:
             break
-    grid = [-(-counts[dim] // sizes[dim]) for dim in outermost_first]
+    grid = [ceil_div(counts[dim], sizes[dim]) for dim in outermost_first]
     offsets = [0] * len(counts)
     for cell in np.ndindex(*grid):
         for dim, position in zip(outermost_first, cell, strict=True):

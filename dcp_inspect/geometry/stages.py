@@ -1,4 +1,7 @@
-"""Pipeline stages, told from which ranks wrote which layers."""
+"""Infers pipeline stages from which ranks wrote which layers.
+
+`catalog/layouts.py` calls `find_stages`, and gives the result to the search for the mesh.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.geometry.candidates import Observation
 from dcp_inspect.keys.folding import layers_of, module_names, stack_name
 
-_STRAY_LAYERS = 0.1
-_LEAST_EVIDENCE = 3  # tensors that were written by the stage of another of their layer
+_STRAY_LAYERS = 0.1  # the share of layers that may have writers in several stages
+_LEAST_EVIDENCE = 3  # so many tensors must be in the same stage as the first one of their layer
 
 
 class Stages(NamedTuple):
@@ -24,16 +27,16 @@ class Stages(NamedTuple):
 
 
 def divisors(number: int) -> list[int]:
-    """Those above 1, in rising order."""
+    """The divisors above 1, in rising order."""
     small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)} - {1})
 
 
-def stacks_layers(key: str, seen: Observation) -> bool:
+def stacks_layers(key: str, observation: Observation) -> bool:
     """Whether the tensor holds all layers along its first dimension, in chunks of one layer."""
-    if seen.grid is None or not seen.shape or stack_name(key) is None:
+    if observation.grid is None or not observation.shape or stack_name(key) is None:
         return False
-    return bool((seen.chunks.sizes[:, 0] == 1).all())
+    return bool((observation.chunks.sizes[:, 0] == 1).all())
 
 
 def find_stages(
@@ -46,7 +49,9 @@ def find_stages(
     stage has layers. `stacked` says that the saver is known to stack layers.
     """
     layers = _writers_by_layer(keys, roles, stacked) if world_size > 1 else []
-    for count in reversed(divisors(world_size)) if layers else ():
+    if not layers:
+        return Stages(1, world_size)
+    for count in reversed(divisors(world_size)):
         for stride in reversed([1, *divisors(world_size // count)]):
             if _are_confined(layers, Stages(count, stride)):
                 return Stages(count, stride)
@@ -60,24 +65,35 @@ def _writers_by_layer(
     present = set(roles.values())
     if present == {"other"}:
         roles = dict.fromkeys(roles, "model")
-    of_key: Mapping[str, object] = layers_of(roles)
-    stacks = {k for k, s in keys.items() if (stacked or s.has_several_each) and stacks_layers(k, s)}
-    if not of_key and not stacks and "model" in roles.values():
-        of_key = {key: name for key, name in module_names(roles).items() if roles[key] != "other"}
+    layer_of_key: Mapping[str, object] = layers_of(roles)
+    stacks = set()
+    for key, observation in keys.items():
+        if (stacked or observation.some_wrote_several) and stacks_layers(key, observation):
+            stacks.add(key)
+    if not layer_of_key and not stacks and "model" in roles.values():
+        modules = module_names(roles)
+        layer_of_key = {key: name for key, name in modules.items() if roles[key] != "other"}
     layers: dict[object, list[Ints]] = {}
-    for key, seen in keys.items():
+    for key, observation in keys.items():
         if key in stacks:
             # Chunks are sorted by their offsets.
-            starts = np.searchsorted(seen.chunks.offsets[:, 0], np.arange(1, seen.shape[0]))
-            for number, writers in enumerate(np.split(seen.writers, starts)):
-                layers.setdefault((seen.shape[0], number), []).append(writers[writers >= 0])
-        elif key in of_key:
-            layers.setdefault(of_key[key], []).append(seen.known_writers)
-    known = ([writers for writers in layer if len(writers)] for layer in layers.values())
-    return [layer for layer in known if len(layer) > 1]
+            starts = np.searchsorted(
+                observation.chunks.offsets[:, 0], np.arange(1, observation.shape[0])
+            )
+            for number, writers in enumerate(np.split(observation.writers, starts)):
+                layers.setdefault((observation.shape[0], number), []).append(writers[writers >= 0])
+        elif key in layer_of_key:
+            layers.setdefault(layer_of_key[key], []).append(observation.known_writers)
+    usable = []
+    for layer in layers.values():
+        known = [writers for writers in layer if len(writers)]
+        if len(known) > 1:
+            usable.append(known)
+    return usable
 
 
 def _are_confined(layers: list[list[Ints]], stages: Stages) -> bool:
+    """Whether nearly every layer was written within one stage, and every stage has a layer."""
     known: dict[int, int | None] = {}  # by identity, since tensors that are alike share an array
 
     def stage_of(tensors: Iterable[Ints]) -> int | None:
@@ -91,11 +107,16 @@ def _are_confined(layers: list[list[Ints]], stages: Stages) -> bool:
                 return None
         return found.pop()
 
-    strays, evidence, used = 0, 0, set()
+    strays = 0
+    evidence = 0
+    used = set()
     for layer in layers:
-        if (stage := stage_of(layer)) is not None:
+        stage = stage_of(layer)
+        if stage is None:
+            strays += 1
+            if strays > _STRAY_LAYERS * len(layers):
+                return False
+        else:
             evidence += len(layer) - 1
             used.add(stage)
-        elif (strays := strays + 1) > _STRAY_LAYERS * len(layers):
-            return False
     return evidence >= _LEAST_EVIDENCE and len(used) == stages.size

@@ -106,7 +106,7 @@ def assert_reproduces(index, key, layout):
     for number, (mesh_shape, placements) in enumerate(layout.candidates):
         boxes = torch_boxes(tensor.shape, mesh_shape, placements)
         assert set(boxes) == set(stored), (key, mesh_shape, placements)
-        held = layout.holdings(number)
+        held = layout.held_boxes(number)
         box_of = dict(zip(held.ranks.tolist(), held.boxes, strict=True))
         assert [box_of[rank] for rank in layout.candidate(number).mesh.ranks.ravel()] == boxes
         for chunk, writer in zip(stored, writers, strict=True):

@@ -234,7 +234,7 @@ def test_empty_shards_may_start_where_older_releases_put_them():
     chunks = [((0,), (2,), 0), ((2,), (2,), 1), ((4,), (1,), 2), ((6,), (0,), 3)]
     layout = Layouts(index_of({"w": ((5,), chunks)}, 4))["w"]
     assert layout.candidates[0] == ((4,), (S0,))
-    assert layout.holdings().chunks.tolist() == [0, 1, 2, 3]
+    assert layout.held_boxes().chunks.tolist() == [0, 1, 2, 3]
 
 
 def test_fsdp1_records_no_empty_shards():
@@ -278,7 +278,7 @@ def test_a_record_counts_only_where_it_reproduces_the_chunks():
     layouts = Layouts(index)
     assert [layout.evidence == "recorded" for layout in layouts.values()] == [1, 1, 0, 0]
     assert layouts["sliced"].candidates == [((2,), (S0,))]
-    assert layouts["sliced"].holdings().ranks.tolist() == [0, 1, 2, 3]
+    assert layouts["sliced"].held_boxes().ranks.tolist() == [0, 1, 2, 3]
     assert layouts["false"].pair[1] == (S0, R)
     assert (layouts.mesh.ranks.tolist(), layouts.mesh.names) == (ranks.tolist(), names)
     assert "does not give the chunks of 2 tensors" in layouts.describe()
@@ -315,7 +315,9 @@ def test_memory_grows_no_faster_than_the_ranks():
         chunks = [(*box, rank) for rank, box in enumerate(boxes)]
         layout = Layouts(index_of({"w": ((2 * ranks - 1, 4), chunks)}, ranks))["w"]
         assert layout.candidates[0] == ((ranks,), (S0,))
-        return sum(len(t) for t in layout.seen.grid.cuts[0]._tables.values() if t is not None)
+        return sum(
+            len(t) for t in layout.observation.grid.cuts[0]._tables.values() if t is not None
+        )
 
     assert kept(1024) < 80 * 1024  # a table for each way to cut would be far more
 

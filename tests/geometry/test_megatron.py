@@ -70,7 +70,7 @@ def test_dealt_gated_and_interleaved_layers(sizes):
     for layouts in (Layouts(index), Layouts(index, named)):
         assert dict(zip(layouts.mesh.names, layouts.mesh.shape, strict=True)) == named
         for key, truth in held.items():
-            ranks, boxes, _, wrote = layouts[key].holdings()
+            ranks, boxes, _, wrote = layouts[key].held_boxes()
             assert {(rank, box[0]) for rank, box in zip(ranks, boxes, strict=True)} == truth
             assert wrote.sum() == len(index.tensors[key].chunks)
 

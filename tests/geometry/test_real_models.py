@@ -121,7 +121,7 @@ def test_expert_parallelism(stacked):
     _, layouts, said = save(found, 8)
     assert said == "FSDP-style over 8 ranks, with expert parallelism"
     for name, (_, ranks, _) in found.items():
-        assert layouts[f"model.{name}"].holdings().ranks.tolist() == sorted(ranks.flat), name
+        assert layouts[f"model.{name}"].held_boxes().ranks.tolist() == sorted(ranks.flat), name
 
 
 @pytest.mark.parametrize("axes", [{"fsdp": 4}, {"rep": 2, "fsdp": 2}, {"rep": 4}])

@@ -24,7 +24,7 @@ from dcp_inspect.formats.pickle.placeholder import contents
 from dcp_inspect.formats.pickle.repickle import Repickler
 from dcp_inspect.formats.pickle.unpickle import loads
 from dcp_inspect.formats.torchzip.tensor_spec import wrapper
-from dcp_inspect.geometry.boxes import run_boxes
+from dcp_inspect.geometry.boxes import boxes_of_range
 from dcp_inspect.values import open_checksums
 from scripts.fixtures.dialects import models
 from tests import corpus
@@ -120,7 +120,7 @@ def test_a_row_major_run_is_a_few_boxes(shape, data):
     numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     start = data.draw(st.integers(0, numbers.size))
     stop = data.draw(st.integers(start, numbers.size))
-    boxes = list(run_boxes(shape, start, stop))
+    boxes = list(boxes_of_range(shape, start, stop))
     parts = (numbers[tuple(slice(a, a + n) for a, n in zip(*box, strict=True))] for box in boxes)
     assert [n for part in parts for n in np.ravel(part)] == list(range(start, stop))
     assert len(boxes) <= max(1, 2 * len(shape) - 1)

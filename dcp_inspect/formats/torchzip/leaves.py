@@ -22,7 +22,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import (
     tensor_spec,
     wrapper,
 )
-from dcp_inspect.geometry.boxes import Box, run_boxes
+from dcp_inspect.geometry.boxes import Box, boxes_of_range
 from dcp_inspect.keys.selecting import IntegerKey, KeyPath
 from dcp_inspect.wording import byte_size, shape_text
 
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
     ) -> list[tuple[Box, Piece]]:
         """Where it begins with `count` row-major elements of a tensor, from the element `first`."""
         parts, start = [], self.start
-        for box in run_boxes(shape, first, first + count):
+        for box in boxes_of_range(shape, first, first + count):
             parts.append((box, Piece(self.file, start, prod(box[1]) * width, self.inside)))
             start += parts[-1][1].length if type(self.inside) is Storage else 0
         return parts
