@@ -15,8 +15,9 @@ from dcp_inspect.holdings.record import Holding
 from dcp_inspect.live.simulation.assembly import Simulation
 from dcp_inspect.live.simulation.records import RankRecord, key_of
 from dcp_inspect.live.state import faults
-from dcp_inspect.live.state.conversation import HeldCollective, RankState
 from dcp_inspect.live.state.local_shards import ShardSuspicion, suspected_shards
+from dcp_inspect.live.state.statefuls import RankState
+from dcp_inspect.training.conversation import HeldCollective
 
 _MAX_RANKS_FOR_SIZES = 32
 

@@ -11,8 +11,8 @@ from dcp_inspect.geometry.boxes import Box, Boxes, coverage
 from dcp_inspect.holdings.record import DefectCode, Holding
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.records import by_key
-from dcp_inspect.live.state.conversation import RankState
 from dcp_inspect.live.state.local_shards import ShardSuspicion
+from dcp_inspect.live.state.statefuls import RankState
 from dcp_inspect.wording import counted, quoted, rank_list, region, some
 
 _T = TypeVar("_T")

@@ -18,9 +18,10 @@ from dcp_inspect.holdings.walk import holdings_of
 from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.records import by_key
 from dcp_inspect.live.state import faults
-from dcp_inspect.live.state.conversation import AbsentError, Conversation, RankState, resolve
 from dcp_inspect.live.state.digests import examined_entries
 from dcp_inspect.live.state.local_shards import suspected_shards
+from dcp_inspect.live.state.statefuls import RankState, resolve
+from dcp_inspect.training.conversation import AbsentError, Conversation
 from dcp_inspect.wording import counted, rank_list
 
 Purpose = Literal["save", "rank-local save", "load"]

@@ -34,12 +34,12 @@ from dcp_inspect.live.codes import CODES
 from dcp_inspect.live.launcher.causes import causes_kept, hidden_cause
 from dcp_inspect.live.launcher.devices import gathers_that_work
 from dcp_inspect.live.records import Phase, RankResult, TripSettings
-from dcp_inspect.live.state.conversation import AbsentError, Conversation
 from dcp_inspect.live.state.digests import examined
 from dcp_inspect.live.state.review import Purpose, RankReview, review
 from dcp_inspect.live.trips import truth
 from dcp_inspect.live.trips.scramble import scramble
 from dcp_inspect.live.trips.tensors import counting, distributed, torch_placements
+from dcp_inspect.training.conversation import AbsentError, Conversation
 from dcp_inspect.wording import describe_error, quoted, rank_list
 
 _DEFAULT_WAIT_SECONDS = 1800.0

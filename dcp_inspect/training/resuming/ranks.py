@@ -7,13 +7,14 @@ to the others in the collective that they are waiting in.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from dcp_inspect.errors import CheckpointError, UsageError
-from dcp_inspect.wording import describe_error
+from dcp_inspect.training.conversation import Conversation, HeldCollective, guarded
+from dcp_inspect.wording import describe_error, rank_list
 
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
@@ -66,10 +67,28 @@ class Ranks:
             raise answer from self._own_error
         return answer
 
-    def call_in_turn(self, calls: Mapping[str, Callable[[], object]]) -> None:
-        """Make calls that may hold collectives of their own, in the order of their names."""
-        for name in self.agree(lambda: set(calls), lambda names: sorted(set().union(*names))):
-            self.each(calls.get(name, lambda: None))
+    def each_with_collectives(self, work: Callable[[], object]) -> None:
+        """As `each`, for a user's code. No rank enters a collective that a failed one skipped."""
+        if self.count == 1:
+            work()
+            return
+        talk = Conversation(self.group, dist.constants.default_pg_timeout.total_seconds())
+
+        def guarded_work() -> HeldCollective | None:
+            with guarded(talk) as guard:
+                work()
+            return guard.stop
+
+        def require_none_stopped(stops: list[HeldCollective | None]) -> None:
+            for rank, stop in enumerate(stops):
+                if stop is not None:
+                    raise UsageError(
+                        f"A Stateful of rank {rank} began a collective ({stop.operation}) that "
+                        f"{rank_list(stop.absent)} did not join. check_state(state) tells which."
+                    )
+
+        self.ask_leader(talk.close)  # all have joined it by then
+        self.agree(guarded_work, require_none_stopped)
 
     def _decision(self, outcomes: list[_Outcome], decide: Callable[[list[Any]], Any]) -> _Outcome:
         for outcome in outcomes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +48,7 @@ class Target:
         self._is_taken = True
         self.values = dict(self.state)
         with optimizers_untouched(self.state) as resets:
-            ranks.call_in_turn(self._for_statefuls(self._take_state_dict))
+            self._call_statefuls(ranks, self._take_state_dict)
             self._optimizer_resets = resets.pop_all()
 
     def _take_state_dict(self, key: str) -> None:
@@ -114,11 +113,15 @@ class Target:
             self.state[key].load_state_dict(values[key])
 
         ranks.each(put_objects)
-        ranks.call_in_turn(self._for_statefuls(load_state_dict))
+        self._call_statefuls(ranks, load_state_dict)
 
-    def _for_statefuls(self, call: Callable[[str], None]) -> dict[str, Callable[[], None]]:
-        keys = [key for key, value in self.state.items() if is_stateful(value)]
-        return {str(key): partial(call, key) for key in keys}
+    def _call_statefuls(self, ranks: Ranks, call: Callable[[str], None]) -> None:
+        def call_each() -> None:
+            for key in sorted(self.state, key=str):  # as torch does, for their collectives' sake
+                if is_stateful(self.state[key]):
+                    call(key)
+
+        ranks.each_with_collectives(call_each)
 
 
 def _put(container: Any, path: Path, value: Any) -> None:

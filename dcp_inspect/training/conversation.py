@@ -1,25 +1,24 @@
-"""Ranks agree through the process group's store, and call their Statefuls so that none can hang.
+"""Ranks agree through the process group's store, and call a user's code so that none can hang.
 
 Unlike a collective, a wait on the store can be given up, and leaves the group usable.
+`check_state` and `resume` call Statefuls inside `guarded`.
 """
 
 from __future__ import annotations
 
+import os
 import pickle
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
-from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
-from dcp_inspect.holdings.record import Holding
 from dcp_inspect.holdings.torch_private import TorchDispatchMode, collective_group, default_store
-from dcp_inspect.wording import describe_error
 
 _Mine = TypeVar("_Mine")
 _Answer = TypeVar("_Answer")
@@ -79,10 +78,10 @@ class Conversation:
         self._put(f"{topic}/{self.rank}", mine)
         self.store.add(f"{topic}/count", 1)
         if not self.wait(lambda: self.count(f"{topic}/count") == len(self.ranks)):
-            self._close()
+            self.close()
             raise AbsentError(sorted(set(self.ranks) - set(self.signed(topic, self.ranks))))
         if self.rank == leader:
-            self._close()
+            self.close()
             verdict = judge(
                 {rank: self._get(f"{topic}/{rank}", discard=True) for rank in self.ranks}
             )
@@ -97,7 +96,7 @@ class Conversation:
         self.store.add(f"{topic}/read", 1)
         return verdict
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Whoever calls from now on starts the next conversation."""
         self._shared.compare_set("conversation", str(self._number), str(self._number + 1))
 
@@ -123,25 +122,17 @@ class HeldCollective(NamedTuple):
     absent: tuple[int, ...]
 
 
-@dataclass
-class RankState:
-    statefuls: list[str] = field(default_factory=list)  # in the order that `save` calls them
-    communicating: set[str] = field(default_factory=set)
-    stopped: dict[str, HeldCollective] = field(default_factory=dict)
-    raised: dict[str, str] = field(default_factory=dict)
-    holdings: dict[str, Holding] = field(default_factory=dict)
-
-
 class _Stopped(BaseException):
     """Not an Exception, so that it passes through the user's handlers."""
 
 
-class _CollectiveGuard(TorchDispatchMode):
+class CollectiveGuard(TorchDispatchMode):
     """Lets a collective go ahead only once all its ranks have reached the same one."""
 
-    def __init__(self, talk: Conversation, turn: int, holders: Sequence[int]) -> None:
+    def __init__(self, talk: Conversation, turn: int, holders: Sequence[int] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._talk, self._turn, self._holders = talk, turn, set(holders)
+        self._talk, self._turn, self._holders = talk, turn, set(holders or talk.ranks)
+        self._lets_others_join = holders is None
         self.passed: Counter[str] = Counter()
         self.stop: HeldCollective | None = None
 
@@ -164,8 +155,9 @@ class _CollectiveGuard(TorchDispatchMode):
         members = dist.get_process_group_ranks(group)
         if operation in _TO_ONE_PEER:
             members = [dist.get_global_rank(group, args[2])]
-        if without := [rank for rank in members if rank not in self._holders]:
-            return HeldCollective(operation, tuple(without))
+        without = tuple(rank for rank in members if rank not in self._holders)
+        if without:
+            return None if self._lets_others_join else HeldCollective(operation, without)
         name = _group_name(members)
         if operation.startswith(_TO_ONE_PEER):
             # These may be posted in any order, so waiting for the peer here could deadlock.
@@ -200,36 +192,31 @@ class _CollectiveGuard(TorchDispatchMode):
         return sorted(absent or set(members) - {talk.rank})
 
 
-def resolve(state: Mapping[Any, Any], talk: Conversation, mine: RankState) -> dict[Any, Any]:
-    """`state` with each Stateful replaced by its state dict, or left out if that failed.
+@contextmanager
+def guarded(
+    talk: Conversation, turn: int = 0, holders: Sequence[int] | None = None
+) -> Iterator[CollectiveGuard]:
+    """The block ends early, with the guard's `stop` set, at a collective that would hang.
 
-    All ranks take the keys in one order, so a difference in order cannot hang either.
+    `holders` are the ranks that enter it in this `turn`. Without them, all of the conversation's
+    do, and a collective that has other ranks too is let through.
     """
-    statefuls = {str(key): key for key, value in state.items() if isinstance(value, Stateful)}
-    mine.statefuls = list(statefuls)
-    resolved = dict(state)
-    for turn, (name, holders) in enumerate(talk.decide("keys", mine.statefuls, _holders)):
-        if name not in statefuls:
-            continue
-        key, guard = statefuls[name], _CollectiveGuard(talk, turn, holders)
-        try:
-            with guard:
-                resolved[key] = state[key].state_dict()
-        except (_Stopped, Exception) as error:
-            del resolved[key]
-            if not guard.stop:
-                mine.raised[name] = describe_error(error)
+    guard = CollectiveGuard(talk, turn, holders)
+    try:
+        with suppress(_Stopped), ExitStack() as entered:
+            entered.enter_context(guard)
+            _entered_guards.append(entered)
+            entered.callback(_entered_guards.remove, entered)
+            yield guard
+    finally:
         talk.sign(f"left/{turn}")
-        if guard.stop:
-            mine.stopped[name] = guard.stop
-        if guard.passed:
-            mine.communicating.add(name)
-    return resolved
 
 
-def _holders(names: dict[int, list[str]]) -> list[tuple[str, list[int]]]:
-    holders: dict[str, list[int]] = {}
-    for rank, own in names.items():
-        for name in own:
-            holders.setdefault(name, []).append(rank)
-    return sorted(holders.items())
+def _leave_guards() -> None:
+    """A data loader may fork its workers inside the block, and they would never leave it."""
+    for entered in reversed(_entered_guards.copy()):
+        entered.close()
+
+
+_entered_guards: list[ExitStack] = []
+os.register_at_fork(after_in_child=_leave_guards)
