@@ -65,7 +65,7 @@ def test_keys_rename_and_dtype_together(kind, ckpt, tmp_path):
         ({"dtype": torch.int8}, "int8"),
         ({"format": "onnx"}, "onnx"),
         ({"mesh": 2, "placements": "Shard(0)"}, "`mesh`"),
-        ({"format": "dcp", "mesh": 2}, "`placements`"),
+        ({"format": "dcp", "mesh": 2}, "placements="),
         ({"format": "dcp", "mesh": (2, 2), "placements": ["Shard(0)"]}, "placement"),
         ({"format": "dcp", "mesh": 2, "placements": ["StridedShard(0, 2)"]}, "StridedShard"),
         ({"max_shard_size": "lots"}, "`max_shard_size`"),
