@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, product
+from itertools import chain, pairwise, product
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -19,7 +19,7 @@ import numpy as np
 
 from dcp_inspect.errors import UNREADABLE, CheckpointError
 from dcp_inspect.formats.torchzip.tensor_spec import Raw
-from dcp_inspect.geometry.boxes import Box, Boxes
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.geometry.selection import slices
 from dcp_inspect.progress import progress
 from dcp_inspect.storage.read_ahead import ExpectedRead, run_reading_tasks
@@ -33,6 +33,7 @@ from dcp_inspect.values.reading import Reading, StoredItem, VerifiedItems
 from dcp_inspect.values.source import Source
 
 BATCH_BYTES = BLOCK_BYTES
+_ARCHIVE_OVERHEAD_BYTES = 2048  # about what an item holds beside its values
 
 
 class Readable(Protocol):
@@ -98,9 +99,9 @@ class _Batch:
                     yield from all_of(stored) if readable.nbytes else edges_of(stored)
 
     def _worth_reading_whole(self) -> list[StoredItem]:
-        """Slices of items are not worth the whole items, unless those have to be verified."""
+        """All items, if the units need at least half of their values. Else those to be verified."""
         stored_bytes = sum(stored.item.file_length for stored in self.items)
-        if stored_bytes < 2 * self.nbytes + 2048 * len(self.units):
+        if stored_bytes < 2 * self.nbytes + _ARCHIVE_OVERHEAD_BYTES * len(self.units):
             return self.items
         return [stored for stored in self.items if self._must_verify(stored)]
 
@@ -134,10 +135,11 @@ def scan(
     An answer comes only once all that its unit read is verified. Leaving the block stops the
     workers, and raises `ChangedError` if a file that was read is no longer the one that was opened:
     so publish a result only after it. `total_bytes` is the sum of the units' `nbytes`. A batch
-    has units up to a `weight` of `BATCH_BYTES`.
+    has units up to a `weight` of `BATCH_BYTES`. `verify`, `verified` and `scratch` go to each
+    batch's `Reading`, which explains them.
     """
     watched: Watched = {}
-    sent: deque[_Batch] = deque()
+    sent: deque[_Batch] = deque()  # the batches whose answers have not come back yet
     is_long = total_bytes > 2 * BATCH_BYTES
 
     def batches() -> Iterator[_Batch]:
@@ -155,7 +157,7 @@ def scan(
 
     def results(advance: Callable[[int], None]) -> Generator[Any, None, None]:
         pending = batches()
-        first = next(pending, None)
+        first = next(pending, None)  # making it fills `watched`, which shows if a store is remote
         tasks = chain([first], pending) if first else ()
         if executor or is_long or any(snapshot.store.is_remote for snapshot in watched):
             weigh = attrgetter("nbytes")
@@ -206,23 +208,34 @@ def cells(sources: Sequence[Source], leading_dims: int | None = None) -> Boxes:
 
     Each makes a unit of work that reads nothing twice. Only `leading_dims` dimensions are cut.
     """
-    binding = [source for source in sources if not source.cuts_freely] or sources
-    tilings, shape = [source.boxes for source in binding], sources[0].shape
+    # Any cut suits a source in memory, so it has a say only if all are such.
+    deciding = [source for source in sources if not source.cuts_freely] or sources
+    tilings = [source.boxes for source in deciding]
+    shape = sources[0].shape
     if not all(shape):
         return Boxes.whole(shape)[:0]
     if any(len(boxes) == 1 for boxes in tilings):
         return Boxes.whole(shape)
     starts = np.concatenate([boxes.offsets for boxes in tilings])
     ends = np.concatenate([boxes.ends for boxes in tilings])
-    bands = []
+    bands = []  # for each dimension, the start and size of each stretch between two cuts
     for dim, size in enumerate(shape):
-        # There is a cut where a part starts beyond the reach of all that start before it.
-        order = np.argsort(starts[:, dim], kind="stable")
-        low, reach = starts[order, dim][1:], np.maximum.accumulate(ends[order, dim])[:-1]
-        cuts = low[low >= reach].tolist() if leading_dims is None or dim < leading_dims else []
-        bands.append([(a, b - a) for a, b in zip([0, *cuts], [*cuts, size], strict=True)])
+        cuts = []
+        if leading_dims is None or dim < leading_dims:
+            cuts = _cuts_between(starts[:, dim], ends[:, dim])
+        edges = [0, *cuts, size]
+        bands.append([(start, end - start) for start, end in pairwise(edges)])
     table = np.array(list(product(*bands)), np.int64)
     return Boxes(table[:, :, 0], table[:, :, 1])
+
+
+def _cuts_between(starts: Ints, ends: Ints) -> list[int]:
+    """The places where one of these intervals starts, and all that start before it have ended."""
+    order = np.argsort(starts, kind="stable")
+    later_starts = starts[order][1:]
+    furthest_earlier_end = np.maximum.accumulate(ends[order])[:-1]
+    cuts: list[int] = later_starts[later_starts >= furthest_earlier_end].tolist()
+    return cuts
 
 
 def fill(
@@ -237,9 +250,11 @@ def fill(
             for part, box in natural_parts(source):
                 units.append(Unit([part], output if part is source else output[slices(box)]))
     # Small items that lie side by side are fetched together, whichever tensors they are of.
-    units.sort(key=_place)
+    units.sort(key=_place_in_files)
     total = sum(output.nbytes for _, output in targets)
-    with scan(_fill, units, "Reading", total, verify=verify, verified=verified) as answers:
+    with scan(
+        _read_into_output, units, "Reading", total, verify=verify, verified=verified
+    ) as answers:
         for _, answer in answers:
             answered(answer)
 
@@ -251,11 +266,11 @@ def natural_parts(source: Source) -> Iterable[tuple[Source, Box]]:
     return zip(source.split(source.boxes), source.boxes, strict=True)
 
 
-def _place(unit: Unit[Source, Raw]) -> tuple[str, int]:
+def _place_in_files(unit: Unit[Source, Raw]) -> tuple[str, int]:
     first = next(unit.inputs[0].stored_items(), None)
     return (first.item.file or "", first.item.file_offset) if first else ("", 0)
 
 
-def _fill(unit: Unit[Source, Raw], reading: Reading) -> None:
+def _read_into_output(unit: Unit[Source, Raw], reading: Reading) -> None:
     (source,) = unit.inputs
     source.read_into(unit.detail, source.whole, reading)

@@ -1,5 +1,8 @@
 """Hold what is read against the checkpoint's seal.
 
+A seal cuts each file into consecutive *parts*, as a rule one for each item, and has a CRC for each.
+It also has each file's *sample*: the CRC of a few stretches, which is quick to take again.
+
 `Reader` makes one `SealBinding` at its first read. That compares the bytes from which the index was
 made with the seal, and from then on gives each item its `SealedParts`. These travel with the item
 to whichever worker reads it, where it is opened with `sealed_chunk` or `sealed_bytes`.
@@ -90,6 +93,7 @@ def is_left_over(store: Store, index: Index, seal: Seal, differing: Collection[s
     if has_other_id and all(name in differing for name in sealed_metadata):
         # Another save's metadata, copied in beside the sealed data files, is no new save.
         return not (index.metadata_files and _has_sealed_data(store, index, seal))
+    # Where saves have no ids, only the times and samples of the files can show a new one.
     return seal.save_id is None and _was_rewritten(store, index, seal)
 
 
@@ -143,6 +147,7 @@ class SealBinding:
         self._store, self._index, self._seal = store, index, seal
         self._parts: dict[str, SealedParts] = {}
         self._described_as_sealed: set[str] = set()
+        # If the metadata is not what was sealed, this mismatch stands for every item.
         self._wrong_metadata: SealedParts | None = None
 
     @staticmethod
@@ -171,8 +176,10 @@ class SealBinding:
 
     def for_item(self, item: Item) -> SealedParts | None:
         """None if the seal has nothing to add to the item's own checksum."""
-        if self._wrong_metadata or item.file is None:
+        if self._wrong_metadata:
             return self._wrong_metadata
+        if item.file is None:
+            return None
         parts = self._of_file(item.file)
         if parts.mismatch or item.transforms == (IN_SAFETENSORS,):
             return parts  # only the blob's header says where in the file the item is
@@ -358,8 +365,8 @@ def _sealed_crc(stored: ItemBytes, sealed: SealedParts) -> int:
     file = str(stored.item.file)
     before = Span(file, parts.edges[0], start - parts.edges[0])
     after = Span(file, end, parts.edges[-1] - end)
-    head, tail = (_span_crc(stored, span) for span in (before, after))
-    return middle_crc(parts.crc, head, stored.length, tail, after.length)
+    crc_before, crc_after = _span_crc(stored, before), _span_crc(stored, after)
+    return middle_crc(parts.crc, crc_before, stored.length, crc_after, after.length)
 
 
 def _span_crc(stored: ItemBytes, span: Span) -> int:
