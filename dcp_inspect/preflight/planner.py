@@ -36,10 +36,10 @@ class RenamingPlanner(DefaultLoadPlanner):
         allow_partial_load: bool = False,
     ) -> None:
         super().__init__(flatten_state_dict, flatten_sharded_tensors, allow_partial_load)
-        # Refuse a rename of another type now, and not in the middle of a load.
-        renamed((), rename, rename if isinstance(rename, Mapping) else ())
+        # Renaming no keys refuses a `rename` of the wrong type now, and not during a load.
+        renamed(keys=(), rename=rename, known=rename if isinstance(rename, Mapping) else ())
         self.rename = rename
-        self._saved_keys: dict[str, str] = {}
+        self._saved_keys: dict[str, str] = {}  # by the target's keys
         self._parameter_names: dict[str, dict[str, str]] = {}
 
     def set_up_planner(
@@ -50,13 +50,14 @@ class RenamingPlanner(DefaultLoadPlanner):
     ) -> None:
         if metadata is not None:
             # The storage reader shares the original, and must go on seeing the saved names.
-            metadata, entries = copy.copy(metadata), metadata.state_dict_metadata
-            names = renamed(list(entries), self.rename, self._known(entries))
+            metadata = copy.copy(metadata)
+            entries = metadata.state_dict_metadata
+            names = renamed(list(entries), self.rename, self._keys_allowed_in_rename(entries))
             metadata.state_dict_metadata = {names[key]: entry for key, entry in entries.items()}
             self._saved_keys = {new: old for old, new in names.items()}
         super().set_up_planner(state_dict, metadata, is_coordinator)
 
-    def _known(self, keys: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _keys_allowed_in_rename(self, keys: Mapping[str, Any]) -> Mapping[str, Any]:
         """One rank of a rank-local save sees only some keys, so a mapping may hold others too."""
         if isinstance(self.rename, Mapping) and not keys.keys().isdisjoint(self.rename):
             return self.rename
@@ -95,16 +96,20 @@ def _parameter_lists(key: str, value: Any, prefix: str) -> dict[str, list[Any]]:
 
 
 def parameter_names(
-    sources: Mapping[str, str], loaded: Container[str]
+    saved_keys: Mapping[str, str], loaded: Container[str]
 ) -> dict[str, dict[str, str]]:
-    """By prefix, saved parameter names to the target's. `sources` has each key's saved name."""
-    wanted = optimizer_keys.state_keys(sources, optimizer_keys.prefixes(sources))
-    saved_keys = [sources[key] for key in wanted]
-    saved = optimizer_keys.state_keys(saved_keys, optimizer_keys.prefixes(sources.values()))
+    """For each optimizer's prefix, what the target calls each saved parameter.
+
+    `saved_keys` maps the renamed keys to the saved ones. Only the keys in `loaded` count.
+    """
+    wanted = optimizer_keys.state_keys(saved_keys, optimizer_keys.prefixes(saved_keys))
+    saved_prefixes = optimizer_keys.prefixes(saved_keys.values())
+    saved = optimizer_keys.state_keys([saved_keys[key] for key in wanted], saved_prefixes)
     names: dict[str, dict[str, str]] = {}
     for key, state in wanted.items():
-        if sources[key] in saved and key in loaded:
-            names.setdefault(state.prefix, {})[saved[sources[key]].parameter] = state.parameter
+        saved_state = saved.get(saved_keys[key])
+        if saved_state is not None and key in loaded:
+            names.setdefault(state.prefix, {})[saved_state.parameter] = state.parameter
     return names
 
 
