@@ -87,19 +87,21 @@ class Examiner:
         `in_full` reads all of it and holds it against the steps before. That is not worth doing
         if the quick check or its recorded statistics already reject it, unless `even_if_rejected`.
         """
-        judged: dict[str, list[Finding]] = {}
+        judged: dict[str, list[Finding]] = {}  # by the names of the step's parts
         if in_full and not even_if_rejected:
-            is_damaged = bool(step.quick_errors())
-            if not is_damaged and not step.is_measured and step.recall():
+            # First what costs little: the listing, then the statistics in the seal.
+            if step.quick_errors():
+                in_full = False
+            elif not step.is_measured and step.recall():
                 judged = self._judge.findings(step, step.measures())
-            in_full = not is_damaged and not _has_error(judged)
+                in_full = not _has_error(judged)
         if in_full:
             step.verify()
         for part in step.parts:
             part.check(self._deep, self._run.executor)
         if in_full:
             judged = self._judge.findings(step, step.measures())
-        elif step.is_measured:  # for the sake of the step after it
+        elif step.is_measured:  # it was read to judge a later step, so its values are at hand
             judged = self._judged_alone(step.measures())
         rows = [self._row(step, part, judged, in_full) for part in step.parts]
         step.close()
@@ -115,7 +117,7 @@ class Examiner:
                 self._follow(row, step, part, self._followed, is_judged=bool(judged))
         except FAULTS as error:
             part.fail(error)
-        if part.reader is None:
+        if part.reader is None:  # it never opened, or failed just now, and its findings say why
             return Row(part.place, files_in(part.place.store), part.findings)
         index = part.reader.index
         row.files, row.tensors, row.world_size = index.listing, len(index.tensors), index.world_size
@@ -183,8 +185,8 @@ class Examiner:
             row.not_checked += (Aspect("unreadable-tensors", text),)
         if not is_judged:
             known = step.measures()
-            own = measuring.with_shards(measuring.declared(index), shards)
-            judged = self._judged_alone(replace(known, parts={**known.parts, part.name: own}))
+            of_part = measuring.with_shards(measuring.declared(index), shards)
+            judged = self._judged_alone(replace(known, parts={**known.parts, part.name: of_part}))
             row.findings += judged.get(part.name, [])
 
     def _compare_with_step_before(self, row: Row, step: Step, part: Part, reads: bool) -> None:
