@@ -54,16 +54,20 @@ class Judge:
         if earlier and not earlier[0].recall():
             earlier[0].verify()
         verdict = self._verdict(measures, earlier)
+        # While the verdict is unsure of some keys, read just those in ever older steps.
         for depth in range(1, judge.MOST_STEPS_BACK):
-            if verdict.wanted and depth == len(earlier):
-                earlier += islice(older, 1)
-            if not verdict.wanted or depth >= len(earlier):
+            if not verdict.wanted:
                 break
+            if depth == len(earlier):
+                earlier += islice(older, 1)
+            if depth >= len(earlier):
+                break  # the run has no older step
             earlier[depth].read_keys(verdict.wanted)
             verdict = self._verdict(measures, earlier)
         lack = self._lack_of_optimizer(step, measures)
-        if lack is not None and not any(one.code == lack.code for one in verdict.errors):
-            next(iter(verdict.findings.values())).append(lack)
+        if lack is not None and not any(error.code == lack.code for error in verdict.errors):
+            first_part = next(iter(verdict.findings))
+            verdict.findings[first_part].append(lack)
         return verdict.findings
 
     def included(self, measures: StepMeasures) -> StepMeasures:
