@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from dcp_inspect.findings import Finding
@@ -43,7 +44,7 @@ class Verdict(NamedTuple):
 
     @property
     def errors(self) -> list[Finding]:
-        found = [finding for own in self.findings.values() for finding in own]
+        found = chain.from_iterable(self.findings.values())
         return [finding for finding in found if finding.severity == "error"]
 
 
@@ -73,9 +74,11 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
     The first should be measured in full. Of the others, keys and shapes are enough until the
     verdict wants more.
     """
-    states = {part: State(step, part) for part in step.parts}
-    earlier_states = [{part: State(one, part) for part in one.parts} for one in earlier]
-    pasts = {part: Past([one[part] for one in earlier_states if part in one]) for part in states}
+    states = _states_by_part(step)
+    earlier_states = [_states_by_part(old_step) for old_step in earlier]
+    pasts = {}
+    for part in states:
+        pasts[part] = Past([old_step[part] for old_step in earlier_states if part in old_step])
     weights = TrainedWeights([(states[part], pasts[part]) for part in states])
     sightings = {}
     for part, state in states.items():
@@ -92,9 +95,13 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
     for part, sighting in _missing_parts(states, earlier_states[:STEPS_FOR_CONTENTS]):
         sightings[part].append(sighting)
     return Verdict(
-        {part: summarised(own) for part, own in sightings.items()},
+        {part: summarised(of_part) for part, of_part in sightings.items()},
         {part: past.wanted for part, past in pasts.items() if past.wanted},
     )
+
+
+def _states_by_part(step: StepMeasures) -> dict[str, State]:
+    return {part: State(step, part) for part in step.parts}
 
 
 def _missing_parts(
@@ -103,24 +110,27 @@ def _missing_parts(
     """The first loss that shows: in one part, of a whole part, or in the step as a whole."""
     if not states:
         return
-    contents_of, first = completeness.contents_of, next(iter(states))
-    for part, state in states.items() if len(states) > 1 else ():
-        before = [contents_of([one[part]]) for one in earlier if part in one]
-        subject = quoted(part) if part else "This step"
-        for sighting in completeness.missing_state(contents_of([state]), before, subject):
-            yield part, sighting
-            return
-    for one in earlier:
-        for part, old in one.items():
-            is_gone = part and part not in states and len(states) < len(one)
+    contents_of = completeness.contents_of
+    first_part = next(iter(states))  # which takes the findings about the whole step
+    if len(states) > 1:
+        for part, state in states.items():
+            before = [contents_of([old_step[part]]) for old_step in earlier if part in old_step]
+            subject = quoted(part) if part else "This step"
+            for sighting in completeness.missing_state(contents_of([state]), before, subject):
+                yield part, sighting
+                return
+    for old_step in earlier:
+        for part, old in old_step.items():
+            # With as many parts as before, one was only renamed.
+            is_gone = part and part not in states and len(states) < len(old_step)
             if is_gone and old.slot_keys and not _EXPORT.search(part):
                 message = f"This step lacks {quoted(part)}, which {old.title} has."
-                yield first, Sighting("error", "part-missing", None, message)
+                yield first_part, Sighting("error", "part-missing", None, message)
                 return
-    before = [contents_of(list(one.values())) for one in earlier if one]
-    own = contents_of(list(states.values()))
-    for sighting in completeness.missing_state(own, before, "This step"):
-        yield first, sighting
+    before = [contents_of(list(old_step.values())) for old_step in earlier if old_step]
+    now = contents_of(list(states.values()))
+    for sighting in completeness.missing_state(now, before, "This step"):
+        yield first_part, sighting
 
 
 def has_optimizer(step: StepMeasures) -> bool:
