@@ -42,11 +42,11 @@ def contents_of(states: Sequence[State]) -> Contents:
     weights: dict[str, int] = {}
     needed: dict[str, str] = {}
     for state in states:
-        own = {}
+        of_part = {}
         for key, kind in state.kinds.items():
             if kind is Kind.WEIGHT and key not in state.slots:
-                own[key] = state.tensors[key].numel
-        weights = max(weights, own, key=lambda one: sum(one.values()))
+                of_part[key] = state.tensors[key].numel
+        weights = max(weights, of_part, key=lambda numels: sum(numels.values()))
         needed |= _needed_state(state)
     return Contents(states[0].title, weights, needed)
 
@@ -66,33 +66,33 @@ def _needed_state(state: State) -> dict[str, str]:
     return found
 
 
-def missing_state(own: Contents, earlier: Sequence[Contents], subject: str) -> Iterator[Sighting]:
+def missing_state(now: Contents, earlier: Sequence[Contents], subject: str) -> Iterator[Sighting]:
     """`earlier` is newest first. `subject` starts the message."""
     lacks = []
     for other in earlier:
-        gone = _weights_gone(own, other)
+        gone = _weights_gone(now, other)
         if gone:
             count = counted(len(gone), "weight")
             lacks.append(f"{count} that {other.title} has ({some(gone, 3)})")
             break
     for what in _NEEDED:
         holders = [other for other in earlier if what in other.needed]
-        if holders and what not in own.needed:
+        if holders and what not in now.needed:
             example = quoted(holders[0].needed[what])
             lacks.append(f"the {what} that {holders[0].title} has ({example})")
     if lacks:
         yield Sighting("error", "part-missing", None, f"{subject} lacks {', and '.join(lacks)}.")
 
 
-def _weights_gone(own: Contents, other: Contents) -> list[str]:
+def _weights_gone(now: Contents, other: Contents) -> list[str]:
     """Renamed weights are as many as before, and fused ones as large. Pruned ones keep the name."""
-    due = other.weights
-    if not any(map(is_adapter, own.weights)):  # they may have been merged into the model
-        due = {key: numel for key, numel in due.items() if not is_adapter(key)}
-    if len(own.weights) >= len(due) or sum(own.weights.values()) >= sum(due.values()):
+    expected = other.weights
+    if not any(map(is_adapter, now.weights)):  # they may have been merged into the model
+        expected = {key: numel for key, numel in expected.items() if not is_adapter(key)}
+    if len(now.weights) >= len(expected) or sum(now.weights.values()) >= sum(expected.values()):
         return []
-    present = set(map(unwrapped, own.weights))
-    return [key for key in due if unwrapped(key) not in present]
+    present = set(map(unwrapped, now.weights))
+    return [key for key in expected if unwrapped(key) not in present]
 
 
 def missing_moments(state: State, past: Past) -> Iterator[Sighting]:

@@ -50,7 +50,7 @@ def disagreeing_counters(state: State, past: Past) -> Iterator[Sighting]:
             by_optimizer.setdefault(parameter[0], []).append(count)
     for counts in by_optimizer.values():
         # Only those that have taken every step so far can be expected to stay together.
-        usual = _usual([count.before for count in counts if not is_expert(count.key)] or [0])
+        usual = _usual_count([count.before for count in counts if not is_expert(count.key)] or [0])
         agreed = [count for count in counts if count.before == usual]
         if len({count.now for count in agreed}) > 1:
             yield from _judge_group(state, earlier, agreed)
@@ -58,7 +58,7 @@ def disagreeing_counters(state: State, past: Past) -> Iterator[Sighting]:
         yield from _differing_copies(state, earlier)
 
 
-def _usual(values: list[float]) -> float:
+def _usual_count(values: list[float]) -> float:
     """The highest value, or the one below it if more have that: that step may have raced."""
     highest = max(values)
     return max((highest, highest - 1), key=values.count)
@@ -108,14 +108,18 @@ def _on_time_while_others_ran_ahead(
 ) -> Count | None:
     """A counter that kept pace with the folders' names, if another took more steps than passed."""
     if earlier is None:
-        passed, then = (None if state.step.counts_epochs else state.step.number), 0
+        earlier_number = 0
+        passed = None if state.step.counts_epochs else state.step.number
     else:
-        passed, then = state.steps_since(earlier), earlier.step.number or 0
+        earlier_number = earlier.step.number or 0
+        passed = state.steps_since(earlier)
     if passed is None:
         return None
-    furthest, before = max(count.advance for count in counts), counts[0].before
-    counts_as_folders_do = earlier is not None and before == then > 0
-    in_its_own_units = passed * before / then if then else passed
+    furthest = max(count.advance for count in counts)
+    before = counts[0].before  # all of them agreed then
+    counts_as_folders_do = earlier is not None and before == earlier_number > 0
+    # With gradient accumulation, a folder's name may count several steps for each of the counter.
+    in_its_own_units = passed * before / earlier_number if earlier_number else passed
     for due in (passed, in_its_own_units):
         is_one_ahead = furthest == due + 1 and due >= _LEAST_INTERVAL
         if is_one_ahead or (furthest > due and counts_as_folders_do):
