@@ -41,6 +41,7 @@ def examine(
     measured: dict[int, ShardMeasures] = {}
 
     def examination(examined: Reader) -> Examination:
+        """Of `reader` and, if that is a lazy edit, of each checkpoint that it is made from."""
         if examined.provenance == "simulated":
             return _examine_simulated(examined)
         made_from = examined.origins()
@@ -51,7 +52,7 @@ def examine(
         exam = begin(examined)
         wants_measures = measure and examined is reader  # and not of what an edit is made from
         with _from_one_save(exam):
-            _run(exam, deep, executor, True, measured if wants_measures else None)
+            _run(exam, deep, executor, use_seal=True, measured=measured if wants_measures else None)
         return exam
 
     found = diagnosis(examination(reader), reader.index, "deep check" if deep else "check")
@@ -79,7 +80,7 @@ def examine_to_seal(
         )
     exam = begin(reader)
     with _from_one_save(exam, *side_files.sealed_side_files(exam)):
-        _run(exam, True, executor, use_seal=not overwrite)
+        _run(exam, deep=True, executor=executor, use_seal=not overwrite)
         seal = None if exam.has_errors else take_seal(exam, executor)
     if seal and "one-save" in exam.not_checked:
         earlier = "whether the files were already a mix of saves before they were sealed"
@@ -141,24 +142,23 @@ def _files_that_may_be_pickles(exam: Examination) -> dict[str, FileInfo]:
 
 
 def _note_what_was_not_checked(exam: Examination, deep: bool, unverified: int) -> None:
-    left = exam.not_checked
     sealed = "seal" in exam.checked
     if not deep:
-        left["bytes"] = (
+        exam.not_checked["bytes"] = (
             f"the bytes inside the data files ({mention.option('deep', True, of='check')} "
             "verifies every item and its CRC)"
         )
     if unverified and not sealed:
-        left["no-checksums"] = (
+        exam.not_checked["no-checksums"] = (
             f"the values of {counted(unverified, 'item')}, unverifiable because they were saved "
             "without checksums (a seal makes later changes show)"
         )
     is_one_archive = exam.index.dialect.items_share_storages and len(exam.index.file_names) == 1
     if not sealed and not is_one_archive:
-        left["one-save"] = (
+        exam.not_checked["one-save"] = (
             "whether all files are from one save (only a seal made right after it shows that)"
         )
-    left["values"] = (
+    exam.not_checked["values"] = (
         f"whether the values make sense ({mention.call('check', deep=True)} and "
         f"{mention.call('stats')} judge them)"
     )
