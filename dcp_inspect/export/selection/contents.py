@@ -45,6 +45,7 @@ class ExportContents:
 
         names = self._selected_names()
         self.base: ModelFolder | None = None
+        """The Hugging Face model that `like` names, which the export must fit."""
         if options.like is not None:
             self.base = self._model_folder(options.like, names)
             weights = set(self.base.keys.values())
@@ -79,7 +80,7 @@ class ExportContents:
         return [key for key in self.names if key not in others]
 
     def lose(self, key: str, error: CheckpointError) -> None:
-        """Without `salvage`, the first loss ends the export. With it, the last one does."""
+        """Leave out a key that cannot be read. Raises without `salvage`, or if no key is left."""
         self._require_salvage(error)
         self.errors.setdefault(key, error)
         if len(self.errors) == len(self.names):
