@@ -1,4 +1,8 @@
-"""A checkpoint's folder as a listing and byte ranges. Stores can be pickled, to reach workers."""
+"""A checkpoint's folder as a listing and byte ranges.
+
+`formats` and `values` read every byte through a `Store`. This module has the contract and the store
+for a disk; `remote_store.py` has the one for URLs. Stores can be pickled, to reach workers.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ BLOCK_BYTES = 16 * 2**20
 """The most that one read asks for."""
 
 BLOCKS_PER_SLAB = 4
-"""With smaller arrays, the threads that compute on them mostly wait for the GIL."""
+"""A slab is this many of a store's blocks. On smaller ones, threads mostly wait for the GIL."""
 
 Range = tuple[int, int]
 """(start, length)"""
@@ -180,7 +184,7 @@ class LocalStore(Store):
                 parts.append(file.read(max(0, min(length, size - start))))
             return parts
 
-        return self._using(name, read)
+        return self._with_open_file(name, read)
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> int:
         def read(file: BufferedReader) -> int:
@@ -192,12 +196,13 @@ class LocalStore(Store):
                 raise
             return file.readinto(buffer)
 
-        return self._using(name, read)
+        return self._with_open_file(name, read)
 
-    def _using(self, name: str, read: Callable[[BufferedReader], T]) -> T:
+    def _with_open_file(self, name: str, read: Callable[[BufferedReader], T]) -> T:
         stop_if_abandoned()
         try:
-            if (kept := getattr(_thread, "files", None)) is None:
+            kept = getattr(_thread, "files", None)  # set inside `files_kept_open`
+            if kept is None:
                 with self._open(name) as file:
                     return read(file)
             if (self.root, name) not in kept:
@@ -238,7 +243,8 @@ def _note_entry(entry: os.DirEntry[str], listing: Listing) -> None:
         if error.errno in _LEADS_NOWHERE:
             return
         raise
-    if info := _file_info(status):
+    info = _file_info(status)
+    if info is not None:
         listing.files[entry.name] = info
     elif stat.S_ISDIR(status.st_mode):
         listing.folders.append(entry.name)
