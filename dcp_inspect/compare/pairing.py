@@ -56,7 +56,8 @@ class Pair:
     status: Likeness = "unchecked"
     detail: str | None = None
     delta: Delta | None = None
-    mismatches: list[tuple[Mismatch, slice]] = field(default_factory=list)  # with whose turns
+    # Each with the turns of the copies that it holds for. `copies.py` explains turns.
+    mismatches: list[tuple[Mismatch, slice]] = field(default_factory=list)
     reordering: Reordering | None = None
 
     def fail(self, error: CheckpointError) -> None:
@@ -105,12 +106,13 @@ class Comparison:
             return
         ordered = sorted(pair.mismatches, key=lambda found: found[0].box)
         boxes = Boxes.of((mismatch.box for mismatch, _ in ordered), len(pair.a.shape))
+        # For each mismatch, the copies that store its box in a, and those in b.
         holders: list[tuple[list[Item], list[Item]]] = [([], []) for _ in ordered]
         for side, (reader, tensor) in enumerate(((self.a, pair.a), (self.b, pair.b))):
             items = reader.index.items(tensor.key)
-            owners, rows, _ = intersect(boxes, tensor.chunks)
-            for owner, row in zip(owners.tolist(), rows.tolist(), strict=True):
-                holders[owner][side].append(items[row])
+            numbers, rows, _ = intersect(boxes, tensor.chunks)
+            for number, row in zip(numbers.tolist(), rows.tolist(), strict=True):
+                holders[number][side].append(items[row])
         for (mismatch, turns), copies in zip(ordered, holders, strict=True):
             for a, b in in_turns(copies)[turns]:
                 yield a, b, mismatch
@@ -152,7 +154,7 @@ class Comparison:
 
     def _compare_values(self, pairs: list[Pair]) -> None:
         by_key, total = {pair.key: pair for pair in pairs}, sum(pair.nbytes for pair in pairs)
-        same: list[Unit[Source, Cell]] = []
+        identical: list[Unit[Source, Cell]] = []
         with scan(compare_cell, self._cells(pairs), "Comparing", total, self.executor) as answers:
             for unit, compared in answers:
                 pair = by_key[unit.detail.key]
@@ -164,20 +166,24 @@ class Comparison:
                     turns = slice(turn, turn + 1 if turn + 1 < len(compared) else None)
                     pair.mismatches += [(mismatch, turns) for mismatch in mismatches]
                 if not compared:
-                    same.append(Unit(unit.inputs[:1], unit.detail))
+                    identical.append(Unit(unit.inputs[:1], unit.detail))
                 elif pair.delta is not None:
                     worst = max(compared, key=lambda one: (one.delta.differing, one.delta.max_abs))
                     pair.delta = pair.delta.plus(worst.delta)
-        self._complete_norms(same, by_key)
+        self._complete_norms(identical, by_key)
         for pair in pairs:
             if pair.delta is not None:
                 pair.status = "different" if pair.delta.differing else "equal"
             elif pair.mismatches and pair.status == "unchecked":
                 pair.status = "different"
 
-    def _complete_norms(self, same: list[Unit[Source, Cell]], pairs: dict[str, Pair]) -> None:
+    def _complete_norms(self, identical: list[Unit[Source, Cell]], pairs: dict[str, Pair]) -> None:
         """Cells of the same bytes were not measured. They count if the rest differs."""
-        units = [one for one in same if (pairs[one.detail.key].delta or NO_DELTA).max_abs > 0]
+        units = []
+        for unit in identical:
+            delta = pairs[unit.detail.key].delta
+            if delta is not None and delta.max_abs > 0:
+                units.append(unit)
         total = sum(unit.nbytes for unit in units)
         with scan(equal_part, units, "Measuring", total, self.executor) as answers:
             for unit, part in answers:

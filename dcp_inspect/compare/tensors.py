@@ -1,7 +1,8 @@
 """Compare two tensor sources of one shape, cell by cell, whatever their layouts.
 
 A cell is a box that no shard of either tensor reaches across, so each is a unit of work that reads
-nothing twice. `diff` runs `compare_cell` on them, and `scan` asks for `unchanged_tensors`.
+nothing twice. `diff` runs `compare_cell` on them, and `di.scan` asks for `unchanged_tensors`.
+Where ranks stored different copies, those are compared in *turns*, as `copies.py` explains.
 """
 
 from __future__ import annotations
@@ -71,7 +72,10 @@ def cell_units(
 
 
 def compare_cell(unit: Unit[Source, Cell], reading: Reading) -> list[Turn]:
-    """There is no turn for a large cell of the same bytes. Its `equal_part` is seldom needed."""
+    """The result of each turn, or none at all for a large cell that has the same bytes twice.
+
+    Such a cell needs no arithmetic unless the rest of its tensor differs. See `equal_part`.
+    """
     a, b = unit.inputs
     if a.nbytes >= _LARGE_BYTES and a.is_copy_of(b, reading):
         return []
