@@ -1,11 +1,16 @@
-"""From what a user typed to a checkpoint's folder and its index."""
+"""From what a user typed to a checkpoint's folder and its index.
+
+`open` calls `open_index`. The path may name the folder, one of its files, or a folder above it that
+holds only one checkpoint. A *loose* checkpoint is made of files that may as well be side files,
+such as one `torch.save` file, so it counts only where there is no other.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dcp_inspect import limits, mention
 from dcp_inspect.errors import (
@@ -20,6 +25,12 @@ from dcp_inspect.formats.index import Index
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import Listing, LocalStore, Store
 from dcp_inspect.wording import near_names, some
+
+
+class _SearchedFolder(NamedTuple):
+    store: Store
+    listing: Listing
+    enclosing: Listing  # of the checkpoint that it lies in or, if there is none, of the top folder
 
 
 def open_index(
@@ -49,33 +60,33 @@ def checkpoints_below(
 
     With `nested`, also those in the folder of another. With `loose`, the folders of loose ones.
     """
-    level = [(store, listing, listing)]  # each with the listing of the checkpoint that it is in
+    level = [_SearchedFolder(store, listing, listing)]
     visited = 0
     seen: set[str] = set()
     for _ in range(limits.SEARCH_DEPTH):
-        visited += sum(len(entries.folders) for _, entries, _ in level)
+        visited += sum(len(folder.listing.folders) for folder in level)
         if visited > limits.SEARCH_FOLDERS:
             raise UnsupportedError(
                 f"The search below {store.quoted()} stopped at the limit of "
                 f"{limits.SEARCH_FOLDERS:,} folders. Give a folder nearer the checkpoints."
             )
         children = []
-        for folder, entries, around in level:
-            for name in sorted(entries.folders, key=names.natural_order):
-                child = folder.child(name)
+        for folder in level:
+            for name in sorted(folder.listing.folders, key=names.natural_order):
+                child = folder.store.child(name)
                 if not name.startswith((".", "__MACOSX")) and not _is_alias(child, store, seen):
-                    children.append((name, child, around))
+                    children.append((name, child, folder.enclosing))
         listings = store.map(_list_if_allowed, [child for _, child, _ in children])
         level = []
-        for (name, child, around), found in zip(children, listings, strict=True):
+        for (name, child, enclosing), found in zip(children, listings, strict=True):
             if found is None:
                 continue
             if not (loose_entries(found.files) if loose else is_checkpoint(found.files)):
-                level.append((child, found, around))
-            elif not _belongs_to_parent(name, found, around):
+                level.append(_SearchedFolder(child, found, enclosing))
+            elif not _belongs_to_parent(name, found, enclosing):
                 yield child, found
                 if nested:
-                    level.append((child, found, found))
+                    level.append(_SearchedFolder(child, found, found))
 
 
 def _belongs_to_parent(name: str, listing: Listing, parent: Listing) -> bool:
@@ -140,16 +151,17 @@ def _only_checkpoint_below(store: Store, listing: Listing) -> tuple[Store, Listi
 
 def _folder_of_file(store: Store) -> tuple[Store, Listing, str]:
     folder, name = store.parent()
-    listing = folder.list() if folder.root or not folder.is_remote else None
+    is_above_buckets = folder.is_remote and not folder.root
+    listing = None if is_above_buckets else folder.list()
     if listing is None:
         store.require_reachable()
     if listing is None or name not in listing.files:
         if listing and name == names.METADATA and is_checkpoint(listing.files):
             return folder, listing, name
-        near = near_names(name, [*listing.folders, *listing.files]) if listing else []
+        similar = near_names(name, [*listing.folders, *listing.files]) if listing else []
         hint = "Check the path."
-        if near:
-            hint = f"Did you mean {some([folder.join(n) for n in near])}?"
+        if similar:
+            hint = f"Did you mean {some([folder.join(n) for n in similar])}?"
         elif listing is None and store.label.startswith(("http://", "https://")):
             hint = "Or its folder has no index page, which is needed to open anything in it."
         raise NotFoundError(f"{store.quoted()} does not exist, or is a broken link. {hint}")
