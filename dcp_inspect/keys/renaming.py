@@ -51,6 +51,11 @@ def search(saved: KeySet, wanted: KeySet) -> Matches:
 
 
 def _names(side: KeySet, other: KeySet) -> dict[str, Name]:
+    """Each key as `match` is to see it: without wrappers, and with the kind of thing that it is.
+
+    Optimizer state is "numbered" or "named", by how it refers to its parameter. An "option" lies in
+    `param_groups`, and all else is "plain".
+    """
     proven = _proven_names(side, other)
     names = {}
     for key, shape in side.shapes.items():
@@ -75,6 +80,7 @@ def _proven_names(side: KeySet, other: KeySet) -> _Names:
         return {}
     proven = {}
     for prefix, parameters in numbered.items():
+        # Optimizers are paired by their prefixes, unless each side has only one.
         partner = next(iter(named)) if len(numbered) == len(named) == 1 else prefix
         proven[prefix] = side.known_names.get(prefix) or _by_unique_shape(
             side.slot_shapes(parameters), other.slot_shapes(named.get(partner, {}))

@@ -1,4 +1,8 @@
-"""What `keys=` selects, and how flat keys nest."""
+"""What `keys=` selects, what `rename=` gives, and how flat keys nest.
+
+Every feature that takes those arguments calls `select` and `renamed`, so that they mean the same
+everywhere. `nest` makes a state dict of flat keys again.
+"""
 
 from __future__ import annotations
 
@@ -138,6 +142,7 @@ def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, A
     list_positions = 0
     for key, value in values.items():
         path = paths.get(key, (key,))
+        # Walk down the path, and make the dicts and lists that are not there yet.
         container: Any = root
         for depth, part in enumerate(path):
             is_list = type(container) is list
@@ -159,7 +164,9 @@ def nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, A
                     raise _clash(key)
                 container[part] = value
             elif present is None:
-                present = container[part] = [] if type(path[depth + 1]) is int else {}
+                next_is_position = type(path[depth + 1]) is int
+                present = [] if next_is_position else {}
+                container[part] = present
                 branches.add(id(present))
             container = present
     return root
