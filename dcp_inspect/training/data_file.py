@@ -32,7 +32,7 @@ from dcp_inspect.writing.seals import SummedFile
 _HELD_OBJECT_BYTES = 32 * 2**20
 
 
-class StoredItem(NamedTuple):
+class PlacedItem(NamedTuple):
     """Where one of torch's write items went. `part` is its number in the file's seal."""
 
     request: WriteItem
@@ -44,11 +44,12 @@ class StoredItem(NamedTuple):
 
 def write_data_file(
     folder: Folder, name: str, plan: SavePlan, planner: SavePlanner, heading: Manifest
-) -> tuple[list[StoredItem], SealedFile]:
+) -> tuple[list[PlacedItem], SealedFile]:
     """`heading` is the manifest without its items and paths."""
     objects = [item for item in plan.items if item.type == WriteItemType.BYTE_IO]
     tensors = [item for item in plan.items if item.type != WriteItemType.BYTE_IO]
     held = _first_objects(objects, planner)
+    # Objects that are pickled already go before the tensors, and the others after them.
     early, late = objects[: len(held)], objects[len(held) :]
     planned = [
         *(PlannedItem(item.index.fqn, len(data)) for item, data in zip(early, held, strict=True)),
@@ -70,8 +71,9 @@ def write_data_file(
             file.write_bytes(_pickled(item, planner))
 
     requests = [*early, *tensors, *late]
-    places = zip(requests, planned, file.places[1:], strict=True)
-    stored = [StoredItem(request, item, *place) for request, item, place in places]
+    item_places = file.places[1:]  # the first is the manifest's
+    places = zip(requests, planned, item_places, strict=True)
+    stored = [PlacedItem(request, item, *place) for request, item, place in places]
     # The file of a rank with nothing to save is of use only to `recover`.
     role = "data" if stored else "side"
     statistics = file.meter.statistics(file.summed.part_count)

@@ -23,7 +23,7 @@ from dcp_inspect.formats.seal_file import SealedFile
 from dcp_inspect.soundness.judge import judge_checkpoint
 from dcp_inspect.soundness.measures import Measures, ShardMeasures, TensorMeasures
 from dcp_inspect.storage.store import Store
-from dcp_inspect.training.data_file import StoredItem
+from dcp_inspect.training.data_file import PlacedItem
 from dcp_inspect.values.reader import Reader
 
 
@@ -37,7 +37,7 @@ class KeyedShard(NamedTuple):
 
 
 def not_finite_shards(
-    stored: Sequence[StoredItem], sealed: SealedFile, rank: int
+    stored: Sequence[PlacedItem], sealed: SealedFile, rank: int
 ) -> list[KeyedShard]:
     """Those of one rank's items that hold NaN or Inf."""
     statistics = sealed.statistics
