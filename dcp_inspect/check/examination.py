@@ -17,6 +17,7 @@ from dcp_inspect import mention
 from dcp_inspect.check.codes import CODES
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Severity
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Item
 from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.formats.pickle.imports import NOTHING, Imports
@@ -29,8 +30,6 @@ T = TypeVar("T")
 
 SEPARATE_FINDINGS = 16
 """More faults of one code than this become one finding."""
-
-RESTORE = "Restore the file from a copy of this save, or resume from another checkpoint."
 
 
 class Casualty(NamedTuple):
@@ -94,7 +93,7 @@ def _cure(code: str) -> str:
             "Copy it from where it was saved or, if it was never written, use "
             f"{mention.call('recover', 'path')}."
         )
-    return RESTORE
+    return RESTORE_FILE
 
 
 class Examination:

@@ -12,8 +12,9 @@ from itertools import chain
 import numpy as np
 
 from dcp_inspect.check.contents.sums import summed
-from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name, only
+from dcp_inspect.check.examination import Examination, Fault, Mask, file_name, only
 from dcp_inspect.errors import DamageError
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.index import UNKNOWN, Embedded, Storage
 from dcp_inspect.formats.torchzip.archive import Archive, promised_crc
 from dcp_inspect.formats.torchzip.saved_file import whole_file
@@ -54,7 +55,7 @@ def check_archives(exam: Examination, executor: Executor | None) -> None:
             "cannot tell apart the tensors that share one."
         )
         key = only(exam.keys_of(rows))
-        exam.add(Fault("checksum-mismatch", what, RESTORE, key=key, file=name, rows=rows))
+        exam.add(Fault("checksum-mismatch", what, RESTORE_FILE, key=key, file=name, rows=rows))
 
 
 def _check_framing(exam: Examination, executor: Executor | None) -> dict[Span, int]:

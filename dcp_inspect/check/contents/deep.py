@@ -25,7 +25,6 @@ from dcp_inspect.check.contents.items import (
 )
 from dcp_inspect.check.contents.sums import summed
 from dcp_inspect.check.examination import (
-    RESTORE,
     Examination,
     Fault,
     Holder,
@@ -36,6 +35,7 @@ from dcp_inspect.check.examination import (
 from dcp_inspect.check.imports import note_flawed_imports
 from dcp_inspect.check.suspicions import suspect_mixed_steps
 from dcp_inspect.errors import CheckpointError
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.imports import NOTHING
@@ -229,7 +229,7 @@ def _report_flaws(found: _Answers) -> None:
             f"The items in {file_name(name)} are not what the metadata describes, though it has "
             "the right size: it is from another rank or another save."
         )
-        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=exam.sound_in(name)))
+        exam.add(Fault("item-mismatch", what, RESTORE_FILE, file=name, rows=exam.sound_in(name)))
     for (file, code), rows in found.flaws.items():
         name = names[file]
         if name in foreign:
@@ -250,7 +250,7 @@ def _flawed_items(found: _Answers, name: str, code: str, rows: list[int]) -> Fau
     else:
         what = f"{len(rows):,} items in {file_name(name)} are {state}. The first is {named}"
     what = f"{what}: {found.reasons[rows[0]]}."
-    fix = f"{_MAYBE_FOREIGN} {RESTORE}" if code == "item-mismatch" else RESTORE
+    fix = f"{_MAYBE_FOREIGN} {RESTORE_FILE}" if code == "item-mismatch" else RESTORE_FILE
     key = item.key if len(rows) == 1 else None
     return Fault(code, what, fix, key=key, file=name, rows=np.array(rows))
 

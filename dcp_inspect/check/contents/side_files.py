@@ -12,10 +12,11 @@ from typing import Literal
 from dcp_inspect import limits
 from dcp_inspect.check.contents.deep import inspected
 from dcp_inspect.check.contents.items import Flawed, Sound
-from dcp_inspect.check.examination import RESTORE, Examination, Fault, lfs_pointer
+from dcp_inspect.check.examination import Examination, Fault, lfs_pointer
 from dcp_inspect.check.imports import note_file_imports
 from dcp_inspect.errors import DamageError, StorageError, UnsupportedError
 from dcp_inspect.formats import names, signatures
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.seal_file import is_seal
@@ -62,7 +63,7 @@ def check_side_files(exam: Examination, executor: Executor | None) -> None:
             exam.add(lfs_pointer(name))
         elif isinstance(flaw, Flawed):
             what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
-            exam.add(Fault("side-file-damaged", what, RESTORE, file=name))
+            exam.add(Fault("side-file-damaged", what, RESTORE_FILE, file=name))
     if sound := [name for name in verdicts if verdicts[name] == "sound"]:
         exam.checked["side-files"] = _side_files(sound)
     if unknown := [name for name in verdicts if verdicts[name] == "unknown"]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from dcp_inspect.check.contents.items import is_misplaced
 from dcp_inspect.check.examination import (
-    RESTORE,
     SEPARATE_FINDINGS,
     Examination,
     Fault,
@@ -21,6 +20,7 @@ from dcp_inspect.check.examination import (
 from dcp_inspect.check.listing.metadata_files import report_flaw
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats import names
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.dialects.safetensors_files import read_header
 from dcp_inspect.formats.index import Item
 from dcp_inspect.formats.leftovers import leftovers
@@ -123,13 +123,13 @@ def _blob_end(exam: Examination, name: str, rows: Ints, may_read: bool) -> int:
     except DamageError as error:
         if error.code not in ("file-truncated", "lfs-pointer"):
             what = f"{file_name(name)} has no safetensors header at byte {start:,}."
-            exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=rows))
+            exam.add(Fault("item-mismatch", what, RESTORE_FILE, file=name, rows=rows))
             return size
         exam.start[rows] = size + 1
         return max(least, size + 1)
     if not header.keys() >= {*map(exam.key, rows.tolist())}:
         what = f"The safetensors blob in {file_name(name)} lacks keys that the metadata puts there."
-        exam.add(Fault("item-mismatch", what, RESTORE, file=name, rows=exam.file_rows[name]))
+        exam.add(Fault("item-mismatch", what, RESTORE_FILE, file=name, rows=exam.file_rows[name]))
         return size
     exam.start[rows] = [header[exam.key(row)].start for row in rows.tolist()]
     return max((stored.start + stored.length for stored in header.values()), default=least)
@@ -186,11 +186,11 @@ def _report_size(exam: Examination, suspect: _Suspect, code: str) -> None:
             f"The items in {named} are not what the metadata describes, and it has {size:,} bytes "
             f"instead of {needed:,}: it is from another rank or another save."
         )
-        exam.add(Fault(code, what, RESTORE, file=name, rows=rows))
+        exam.add(Fault(code, what, RESTORE_FILE, file=name, rows=rows))
     elif code == "file-truncated":
         state = "truncated" if size else "empty"
         what = f"{named} is {state}: {needed - size:,} of its {needed:,} bytes are missing."
-        fix = f"A copy or a save was cut off, or the disk was full. {RESTORE}"
+        fix = f"A copy or a save was cut off, or the disk was full. {RESTORE_FILE}"
         cut = rows[exam.index.lost_rows(rows, exam.start[rows])]
         exam.add(Fault(code, what, fix, file=name, rows=cut))
     elif not _has_unindexed_items(exam, name) and not _ends_in_empty_blob(suspect):

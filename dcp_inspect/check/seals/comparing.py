@@ -14,12 +14,13 @@ import numpy as np
 
 from dcp_inspect import mention
 from dcp_inspect.check.contents.sums import sample_crcs
-from dcp_inspect.check.examination import RESTORE, Examination, Fault, Mask, file_name, only
+from dcp_inspect.check.examination import Examination, Fault, Mask, file_name, only
 from dcp_inspect.check.listing.metadata_files import keys_of_unknown_extent, lost_with_file
 from dcp_inspect.check.seals.parts import part_crcs
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Severity
 from dcp_inspect.formats import names
+from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.index import UNKNOWN
 from dcp_inspect.formats.seal_file import Seal, SealedFile, read_seal, seal_names
 from dcp_inspect.geometry.boxes import Ints
@@ -188,7 +189,7 @@ def _mismatch(
         f"{file_name(name)} is not the file that was sealed: it was changed, or is from another "
         "save."
     )
-    fix = f"{RESTORE} {_advice_to_reseal()}"
+    fix = f"{RESTORE_FILE} {_advice_to_reseal()}"
     cut_short = []
     if sample is None:
         what = f"{file_name(name)} was here when the checkpoint was sealed, and is gone."
@@ -196,7 +197,7 @@ def _mismatch(
     elif sample != sealed.sample and (exam.listing[name].size, sample) in by_likeness:
         original = by_likeness[exam.listing[name].size, sample]
         what = f"{file_name(name)} holds what {file_name(original)} held when it was sealed."
-        fix = f"The files were swapped, or one was copied over the other. {RESTORE}"
+        fix = f"The files were swapped, or one was copied over the other. {RESTORE_FILE}"
     regions = lost_with_file(cut_short, "seal-mismatch", name)
     return Fault(
         "seal-mismatch", what, fix, instead=severity, file=name, rows=rows, regions=regions
@@ -211,7 +212,7 @@ def _unsealed_files(exam: Examination, seal: Seal) -> list[Fault]:
             fix = f"Take it out of the folder. {_advice_to_reseal()}"
             if seal.ranks is not None:  # the save sealed itself, so nothing was added on purpose
                 what = f"{file_name(name)} is from another save than the other files."
-                fix = RESTORE
+                fix = RESTORE_FILE
             faults.append(Fault("seal-mismatch", what, fix, file=name, rows=exam.sound_in(name)))
     return faults
 
