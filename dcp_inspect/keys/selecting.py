@@ -45,6 +45,10 @@ def unwrapped(key: str) -> tuple[str, ...]:
     return (*filterfalse(WRAPPERS.__contains__, path), last)
 
 
+def without_wrappers(key: str) -> str:
+    return ".".join(unwrapped(key))
+
+
 def select(names: Sequence[str], keys: Keys) -> list[str]:
     """The names that match, in their own order. Every pattern must match something."""
     if keys is None:

@@ -11,7 +11,7 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.export.hugging_face.namings import COMPUTED, HEAD, Naming
 from dcp_inspect.formats.index import Index
 from dcp_inspect.keys.roles import tensor_roles
-from dcp_inspect.keys.selecting import unwrapped
+from dcp_inspect.keys.selecting import without_wrappers
 from dcp_inspect.wording import counted, printable, quoted, shape_text, some
 
 _LAYER = re.compile(r"(?<![^.])\d+(\..*|$)")  # a layer's number, and what follows it
@@ -48,10 +48,10 @@ class Candidates:
         """By new name, without wrappers such as `_orig_mod`."""
         for key, name in names.items():
             if self._roles.get(key, "optimizer") != "optimizer":
-                self.keys[_without_wrappers(name)] = key
+                self.keys[without_wrappers(name)] = key
 
     def fit(self, naming: Naming) -> Fit:
-        wanted = {_without_wrappers(name): name for name in naming.weights}
+        wanted = {without_wrappers(name): name for name in naming.weights}
         root = self._root(wanted)
         keys, unplaced = self._placed(naming, wanted, root)
         present = {naming.tied_to.get(name, name) for name in keys}
@@ -165,7 +165,3 @@ def _surplus(unplaced: Mapping[str, str], wanted: Collection[str]) -> list[str]:
 
 def _quantization(dtype: str) -> str | None:
     return dtype if dtype.startswith(_QUANTIZED_DTYPES) else None
-
-
-def _without_wrappers(name: str) -> str:
-    return ".".join(unwrapped(name))

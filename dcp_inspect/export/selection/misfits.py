@@ -14,7 +14,7 @@ from dcp_inspect.export.selection.parameter_fates import by_ending
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys import optimizer_keys
 from dcp_inspect.keys.optimizer_keys import Groups, parameter_groups
-from dcp_inspect.keys.selecting import unwrapped
+from dcp_inspect.keys.selecting import without_wrappers
 from dcp_inspect.wording import quoted, shape_text, some
 
 # Others may have any shape: a step counter, or one factor of a second moment.
@@ -38,7 +38,7 @@ def misfits(optimizers: Optimizers, shapes: Mapping[str, Shape]) -> Iterator[Fin
     weights: dict[str, Shape] = {}  # by new name
     for key in optimizers.weights:
         if key in shapes:
-            weights[_without_wrappers(names[key])] = shapes[key]
+            weights[without_wrappers(names[key])] = shapes[key]
     if not weights:
         return
     weights_named = by_ending(weights)
@@ -46,7 +46,7 @@ def misfits(optimizers: Optimizers, shapes: Mapping[str, Shape]) -> Iterator[Fin
     moments = list(_moments(optimizers, shapes, groups))
 
     parameters = _parameter_names(groups, moments)
-    strays = [name for name in parameters if _without_wrappers(name) not in weights_named]
+    strays = [name for name in parameters if without_wrappers(name) not in weights_named]
     if strays:
         yield CODES.finding(
             "optimizer-misfit",
@@ -97,7 +97,7 @@ def _misshapen(
     moment_counts = Counter[tuple[str, str, Shape]]()
     for moment in moments:
         if not moment.parameter.isdecimal():
-            matches = weights_named.get(_without_wrappers(moment.parameter), [])
+            matches = weights_named.get(without_wrappers(moment.parameter), [])
             expected = [weights[name] for name in matches]
             if expected and moment.shape not in expected:
                 yield moment, f"its parameter is {shape_text(expected[0])}"
@@ -108,10 +108,6 @@ def _misshapen(
             if moment_counts[kind] > weight_counts[moment.shape]:
                 further = "further " if moment.shape in weight_counts else ""
                 yield moment, f"no {further}weight has that shape"
-
-
-def _without_wrappers(key: str) -> str:
-    return ".".join(unwrapped(key))
 
 
 def _advice_to_start_afresh() -> str:
