@@ -148,6 +148,8 @@ def shard_map(
     index = inventory.index
     tensor, layout = index.tensor(key), inventory.layouts[key]
     mesh, placements, held = _explanation(index, layout, candidate)
+    if layout.evidence == "recorded":
+        mesh, placements = _on_job_mesh(mesh, placements, inventory.layouts.mesh)
     lost = index.lost_rows(tensor.rows)
     first, box_of_chunk = _distinct_boxes(tensor.chunks, lost)
     boxes = tensor.chunks[first]
@@ -219,6 +221,27 @@ def _explanation(
         mesh = Mesh(mesh.ranks[0], mesh.names and mesh.names[1:])
         placements = placements[1:]
     return rank_grid(mesh), placements, chosen.held_boxes()
+
+
+def _on_job_mesh(
+    grid: RankGrid, placements: tuple[str | None, ...], job: Mesh | None
+) -> tuple[RankGrid, tuple[str | None, ...]]:
+    """Where a tensor's sub-meshes are slices of the job's mesh, that one is drawn."""
+    drawn = grid.mesh
+    if job is None or drawn is None or drawn == job or not job.names or not drawn.names:
+        return grid, placements
+    by_name = {name: one for name, one in zip(drawn.names, placements, strict=True) if one}
+    if not by_name or not by_name.keys() <= set(job.names):
+        return grid, placements
+    axes = [job.names.index(name) for name in by_name]
+    slices = np.moveaxis(job.ranks, axes, range(-len(axes), 0))
+    shape = drawn.shape[-len(axes) :]
+    if slices.shape[-len(axes) :] != shape:
+        return grid, placements
+    known = set(map(tuple, slices.reshape(-1, prod(shape)).tolist()))
+    if not known.issuperset(map(tuple, drawn.ranks.reshape(-1, prod(shape)).tolist())):
+        return grid, placements
+    return rank_grid(job), tuple(by_name.get(name) for name in job.names)
 
 
 def _world_size(index: Index) -> int:

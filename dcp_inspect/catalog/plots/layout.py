@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dcp_inspect.catalog.plots.mesh_cells import MOST_LABELLED_CELLS, MeshCells, mesh_cells
-from dcp_inspect.catalog.plots.shards import owners, shards_panel
+from dcp_inspect.catalog.plots.palette import Palette, palette_of
+from dcp_inspect.catalog.plots.shards import shards_panel
 from dcp_inspect.catalog.shard_map import Bools, ShardMap
 from dcp_inspect.display.colors import (
     FAINT_INK,
@@ -63,26 +64,28 @@ def tensor_figure(
     room = room_in(ax, _LARGE_ROOM if crowded else _ROOM)
     panels: list[Drawing] = []
     swatches: list[Swatch] = []
+    palette = palette_of(tensor)
     if shards:
-        panels.append(headed("Stored shards", shards_panel(tensor, room)))
+        panels.append(headed("Stored shards", shards_panel(tensor, palette, room)))
     if mesh and tensor.mesh.cells.size:
-        drawing, swatches = holders_panel(tensor, room)
+        drawing, swatches = holders_panel(tensor, palette, room)
         panels.append(headed("Device mesh" if tensor.mesh.mesh else "Ranks", drawing))
     if len(tensor.gaps) or tensor.lost.any():
         swatches.append(Swatch("missing", PAPER, LOST))
     if len(tensor.overlaps):
         swatches.append(Swatch("stored more than once", PAPER, CLASH))
-    notes = [tensor.note] if ax is None else []
+    notes = [palette.meaning] if palette.meaning else []
+    notes += [tensor.note] if ax is None else []
     return render(Plot(tensor.key, _facts(tensor), panels, swatches, [*_faults(tensor)], notes), ax)
 
 
-def holders_panel(tensor: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
+def holders_panel(tensor: ShardMap, palette: Palette, room: Room) -> tuple[Drawing, list[Swatch]]:
     """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
     cells = mesh_cells(tensor.mesh, room, _LARGEST_CELL)
     drawing, held = cells.drawing, _held_boxes(tensor, cells.ranks)
     parts = [_part(tensor, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
     lost = np.isin(cells.ranks, tensor.writers[tensor.lost])
-    fills = _paint_cells(tensor, cells, parts, held, lost)
+    fills = _paint_cells(tensor, palette, cells, parts, held, lost)
     for at, rank in enumerate(cells.ranks) if len(parts) <= MOST_LABELLED_CELLS else ():
         name, holding = f"rank {rank}", _holding(tensor, held[at])
         wordings = [[name, holding], [name, *holding.split()]] if holding else []
@@ -96,17 +99,24 @@ def holders_panel(tensor: ShardMap, room: Room) -> tuple[Drawing, list[Swatch]]:
 
 
 def _paint_cells(
-    tensor: ShardMap, cells: MeshCells, parts: list[_Part], held: list[range], lost: Bools
+    tensor: ShardMap,
+    palette: Palette,
+    cells: MeshCells,
+    parts: list[_Part],
+    held: list[range],
+    lost: Bools,
 ) -> list[str]:
-    owner_of, outlined = owners(tensor), min(cells.size) > 8
+    outlined = min(cells.size) > 8
     fills: list[str] = []
     looks: dict[Style, list[int]] = {}
     for at, (rank, part) in enumerate(zip(cells.ranks.tolist(), parts, strict=True)):
         _, fill, style = part.value
-        if part is _Part.WRITER:
+        if part is _Part.WRITER and palette.meaning is None:
             fill = rank_fill(rank, not lost[at])
-        elif part in (_Part.REPLICA, _Part.COPIER):
-            fill = rank_fill(owner_of[tensor.holders.boxes[held[at][0]]], False)
+        elif part in (_Part.WRITER, _Part.REPLICA, _Part.COPIER):
+            fill = palette.colors[tensor.holders.boxes[held[at][0]]]
+            if part is not _Part.WRITER or lost[at]:
+                fill = tint(fill)
         if part is _Part.COPIER:
             style = style._replace(edge=rank_color(rank))
         fills.append(fill)

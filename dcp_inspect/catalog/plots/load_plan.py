@@ -9,9 +9,17 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from dcp_inspect.catalog.load_plan.planning import Plan, TensorPlan, Traffic
-from dcp_inspect.catalog.plots.shards import Projection, mark_offsets, no_elements, project
+from dcp_inspect.catalog.plots.palette import MOST_RANK_COLORED
+from dcp_inspect.catalog.plots.shards import (
+    SEAMLESS,
+    Projection,
+    mark_offsets,
+    no_elements,
+    project,
+)
 from dcp_inspect.catalog.shard_map import Slab, default_dims
 from dcp_inspect.display.colors import DAMAGE_COLOR, INK, PAPER, rank_color, text_color, tint
 from dcp_inspect.display.drawing import (
@@ -30,7 +38,8 @@ from dcp_inspect.wording import byte_size, counted, number_runs, rank_list, shap
 
 _LAYOUT_ROOM = Room(320.0, 280.0)
 _MOST_LABELS = 128
-_READ_COLOR, _NEEDED_COLOR = "#ddaa33", "#004488"
+_LOG_SCALE_FROM = 20
+_READ_COLOR, _NEEDED_COLOR = "#eedd88", "#004488"
 _OLD_EDGE = Style(INK, 1.0)
 
 
@@ -42,14 +51,18 @@ def reads_figure(plan: Plan, ax: Axes | None) -> Figure:
     read[ranks], needed[ranks] = plan.read_by_rank, plan.needed_by_rank
     edges = np.arange(len(read) + 1) - 0.5
     ax.stairs(read, edges, fill=True, color=_READ_COLOR, label="read")
-    ax.stairs(needed, edges, fill=True, color=_NEEDED_COLOR, label="needed")
+    ax.stairs(needed, edges, baseline=None, color=_NEEDED_COLOR, linewidth=1.5, label="needed")
     wrong = plan.misplaced_ranks
     if len(wrong):
         at_the_top = ax.get_xaxis_transform()
         heights = np.full(len(wrong), 0.97)
         ax.plot(wrong, heights, "v", color=DAMAGE_COLOR, transform=at_the_top, label="fails")
     ax.set(xlabel="loading rank", xlim=edges[[0, -1]], ylim=(0, 1.12 * max(read.max(), 1)))
+    if read.max() > _LOG_SCALE_FROM * needed.max() > 0:
+        ax.set_ylim(needed[needed > 0].min() / 3, 3 * read.max())
+        ax.set_yscale("log")
     ax.locator_params("x", integer=True, min_n_ticks=1)
+    ax.yaxis.set_minor_formatter(NullFormatter())
     ax.yaxis.set_major_formatter(byte_ticks())
     ax.legend(**LEGEND_BESIDE)
     facts = [
@@ -70,9 +83,12 @@ def layout_figure(plan: TensorPlan, writers: Ints) -> Figure:
     both = Boxes(np.vstack([old.offsets, new.offsets]), np.vstack([old.sizes, new.sizes]))
     dims = default_dims(tensor.shape, both)
     view = project(Slab("", (0,) * old.ndim, tensor.shape), dims, both, _LAYOUT_ROOM)
+    saved_shades = _shades(np.maximum(writers, 0)) if len(old) > MOST_RANK_COLORED else None
+    loaded_shades = _shades(plan.bytes_read) if len(new) > MOST_RANK_COLORED else None
+    loaded = _panel(view, new, destination.ranks, loaded_shades, old)
     panels = [
-        headed("Saved, by writer", _panel(view, old, writers)),
-        headed("Loaded, under the saved chunks", _panel(view, new, destination.ranks, old)),
+        headed("Saved, by writer", _panel(view, old, writers, saved_shades)),
+        headed("Loaded, under the saved chunks", loaded),
     ]
     needed, read = byte_size(plan.bytes_needed.sum()), byte_size(plan.bytes_read.sum())
     facts = [
@@ -83,7 +99,18 @@ def layout_figure(plan: TensorPlan, writers: Ints) -> Figure:
     swatches = [Swatch("a saved chunk", PAPER, _OLD_EDGE)]
     warnings = _misplaced_warning(destination.misplaced_ranks)
     notes = list(_layout_notes(plan, dims))
+    if saved_shades:
+        notes.append("A saved chunk is darker the higher its writer's rank is.")
+    if loaded_shades:
+        most = byte_size(plan.bytes_read.max())
+        notes.append(f"A loaded box is darker the more its rank reads for it, up to {most}.")
     return render(Plot(tensor.key, facts, panels, swatches, warnings, notes))
+
+
+def _shades(values: Ints) -> list[str]:
+    """For more boxes than the colours of ranks could tell apart."""
+    darkness = 0.1 + 0.6 * values / max(values.max(), 1)
+    return [to_hex(color) for color in colormaps["Blues"](darkness)]
 
 
 def _in_view(view: Projection, boxes: Boxes) -> tuple[Ints, Boxes]:
@@ -92,7 +119,14 @@ def _in_view(view: Projection, boxes: Boxes) -> tuple[Ints, Boxes]:
     return clip(boxes, [0] * len(sizes), sizes)
 
 
-def _panel(view: Projection, boxes: Boxes, ranks: Ints, outlined: Boxes | None = None) -> Drawing:
+def _panel(
+    view: Projection,
+    boxes: Boxes,
+    ranks: Ints,
+    shades: list[str] | None,
+    outlined: Boxes | None = None,
+) -> Drawing:
+    """Without `shades` for the boxes, each has the colour of its first rank."""
     if 0 in view.shape:
         return no_elements()
     drawing = Drawing()
@@ -101,11 +135,14 @@ def _panel(view: Projection, boxes: Boxes, ranks: Ints, outlined: Boxes | None =
     holders: dict[object, list[int]] = {}
     for part, rank in zip(parts, ranks[rows].tolist(), strict=True):
         holders.setdefault(part, []).append(rank)
-    parts = parts[parts.distinct()]
+    distinct = parts.distinct()
+    parts = parts[distinct]
     rects, fills = view.rects(parts), [rank_color(min(held)) for held in holders.values()]
-    if outlined is not None:
+    if shades is not None:
+        fills = [shades[row] for row in rows[distinct].tolist()]
+    elif outlined is not None:
         fills = [tint(fill, 0.6) for fill in fills]  # so that outlines show on the dark colours
-    drawing.boxes(rects, fills, Style(PAPER if _thickness(rects) > 4 else "none", 1.0))
+    drawing.boxes(rects, fills, Style(PAPER, 1.0) if _thickness(rects) > 4 else SEAMLESS)
     if outlined is not None:
         _outline(drawing, view.rects(_in_view(view, outlined)[1]))
     mark_offsets(drawing, view, parts)

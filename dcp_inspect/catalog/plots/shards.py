@@ -1,4 +1,4 @@
-"""A tensor laid on the page and cut into its boxes, each in the colour of its writer."""
+"""A tensor laid on the page and cut into its boxes, in the colours that `palette` gives them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dcp_inspect.catalog.plots.palette import MOST_RANK_COLORED, Palette, owners
 from dcp_inspect.catalog.shard_map import ShardMap, Slab, cut_points
 from dcp_inspect.display.colors import (
     DAMAGE_COLOR,
@@ -16,8 +17,8 @@ from dcp_inspect.display.colors import (
     INK,
     PAPER,
     UNKNOWN_COLOR,
-    rank_fill,
     text_color,
+    tint,
 )
 from dcp_inspect.display.drawing import (
     CLASH,
@@ -45,6 +46,7 @@ _MOST_LABELS = 256
 _MOST_LISTED = 4
 _MOST_THICKENED = 32
 _THINNEST_STRIPE = 1.5
+SEAMLESS = Style("face", 0.4)  # or thin boxes would fade into the gaps between them
 
 
 class Projection(NamedTuple):
@@ -102,14 +104,6 @@ def mark_offsets(drawing: Drawing, view: Projection, boxes: Boxes) -> None:
         drawing.side_text(0, area.y + area.height / 2, f"dim {view.down}")
 
 
-def owners(tensor: ShardMap) -> Ints:
-    """Whose colour each box has: its writer's or, if that is unknown, its first holder's."""
-    held = tensor.holders
-    first_holder = np.full(len(tensor.boxes) + 1, -1, np.int64)
-    first_holder[held.boxes[::-1]] = held.ranks[::-1]
-    return np.where(tensor.writers >= 0, tensor.writers, first_holder[:-1])
-
-
 def no_elements() -> Drawing:
     drawing, box = Drawing(), Rect(0, 0, *_ROOMY_BOX)
     drawing.boxes(box, PAPER, HOLLOW)
@@ -117,7 +111,7 @@ def no_elements() -> Drawing:
     return drawing
 
 
-def shards_panel(tensor: ShardMap, room: Room) -> Drawing:
+def shards_panel(tensor: ShardMap, palette: Palette, room: Room) -> Drawing:
     if 0 in tensor.shape:
         return no_elements()
     slabs = list(islice(tensor.slabs(), _MOST_SLABS))
@@ -125,7 +119,7 @@ def shards_panel(tensor: ShardMap, room: Room) -> Drawing:
         slabs = [slabs[0]._replace(label="whole"), corner]
     per_row = ceil(sqrt(len(slabs))) if len(tensor.dims) == 2 else 1
     each = Room(room.width / per_row - 8, room.height / ceil(len(slabs) / per_row) - 8)
-    tiles, labelled = zip(*(_slab(tensor, slab, each) for slab in slabs), strict=True)
+    tiles, labelled = zip(*(_slab(tensor, palette, slab, each) for slab in slabs), strict=True)
     picture = tiled(tiles, per_row, 8)
     unnamed = np.setdiff1d(np.flatnonzero(tensor.boxes.numel), [*chain(*labelled)]).astype(np.int64)
     width = max(picture.width, 220)
@@ -145,17 +139,20 @@ def _corner(tensor: ShardMap, room: Room) -> Slab | None:
     return Slab("its start, enlarged", (0,) * len(sizes), tuple(sizes))
 
 
-def _slab(tensor: ShardMap, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
+def _slab(tensor: ShardMap, palette: Palette, slab: Slab, room: Room) -> tuple[Drawing, list[int]]:
     """One slab's picture, and the boxes that got a label."""
     drawing = Drawing()
     numbers, parts = clip(tensor.boxes, slab.offsets, slab.sizes)
     view = project(slab, tensor.dims, parts, room)
     mark_offsets(drawing, view, parts)
     rects, lost = view.rects(parts), tensor.lost[numbers]
-    owner = owners(tensor)[numbers]
-    certain = (owner == tensor.writers[numbers]) & ~lost
-    fills = [rank_fill(*pair) for pair in zip(owner.tolist(), certain.tolist(), strict=True)]
-    if not _fill(drawing, rects, fills) and slab.label:
+    certain = (owners(tensor)[numbers] == tensor.writers[numbers]) & ~lost
+    fills = []
+    for number, is_certain in zip(numbers.tolist(), certain.tolist(), strict=True):
+        fills.append(palette.colors[number] if is_certain else tint(palette.colors[number]))
+    if palette.meaning and len(rects) > MOST_RANK_COLORED:
+        drawing.boxes(rects, fills, SEAMLESS)
+    elif not _fill(drawing, rects, fills) and slab.label:
         slab = slab._replace(label=f"{slab.label} (grey: too thin)")
     title = elided(slab.label, view.area.width + 20, SMALL, bold=True)
     drawing.text(view.area.x, 0, title, color=INK, bold=True)

@@ -31,13 +31,13 @@ def job_figure(totals: RankTotals, mesh: Mesh) -> Figure:
 def _draw(ax: Axes, unit: str, held: Ints, written: Ints) -> None:
     edges = np.arange(len(held) + 1) - 0.5
     ax.stairs(held, edges, fill=True, color=_HELD_COLOR, label="held")
-    ax.stairs(written, edges, fill=True, color=_WRITTEN_COLOR, label="written")
+    ax.stairs(written, edges, baseline=None, color=_WRITTEN_COLOR, linewidth=1.2, label="written")
     title = (
         f"A {unit} holds {_span(held)} and writes {_span(written)}. "
         f"{unit.capitalize()} {written.argmax()} writes the most."
     )
     ax.set_title(title, loc="left", size="small")
-    ax.set(xlabel=unit, xlim=edges[[0, -1]], ylim=(0, 1.05 * max(held.max(), 1)))
+    ax.set(xlabel=unit, xlim=edges[[0, -1]], ylim=(0, 1.08 * max(held.max(), 1)))
     ax.locator_params("x", integer=True, min_n_ticks=1)
     ax.yaxis.set_major_formatter(byte_ticks())
     ax.spines[["top", "right"]].set_visible(False)
