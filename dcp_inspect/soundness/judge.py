@@ -15,7 +15,8 @@ from dcp_inspect.findings import Finding
 from dcp_inspect.soundness import completeness
 from dcp_inspect.soundness.counters import disagreeing_counters, misplaced_step
 from dcp_inspect.soundness.impossible import impossible_values
-from dcp_inspect.soundness.jumps import jumps
+from dcp_inspect.soundness.jumps import jumps, weight_falls
+from dcp_inspect.soundness.kinds import MOMENTS, Kind
 from dcp_inspect.soundness.measures import Measures, StepMeasures
 from dcp_inspect.soundness.movement import TrainedWeights, stale_moments
 from dcp_inspect.soundness.sightings import Sighting, summarised
@@ -92,12 +93,33 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
             *misplaced_step(state, past),
             *completeness.missing_moments(state, past),
         ]
+        sightings[part] += _vanished_copies(state, past, sightings[part])
     for part, sighting in _missing_parts(states, earlier_states[:STEPS_FOR_CONTENTS]):
         sightings[part].append(sighting)
     return Verdict(
         {part: summarised(of_part) for part, of_part in sightings.items()},
         {part: past.wanted for part, past in pasts.items() if past.wanted},
     )
+
+
+def _vanished_copies(state: State, past: Past, seen: Sequence[Sighting]) -> list[Sighting]:
+    """Where ranks stored copies, each loads its own, so one that was wiped or shrank counts too."""
+    trained = state.measured(Kind.WEIGHT, Kind.AVERAGE, *MOMENTS)
+    keys = {key for key, tensor, _ in trained if tensor.has_unlike_copies}
+    keys -= {sighting.key for sighting in seen if sighting.severity == "error"}
+    if not keys:
+        return []
+    # The past is seen in the same way, since a rank's copy may always have been zeros.
+    faint = state.by_faintest_copies()
+    faint_past = Past([old.by_faintest_copies() for old in past.states])
+    found = [*wipes(faint, faint_past), *weight_falls(faint, faint_past)]
+    past.wanted |= faint_past.wanted & keys
+    known = {(sighting.severity, sighting.code, sighting.key) for sighting in seen}
+    return [
+        sighting
+        for sighting in found
+        if sighting.key in keys and (sighting.severity, sighting.code, sighting.key) not in known
+    ]
 
 
 def _states_by_part(step: StepMeasures) -> dict[str, State]:

@@ -36,18 +36,22 @@ JumpTest = Callable[[TensorMeasures, Earlier], Jump | None]
 
 
 def jumps(state: State, past: Past) -> Iterator[Sighting]:
-    restarted = adapters_restarted(state, past)
-    for key, tensor, whole in state.measured(Kind.WEIGHT, Kind.AVERAGE):
-        if not whole.is_finite:
-            continue
-        yield from _weight_growth(state, past, key, whole)
-        if not (restarted and is_adapter(key)):
-            yield from _weight_fall(state, past, key, tensor)
+    for key, _, whole in state.measured(Kind.WEIGHT, Kind.AVERAGE):
+        if whole.is_finite:
+            yield from _weight_growth(state, past, key, whole)
+    yield from weight_falls(state, past)
     largest_of = cache(_largest_moments)
     for key, _, whole in state.measured(*MOMENTS):
         if whole.is_finite:
             yield from _moment_growth(state, past, key, largest_of)
     yield from _adam_out_of_balance(state, past)
+
+
+def weight_falls(state: State, past: Past) -> Iterator[Sighting]:
+    restarted = adapters_restarted(state, past)
+    for key, tensor, whole in state.measured(Kind.WEIGHT, Kind.AVERAGE):
+        if whole.is_finite and not (restarted and is_adapter(key)):
+            yield from _weight_fall(state, past, key, tensor)
 
 
 def _confirmed(

@@ -64,6 +64,7 @@ class TensorMeasures:
     shape: tuple[int, ...]
     dtype: str
     shards: Sequence[ShardMeasures] = ()
+    by_faintest_copy: bool = False  # see `by_box`
 
     @property
     def numel(self) -> int:
@@ -75,12 +76,23 @@ class TensorMeasures:
 
     @cached_property
     def by_box(self) -> dict[tuple[tuple[int, ...], tuple[int, ...]], ShardMeasures]:
-        """The shards that hold values. Of several copies, the one that is worst off counts."""
+        """The shards that hold values, with one copy of each box.
+
+        That is the copy with NaN or Inf, or else with the largest value. With `by_faintest_copy`
+        it is the one at the other end of that order, for the rules on values that vanish.
+        """
         found = {}
-        for shard in sorted(self.shards, key=lambda one: (one.nan, one.inf, one.max_abs)):
+        ordered = sorted(self.shards, key=lambda one: (one.nan, one.inf, one.max_abs))
+        for shard in reversed(ordered) if self.by_faintest_copy else ordered:
             if shard.numel:
                 found[shard.box] = shard
         return found
+
+    @property
+    def has_unlike_copies(self) -> bool:
+        """Whether the copies of some box differ in their largest value."""
+        held = (shard for shard in self.shards if shard.numel)
+        return any(shard.max_abs != self.by_box[shard.box].max_abs for shard in held)
 
     @cached_property
     def whole(self) -> ShardMeasures | None:

@@ -63,9 +63,9 @@ class Sighting(NamedTuple):
 
 def place(key: str, tensor: TensorMeasures, shard: ShardMeasures) -> str:
     """The subject of a sentence: "'head.weight' [0:8, 0:4] of rank 2"."""
-    if shard.sizes == tensor.shape:
-        return quoted(key)
     writer = "" if shard.rank is None else f" of rank {shard.rank}"
+    if shard.sizes == tensor.shape:
+        return quoted(key) + (writer if tensor.by_faintest_copy else "")
     return f"{quoted(key)} {region(shard.offsets, shard.sizes)}{writer}"
 
 

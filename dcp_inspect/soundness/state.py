@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class State:
 
     def __init__(self, step: StepMeasures, part: str) -> None:
         self.step = step
+        self._part = part
         self.measures = step.parts[part]
         self.tensors = self.measures.tensors
         classified = classify(self.measures, is_whole_step=len(step.parts) == 1)
@@ -40,6 +42,12 @@ class State:
     @property
     def title(self) -> str:
         return quoted(self.step.name) if self.step.number is None else f"step {self.step.number}"
+
+    def by_faintest_copies(self) -> State:
+        """The same checkpoint, where the copy with the smallest values stands for each box."""
+        tensors = {key: replace(one, by_faintest_copy=True) for key, one in self.tensors.items()}
+        parts = {**self.step.parts, self._part: replace(self.measures, tensors=tensors)}
+        return State(replace(self.step, parts=parts), self._part)
 
     def measured(self, *kinds: Kind) -> Iterator[tuple[str, TensorMeasures, ShardMeasures]]:
         """The floating tensors of these kinds that were measured: key, tensor, and its whole."""

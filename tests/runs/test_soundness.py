@@ -331,6 +331,28 @@ def test_measures_that_ranks_gathered_are_judged_without_files(states):
     assert stale == [("optimizer-stale", FIRST, None)]
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "codes"),
+    [
+        (0.3, 0.0, ["values-wiped"]),
+        (0.3, 1e-6, ["values-jumped"]),
+        (0.3, 0.2, []),
+        (0.0, 0.0, []),
+    ],
+)
+def test_one_ranks_copy_is_not_hidden_by_the_others(before, now, codes):
+    def step(number, size_on_rank_1):
+        copies = [
+            ShardMeasures((0, 0), (8, 8), rank, 4 * size, size, -size, 0, 0)
+            for rank, size in enumerate([0.3, size_on_rank_1, 0.3])
+        ]
+        tensors = {WEIGHT: TensorMeasures((8, 8), "float32", copies)}
+        return StepMeasures(f"step-{number}", number, {"": Measures([WEIGHT], tensors)})
+
+    found = judge_step(step(20, now), [step(10, before)]).errors
+    assert [(one.code, one.key, one.rank) for one in found] == [(code, WEIGHT, 1) for code in codes]
+
+
 @pytest.mark.parametrize(("at", "name"), list(enumerate(RECIPES)))
 def test_a_quick_part_of_the_evaluation(tmp_path, at, name):
     """Each kind of run is accepted, and has one or two of the faults put into it."""
