@@ -505,7 +505,7 @@ class Checkpoint:
             ckpt.export("rescued", format="dcp", salvage=True)
 
         Args:
-            dest: A new file or folder on a local or mounted disk.
+            dest: A new file or folder, on a disk or at an fsspec URL.
             format: "safetensors" is one file if `dest` ends in .safetensors, and else a folder.
                 "torch" is one `torch.save` file, and "dcp" a standard checkpoint. The default is
                 "torch" if `dest` ends in .pt, .pth or .ckpt, and else "safetensors".
@@ -531,6 +531,8 @@ class Checkpoint:
             sync: Wait for the disk. False returns sooner, but a power cut soon after may then
                 leave files with wrong contents.
             executor: Runs the copying. Its workers must mount `dest`'s disk at the same path.
+            storage_options: For a `dest` that is a URL. The default is the source's, if that has
+                the same protocol.
         """
         from dcp_inspect.export.run import export
 
@@ -603,9 +605,11 @@ def recover(
         ckpt.export("run/step_200_recovered", format="dcp", salvage=True)
 
     Args:
-        path: The save's folder or URL. One that has its metadata is simply opened.
+        path: The save's folder or URL. One that has its metadata is simply opened, unless
+                `SealingWriter` was killed while it saved over that.
         like: Another save of the same job, which says in what order the items lie. The default is
-            the nearest sound step beside `path`. A complete `.metadata.tmp` needs none.
+            the nearest sound step beside `path`. A complete `.metadata.tmp` needs none, and nor
+                does a save by `SealingWriter`.
         keep_unproven: Also read the keys that nothing proves to be in their old places. That is
             safe if the code did not change between the two saves. By default they are withheld.
         executor: Runs the reading.

@@ -95,16 +95,15 @@ def commit(folder: Folder, metadata: bytes, seal: Seal, own_file: str) -> None:
         )
     if _ANNOUNCEMENT in files:
         folder.remove(_ANNOUNCEMENT)
-    # The seal comes first, so that the new checkpoint is never without it.
-    has_metadata = any(map(_is_metadata, files))
-    seal_name = seal_file.provisional_name(str(seal.save_id)) if has_metadata else seal_file.NAME
-    folder.replace(seal_name, _encoded_with(seal, names.METADATA, metadata))
+    # The seal comes first, so that the new checkpoint is never without it. It gets its usual name
+    # last, so that a seal of that name always tells of a save that was finished.
+    provisional = seal_file.provisional_name(str(seal.save_id))
+    folder.replace(provisional, _encoded_with(seal, names.METADATA, metadata))
     folder.replace(names.METADATA, metadata)
 
     # The save has succeeded. The next one clears whatever cannot be tidied now.
-    if seal_name != seal_file.NAME:
-        with suppress(StorageError):
-            folder.rename(seal_name, seal_file.NAME)
+    with suppress(StorageError):
+        folder.rename(provisional, seal_file.NAME)
     replaced = [name for name in files if _describes(name)]
     folder.tidy_away(name for name in replaced if name not in (names.METADATA, seal_file.NAME))
     folder.tidy_away(_older_data(files, min(data_file_numbers(seal.files).values())))

@@ -1,10 +1,14 @@
-"""Write pickles without torch, in instructions that `torch.load(weights_only=True)` accepts."""
+"""Write pickles without torch, in instructions that `torch.load(weights_only=True)` accepts.
+
+`archives` and `dcp_metadata` build their pickles from these pieces.
+"""
 
 from __future__ import annotations
 
 import pickle
 import struct
 from collections.abc import Iterable
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -27,12 +31,7 @@ def dump(value: Any) -> bytes:
     if value is None or isinstance(value, bool):
         return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
     if isinstance(value, int):
-        if 0 <= value < 256:
-            return pickle.BININT1 + bytes([value])
-        if 0 <= value < 2**31:
-            return pickle.BININT + struct.pack("<i", value)
-        length = max(8, value.bit_length() // 8 + 1)
-        return pickle.LONG1 + bytes([length]) + value.to_bytes(length, "little", signed=True)
+        return _dump_int(value)
     if isinstance(value, float):
         return pickle.BINFLOAT + struct.pack(">d", value)
     if isinstance(value, str):
@@ -44,8 +43,17 @@ def dump(value: Any) -> bytes:
         return pickle.EMPTY_LIST + (_marked(value, pickle.APPENDS) if value else b"")
     if not isinstance(value, dict):
         raise TypeError(f"{type(value).__name__} is no plain value")
-    parts = [part for pair in value.items() for part in pair]
-    return pickle.EMPTY_DICT + (_marked(parts, pickle.SETITEMS) if parts else b"")
+    keys_and_values = chain.from_iterable(value.items())
+    return pickle.EMPTY_DICT + (_marked(keys_and_values, pickle.SETITEMS) if value else b"")
+
+
+def _dump_int(value: int) -> bytes:
+    if 0 <= value < 256:
+        return pickle.BININT1 + bytes([value])
+    if 0 <= value < 2**31:
+        return pickle.BININT + struct.pack("<i", value)
+    length = max(8, value.bit_length() // 8 + 1)
+    return pickle.LONG1 + bytes([length]) + value.to_bytes(length, "little", signed=True)
 
 
 def whole_pickle(value: Any) -> bytes:
@@ -57,6 +65,7 @@ def _marked(values: Iterable[Any], closing: bytes) -> bytes:
 
 
 def named(dotted: str) -> Pickled:
+    """A class or function, by its import path."""
     module, _, name = dotted.rpartition(".")
     return Pickled(pickle.GLOBAL + f"{module}\n{name}\n".encode())
 
@@ -66,11 +75,13 @@ def call(function: Pickled, *arguments: Any) -> Pickled:
 
 
 def instance(cls: Pickled, state: Any = None) -> Pickled:
+    """Made without `__init__`, and then given `state` as by `__setstate__`."""
     built = b"" if state is None else dump(state) + pickle.BUILD
     return Pickled(cls + pickle.EMPTY_TUPLE + pickle.NEWOBJ + built)
 
 
 def byte_string(data: bytes | memoryview) -> Pickled:
+    """Protocol 2 has no instruction for bytes."""
     return call(named("_codecs.encode"), str(data, "latin-1"), "latin1")
 
 

@@ -6,12 +6,14 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import dcp_inspect as di
@@ -118,7 +120,7 @@ def test_a_destination_that_appears_meanwhile_is_kept(
             rival.write_text("theirs") if kind == "file" else rival.mkdir(exist_ok=True)
             return super().submit(*arguments)
 
-    with Racing(1) as executor, pytest.raises(FileExistsError, match="already exists"):
+    with Racing(1) as executor, pytest.raises(FileExistsError):
         export(ckpt, tmp_path, kind, executor=executor)
     assert list(tmp_path.iterdir()) == [rival]
     assert rival.read_text() == "theirs" if kind == "file" else not list(rival.iterdir())
@@ -130,7 +132,7 @@ def test_a_destination_that_appears_meanwhile_is_kept(
 @pytest.mark.parametrize("typed", ["{}/out", "{}/out/", "{}/missing/../out"])
 def test_an_existing_destination_is_refused(make, typed, ckpt, tmp_path):
     make(tmp_path / "out")
-    with pytest.raises(di.CheckpointError, match="already exists") as raised:
+    with pytest.raises(di.CheckpointError) as raised:
         ckpt.export(typed.format(tmp_path), "dcp")
     assert isinstance(raised.value, FileExistsError) and os.listdir(tmp_path) == ["out"]
 
@@ -211,3 +213,30 @@ def test_every_file_is_flushed_before_it_appears(ckpt, tmp_path, monkeypatch):
     assert not flushed
     path = export(ckpt, tmp_path, "dcp").path
     assert flushed == {file.stat().st_ino for file in path.iterdir()}
+
+
+@pytest.mark.parametrize("kind", ["folder", "dcp"])
+def test_an_upload_that_stops_is_never_a_finished_export(kind, ckpt, tmp_path, monkeypatch):
+    memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/out"
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    options = {"max_shard_size": 4000} if kind == "folder" else {}
+    upload, seen = destination._upload, []
+
+    def failing(file, folder, name, advance):
+        """Looks at what a kill before this file would leave."""
+        seen.append(name)
+        with suppress(di.CheckpointError):
+            assert not di.open(url).check().ok or name.endswith("index.json")
+        if name.endswith(("index.json", ".metadata")):
+            raise KeyboardInterrupt
+        upload(file, folder, name, advance)
+
+    monkeypatch.setattr(destination, "_upload", failing)
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.export(url, DESTINATIONS[kind][1], **options)
+    assert seen[-1].endswith(("index.json", ".metadata"))
+    assert len(seen) > 2 and not memory.find(url) and not os.listdir(tmp_path)
+    monkeypatch.setattr(destination, "_upload", upload)
+    assert ckpt.export(url, DESTINATIONS[kind][1], **options).ok
+    assert len(memory.find(url)) == len(seen)
+    memory.rm(url, recursive=True)

@@ -1,6 +1,7 @@
 """Through s3fs, against moto's server and, where it is installed, SeaweedFS."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import uuid
 import pytest
 import s3fs
 import torch
+import torch.distributed.checkpoint as dcp
 
 import dcp_inspect as di
+from dcp_inspect.writing import folders
 from tests import corpus
 from tests.scale import servers
 from tests.scale.servers import options_for
@@ -187,3 +190,69 @@ sys.exit(main(["summary", "s3://runs/x", "--storage-options", options]))
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 2
     assert "pip install s3fs" in done.stderr
+
+
+@pytest.fixture
+def direct(bucket, server):
+    """Without the relay, which does not answer an upload's `Expect: 100-continue`."""
+    bucket.options = options_for(server[1])
+    return bucket
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_sealing_writer_saves_and_replaces(direct, monkeypatch, tmp_path):
+    monkeypatch.setattr(folders, "_LEAST_PART_BYTES", 5 * 2**20)
+    url, options = f"s3://{direct.prefix}/step [1]", direct.options
+    writer = pickle.loads(pickle.dumps(di.SealingWriter(url, storage_options=options)))
+
+    def state(step):
+        return {"w": torch.full((1_500_000,), float(step)), "last": torch.ones(1), "step": step}
+
+    class Failing(dcp.DefaultSavePlanner):
+        def resolve_data(self, write_item):
+            if write_item.index.fqn == "last":  # after a part has been uploaded
+                raise MemoryError
+            return super().resolve_data(write_item)
+
+    for step in (1, 2):
+        dcp.save(state(step), storage_writer=writer)
+    with pytest.raises(dcp.CheckpointException, match="MemoryError"):
+        dcp.save(state(3), storage_writer=writer, planner=Failing())
+    assert writer.verdict().ok
+    assert not direct.filesystem.call_s3("list_multipart_uploads", Bucket="runs").get("Uploads")
+    direct.filesystem.invalidate_cache()
+    files = direct.filesystem.ls(url)
+    assert len(files) == 3
+    for file in files:
+        (tmp_path / file.rpartition("/")[2]).write_bytes(direct.filesystem.cat_file(file))
+    assert servers.SECRET.encode() not in (tmp_path / ".metadata").read_bytes()
+    assert "every byte against the seal" in di.open(tmp_path).check(deep=True).checked
+    loaded = state(0)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    assert loaded["step"] == 2 and loaded["w"].eq(2).all()
+    direct.filesystem.rm_file(f"{url}/.metadata")
+    assert di.diff(di.recover(url, storage_options=options), tmp_path).equal
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("out", "dcp"), ("out", "safetensors"), ("out.pt", "torch")]
+)
+def test_an_export_is_uploaded(direct, tmp_path, monkeypatch, name, format):
+    # Should the source's options get lost, the client must still stay on loopback.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    source, url = direct.open(corpus.path("rank_local")), f"s3://{direct.prefix}/{name}"
+    report = source.export(url, format)  # to the source's endpoint
+    assert report.path == url
+    local = source.export(tmp_path / name, format)
+    assert report.to_dict()["files"] == local.to_dict()["files"]
+    uploaded = di.open(url, storage_options=direct.options)
+    assert uploaded.check(deep=True).ok and di.diff(uploaded, local.path).equal
+    with pytest.raises(FileExistsError):
+        di.open(local.path).export(url, format, storage_options=direct.options)
+    with pytest.raises(di.CheckpointError, match="inside the checkpoint"):
+        source.export(f"s3://{direct.prefix}/ckpt/{name}", format)
+
+
+def test_an_export_to_a_missing_bucket_is_refused(direct):
+    with pytest.raises(FileNotFoundError):
+        di.sample().export("s3://no-such-bucket/out", storage_options=direct.options)

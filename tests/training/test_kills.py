@@ -41,8 +41,7 @@ def test_a_kill_at_any_moment(scenario, kills):
             assert found["sealed"]
         assert found["files_later"] == 3  # the metadata, the seal and one data file
     assert any(found["ours"] == before and found["recovered"] == [NEW] for found in outcomes)
-    if earlier:  # a first save changes nothing after its commit
-        assert any(found["ours"] == [NEW] for found in outcomes)
+    assert any(found["ours"] == [NEW] for found in outcomes)
 
 
 @pytest.mark.parametrize("failing_call", range(3), ids=["data", "seal", "metadata"])

@@ -6,6 +6,7 @@ import os
 import shutil
 import warnings
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -165,28 +166,6 @@ def test_no_verdict_is_ok_before_the_save_has_ended(tmp_path):
     assert not writer.verdict().ok
 
 
-def later_scan_rejects_a_bad_step_without_reading_it(tmp_path, monkeypatch):
-    from dcp_inspect.storage.store import LocalStore
-
-    for step in (1, 2):
-        weight = torch.randn(300, 1000)
-        weight[0, 0] = math.nan if step == 2 else 0
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            save({"model": {"weight": weight}}, tmp_path / f"step-{step}")
-    read, read_into = [], LocalStore.read_into
-
-    def counted(store, name, start, buffer):
-        read.append((os.path.basename(store.root), len(buffer)))
-        return read_into(store, name, start, buffer)
-
-    monkeypatch.setattr(LocalStore, "read_into", counted)
-    frame = di.scan(tmp_path).steps
-    assert frame.ok.tolist() == [True, False]
-    by_step = {name: sum(n for step, n in read if step == name) for name in ("step-1", "step-2")}
-    assert by_step["step-2"] < 20_000 and by_step["step-1"] >= weight.nbytes
-
-
 def test_files_of_two_saves_do_not_mix(tmp_path):
     for step in (1, 2):
         save({"w": torch.full((9000,), float(step))}, tmp_path / str(step))
@@ -244,3 +223,13 @@ def test_seal_version_2_opens(tmp_path):
     path = testing.copy(fixture, tmp_path / "killed")
     (path / ".metadata").unlink()
     assert di.diff(di.recover(path), ckpt).equal
+
+
+def test_any_fsspec_filesystem_will_do(tmp_path):
+    url = f"memory://{tmp_path.name}/step"
+    for step in (1, 2):
+        assert save({"w": torch.full((3,), float(step))}, url).verdict().ok
+    assert di.open(url).read("w").tolist() == [2, 2, 2]
+    memory = fsspec.filesystem("memory")
+    assert len(memory.find(url)) == 3
+    memory.rm(url, recursive=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dcp_inspect.check import examine
+from dcp_inspect.check.diagnosis import Diagnosis
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.options import ExportOptions
@@ -19,7 +20,7 @@ from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import counted, quoted, some
 
 _PASSED_ON = (
-    *("overwrite-suspected", "steps-disagree", "dtype-stale", "recovered", "key-unproven"),
+    *("overwrite-suspected", "steps-disagree", "dtype-stale", "key-unproven"),
     *("seal-corrupt", "seal-too-new", "seal-stale"),
 )
 # A deep check, as for a salvage, reads all of the checkpoint, whatever is selected.
@@ -39,40 +40,61 @@ class SourceHealth(NamedTuple):
 def survey(
     reader: Reader, options: ExportOptions, keys: Sequence[str], executor: Executor | None
 ) -> SourceHealth:
-    index, listings = reader.index, (store.list() for store in reader.stores())
+    diagnosis, deep, is_bound = _checked(reader, options, keys, executor)
+    findings = diagnosis.outcome.findings
+    errors = []
+    for finding in findings:
+        # Code is no damage, and the writers look into the objects that they carry over.
+        if finding.severity == "error" and finding.code != "load-runs-code":
+            errors.append(finding)
+    _require_trusted_metadata(reader.index, errors)
+
+    unreadable = diagnosis.lost_keys(options.rank)
+    lost: dict[str, CheckpointError] = {key: unreadable[key] for key in keys if key in unreadable}
+    all_named = _all_named(options, keys)
+    blind_spots = {} if all_named else _blind_spots(reader.index, errors)
+    notes = _passed_on(findings)
+    if errors and not lost and not blind_spots:
+        notes.append(_damage_elsewhere(errors))
+
+    flat_keys = flat_parameters(key for key in keys if key in reader.index.tensors)
+    if flat_keys:
+        notes += [finding for finding in findings if finding.code == "flat-parameters"]
+    if options.output_format != "dcp" and not all_named:
+        lost = {key: _no_weight(key) for key in flat_keys} | lost
+
+    checked = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
+    if checked and is_bound and not deep:
+        checked = [Aspect("seal", "every item that was read, against the seal")]
+    not_checked = _not_checked(diagnosis.not_checked, bool(checked), deep or is_bound)
+    return SourceHealth(lost, blind_spots, notes, checked, list(not_checked))
+
+
+def _checked(
+    reader: Reader, options: ExportOptions, keys: Sequence[str], executor: Executor | None
+) -> tuple[Diagnosis, bool, bool]:
+    """With whether the check was deep, and whether a seal binds the export's own reads."""
+    listings = (store.list() for store in reader.stores())
     has_seal = any(listing and any(map(is_seal, listing.files)) for listing in listings)
-    # The export's own reads are held against the seal, unless that is newer than the handle.
-    is_bound = has_seal and reader.is_bound_by_seals()
-    may_read_all = _is_worth_reading_all(index, keys)
+    is_bound = has_seal and reader.is_bound_by_seals()  # not if the seal is newer than the handle
+    may_read_all = _is_worth_reading_all(reader.index, keys)
     deep = may_read_all and (options.salvage or (has_seal and not is_bound))
     diagnosis = examine(reader, deep, executor)
     codes = {finding.code for finding in diagnosis.outcome.findings}
     if may_read_all and not deep and "seal-mismatch" in codes:
         deep = True  # a quick check blames a whole file, of which the chosen items may be sound
         diagnosis = examine(reader, deep, executor)
-    outcome = diagnosis.outcome
-    errors = [finding for finding in outcome.findings if finding.severity == "error"]
-    # That is no damage, and the writers look into the objects that they carry over.
-    errors = [finding for finding in errors if finding.code != "load-runs-code"]
-    _require_trusted_metadata(index, errors)
-    unreadable = diagnosis.lost_keys(options.rank)
-    lost: dict[str, CheckpointError] = {key: unreadable[key] for key in keys if key in unreadable}
-    blind_spots = {} if _all_named(options, keys) else _blind_spots(index, errors)
-    notes = [finding for finding in outcome.findings if finding.code in _PASSED_ON]
-    # The cure for a recovered save is this very export.
-    notes = [replace(note, fix="") if note.code == "recovered" else note for note in notes]
-    if errors and not lost and not blind_spots:
-        notes.append(_damage_elsewhere(errors))
-    flat_keys = flat_parameters(key for key in keys if key in index.tensors)
-    if flat_keys:
-        notes += [finding for finding in outcome.findings if finding.code == "flat-parameters"]
-    if options.format != "dcp" and not _all_named(options, keys):
-        lost = {key: _no_weight(key) for key in flat_keys} | lost
-    sealed = [aspect for aspect in diagnosis.checked if aspect.id == "seal"]
-    if sealed and is_bound and not deep:
-        sealed = [Aspect("seal", "every item that was read, against the seal")]
-    bounds = list(_bounds(diagnosis.not_checked, bool(sealed), bytes_compared=deep or is_bound))
-    return SourceHealth(lost, blind_spots, notes, sealed, bounds)
+    return diagnosis, deep, is_bound
+
+
+def _passed_on(findings: Sequence[Finding]) -> list[Finding]:
+    notes = []
+    for finding in findings:
+        if finding.code == "recovered":
+            notes.append(replace(finding, fix=""))  # the cure is this very export
+        elif finding.code in _PASSED_ON:
+            notes.append(finding)
+    return notes
 
 
 def _no_weight(key: str) -> UnsupportedError:
@@ -93,9 +115,11 @@ def _is_worth_reading_all(index: Index, keys: Sequence[str]) -> bool:
 def _require_trusted_metadata(index: Index, errors: Sequence[Finding]) -> None:
     """If it describes other files, even a salvage could put sound bytes under the wrong key."""
     for finding in errors:
-        ours = finding.file in index.metadata_files and finding.file not in index.unreadable_files
+        is_used = (
+            finding.file in index.metadata_files and finding.file not in index.unreadable_files
+        )
         # A garbled one still locates every item, and the keys that it costs are among the lost.
-        if (ours and finding.code != "metadata-garbled") or finding.code == "index-stale":
+        if (is_used and finding.code != "metadata-garbled") or finding.code == "index-stale":
             raise _as_error(finding)
 
 
@@ -129,7 +153,9 @@ def _damage_elsewhere(errors: Sequence[Finding]) -> Finding:
     )
 
 
-def _bounds(not_checked: Sequence[Aspect], sealed: bool, bytes_compared: bool) -> Iterator[Aspect]:
+def _not_checked(
+    not_checked: Sequence[Aspect], sealed: bool, bytes_compared: bool
+) -> Iterator[Aspect]:
     yield from (aspect for aspect in not_checked if aspect.id == "last-shards")
     if not sealed:
         text = "whether all of the source's files are from one save (only a seal shows that)"

@@ -100,7 +100,8 @@ def _header(tensors: Sequence[ExportedTensor], crcs: Sequence[int]) -> bytes:
 
 
 def _require_storable(tensors: Sequence[ExportedTensor]) -> None:
-    if odd := [tensor for tensor in tensors if not _has_tag(tensor)]:
+    odd = [tensor for tensor in tensors if not _has_tag(tensor)]
+    if odd:
         raise UsageError(
             f"safetensors cannot hold {some([tensor.key for tensor in odd])}: it has no dtype "
             f"{', '.join(sorted({tensor.dtype for tensor in odd}))}. Leave those out with "

@@ -1,12 +1,17 @@
-"""Make a stored object's pickle a part of a larger one. Its instructions are copied, never run."""
+"""Make a stored object's pickle a part of a larger one, for an export in the torch format.
+
+Its instructions are copied, never run. Only the names of its storages and its memo slots change.
+"""
 
 from __future__ import annotations
 
 import pickle
 import pickletools
 import struct
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from dcp_inspect.errors import UnsupportedError
@@ -46,7 +51,7 @@ class Spliced:
 class _CopiedOp(NamedTuple):
     name: str
     data: bytes
-    text: str | None = None
+    text: str | None = None  # if it pushes short text
 
 
 def splice(source: ItemBytes, first_storage: int) -> Spliced | None:
@@ -84,17 +89,21 @@ def _rewritten(data: bytes, first_storage: int) -> tuple[list[bytes], set[str], 
     """The instructions, their kinds, and the new name of each storage."""
     parts: list[bytes] = []
     kinds: set[str] = set()
-    recent: list[tuple[int, _CopiedOp]] = []
     renamed: dict[str, str] = {}
+    # The last four that put something on the stack: their positions in `parts`, and their text.
+    recent: deque[tuple[int, str | None]] = deque(maxlen=4)
     for instruction in _instructions(data):
         if instruction.name == "BINPERSID":
-            # The id ends with the storage's name, its device, its size and TUPLE.
-            if len(recent) < 4 or recent[0][1].text is None or recent[1][1].text is None:
+            # A storage's id ends with its name, its device, its size and TUPLE.
+            if len(recent) < 4:
                 raise ValueError("a storage is named in an unusual way")
-            name = renamed.setdefault(recent[0][1].text, str(first_storage + len(renamed)))
-            parts[recent[0][0]], parts[recent[1][0]] = dump(name), dump("cpu")
+            (name_at, name), (device_at, device), *_ = recent
+            if name is None or device is None:
+                raise ValueError("a storage is named in an unusual way")
+            renamed.setdefault(name, str(first_storage + len(renamed)))
+            parts[name_at], parts[device_at] = dump(renamed[name]), dump("cpu")
         if instruction.name != "LONG_BINPUT":
-            recent = [*recent[-3:], (len(parts), instruction)]
+            recent.append((len(parts), instruction.text))
         parts.append(instruction.data)
         kinds.add(instruction.name)
     return parts, kinds, renamed
@@ -105,25 +114,24 @@ def _instructions(data: bytes) -> Iterator[_CopiedOp]:
 
     Short text is spelled out at each use, since a storage's name may share its slot with a value.
     """
-    short: dict[int, str] = {}
+    short_texts: dict[int, str] = {}  # by slot
     slots: set[int] = set()
-    text: str | None = None
-    operations = pickletools.genops(data)
-    opcode, argument, start = next(operations)
-    for following in operations:
-        name, raw = opcode.name, data[start : following[2]]
+    last_text: str | None = None  # if short text is on top of the stack
+    # Each instruction ends where the next begins. The last is STOP, which is left out.
+    for (opcode, argument, start), (_, _, end) in pairwise(pickletools.genops(data)):
+        name = opcode.name
         if name in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
             slot = len(slots) if argument is None else int(argument)
             slots.add(slot)
-            short.pop(slot, None)
-            if text is not None and len(text) <= _SHORT_TEXT:
-                short[slot] = text
+            if last_text is not None:
+                short_texts[slot] = last_text
             else:
+                short_texts.pop(slot, None)
                 yield _CopiedOp("LONG_BINPUT", pickle.LONG_BINPUT + struct.pack("<I", slot))
-        elif "BINUNICODE" in name or ("BINGET" in name and argument in short):
-            text = str(argument) if "BINUNICODE" in name else short[int(argument or 0)]
-            yield _CopiedOp("BINUNICODE", dump(text), text if len(text) <= _SHORT_TEXT else None)
+        elif "BINUNICODE" in name or ("BINGET" in name and argument in short_texts):
+            text = str(argument) if "BINUNICODE" in name else short_texts[int(argument or 0)]
+            last_text = text if len(text) <= _SHORT_TEXT else None
+            yield _CopiedOp("BINUNICODE", dump(text), last_text)
         elif name not in ("PROTO", "FRAME"):
-            text = None
-            yield _CopiedOp(name, raw)
-        opcode, argument, start = following
+            last_text = None
+            yield _CopiedOp(name, data[start:end])

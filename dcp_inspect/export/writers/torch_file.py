@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
 from dcp_inspect.errors import UNREADABLE, UnsupportedError, UsageError
 from dcp_inspect.export.codes import CODES
+from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.imports import hazard_findings
 from dcp_inspect.export.lightning import META_FILE
 from dcp_inspect.export.options import VERSION, VERSION_NAME, ExportOptions
@@ -28,45 +30,60 @@ _FILE = "state.pt"
 _LARGEST_BYTES = 2**31 - 1
 
 
+class _Storages:
+    """The records that hold values. They are numbered in the order of the file."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.layout = ZipLayout(archives.TORCH_RECORDS)
+        self.crcs: dict[str, int] = {}  # by record, of those that are written
+
+    def copy_from(self, stored: ItemBytes, spliced: Spliced) -> None:
+        """Those of the tensors inside an object."""
+        for name, (start, length) in spliced.storages.items():
+            at = self.layout.add(f"data/{name}", length)
+            self.crcs[f"data/{name}"] = self._output.copy_bytes(stored, start, length, _FILE, at)
+
+    def copy_tensors(self, tensors: Sequence[ExportedTensor]) -> dict[str, Pickled]:
+        """Returns what stands for each in the pickle, by its name."""
+        pickled, records, targets = {}, {}, {}
+        for number, tensor in enumerate(tensors, len(self.crcs)):
+            pickled[tensor.name] = pickling.pickled_tensor(tensor.dtype, tensor.shape, str(number))
+            records[tensor.name] = f"data/{number}"
+            start = self.layout.add(records[tensor.name], tensor.nbytes)
+            targets[tensor.name] = Targets.whole(tensor.shape, _FILE, start)
+        self._output.allocate(_FILE, self.layout.length)
+        for name, (crc,) in self._output.copy_tensors(targets).items():
+            self.crcs[records[name]] = crc
+        return pickled
+
+
 def write(contents: ExportContents, output: Output) -> Path:
     output.create(_FILE)
-    layout = ZipLayout(archives.TORCH_RECORDS)
-    values: dict[str, Pickled] = {}  # by new name
-    crcs: dict[str, int] = {}  # by record
-
-    def copy_storages(stored: ItemBytes, spliced: Spliced) -> None:
-        for name, (start, length) in spliced.storages.items():
-            at = layout.add(f"data/{name}", length)
-            crcs[f"data/{name}"] = output.copy_bytes(stored, start, length, _FILE, at)
-
+    storages = _Storages(output)
     top_level = Pickled(pickle.EMPTY_DICT)
     if contents.lightning:
         meta = _lightning_meta(contents.lightning.meta, contents.options, output)
-        copy_storages(contents.lightning.meta, meta)
+        storages.copy_from(contents.lightning.meta, meta)
         top_level = meta.pickled
+
+    values: dict[str, Pickled] = {}  # by new name
     for key, stored in output.sound_objects():
         try:
-            spliced = _carried(key, stored, len(crcs), contents.options, output)
-            copy_storages(stored, spliced)
+            spliced = _carried(key, stored, len(storages.crcs), contents.options, output)
+            storages.copy_from(stored, spliced)
             values[contents.names[key]] = spliced.pickled
         except UNREADABLE as error:
             contents.lose(key, error)
-
-    records, targets = {}, {}
-    for number, tensor in enumerate(contents.tensors(), len(crcs)):
-        values[tensor.name] = pickling.pickled_tensor(tensor.dtype, tensor.shape, str(number))
-        records[tensor.name] = f"data/{number}"
-        start = layout.add(records[tensor.name], tensor.nbytes)
-        targets[tensor.name] = Targets.whole(tensor.shape, _FILE, start)
-    output.allocate(_FILE, layout.length)
-    crcs |= {records[name]: crc for name, (crc,) in output.copy_tensors(targets).items()}
+    values |= storages.copy_tensors(contents.tensors())
 
     state = nest({name: values[name] for name in contents.paths if name in values}, contents.paths)
     if contents.lightning:
         contents.lightning.restore_empty_state(state)
+    layout = storages.layout
     layout.add("data.pkl", pickling.whole_pickle(_updated(top_level, state)))
     layout.add(f".data/{VERSION_NAME}", str(VERSION).encode())
-    for start, data in layout.frame(crcs):
+    for start, data in layout.frame(storages.crcs):
         output.write(_FILE, start, data)
     return output.folder / _FILE
 
