@@ -53,11 +53,11 @@ def optimizer_label(prefix: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """A target against an index. `source` maps the names that the planner sees to saved keys."""
+    """A target against an index. Its methods take keys as the planner sees them, after a rename."""
 
     reader: Reader
     target: Target
-    source: Mapping[str, str]
+    source: Mapping[str, str]  # for each key that the planner sees, the key that it was saved under
     everything: Index  # unlike `index`, with the keys of all ranks of a rank-local save
     translates: bool = False  # RenamingPlanner also changes the names inside param_groups
     own_reader: VerifyingReader | None = None  # if the load goes through this package's
@@ -116,7 +116,7 @@ class Load:
         return max(0, self.index.file_length.item(self.index.objects[self.source[key]][0]))
 
     def after(self, rename: Mapping[str, str]) -> Load:
-        """The same load, with one more rename."""
+        """The same load with one more rename, by which a repair is tried before it is advised."""
         if not rename:
             return self
         source = {rename.get(key, key): saved for key, saved in self.source.items()}
