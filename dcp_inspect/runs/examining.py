@@ -27,7 +27,7 @@ from dcp_inspect.runs.followed import Followed
 from dcp_inspect.runs.judging import Judge, status_of
 from dcp_inspect.runs.opening import FAULTS
 from dcp_inspect.runs.places import Place, files_in
-from dcp_inspect.runs.steps import Part, Run, Step
+from dcp_inspect.runs.steps import HARMLESS_IN_SIDE_FILES, Part, Run, Step
 from dcp_inspect.soundness.judge import judge_step
 from dcp_inspect.soundness.kinds import classify
 from dcp_inspect.soundness.measures import StepMeasures
@@ -36,7 +36,6 @@ from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.wording import counted, quoted, some
 
 Examined = Literal["listing", "checksums", "recorded", "values", "full"]
-_PARTLY_READ = ("unsupported", "chunk-gap")  # a side file may be one rank's part
 
 
 @dataclass
@@ -144,7 +143,7 @@ class Examiner:
             if side.owner is not part or reported & {file, f"../{file}"}:
                 continue
             for finding in (*side.errors, *judged.get(side.name, ())):
-                if finding.code in _PARTLY_READ:
+                if finding.code in HARMLESS_IN_SIDE_FILES:
                     row.not_checked += (Aspect("side-values", f"all of {quoted(file)}"),)
                 else:
                     message = f"In {quoted(file)}: {finding.message}"

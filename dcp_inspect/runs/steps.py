@@ -29,6 +29,9 @@ from dcp_inspect.storage.store import Store
 from dcp_inspect.values.cached import cached_property
 from dcp_inspect.values.reader import Reader
 
+HARMLESS_IN_SIDE_FILES = ("unsupported", "chunk-gap")
+"""The codes of a side file that is one rank's part of a tensor, or no checkpoint at all."""
+
 _FIRST_BATCH = 1 + STEPS_FOR_CONTENTS  # what the verdict on the newest step opens anyway
 _METADATA_BYTES_AT_ONCE = 32 * 2**20
 

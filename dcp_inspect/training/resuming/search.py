@@ -20,7 +20,7 @@ from dcp_inspect.runs.examining import set_aside_row
 from dcp_inspect.runs.judging import Judge, status_of
 from dcp_inspect.runs.newest import is_newer
 from dcp_inspect.runs.places import Folders, Place
-from dcp_inspect.runs.steps import Part, Step
+from dcp_inspect.runs.steps import HARMLESS_IN_SIDE_FILES, Part, Step
 from dcp_inspect.soundness.judge import STEPS_FOR_CONTENTS
 from dcp_inspect.storage.store import Store
 from dcp_inspect.training.resuming import first_launch
@@ -31,8 +31,6 @@ from dcp_inspect.wording import counted, quoted
 Faults = Mapping[str, Sequence[Finding]]
 """By the names of a step's parts."""
 
-# A side file may be one rank's part of a tensor, or no checkpoint at all.
-_HARMLESS_IN_SIDE_FILES = ("unsupported", "chunk-gap")
 _REASONS_SHOWN = 8
 
 
@@ -203,7 +201,7 @@ def _known_faults(step: Step) -> Faults:
     faults = {part.name: part.errors for part in step.parts}
     for side in step.side_parts:
         side.check(False, None)
-        faults[side.name] = [one for one in side.errors if one.code not in _HARMLESS_IN_SIDE_FILES]
+        faults[side.name] = [one for one in side.errors if one.code not in HARMLESS_IN_SIDE_FILES]
     return faults
 
 
