@@ -1,1 +1,4 @@
-"""What runs inside a user's training job."""
+"""What runs inside a user's training job.
+
+`writer.py` has `SealingWriter`, `recording.py` `RecordingPlanner`, and `resuming/` `resume`.
+"""
