@@ -606,10 +606,10 @@ def recover(
 
     Args:
         path: The save's folder or URL. One that has its metadata is simply opened, unless
-                `SealingWriter` was killed while it saved over that.
+            `SealingWriter` was killed while it saved over that.
         like: Another save of the same job, which says in what order the items lie. The default is
             the nearest sound step beside `path`. A complete `.metadata.tmp` needs none, and nor
-                does a save by `SealingWriter`.
+            does a save by `SealingWriter`.
         keep_unproven: Also read the keys that nothing proves to be in their old places. That is
             safe if the code did not change between the two saves. By default they are withheld.
         executor: Runs the reading.

@@ -74,7 +74,8 @@ def metadata_pickle(
         yield _memoize(dump(key), _KEY_SLOT)
         yield from _storage_entries(written.items)
 
-    storage_meta = {"checkpoint_id": None, "save_id": None, "load_id": None, "modules": []}
+    storage_meta: dict[str, object] = dict.fromkeys(("checkpoint_id", "save_id", "load_id"))
+    storage_meta["modules"] = []
     fields = {
         "planner_data": {key: written.path for key, written in keys.items()},
         "storage_meta": instance(named(f"{_MODULE}.StorageMeta"), storage_meta),
