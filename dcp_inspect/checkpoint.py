@@ -522,8 +522,10 @@ class Checkpoint:
             rank: Whose copy to take where a rank-local save's copies differ.
             max_shard_size: Of each file in a safetensors folder: bytes, or text such as "2GB". The
                 default is 5 GB.
-            mesh: Cut a "dcp" export as a job on this mesh would save it.
-            placements: For `mesh`, as `plan_load` takes them. Patterns match the new keys.
+            mesh: Cut a "dcp" export as a job on this mesh would save it. A job from `simulate`
+                needs no placements.
+            placements: For `mesh`, as `plan_load` takes them. Patterns match the new keys. A
+                tensor that none matches is stored whole.
             weights_only: Keep a "torch" export to what `torch.load` opens by default. Other
                 objects are then carried as bytes.
             allow_code: Export objects that run commands or touch files when torch loads them. By

@@ -21,6 +21,7 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.geometry.mesh import MeshSpec
 from dcp_inspect.geometry.placements import PlacementsSpec
 from dcp_inspect.hints import TorchDtype, deferred
+from dcp_inspect.holdings.job import SimulatedRanks
 from dcp_inspect.keys.selecting import Keys, Rename
 from dcp_inspect.storage.paths import PathLike
 from dcp_inspect.wording import quoted, some
@@ -71,7 +72,7 @@ class ExportOptions:
     salvage: bool = False
     rank: int | None = None
     max_shard_size: int | str | None = None
-    mesh: MeshSpec | None = None
+    mesh: MeshSpec | SimulatedRanks | None = None
     placements: PlacementsSpec | None = None
     weights_only: bool = True
     allow_code: bool = False
@@ -98,7 +99,10 @@ class ExportOptions:
                     f"{mention.given(name)} is for {mention.option('format', needed)}, and this "
                     f'export would be "{self.output_format}".'
                 )
-        if (self.mesh is None) != (self.placements is None):
+        is_job = isinstance(self.mesh, SimulatedRanks)
+        if is_job and self.placements is not None:
+            raise UsageError("A simulated job has its own placements. Leave `placements` out.")
+        if not is_job and (self.mesh is None) != (self.placements is None):
             mesh = mention.option("mesh", "dp=8")
             placements = mention.option("placements", "Shard(0)")
             raise UsageError(f"Pre-sharding needs a mesh and placements: {mesh} and {placements}.")

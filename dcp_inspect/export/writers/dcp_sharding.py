@@ -14,7 +14,7 @@ from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.selection.contents import ExportContents
 from dcp_inspect.formats import names, recorded
 from dcp_inspect.formats.dtypes import item_size
-from dcp_inspect.geometry.boxes import Box, Boxes, Ints
+from dcp_inspect.geometry.boxes import Box, Boxes, Ints, coverage
 from dcp_inspect.geometry.mesh import Mesh
 from dcp_inspect.geometry.placements import (
     PlacementsSpec,
@@ -23,7 +23,8 @@ from dcp_inspect.geometry.placements import (
     resolve_placements,
     shard_boxes,
 )
-from dcp_inspect.wording import quoted
+from dcp_inspect.holdings.job import JobHoldings, SimulatedRanks
+from dcp_inspect.wording import quoted, shape_text
 
 
 class Sharding(NamedTuple):
@@ -55,6 +56,8 @@ class Sharding(NamedTuple):
 
 def sharding_of(contents: ExportContents) -> Sharding:
     mesh, placements = contents.options.mesh, contents.options.placements
+    if isinstance(mesh, SimulatedRanks):
+        return _for_job(contents.planned, mesh._holdings)
     if mesh is None or placements is None:
         return _as_stored(contents)
     return _for_mesh(contents.planned, Mesh.parse(mesh), placements)
@@ -100,3 +103,27 @@ def _for_mesh(tensors: Sequence[ExportedTensor], mesh: Mesh, given: PlacementsSp
         spelled = format_placements(chosen)
         layouts[tensor.key] = [recorded.RecordedLayout(mesh.ranks, mesh.names, spelled)]
     return Sharding(holders, layouts, sorted(mesh.ranks.ravel().tolist()))
+
+
+def _for_job(tensors: Sequence[ExportedTensor], job: JobHoldings) -> Sharding:
+    """As the job's ranks hold each tensor. One that the job does not have is stored whole."""
+    holders, layouts = {}, {}
+    for tensor in tensors:
+        spread = job.keys.get(tensor.name)
+        if spread is None:
+            holders[tensor.key] = Boxes.whole(tensor.shape), np.zeros(1, np.int64)
+            continue
+        if any(variant.example.shape != tensor.shape for variant in spread.variants):
+            raise UsageError(
+                f"{quoted(tensor.name)} is {shape_text(tensor.shape)}, which is not its shape on "
+                "every rank of the simulated job. preflight(job) says what to do."
+            )
+        ranks, boxes = spread.held
+        gaps, overlaps = coverage(boxes[boxes.distinct()], (0,) * len(tensor.shape), tensor.shape)
+        if len(gaps) or len(overlaps) or len(spread.misplaced_ranks):
+            raise UsageError(
+                f"The simulated job's shards of {quoted(tensor.name)} do not make up the tensor, "
+                "so it cannot be cut as they are. The job's findings say why."
+            )
+        holders[tensor.key], layouts[tensor.key] = (boxes, ranks), spread.layouts
+    return Sharding(holders, layouts, range(job.world_size))
