@@ -39,38 +39,42 @@ _SETTINGS = re.compile(r"(^|[./])(args|cfg|configs?|hparams|hyper_parameters|par
 
 def suspect_killed_overwrite(exam: Examination) -> None:
     listing = exam.listing
-    if exam.index.metadata_files != (names.METADATA,):
+    dialect = exam.index.dialect
+    last_written = dialect.last_written(exam.index)
+    if last_written is None:
         # Where each rank writes for itself, no file marks the end of a save.
         files = (*exam.file_rows, *exam.index.metadata_files)
         of_ranks = [name for name in files if names.writing_rank(name) is not None]
-        _suspect_two_bursts(exam, _dated(exam, of_ranks))
+        _suspect_two_bursts(exam, _dated(exam, of_ranks), None)
         return
-    if names.METADATA not in listing:
+    if last_written not in listing:
         return
-    unfinished = f"{names.METADATA}.tmp"
-    if unfinished in listing:
+    unfinished = dialect.unfinished_save(exam.index, listing)
+    if unfinished:
         what = (
-            f"{quoted(unfinished)} lies beside `.metadata`: a later save into this folder was "
+            f"{quoted(unfinished)} lies beside `{last_written}`: a later save into this folder was "
             "killed in its last step, or is still running. The data files may be that save's."
         )
         exam.add(Fault("overwrite-suspected", what, _MIXED_FIX, file=unfinished))
-    dated = _dated(exam, (*exam.file_rows, names.METADATA))
-    if names.METADATA in dated:
-        _suspect_two_bursts(exam, dated)
+    dated = _dated(exam, (*exam.file_rows, last_written))
+    if last_written in dated:
+        _suspect_two_bursts(exam, dated, last_written)
 
 
-def _suspect_two_bursts(exam: Examination, dated: Mapping[str, tuple[float, int]]) -> None:
-    found = written_after_a_pause(dated)
+def _suspect_two_bursts(
+    exam: Examination, dated: Mapping[str, tuple[float, int]], last_written: str | None
+) -> None:
+    found = written_after_a_pause(dated, last_written)
     if not found:
         return
     newer, pause = found
     noun, unless = "file", "copied them here later"
     older = f"the other {len(dated) - len(newer):,}"
-    if names.METADATA in dated:
+    if last_written:
         noun, unless = "data file", "restored them from a copy"
         older = (
-            f"`.metadata` and the other {len(dated) - 1 - len(newer):,}, though a save writes "
-            "`.metadata` last"
+            f"`{last_written}` and the other {len(dated) - 1 - len(newer):,}, though a save writes "
+            f"`{last_written}` last"
         )
     what = (
         f"{counted(len(newer), noun)} ({some(newer, 3)}{_of_ranks(newer)}) changed "
@@ -91,12 +95,15 @@ def _dated(exam: Examination, files: Iterable[str]) -> dict[str, tuple[float, in
     return dated
 
 
-def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[str], float] | None:
-    """From times and sizes: the data files that follow `.metadata` after a pause, and its length.
+def written_after_a_pause(
+    files: Mapping[str, tuple[float, int]], last_written: str | None
+) -> tuple[list[str], float] | None:
+    """From times and sizes: the data files that follow the metadata after a pause, and its length.
 
-    A copy also leaves files newer than `.metadata`, but it works without pause: each file follows
-    the last by about the time that it takes to copy. A killed overwrite leaves two bursts, with
-    `.metadata` at the end of the first and hours of training in between.
+    `last_written` is the metadata file that ends a save, if there is one. A copy also leaves files
+    newer than that, but it works without pause: each file follows the last by about the time that
+    it takes to copy. A killed overwrite leaves two bursts, with the metadata at the end of the
+    first and hours of training in between.
     """
     order = sorted(files, key=lambda name: files[name][0])
     if len(order) < 3:
@@ -105,9 +112,9 @@ def written_after_a_pause(files: Mapping[str, tuple[float, int]]) -> tuple[list[
     waits = np.diff(times)
     longest = int(waits.argmax())
     pause = float(waits[longest])
-    metadata = order.index(names.METADATA) if names.METADATA in files else longest
-    # `.metadata` was written after the pause, or is all that was written before it.
-    if metadata > longest or order[longest] == order[0] == names.METADATA:
+    metadata = order.index(last_written) if last_written else longest
+    # The metadata was written after the pause, or is all that was written before it.
+    if metadata > longest or order[longest] == order[0] == last_written:
         return None
     seconds_per_byte = np.median(np.delete(waits / np.maximum(sizes[1:], 1), longest))
     size = sizes[longest + 1]  # of the first file after the pause

@@ -113,6 +113,14 @@ class Dialect:
         """Whether the program that wrote the metadata would take it, as it was taken here."""
         return Review()
 
+    def last_written(self, index: Index) -> str | None:
+        """The file that a save writes last, and that so marks its end. None if there is none."""
+        return None
+
+    def unfinished_save(self, index: Index, listing: Mapping[str, FileInfo]) -> str | None:
+        """A file in this listing that a later save leaves if it is killed in its last step."""
+        return None
+
     def trailing_bytes(self, name: str, what: str) -> Flaw:
         """What follows from bytes after the last item of a file, which `what` reports."""
         fix = (
@@ -126,6 +134,16 @@ class Dialect:
         used = set(index.file_names)
         filled = (name for name, info in index.listing.items() if info.size)
         return [name for name in filled if names.is_data(name) and name not in used]
+
+    # Preflight and recovery call these.
+
+    def shadowed_metadata(self, index: Index) -> tuple[str, list[str]] | None:
+        """If two saves left metadata here: the file that torch reads, and those that it ignores."""
+        return None
+
+    def can_guide_recovery(self, index: Index) -> bool:
+        """Whether this index can name the items of a later save that has lost its metadata."""
+        return False
 
     # Reads and exports call these when files are lost.
 

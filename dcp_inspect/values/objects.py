@@ -152,7 +152,7 @@ def decode(source: ItemBytes, with_torch: bool = True) -> Any:
     length = archive.record(b"data.pkl").length if archive else source.length
     try:
         pickled = archive.read(b"data.pkl") if archive else bytes(source.read(0, length))
-        value = unpickled(source, pickled)
+        value = unpickled(source, pickled)[0]
         del pickled  # it is as large as the value
         make_tensor = _TensorMaker(archive) if archive else None
         return Reviver(make_tensor, length, with_torch).revive(value)
@@ -172,7 +172,8 @@ def _require_within_limit(source: ItemBytes) -> None:
         raise source.unsupported(f"it is past the limit of {byte_size(limits.OBJECT_BYTES)}")
 
 
-def unpickled(source: ItemBytes, pickled: bytes) -> Any:
+def unpickled(source: ItemBytes, pickled: bytes) -> tuple[Any, Machine]:
+    """The value, and the machine, which has the classes and storages that the pickle names."""
     try:
         machine = Machine(pickled)
         value = machine.run()
@@ -180,7 +181,7 @@ def unpickled(source: ItemBytes, pickled: bytes) -> Any:
             raise BadPickle("other bytes follow its end")
     except BadPickle as error:
         raise source.damage(f"its pickle is corrupt: {error}") from None
-    return value
+    return value, machine
 
 
 class _TensorMaker:

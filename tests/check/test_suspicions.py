@@ -36,7 +36,7 @@ def test_a_finished_overwrite_is_clean_but_a_leftover_tmp_is_a_clue(step10, step
 
 def newer(metadata, data, sizes):
     files = {f"f{n}": pair for n, pair in enumerate(zip(data, sizes, strict=True))}
-    found = written_after_a_pause({".metadata": (metadata, 10_000), **files})
+    found = written_after_a_pause({".metadata": (metadata, 10_000), **files}, ".metadata")
     return found and found[0]
 
 

@@ -94,14 +94,14 @@ def _summary(before: Examination, found: Mask, evidence: Evidence) -> str:
 def _walked(store: Store, files: Files, before: Examination) -> tuple[Index, Mask]:
     """The older index with this save's byte ranges, and the rows whose items were found."""
     old = before.index
-    if not any(map(dcp_metadata.owns, old.metadata_files)):
+    if not old.dialect.can_guide_recovery(old):
         raise UsageError(
             f"{mention.parameter('like')} takes a DCP save of the job, and "
             f"{before.store.quoted()} is none."
         )
     files = with_subfolders(store, files, old.file_names)
     data = [name for name, info in files.items() if names.is_data(name) and info.size]
-    unknown = [name for name in data if dcp_metadata.owns(name) and name not in old.listing]
+    unknown = [name for name in data if names.is_dcp_data(name) and name not in old.listing]
     if unknown:
         raise mismatch(store, before.store, f"only it has {some(unknown, 3)}")
     offset, length = old.file_offset.astype(np.int64), old.file_length.astype(np.int64)

@@ -85,6 +85,22 @@ class Dcp(Dialect):
     def review_metadata(self, store: Store, index: Index, deep: bool) -> Review:
         return audit(store, index, deep)
 
+    def last_written(self, index: Index) -> str | None:
+        return METADATA if index.metadata_files == (METADATA,) else None
+
+    def unfinished_save(self, index: Index, listing: Mapping[str, FileInfo]) -> str | None:
+        unfinished = f"{METADATA}.tmp"
+        return unfinished if unfinished in listing else None
+
+    def shadowed_metadata(self, index: Index) -> tuple[str, list[str]] | None:
+        rank_files = _rank_files(index.listing)
+        if rank_files and METADATA in index.listing:
+            return METADATA, rank_files
+        return None
+
+    def can_guide_recovery(self, index: Index) -> bool:
+        return any(map(names.is_dcp_metadata, index.metadata_files))
+
 
 @dataclass(frozen=True)
 class RankLocalDcp(Dcp):

@@ -14,8 +14,7 @@ import torch
 from dcp_inspect.errors import DamageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.item_bytes import is_encoded
-from dcp_inspect.formats.pickle.placeholder import Placeholder
-from dcp_inspect.formats.pickle.unpickle import STORAGE
+from dcp_inspect.formats.pickle.unpickle import Machine
 from dcp_inspect.formats.torchzip.archive import Archive
 from dcp_inspect.keys.optimizer_keys import BASE_RATES, PARAMETER_LISTS
 from dcp_inspect.preflight.codes import CODES
@@ -88,7 +87,8 @@ class _Looker:
             return None
         pickled = archive.read(b"data.pkl")
         if pickled not in self._contents:
-            self._contents[pickled] = _contents(unpickled(stored, pickled))
+            _, machine = unpickled(stored, pickled)
+            self._contents[pickled] = _contents(machine)
         contents = self._contents[pickled]
         if key not in self._judged or stored.length > _LIST_BYTES:
             return _Look(contents)
@@ -99,25 +99,14 @@ class _Looker:
         return _Look(contents, True, self._values[pickled])
 
 
-def _contents(value: Any) -> Contents:
-    classes, devices, seen, pending = set(), set[str](), set(), [value]
-    while pending:
-        part = pending.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        if isinstance(part, Placeholder) and part.class_name == STORAGE:
-            identity = (part.call_args or (None,))[0]
-            if type(identity) is tuple and len(identity) > 3:
-                devices.add(str(identity[3]))  # ("storage", dtype, name, device, length)
-        elif isinstance(part, Placeholder):
-            classes.add(part.class_name)
-            pending += [part.call_args, part.saved_state, part.contents]
-        elif isinstance(part, dict):
-            pending += [*part, *part.values()]
-        elif isinstance(part, list | tuple | set | frozenset):
-            pending += part
-    return Contents(unimportable(classes), sorted(devices))
+def _contents(machine: Machine) -> Contents:
+    """From what the interpreter noted while it read the pickle."""
+    devices = set()
+    for persistent_id in machine.persistent_ids:
+        identity = (persistent_id.call_args or (None,))[0]
+        if type(identity) is tuple and len(identity) > 3:
+            devices.add(str(identity[3]))  # ("storage", dtype, name, device, length)
+    return Contents(unimportable(machine.names), sorted(devices))
 
 
 def review_objects(load: Load, keys: Iterable[str]) -> Iterator[Finding]:

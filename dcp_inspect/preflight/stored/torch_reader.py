@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 
 from dcp_inspect.findings import Finding
-from dcp_inspect.formats import names
 from dcp_inspect.formats.index import Index
 from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.load import EXPORT, Load
@@ -54,18 +53,19 @@ def _review_reader(load: Load) -> Iterator[Finding]:
 
 
 def _review_stale_metadata(index: Index) -> Iterator[Finding]:
-    others = sorted(filter(names.is_rank_metadata, index.listing))
-    if others:
-        written = index.listing[names.METADATA].modified or 0
-        is_older = written < (index.listing[others[0]].modified or 0)
-        yield CODES.finding(
-            "metadata-stale",
-            f"torch will read `.metadata` and ignore {some(others, 2)}, which a rank-local save "
-            "wrote to the same folder. Only the later save's metadata describes the data files.",
-            "Move the earlier save's metadata out of the folder.",
-            file=names.METADATA,
-            severity="error" if is_older else "warning",
-        )
+    shadowed = index.dialect.shadowed_metadata(index)
+    if shadowed is None:
+        return
+    read, ignored = shadowed
+    is_older = (index.listing[read].modified or 0) < (index.listing[ignored[0]].modified or 0)
+    yield CODES.finding(
+        "metadata-stale",
+        f"torch will read `{read}` and ignore {some(ignored, 2)}, which a rank-local save "
+        "wrote to the same folder. Only the later save's metadata describes the data files.",
+        "Move the earlier save's metadata out of the folder.",
+        file=read,
+        severity="error" if is_older else "warning",
+    )
 
 
 def _review_metadata(load: Load) -> Iterator[Finding]:
