@@ -1,4 +1,6 @@
-"""The reports of `check` and `seal`."""
+"""`check` and `seal`, and the report that they return. `Checkpoint` and the command line call
+these.
+"""
 
 from __future__ import annotations
 
@@ -89,10 +91,10 @@ class CheckReport(Report):
 def casualty_table(
     casualties: Iterable[Casualty], count: int, most: int, folded: bool = False
 ) -> Table:
-    rows = [
-        (key, region(offsets, sizes) if offsets and sizes else "all", file)
-        for key, offsets, sizes, _, file, _ in islice(casualties, most)
-    ]
+    rows = []
+    for key, offsets, sizes, _, file, _ in islice(casualties, most):
+        lost = region(offsets, sizes) if offsets and sizes else "all"
+        rows.append((key, lost, file))
     rest = "" if count <= most else f", all in {mention.attribute('casualties')}"
     title = f"Casualties ({count:,}{rest})"
     return Table(title, ("key", "region", "file"), rows, count - len(rows), folded)
@@ -113,7 +115,7 @@ def unopened(error: DamageError, label: str) -> CheckReport:
 
 
 def seal(reader: Reader, overwrite: bool, executor: Executor | None) -> CheckReport:
-    """Raises for a damaged checkpoint, since a job that seals seldom looks at the result."""
+    """As `seal_if_sound`, but raises for damage: a job that seals seldom looks at the result."""
     report = seal_if_sound(reader, overwrite, executor)
     if not report.ok:
         first = report._outcome.worst_first()[0]
@@ -126,10 +128,12 @@ def seal(reader: Reader, overwrite: bool, executor: Executor | None) -> CheckRep
 
 
 def seal_if_sound(reader: Reader, overwrite: bool, executor: Executor | None) -> CheckReport:
-    require_writable(store := reader.store)
-    diagnosis, taken = examine_to_seal(reader, overwrite, executor)
+    """Check deeply, and write the seal unless that finds an error."""
+    store = reader.store
+    require_writable(store)
+    diagnosis, new_seal = examine_to_seal(reader, overwrite, executor)
     outcome = diagnosis.outcome
-    if taken is None:
+    if new_seal is None:
         return CheckReport(replace(outcome, title=f"did not seal {store.label}"), diagnosis)
     for finding in outcome.findings:
         if finding.code in ("seal-mismatch", "seal-corrupt", "seal-too-new"):
@@ -137,11 +141,11 @@ def seal_if_sound(reader: Reader, overwrite: bool, executor: Executor | None) ->
                 f"{store.quoted()} has a seal, which was kept. {finding.message} To replace it, "
                 f"pass {mention.option('overwrite', True)}."
             )
-    write_seal(store, taken)
+    write_seal(store, new_seal)
     sealed = replace(
         outcome,
         title=f"sealed {store.label}",
         findings=tuple(finding for finding in outcome.findings if finding.code != "seal-stale"),
-        facts=(*outcome.facts, ("Seal", f"{NAME}, of {counted(len(taken.files), 'file')}")),
+        facts=(*outcome.facts, ("Seal", f"{NAME}, of {counted(len(new_seal.files), 'file')}")),
     )
     return CheckReport(sealed, diagnosis)

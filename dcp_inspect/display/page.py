@@ -1,6 +1,6 @@
-"""A result is described once, as a `Page`, and drawn as text or as HTML.
+"""Describes a result once, as a `Page`, and draws that as text or as HTML.
 
-Every string on a page is treated as untrusted text.
+Every result class gets its reprs from `Paged`. Each string on a page is treated as untrusted text.
 """
 
 from __future__ import annotations
@@ -73,13 +73,17 @@ class Page:
         return "\n\n".join(blocks)
 
     def html(self) -> str:
-        facts = "".join(f"<dt>{_html(k)}</dt><dd>{_html(v)}</dd>" for k, v in self.facts)
-        parts = (_html_table(p) if isinstance(p, Table) else _html_note(p) for p in self.parts)
+        facts = []
+        for name, value in self.facts:
+            facts.append(f"<dt>{_html(name)}</dt><dd>{_html(value)}</dd>")
+        parts = []
+        for part in self.parts:
+            parts.append(_html_table(part) if isinstance(part, Table) else _html_note(part))
         # The two `ignore` classes stop MathJax from typesetting a `$` in a key.
         return (
             f'<div class="dcpi tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
             f'<div class="dcpi-headline dcpi-{self.tone}">{_html(self.headline)}</div>'
-            f"<dl>{facts}</dl>{''.join(parts)}</div>"
+            f"<dl>{''.join(facts)}</dl>{''.join(parts)}</div>"
         )
 
 
@@ -113,14 +117,23 @@ def _cell(value: object) -> str:
 
 
 def _shortened(rows: Sequence[Sequence[str]], limit: int) -> list[list[str]]:
-    """A long cell keeps what tells it from the others of its column."""
+    """Shorten long cells. Each keeps the part that tells it from the others of its column."""
     columns = [Abbreviator(column) for column in zip(*rows, strict=True)]
-    return [[fit(cell, limit) for fit, cell in zip(columns, row, strict=True)] for row in rows]
+    shortened = []
+    for row in rows:
+        shortened.append([fit(cell, limit) for fit, cell in zip(columns, row, strict=True)])
+    return shortened
+
+
+def _cell_texts(table: Table) -> list[list[str]]:
+    """The heading and then the rows, as text."""
+    return [list(map(_cell, row)) for row in [table.columns, *table.rows]]
 
 
 def _numeric_columns(table: Table) -> list[bool]:
-    columns = zip(*table.rows, strict=True) if table.rows else [() for _ in table.columns]
-    return [any(map(_is_number, column)) for column in columns]
+    if not table.rows:
+        return [False] * len(table.columns)
+    return [any(map(_is_number, column)) for column in zip(*table.rows, strict=True)]
 
 
 def _wrapped(text: str, first: str, rest: str) -> str:
@@ -147,20 +160,29 @@ def _text_note(note: Note) -> str:
 
 
 def _width(text: str) -> int:
-    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text if c > "\x7f")
+    """In a terminal's columns, of which East Asian characters take two."""
+    if text.isascii():
+        return len(text)
+    wide = [character for character in text if unicodedata.east_asian_width(character) in "WF"]
+    return len(text) + len(wide)
 
 
 def _text_table(table: Table) -> str:
     """People copy keys from a terminal, so a long one stays whole, and its row goes on below."""
-    cells = [list(map(_cell, row)) for row in [table.columns, *table.rows]]
-    rows, numeric = _shortened(cells, _MAX_TEXT_CELL), _numeric_columns(table)
-    columns = zip(*(map(_width, row) for row in rows), strict=True)
-    widths = [max((n for n in column if n <= _MAX_COLUMN), default=0) for column in columns]
+    rows = _shortened(_cell_texts(table), _MAX_TEXT_CELL)
+    numeric = _numeric_columns(table)
+    widths = []
+    for column in zip(*rows, strict=True):
+        fitting = [width for width in map(_width, column) if width <= _MAX_COLUMN]
+        widths.append(max(fitting, default=0))
+
     lines = [printable(table.title)] if table.title else []
     for row in rows:
-        line, indent = "", 0
+        line = ""
+        indent = 0  # where the next column begins
         for cell, width, is_number in zip(row, widths, numeric, strict=True):
-            padding, indent = " " * (width - _width(cell)), indent + 2 + width
+            padding = " " * (width - _width(cell))
+            indent += 2 + width
             line += f"  {padding}{cell}" if is_number else f"  {cell}{padding}"
             if _width(cell) > width:
                 line += "\n" + " " * indent
@@ -182,7 +204,8 @@ def _html(text: str) -> str:
 def _html_note(note: Note) -> str:
     details = "".join(f'<div class="dcpi-detail">{_html(line)}</div>' for line in note.details)
     code = "\n".join(escape(printable(line)) for line in note.code)
-    details += f"<pre>{code}</pre>" if code else ""
+    if code:
+        details += f"<pre>{code}</pre>"
     return (
         f'<div class="dcpi-note dcpi-{note.tone}"><b>{_html(note.label)}</b> '
         f"{_html(note.text)}{details}</div>"
@@ -192,7 +215,7 @@ def _html_note(note: Note) -> str:
 def _html_table(table: Table) -> str:
     classes = [' class="dcpi-number"' if numeric else "" for numeric in _numeric_columns(table)]
 
-    whole = [list(map(_cell, row)) for row in [table.columns, *table.rows]]
+    whole = _cell_texts(table)
     shown = _shortened(whole, _MAX_COLUMN)
 
     def row(tag: str, number: int) -> str:

@@ -1,4 +1,4 @@
-"""Untrusted text made drawable, and measured so that it can be placed before it is drawn."""
+"""Makes untrusted text drawable, and measures it so that plots can place it before they draw it."""
 
 from __future__ import annotations
 
@@ -41,12 +41,18 @@ def elided(
     text: str, width: float, size: float, bold: bool = False, among: Abbreviator | None = None
 ) -> str:
     """Drawable, and shortened until it fits. It keeps what tells it from the names of `among`."""
-    among, limit = among or Abbreviator(), _LONGEST_TEXT
-    while (needed := text_width(shown := drawable(among(text, limit)), size, bold)) > width:
-        if (length := min(limit, len(printable(text)))) <= 1:
-            break
+    among = among or Abbreviator()
+    limit = _LONGEST_TEXT
+    while True:
+        shown = drawable(among(text, limit))
+        needed = text_width(shown, size, bold)
+        if needed <= width:
+            return shown
+        length = min(limit, len(printable(text)))
+        if length <= 1:
+            return shown
+        # Guess the length that fits, but always drop at least one character.
         limit = max(1, min(length - 1, int(length * width / needed) + 1))
-    return shown
 
 
 def wrapped(text: str, width: float, size: float, bold: bool = False, most: int = 6) -> list[str]:
@@ -61,9 +67,12 @@ def wrapped(text: str, width: float, size: float, bold: bool = False, most: int 
 
 
 def _line_end(text: str, width: float, size: float, bold: bool) -> int:
-    """After a space if possible, then after a part of a key, then anywhere."""
+    """Where to break: after a space if possible, else after a part of a key, else anywhere."""
     fitting = 0
-    while (width := width - text_width(text[fitting], size, bold)) >= 0:
+    for character in text:
+        width -= text_width(character, size, bold)
+        if width < 0:
+            break
         fitting += 1
     for separator in (r" ", r"[./_]"):
         ends = [found.end() for found in re.finditer(separator, text[:fitting])]
@@ -73,7 +82,8 @@ def _line_end(text: str, width: float, size: float, bold: bool) -> int:
 
 
 def _font_file(bold: bool) -> Path:
-    return Path(get_data_path(), "fonts", "ttf", f"DejaVuSans{'-Bold' * bold}.ttf")
+    name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
+    return Path(get_data_path(), "fonts", "ttf", name)
 
 
 @cache
@@ -87,7 +97,6 @@ def _drawn_as(character: str) -> str:
 def _advance(character: str, bold: bool) -> float:
     """In font sizes. Bars on both sides make the space around the character count."""
     measure = TextToPath().get_text_width_height_descent
-    with_it, without = (
-        measure(f"|{inside}|", font(_MEASURED_AT, bold), False)[0] for inside in (character, "")
-    )
+    with_it, _, _ = measure(f"|{character}|", font(_MEASURED_AT, bold), False)
+    without, _, _ = measure("||", font(_MEASURED_AT, bold), False)
     return float(with_it - without) / _MEASURED_AT

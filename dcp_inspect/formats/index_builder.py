@@ -1,4 +1,8 @@
-"""Collect the rows that a dialect's reader finds, validate them, and sort them into an Index."""
+"""Collects the items that a dialect's reader finds, validates them, and sorts them into an `Index`.
+
+A reader calls `declare` for each key, `add` for each item, and last `build`. It passes every number
+from a file through `whole_number`, `dimensions` or `shape_of`.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,14 @@ import numpy as np
 from dcp_inspect import limits
 from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.index import UNKNOWN, Index, TensorEntry
-from dcp_inspect.formats.names import natural_order, writing_rank
+from dcp_inspect.formats.names import data_file, natural_order, writing_rank
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.storage.store import FileInfo
 
 T = TypeVar("T")
 NO_BOX: Box = ((), ())
-"""Of an object."""
+"""The box of an object."""
 Kind = tuple[tuple[int, ...], str] | None
 """A tensor's shape and dtype, or None for an object."""
 
@@ -37,7 +41,10 @@ BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError, 
 
 
 class Pool(dict[T, int], Generic[T]):
-    """Gives each new value the next number."""
+    """Numbers distinct values: looking up a new one gives it the next number.
+
+    `listed` has the values by their number.
+    """
 
     def __init__(self, *first: T) -> None:
         self.listed = list(first)
@@ -86,15 +93,14 @@ def shape_of(values: Any) -> tuple[int, ...]:
 
 def is_key_path(path: Any) -> bool:
     """Whether this can be a flat key's nested path. A planner may store anything in its place."""
-    return (
-        type(path) in (tuple, list)
-        and 0 < len(path) <= limits.NESTING
-        and type(path[0]) is str
-        and _PATH_PARTS.issuperset(map(type, path))
-    )
+    if type(path) not in (tuple, list) or not 0 < len(path) <= limits.NESTING:
+        return False
+    return type(path[0]) is str and _PATH_PARTS.issuperset(map(type, path))
 
 
 class IndexBuilder:
+    """Keeps each item as a row of seven numbers. Keys, tuples and files are numbered in pools."""
+
     def __init__(self, files: Iterable[str] = ()) -> None:
         """`files` count as data files also if no row is in them."""
         self.keys: dict[str, int] = {}
@@ -117,10 +123,14 @@ class IndexBuilder:
     def declare_all(self, kinds: dict[str, Kind], source: str) -> Ints:
         """Each key's number, or UNKNOWN where `declare` says False."""
         if not self.kinds:
-            self.kinds, self.keys = kinds, dict(zip(kinds, range(len(kinds)), strict=True))
+            self.kinds = kinds
+            self.keys = dict(zip(kinds, range(len(kinds)), strict=True))
             return np.arange(len(kinds))
-        agreed = ((key, self.declare(key, kind, source)) for key, kind in kinds.items())
-        return np.array([self.keys[key] if ok else UNKNOWN for key, ok in agreed], np.int64)
+        numbers = []
+        for key, kind in kinds.items():
+            agrees = self.declare(key, kind, source)
+            numbers.append(self.keys[key] if agrees else UNKNOWN)
+        return np.array(numbers, np.int64)
 
     def add(self, key: str, box: Box, file: str, start: int, length: int, form: int) -> None:
         """One item of a declared key. `form` becomes its number in the index's `transform`."""
@@ -141,32 +151,38 @@ class IndexBuilder:
         return results[tuples]
 
     def build(self, listing: Mapping[str, FileInfo], **facts: Any) -> Index:
-        blocks = self._blocks
-        if self._single_rows or not blocks:
-            blocks = [*blocks, np.array(self._single_rows, np.int64).reshape(-1, _COLUMNS).T]
-        rows = np.concatenate(blocks, axis=1) if blocks[1:] else blocks[0]  # spare a large copy
-        key, offsets, sizes, file, file_offset, file_length, transform = rows
+        """The index. Its rows are sorted by key, with tensors first, then by offsets and file."""
+        key, offsets, sizes, file, file_offset, file_length, transform = self._columns()
+
+        # Number the files in their natural order. The extra last entry keeps UNKNOWN as it is.
         names = sorted(self.files, key=natural_order)
         renumbered = np.full(len(names) + 1, UNKNOWN)
         renumbered[[self.files[name] for name in names]] = np.arange(len(names))
         file = renumbered[file]
+
+        # Two argsorts give each key its place in the sorted order.
         is_object = np.array([kind is None for kind in self.kinds.values()], bool)
-        place = np.argsort(np.argsort(is_object, kind="stable"))
-        table, sorted_place = self._tuple_table()
-        order = np.lexsort((file, sorted_place[offsets], place[key]))
-        bounds = np.searchsorted(place[key[order]], np.arange(len(place) + 1)).tolist()
-        boxes = np.stack([offsets[order], sizes[order]], axis=1)
+        key_place = np.argsort(np.argsort(is_object, kind="stable"))
+        table, tuple_place = self._tuple_table()
+        order = np.lexsort((file, tuple_place[offsets], key_place[key]))
+        bounds = np.searchsorted(key_place[key[order]], np.arange(len(key_place) + 1)).tolist()
+        boxes = np.stack([offsets[order], sizes[order]], axis=1)  # as numbers of pooled tuples
+
         tensors, objects = {}, {}
         shared: dict[tuple[int, bytes], Boxes] = {}  # most tensors have the chunks of another
-        for (name, kind), at in zip(self.kinds.items(), place.tolist(), strict=True):
-            first, last = bounds[at], bounds[at + 1]
+        for (name, kind), at in zip(self.kinds.items(), key_place.tolist(), strict=True):
+            first, end = bounds[at], bounds[at + 1]
             if kind is None:
-                objects[name] = range(first, last)
+                objects[name] = range(first, end)
                 continue
-            ndim, own = len(kind[0]), boxes[first:last]
-            if (form := (ndim, own.tobytes())) not in shared:
-                shared[form] = Boxes(table[own[:, 0], :ndim], table[own[:, 1], :ndim])
-            tensors[name] = TensorEntry(name, *kind, shared[form], first)
+            shape, dtype = kind
+            ndim = len(shape)
+            chunks = boxes[first:end]
+            signature = ndim, chunks.tobytes()
+            if signature not in shared:
+                shared[signature] = Boxes(table[chunks[:, 0], :ndim], table[chunks[:, 1], :ndim])
+            tensors[name] = TensorEntry(name, shape, dtype, shared[signature], first)
+
         ranks = [writing_rank(name) for name in names]
         return Index(
             keys=tuple(self.kinds),
@@ -185,6 +201,15 @@ class IndexBuilder:
             **facts,
         )
 
+    def _columns(self) -> Ints:
+        """All items so far, in the shape (columns, items)."""
+        blocks = self._blocks
+        if self._single_rows or not blocks:
+            blocks = [*blocks, np.array(self._single_rows, np.int64).reshape(-1, _COLUMNS).T]
+        if len(blocks) == 1:
+            return blocks[0]  # this spares a large copy
+        return np.concatenate(blocks, axis=1)
+
     def _tuple_table(self) -> tuple[Ints, Ints]:
         """The pooled tuples padded into one array, and their places when sorted."""
         lengths = np.fromiter(map(len, self.tuples), np.int64)
@@ -202,8 +227,10 @@ def _world_size(referenced: Collection[str], listing: Mapping[str, FileInfo]) ->
     times = [listing[name].modified or 0 for name in referenced if name in listing]
     earliest = min(times, default=0) - _LONGEST_SAVE_SECONDS
     count = max(ranks, default=-1) + 1
-    while (idle := listing.get(f"__{count}_0.distcp")) and idle.size == 0:
-        if idle.modified is not None and idle.modified < earliest:
+    while data_file(count, 0) in listing:
+        info = listing[data_file(count, 0)]
+        is_from_earlier_save = info.modified is not None and info.modified < earliest
+        if info.size or is_from_earlier_save:
             break
         count += 1
     return count or None

@@ -1,5 +1,6 @@
 """The meshes and placements that RecordingPlanner stores, as one versioned JSON string.
 
+The planner and the readers of `torch.save` files call `encode`, and `catalog` calls `decode`.
 Version 1, where a layout is a position in `meshes` and a placement for each of its dimensions:
 
     {"version": 1,
@@ -54,26 +55,29 @@ class RecordedLayout:
 def encode(layouts: Mapping[str, Iterable[RecordedLayout]]) -> str:
     """Each mesh is stored once, and so is each set of layouts that keys share."""
     groups: dict[tuple[RecordedLayout, ...], list[str]] = {}
-    for key, held in layouts.items():
-        groups.setdefault(tuple(dict.fromkeys(held)), []).append(key)
-    meshes = {layout._mesh_id: layout for held in groups for layout in held}
-    position = {mesh_id: number for number, mesh_id in enumerate(meshes)}
-    document = {
-        "version": VERSION,
-        "meshes": [
-            {
-                "shape": mesh.ranks.shape,
-                "ranks": mesh.ranks.ravel().tolist(),
-                "names": mesh.dim_names,
-            }
-            for mesh in meshes.values()
-        ],
-        "groups": [
-            {"layouts": [(position[one._mesh_id], one.placements) for one in held], "keys": keys}
-            for held, keys in groups.items()
-            if held
-        ],
-    }
+    for key, key_layouts in layouts.items():
+        groups.setdefault(tuple(dict.fromkeys(key_layouts)), []).append(key)
+
+    mesh_numbers: dict[_MeshId, int] = {}
+    mesh_entries: list[dict[str, Any]] = []
+    group_entries = []
+    for key_layouts, keys in groups.items():
+        layout_entries = []
+        for layout in key_layouts:
+            if layout._mesh_id not in mesh_numbers:
+                mesh_numbers[layout._mesh_id] = len(mesh_entries)
+                ranks = layout.ranks
+                mesh_entries.append(
+                    {
+                        "shape": ranks.shape,
+                        "ranks": ranks.ravel().tolist(),
+                        "names": layout.dim_names,
+                    }
+                )
+            layout_entries.append((mesh_numbers[layout._mesh_id], layout.placements))
+        if layout_entries:
+            group_entries.append({"layouts": layout_entries, "keys": keys})
+    document = {"version": VERSION, "meshes": mesh_entries, "groups": group_entries}
     return json.dumps(document, separators=(",", ":"))
 
 
@@ -81,8 +85,8 @@ def merge(texts: Iterable[str]) -> str:
     """Join what several ranks recorded."""
     layouts: dict[str, dict[RecordedLayout, None]] = {}
     for text in dict.fromkeys(texts):
-        for key, held in decode(text).items():
-            layouts.setdefault(key, {}).update(dict.fromkeys(held))
+        for key, key_layouts in decode(text).items():
+            layouts.setdefault(key, {}).update(dict.fromkeys(key_layouts))
     return encode(layouts)
 
 
@@ -94,10 +98,12 @@ def decode(text: str) -> dict[str, tuple[RecordedLayout, ...]]:
         meshes = [_mesh(entry) for entry in _list_of(dict, document["meshes"])]
         layouts: dict[str, tuple[RecordedLayout, ...]] = {}
         for group in _list_of(dict, document["groups"]):
-            held = tuple(_layout(meshes, *entry) for entry in _list_of(list, group["layouts"]))
-            if not held:
+            key_layouts = tuple(
+                _layout(meshes, *entry) for entry in _list_of(list, group["layouts"])
+            )
+            if not key_layouts:
                 raise ValueError("a group of keys has no layout")
-            layouts.update(dict.fromkeys(_list_of(str, group["keys"]), held))
+            layouts.update(dict.fromkeys(_list_of(str, group["keys"]), key_layouts))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DamageError(
             f"The recorded layouts are malformed ({printable(repr(error), 200)}). The tensors are "

@@ -1,8 +1,9 @@
-"""Where a strided shard is not what DCP takes it for, and the size at which it would be.
+"""Finds where a strided shard is not what DCP takes it for, and the size at which it would be.
 
 Under tensor parallelism, FSDP2 cuts each rank's part of a weight again, and describes the result
 with a StridedShard. If those parts differ in length, the description is wrong for some ranks. DCP
-goes by the description, so it saves and loads the wrong elements there, or raises.
+goes by the description, so it saves and loads the wrong elements there, or raises. Load plans and
+`simulate` call this to warn of that.
 """
 
 from __future__ import annotations

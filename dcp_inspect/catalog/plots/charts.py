@@ -1,9 +1,12 @@
-"""Plots on ordinary axes: bytes by rank, bytes by module, and a statistic along the layers."""
+"""Plots on ordinary axes: bytes by rank, bytes by module, and a statistic along the layers.
+
+`choice.py` calls them for `Checkpoint.plot`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,26 +36,37 @@ _FAULT_MARK: dict[str, Any] = {"color": DAMAGE_COLOR, "marker": "X", "ls": "", "
 
 
 def ranks_figure(inventory: Inventory, ax: Axes | None) -> Figure:
-    chart, totals, index = Chart(ax, Room(580.0, 300.0)), RankTotals(inventory), inventory.index
-    ax, count, known = chart.ax, len(totals.ranks), int((totals.ranks >= 0).sum())
+    index = inventory.index
+    totals = RankTotals(inventory)
+    chart = Chart(ax, Room(580.0, 300.0))
+    ax = chart.ax
+    count = len(totals.ranks)
+    known = int((totals.ranks >= 0).sum())  # one more row follows if some writers are unknown
     parts = {role: totals.columns[f"{role}_nbytes"] for role in ROLES}
-    objects, rows = np.zeros(count, np.int64), slice(index.chunk_count, None)
+    objects = np.zeros(count, np.int64)
+    object_rows = slice(index.chunk_count, None)
     # An unknown writer is -1, which is also the position of its row.
-    np.add.at(objects, index.rank[rows], index.file_length[rows])
+    np.add.at(objects, index.rank[object_rows], index.file_length[object_rows])
+
+    # With too many ranks, a bar stands for a group of them and shows its fullest. An average would
+    # hide the one overloaded rank that this plot is opened to find.
     group = 2 ** int(np.ceil(np.log2(max(known / _MOST_BARS, 1))))
     starts = np.array([*range(0, known, group), *range(known, count)], np.int64)
-    # An average would hide the one overloaded rank that this plot is opened to find.
     sums = totals.nbytes + objects
-    fullest = [a + sums[a : min(a + group, max(known, a + 1))].argmax() for a in starts]
-    middles, tops = starts + (group - 1) / 2, np.zeros(len(starts))
+    fullest = [start + sums[start:end].argmax() for start, end in pairwise([*starts, count])]
+
+    middles = starts + (group - 1) / 2
+    tops = np.zeros(len(starts))
+    width = group * (0.8 if len(starts) <= 64 else 1)
     for content, nbytes in (parts | {"objects": objects}).items():
         if nbytes.any():
-            width, color = group * (0.8 if len(starts) <= 64 else 1), CONTENT_COLORS[content]
+            color = CONTENT_COLORS[content]
             ax.bar(middles, nbytes[fullest], width, tops, color=color, label=content)
             tops = tops + nbytes[fullest]
     if totals.damaged.any():
         hit = middles[np.logical_or.reduceat(totals.damaged, starts)]
-        ax.plot(hit, hit * 0, transform=ax.get_xaxis_transform(), label=DAMAGED, **_FAULT_MARK)
+        on_the_axis = ax.get_xaxis_transform()
+        ax.plot(hit, np.zeros(len(hit)), transform=on_the_axis, label=DAMAGED, **_FAULT_MARK)
     ax.set(xlabel="writing rank", ylim=(0, 1.05 * max(tops.max(initial=0), 1)))
     ax.locator_params(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
     if count > known:
@@ -69,11 +83,14 @@ def ranks_figure(inventory: Inventory, ax: Axes | None) -> Figure:
 
 def module_bytes(inventory: Inventory, keys: list[str], depth: int | None) -> dict[str, Floats]:
     """By role, largest first, with repeated layers folded. A tensor counts once, at full size."""
-    modules, found = module_names(inventory.roles), {}
+    modules = module_names(inventory.roles)
+    found = {}
     for fold in fold_keys(".".join(modules[key].split(".")[:depth]) for key in keys):
-        by_role = found[fold.label] = np.zeros(len(ROLES))
-        for key in (keys[member] for member in fold.members):
+        by_role = np.zeros(len(ROLES))
+        for member in fold.members:
+            key = keys[member]
             by_role[ROLES.index(inventory.roles[key])] += inventory.index.tensors[key].nbytes
+        found[fold.label] = by_role
     return dict(sorted(found.items(), key=lambda module: -module[1].sum()))
 
 
@@ -81,11 +98,14 @@ def modules_figure(modules: Mapping[str, Floats], ax: Axes | None) -> Figure:
     chart = Chart(ax, Room(600.0, _CAPTIONS + _ROW * min(len(modules), 24)))
     most = max(_row_count(chart, 50 if ax else _CAPTIONS), 2)
     ax = chart.ax
-    names, table = list(modules), np.reshape(list(modules.values()), (-1, len(ROLES)))
+    names = list(modules)
+    table = np.reshape(list(modules.values()), (-1, len(ROLES)))
     if len(names) > most:
         names[most - 1 :] = [f"({counted(len(names) - most + 1, 'smaller module')})"]
         table = np.vstack([table[: most - 1], table[most - 1 :].sum(axis=0)])
-    sums, total, places = table.sum(axis=1), table.sum(), range(len(names))
+    sums = table.sum(axis=1)
+    total = table.sum()
+    places = range(len(names))
     for role, nbytes, end in zip(ROLES, table.T, table.cumsum(axis=1).T, strict=True):
         if nbytes.any():
             ax.barh(places, nbytes, left=end - nbytes, color=CONTENT_COLORS[role], label=role)
@@ -113,8 +133,10 @@ class LayerSeries(NamedTuple):
 
 
 def layer_series(frame: pd.DataFrame, stat: str) -> list[LayerSeries]:
-    keys, values = frame["key"].tolist(), frame[stat].to_numpy(float, na_value=np.nan)
-    faults, found = frame["status"].isin(FAULTS).tolist(), []
+    keys = frame["key"].tolist()
+    values = frame[stat].to_numpy(float, na_value=np.nan)
+    faults = frame["status"].isin(FAULTS).tolist()
+    found = []
     for fold in fold_keys(keys):
         series = LayerSeries(fold.label, {}, {})
         for member, layer in zip(fold.members, fold.layers, strict=True):
@@ -142,13 +164,15 @@ def layers_figure(frame: pd.DataFrame, stat: str, ax: Axes | None) -> Figure:
         finite = values[np.isfinite(values)]
         ends = [f"{end:.3g}" for end in (finite.min(), finite.max())] if len(finite) else ["none"]
         label = f"{name}: {' to '.join(dict.fromkeys(ends))}"
-        drawn.append(values := values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN))
+        values = values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN)
+        drawn.append(values)
         if None in one.by_layer:
             ax.plot([0, 1], values[[0, 0]], ":", transform=ax.get_yaxis_transform(), label=label)
         else:
             ax.plot(np.array(layers), values, marker=marker, markersize=4, label=label)
     faulty = {key: layer for one in series for key, layer in one.faulty.items()}
-    if hit := sorted({layer for layer in faulty.values() if layer is not None}):
+    hit = sorted({layer for layer in faulty.values() if layer is not None})
+    if hit:
         marks = {"transform": ax.get_xaxis_transform(), "markersize": 9, **_FAULT_MARK}
         ax.plot(hit, [0] * len(hit), label="NaN, infinite or damaged", **marks)
     _choose_scale(ax, np.concatenate(drawn))
@@ -159,20 +183,27 @@ def layers_figure(frame: pd.DataFrame, stat: str, ax: Axes | None) -> Figure:
     for text, line in zip(legend.get_texts(), ax.lines, strict=True):
         text.set(text=line.get_label(), **LITERAL)
     warnings = [f"NaN, infinite or damaged values in {some(faulty, 2)}."] if faulty else []
-    facts = [f"{counted(len(series) - most, 'more line')} not shown; choose with a glob of keys."]
+    facts = []
+    if len(series) > most:
+        hidden = counted(len(series) - most, "more line")
+        facts.append(f"{hidden} not shown; choose with a glob of keys.")
     notes = [
         "A key's first number is its layer; dotted lines are in none. Of several such tensors in "
         "a layer, the value farthest from 0 is drawn."
     ]
-    return chart.finish(f"{stat} by layer", facts * (len(series) > most), warnings, notes, 0.5)
+    return chart.finish(f"{stat} by layer", facts, warnings, notes, 0.5)
 
 
 def _choose_scale(ax: Axes, values: Floats) -> None:
     """Logarithmic where the largest line would flatten the others."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    if len(sizes) and (values[np.isfinite(values)] > 0).all() and sizes.max() > 100 * sizes.min():
+    finite = values[np.isfinite(values)]
+    sizes = np.abs(finite[finite != 0])
+    if not len(sizes):
+        return
+    typical = np.median(sizes)
+    if (finite > 0).all() and sizes.max() > 100 * sizes.min():
         ax.set_yscale("log")
-    elif len(sizes) and sizes.max() > 100 * (typical := np.median(sizes)):
+    elif sizes.max() > 100 * typical:
         decades = np.log10(sizes.max()) - np.log10(typical)
         ax.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(typical)), linscale=decades / 2)
         ax.locator_params("y", numticks=6)

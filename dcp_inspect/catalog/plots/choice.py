@@ -1,4 +1,4 @@
-"""`Checkpoint.plot`: from the user's choice to a record, and from that to a figure."""
+"""`Checkpoint.plot`: works out which plot the user's arguments ask for, and draws it."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ _OPTIONS: dict[PlotKind, tuple[str, ...]] = {
     "file": ("key", "file"),
     "stats": ("key", "stat", "stats"),
 }
+# The kind of plot that an argument asks for when `kind` is not given.
 _IMPLIED: dict[str, PlotKind] = {
     "file": "file",
     "stat": "stats",
@@ -75,10 +76,12 @@ def plot(
 def _checked_kind(kind: PlotKind | None, given: list[str]) -> PlotKind:
     if kind is None:
         implied = [_IMPLIED[name] for name in given if name in _IMPLIED]
-        kind = implied[0] if implied else "layout" if given else "mesh"
+        default: PlotKind = "layout" if given else "mesh"
+        kind = implied[0] if implied else default
     if not isinstance(kind, str) or kind not in _OPTIONS:
         raise UsageError(f"`kind` is one of {some(_OPTIONS, 6)}, not {quoted(kind)}.")
-    if unused := [name for name in given if name not in _OPTIONS[kind]]:
+    unused = [name for name in given if name not in _OPTIONS[kind]]
+    if unused:
         takes = ", ".join(f"`{name}`" for name in (*_OPTIONS[kind], "ax"))
         raise UsageError(f"A {quoted(kind)} plot takes {takes}, but not `{unused[0]}`.")
     if "key" not in given and (kind == "layout" or "candidate" in given):
@@ -89,11 +92,12 @@ def _checked_kind(kind: PlotKind | None, given: list[str]) -> PlotKind:
 def _stats(
     reader: Reader, inventory: Inventory, keys: Keys, frame: pd.DataFrame | None
 ) -> pd.DataFrame:
-    """Unless told otherwise, only the model is read: the optimizer is usually twice its size."""
+    """The statistics to plot. By default only the model's: the optimizer is twice its size."""
     model = [key for key, role in inventory.roles.items() if role == "model"]
     if frame is None:
-        chosen = (model or None) if keys is None else keys
-        return read_stats(reader, chosen, "tensor", None)
+        if keys is None and model:
+            keys = model
+        return read_stats(reader, keys, "tensor", None)
     if not {"key", "status", *NUMBERS} <= set(getattr(frame, "columns", ())):
         raise UsageError("`stats` takes the frame that stats() returns, or some of its rows.")
     if keys is None and set(frame["key"]) >= inventory.roles.keys() and model:

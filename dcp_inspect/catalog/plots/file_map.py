@@ -1,4 +1,7 @@
-"""A file's bytes, wrapped into rows like text, with the item that each belongs to."""
+"""Draws a file's bytes, wrapped into rows like text, with the item that each belongs to.
+
+`choice.py` calls `file_figure` for `plot(file=...)`.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ from dcp_inspect.display.figure import Plot, render, room_in
 from dcp_inspect.display.text import SMALL, elided, text_width
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.index import IN_SAFETENSORS
-from dcp_inspect.geometry.boxes import Boxes, Ints, coverage, intersect
+from dcp_inspect.geometry.boxes import Boxes, Ints, ceil_div, coverage, intersect
 from dcp_inspect.wording import byte_size, counted, near_names, quoted, some
 
 _ROW, _ROW_GAP = 26.0, 4.0
@@ -68,39 +71,42 @@ def file_map(inventory: Inventory, name: str) -> FileMap:
     starts, lengths = index.file_offset[rows], index.file_length[rows]
     transforms = (index.transform_sets[n] for n in np.unique(index.transform[rows]))
     places_known = not any(IN_SAFETENSORS in transform for transform in transforms)
-    spans = Boxes(
-        (starts if places_known else lengths.cumsum() - lengths)[:, None], lengths[:, None]
-    )
+    if not places_known:
+        starts = lengths.cumsum() - lengths
+    spans = Boxes(starts[:, None], lengths[:, None])
     size = index.listing[name].size if name in index.listing else None
     keys = tuple(inventory.row_keys()[rows])
     contents = tuple(inventory.roles.get(key, "objects") for key in keys)
-    unused = coverage(spans, [0], [size or 0])[0]
-    overlaps = coverage(spans, [0], [int(spans.ends.max(initial=0))])[1]
+    unused, _ = coverage(spans, [0], [size or 0])
+    _, overlaps = coverage(spans, [0], [int(spans.ends.max(initial=0))])
     return FileMap(name, size, keys, contents, spans, unused, overlaps, places_known)
 
 
 def file_figure(
     inventory: Inventory, ax: Axes | None, key: str | None = None, file: str | None = None
 ) -> Figure:
-    """By default the first data file, or the first with an item of `key`. Those stand out."""
+    """Map `file`, or else the first file with an item of `key`. Those items stand out."""
     index = inventory.index
     names = index.file_names if key is None else [item.file for item in index.items(key)]
-    if (name := next(filter(None, names), None) if file is None else file) is None:
+    name = file if file is not None else next(filter(None, names), None)
+    if name is None:
         raise UsageError("The metadata names no file for this, so none can be mapped. Run check().")
     return _figure(file_map(inventory, str(name)), key, ax)
 
 
 def _figure(file: FileMap, key: str | None, ax: Axes | None) -> Figure:
     room = room_in(ax, Room(620.0, 14 * (_ROW + _ROW_GAP)))
-    count = min(int(room.height // (_ROW + _ROW_GAP)), -(-len(file.keys) // _ITEMS_IN_A_ROW))
-    length = max(-(-file.extent // max(count, 1)), 1)
+    count = min(int(room.height // (_ROW + _ROW_GAP)), ceil_div(len(file.keys), _ITEMS_IN_A_ROW))
+    length = max(ceil_div(file.extent, max(count, 1)), 1)  # bytes in a row
     rows = Boxes.of((([start], [length]) for start in range(0, file.extent, length)), 1)
     left = text_width(f"{file.extent:,}", SMALL) + 6
     scale = (room.width - left) / length
 
     def wrap(spans: Boxes) -> tuple[Ints, Floats]:
+        """Cut spans at the ends of rows. Gives each part's span, and its rectangle."""
         numbers, row, parts = intersect(spans, rows)
-        x, width = left + (parts.offsets[:, 0] - row * length) * scale, parts.sizes[:, 0] * scale
+        x = left + (parts.offsets[:, 0] - row * length) * scale
+        width = parts.sizes[:, 0] * scale
         return numbers, np.column_stack([x, row * (_ROW + _ROW_GAP), width, np.full(len(x), _ROW)])
 
     drawing = Drawing(width=room.width, height=_ROW)
@@ -115,7 +121,7 @@ def _figure(file: FileMap, key: str | None, ax: Axes | None) -> Figure:
     drawing.boxes(rects, fills, Style("none" if crowded else PAPER))
     drawing.boxes(widened(rects[chosen]), "none", _CHOSEN)
     swatches = [Swatch(*entry) for entry in CONTENT_COLORS.items() if entry[0] in file.contents]
-    for spans, swatch in _remarkable(file):
+    for spans, swatch in _marked_spans(file):
         if spans.numel.any():
             drawing.boxes(widened(wrap(spans)[1]), swatch.fill, swatch.style)
             swatches.append(swatch)
@@ -127,7 +133,7 @@ def _figure(file: FileMap, key: str | None, ax: Axes | None) -> Figure:
     return render(plot, ax)
 
 
-def _remarkable(file: FileMap) -> Iterator[tuple[Boxes, Swatch]]:
+def _marked_spans(file: FileMap) -> Iterator[tuple[Boxes, Swatch]]:
     size = file.size or 0
     yield file.unused, Swatch("in no item (a header, padding or leftovers)", PAPER, HOLLOW)
     yield file.overlaps, Swatch("claimed by several items", "none", CLASH)

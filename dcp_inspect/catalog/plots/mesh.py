@@ -1,4 +1,4 @@
-"""The mesh, with the bytes that each rank wrote."""
+"""Draws the mesh with the bytes that each rank wrote. It is the default of `Checkpoint.plot`."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ class RankTotals:
     """The columns of the `ranks` frame, for the plots that compare ranks."""
 
     def __init__(self, inventory: Inventory) -> None:
-        index, self.columns = inventory.index, inventory.rank_columns()
-        self.ranks, self.nbytes = self.columns["rank"], self.columns["nbytes"]
+        index = inventory.index
+        self.columns = inventory.rank_columns()
+        self.ranks = self.columns["rank"]
+        self.nbytes = self.columns["nbytes"]
         self.damaged = np.isin(self.ranks, index.rank[index.lost_rows()])
 
     def of(self, column: str, ranks: Ints) -> Ints:
-        """A declared mesh can have more ranks than left files; those count as 0."""
+        """A column's values for these ranks. One that left no files, in a declared mesh, has 0."""
         return np.append(self.columns[column][self.ranks >= 0], 0).take(ranks, mode="clip")
 
     def balance(self) -> Iterator[str]:
@@ -47,19 +49,25 @@ class RankTotals:
             if known.min() == known.max():
                 spread = f"{byte_size(known.max())} each"
             yield f"{byte_size(known.sum())} of tensors from {len(known):,} ranks: {spread}"
-        if len(known) and (unknown := self.nbytes[self.ranks < 0].sum()):
+        unknown = self.nbytes[self.ranks < 0].sum()
+        if len(known) and unknown:
             yield f"{byte_size(unknown)} more from ranks that are unknown"
 
     def warnings(self) -> Iterator[str]:
-        if len(ranks := self.ranks[self.damaged]):
+        ranks = self.ranks[self.damaged]
+        if len(ranks):
             whose = f" of {rank_list(ranks[ranks >= 0])}" if ranks.max() >= 0 else ""
             yield f"Some items{whose} are in missing or short files. check() says what is lost."
 
 
 def mesh_figure(inventory: Inventory, ax: Axes | None) -> Figure:
-    room, grid, totals = room_in(ax, _ROOM), job_grid(inventory), RankTotals(inventory)
+    room = room_in(ax, _ROOM)
+    grid = job_grid(inventory)
+    totals = RankTotals(inventory)
     if not grid.cells.size:
-        panel, box, notes = Drawing(), Rect(0, 0, *_LARGEST_CELL), ["The file names hold no ranks."]
+        notes = ["The file names hold no ranks."]
+        panel = Drawing()
+        box = Rect(0, 0, *_LARGEST_CELL)
         panel.boxes(box, UNKNOWN_COLOR)
         panel.label_box(box, [["ranks unknown", byte_size(totals.nbytes.sum())]], INK)
     else:
@@ -79,6 +87,7 @@ def mesh_figure(inventory: Inventory, ax: Axes | None) -> Figure:
 
 
 def _labelled(cells: MeshCells, totals: RankTotals, damaged: Bools) -> Drawing:
+    """Cells that have room for their rank and bytes, each above a bar that shows its share."""
     drawing, rects = cells.drawing, cells.rects.copy()
     nbytes, stored = totals.of("nbytes", cells.ranks), totals.of("file_length", cells.ranks)
     rects[:, 3] -= _GAUGE
@@ -100,7 +109,7 @@ def _labelled(cells: MeshCells, totals: RankTotals, damaged: Bools) -> Drawing:
 
 
 def _shaded(cells: MeshCells, totals: RankTotals, damaged: Bools) -> Drawing:
-    """With no room to write the bytes, colour has to say them."""
+    """Cells that are too small for text, so their shade shows the bytes."""
     drawing, nbytes = cells.drawing, totals.of("nbytes", cells.ranks)
     top = max(int(nbytes.max()), 1)
     fills = [_SHADES[shade] for shade in (nbytes / top * (len(_SHADES) - 1)).round().astype(int)]

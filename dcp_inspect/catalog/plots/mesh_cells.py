@@ -1,4 +1,4 @@
-"""An empty mesh to paint on, for any number of ranks."""
+"""Lays out an empty cell for each rank of a mesh of any size, which the mesh plots then paint."""
 
 from __future__ import annotations
 
@@ -56,14 +56,17 @@ def mesh_cells(grid: RankGrid, room: Room, largest: Room) -> MeshCells:
     blocks = _blocks(grid)
     titled = len(blocks) <= _MOST_TITLED_BLOCKS
     frame = _frame(grid, blocks) if titled else _Frame(0, 0, min(3, 60 / len(blocks) ** 0.5))
-    left, top = (SMALL_LINE + 2 if a is not None else 0 for a in (grid.row_axis, grid.column_axis))
+    # Room for the names of the axes.
+    left = 0 if grid.row_axis is None else SMALL_LINE + 2
+    top = 0 if grid.column_axis is None else SMALL_LINE + 2
     rows, columns = blocks[0].ranks.shape
     inner = Room(room.width - left, room.height - top)
     per_row, cell = _best_arrangement(len(blocks), rows, columns, inner, frame, largest)
     step = np.array([frame.left + columns * cell.width, frame.top + rows * cell.height]) + frame.gap
     drawing, rects = Drawing(), []
     for number, block in enumerate(blocks):
-        x, y = step * divmod(number, per_row)[::-1] + (left + frame.left, top + frame.top)
+        block_row, block_column = divmod(number, per_row)
+        x, y = step * (block_column, block_row) + (left + frame.left, top + frame.top)
         area = Rect(x, y, columns * cell.width, rows * cell.height)
         rects.append(_cell_rects(block.ranks, x, y, cell))
         if titled:
@@ -81,12 +84,13 @@ def mesh_cells(grid: RankGrid, room: Room, largest: Room) -> MeshCells:
 def _blocks(grid: RankGrid) -> list[_Block]:
     _, rows, columns = grid.cells.shape
     down, across = _strip_length(rows, columns), _strip_length(columns, rows)
-    return [
-        _Block(title, row, column, facet[row : row + down, column : column + across])
-        for title, facet in zip(grid.facet_labels, grid.cells, strict=True)
-        for row in range(0, rows, down)
-        for column in range(0, columns, across)
-    ]
+    blocks = []
+    for title, facet in zip(grid.facet_labels, grid.cells, strict=True):
+        for row in range(0, rows, down):
+            for column in range(0, columns, across):
+                ranks = facet[row : row + down, column : column + across]
+                blocks.append(_Block(title, row, column, ranks))
+    return blocks
 
 
 def _strip_length(side: int, other_side: int) -> int:
@@ -146,7 +150,7 @@ def _annotate(
     rows, columns = block.ranks.shape
     if block.title:
         title = elided(block.title, area.width + frame.left, SMALL, bold=True)
-        indent = frame.left * (text_width(title, SMALL, bold=True) <= area.width)
+        indent = frame.left if text_width(title, SMALL, bold=True) <= area.width else 0
         drawing.text(area.x - frame.left + indent, area.y - frame.top, title, color=INK, bold=True)
     if grid.row_axis is not None:
         names = [str(block.first_row + row) for row in range(rows)]
@@ -166,7 +170,7 @@ def _name_axes(drawing: Drawing, grid: RankGrid, left: float, top: float) -> Non
     if grid.column_axis is not None:
         name = elided(grid.axis_names[grid.column_axis], 150, SMALL)
         wraps = grid.row_axis is None and grid.cells.shape[1] > 1
-        drawing.text(left, 0, f"{name} →{' (continued row by row)' * wraps}")
+        drawing.text(left, 0, f"{name} → (continued row by row)" if wraps else f"{name} →")
     if grid.row_axis is not None:
         name = elided(grid.axis_names[grid.row_axis], 150, SMALL)
         drawing.side_text(0, (top + drawing.height) / 2, f"← {name}")

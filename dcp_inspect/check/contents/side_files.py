@@ -1,4 +1,8 @@
-"""Verify the files beside the shards. A trainer needs its `optimizer.pt` as much as them."""
+"""Verifies the files beside the shards, since a trainer needs its `optimizer.pt` as much as them.
+
+A deep check calls `check_side_files`. JSON, safetensors and `torch.save` files can be verified. A
+file of any other form is reported as not checked, and never as damaged.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,8 @@ _ALWAYS_TORCH = (".pt", ".pth", ".pth.tar")
 _OFTEN_TORCH = (".bin", ".ckpt", ".pkl")
 # TorchScript, torch.package and torch.export also write zips named .pt, with other rules.
 _PROGRAM_RECORDS = (b"/constants.pkl", b"/extern_modules", b"/archive_format", b"serialized_export")
-_NUMPY_START, _DEFLATED = b"\x93NUMPY", b"\x08\x00"
+_NUMPY_START = b"\x93NUMPY"
+_DEFLATED = b"\x08\x00"  # the compression method, at byte 8 of a zip
 _DIRECTORY_BYTES = 2**16
 _PIECE_OF_ANOTHER = re.compile(r"\.(distcp|safetensors|json|bin|ckpt|pkl|pth|pt)(?![a-z]|\.tar$).")
 _MODEL_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.safetensors$")
@@ -45,35 +50,49 @@ _NO_ARCHIVE = "it is no whole torch.save archive"
 
 
 def sealed_side_files(exam: Examination) -> list[str]:
-    return list(filter(_is_shown, exam.reader.side_files()))
+    return list(filter(_is_side_file, exam.reader.side_files()))
 
 
-def _is_shown(name: str) -> bool:
+def _is_side_file(name: str) -> bool:
     return not name.startswith(".") and not is_seal(name) and stays_inside(name)
 
 
 def check_side_files(exam: Examination, executor: Executor | None) -> None:
-    used = {*exam.index.file_names}
-    unused = (name for name in filter(names.is_safetensors, exam.listing) if name not in used)
-    files = [*sealed_side_files(exam), *filter(stays_inside, unused)]
+    files = sealed_side_files(exam)
+    data_files = set(exam.index.file_names)
+    for name in exam.listing:
+        if names.is_safetensors(name) and name not in data_files and stays_inside(name):
+            files.append(name)
     verdicts = _verdicts(exam.reader, files, executor)
-    verdicts |= {f"../{name}": verdict for name, verdict in _of_the_step(exam, executor).items()}
-    for name, flaw in verdicts.items():
-        if isinstance(flaw, Flawed) and flaw.code == "lfs-pointer":
+    for name, verdict in _step_verdicts(exam, executor).items():
+        verdicts[f"../{name}"] = verdict
+
+    sound = []
+    unknown = []
+    for name, verdict in verdicts.items():
+        if isinstance(verdict, Flawed) and verdict.code == "lfs-pointer":
             exam.add(lfs_pointer(name))
-        elif isinstance(flaw, Flawed):
-            what = f"The side file {quoted(name)} is damaged: {flaw.reason}."
+        elif isinstance(verdict, Flawed):
+            what = f"The side file {quoted(name)} is damaged: {verdict.reason}."
             exam.add(Fault("side-file-damaged", what, RESTORE_FILE, file=name))
-    if sound := [name for name in verdicts if verdicts[name] == "sound"]:
-        exam.checked["side-files"] = _side_files(sound)
-    if unknown := [name for name in verdicts if verdicts[name] == "unknown"]:
-        exam.not_checked["side-files"] = f"{_side_files(unknown)}, of no form that can be verified"
+        elif verdict == "sound":
+            sound.append(name)
+        elif verdict == "unknown":
+            unknown.append(name)
+    if sound:
+        exam.checked["side-files"] = _side_files_text(sound)
+    if unknown:
+        text = _side_files_text(unknown)
+        exam.not_checked["side-files"] = f"{text}, of no form that can be verified"
 
 
-def _of_the_step(exam: Examination, executor: Executor | None) -> dict[str, _Verdict]:
-    """A step of several checkpoints has its scheduler and RNG states in the folder above."""
-    parent, own = exam.store.parent()
-    if not is_part(own) or exam.index.dialect.shares_folder:
+def _step_verdicts(exam: Examination, executor: Executor | None) -> dict[str, _Verdict]:
+    """Verify the files in the folder above, if this checkpoint is one part of a step.
+
+    A step that is saved as several checkpoints keeps its scheduler and RNG states there.
+    """
+    parent, folder_name = exam.store.parent()
+    if not is_part(folder_name) or exam.index.dialect.shares_folder:
         return {}
     try:
         listing = parent.list()
@@ -81,11 +100,11 @@ def _of_the_step(exam: Examination, executor: Executor | None) -> dict[str, _Ver
         exam.not_checked["step-files"] = "the files in the folder above, which cannot be listed"
         return {}
     found = listing.files if listing else {}
-    others = (
-        name for name in found if not name.endswith(".distcp") and not names.is_metadata(name)
-    )
-    files = sorted(filter(_is_shown, others))
-    if is_part_of(parent.parent()[1], own):
+    files = []
+    for name in sorted(found):
+        if _is_side_file(name) and not name.endswith(".distcp") and not names.is_metadata(name):
+            files.append(name)
+    if is_part_of(parent.parent()[1], folder_name):
         note_file_imports(exam, parent, {name: found[name] for name in files}, executor)
         return _verdicts(
             Reader(parent, replace(exam.index, listing=found, metadata_files=())), files, executor
@@ -104,42 +123,55 @@ def _verdicts(reader: Reader, files: list[str], executor: Executor | None) -> di
     ]
     total = sum(item.file_length for item in saved)
     for number, answer in list(inspected(reader, enumerate(saved), total, executor)):
-        verdicts[saved[number].key] = _of_torch_file(answer)
-    # A trainer may just be writing them.
-    if flawed := {name: listing[name] for name in files if isinstance(verdicts[name], Flawed)}:
+        verdicts[saved[number].key] = _torch_file_verdict(answer)
+    # A file that looks damaged may be one that a trainer is still writing.
+    flawed = {name: listing[name] for name in files if isinstance(verdicts[name], Flawed)}
+    if flawed:
         require_unchanged(store, flawed)
     return verdicts
 
 
-def _side_files(files: list[str]) -> str:
-    return f"the side file{'s' * (len(files) > 1)} {some(files, 12)}"
+def _side_files_text(files: list[str]) -> str:
+    noun = "side files" if len(files) > 1 else "side file"
+    return f"the {noun} {some(files, 12)}"
 
 
-def _of_torch_file(answer: Sound | Flawed) -> _Verdict:
-    if isinstance(answer, Sound) or answer.code is None:
-        return "sound" if isinstance(answer, Sound) else "unknown"
-    return answer._replace(reason=_NO_ARCHIVE) if answer.code == "item-mismatch" else answer
+def _torch_file_verdict(answer: Sound | Flawed) -> _Verdict:
+    if isinstance(answer, Sound):
+        return "sound"
+    if answer.code is None:
+        return "unknown"
+    if answer.code == "item-mismatch":
+        return answer._replace(reason=_NO_ARCHIVE)
+    return answer
 
 
 def _look_at(task: tuple[Store, str, int]) -> _Verdict:
-    """A file that `torch.save` should have written is "torch", and is still to be read."""
+    """Judge a file by its name and its two ends.
+
+    "torch" means that `torch.save` should have written it, and that it is still to be read in full.
+    """
     store, name, size = task
     lower = name.lower()
-    named = lower.endswith((*_ALWAYS_TORCH, *_OFTEN_TORCH, ".json", ".safetensors"))
+    has_known_suffix = lower.endswith((*_ALWAYS_TORCH, *_OFTEN_TORCH, ".json", ".safetensors"))
     # A load does not touch pieces of files, or the shards of an earlier save or another model.
-    if _MODEL_SHARD.search(lower) or (not named and _PIECE_OF_ANOTHER.search(lower)):
+    if _MODEL_SHARD.search(lower) or (not has_known_suffix and _PIECE_OF_ANOTHER.search(lower)):
         return "unknown"
     head = store.read(name, 0, signatures.POINTER_BYTES)
-    if named and signatures.is_lfs_pointer(head):
+    if has_known_suffix and signatures.is_lfs_pointer(head):
         return Flawed("lfs-pointer", "")
     if size == len(head) and _is_note(lower, head):
         return "unknown"
-    if named and not size:
+    if has_known_suffix and not size:
         return _damaged("it is empty")
     if lower.endswith(".json"):
-        return _json(store.read(name, 0, size)) if size <= limits.HEADER_BYTES else "unknown"
-    if lower.endswith(".safetensors") or (named and head[8:10] == b'{"' and not any(head[4:8])):
-        return _safetensors(store, name, size)
+        return (
+            _json_verdict(store.read(name, 0, size)) if size <= limits.HEADER_BYTES else "unknown"
+        )
+    # A safetensors file begins with the length of its JSON header, in eight bytes.
+    begins_like_safetensors = head[8:10] == b'{"' and not any(head[4:8])
+    if lower.endswith(".safetensors") or (has_known_suffix and begins_like_safetensors):
+        return _safetensors_verdict(store, name, size)
     tail = store.read(name, max(0, size - _DIRECTORY_BYTES), _DIRECTORY_BYTES)
     if signatures.is_legacy_torch_save(head) or any(record in tail for record in _PROGRAM_RECORDS):
         return "unknown"
@@ -147,11 +179,13 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
     is_zipped_again = head[:2] == b"PK" and head[8:10] == _DEFLATED and END_MARK in tail
     if is_zipped_again or head.startswith(_NUMPY_START):
         return "unknown"
-    if signatures.is_torch_save(head) or (named and b"/data.pkl" in tail):
+    if signatures.is_torch_save(head) or (has_known_suffix and b"/data.pkl" in tail):
         return "torch"
     if not lower.endswith(_ALWAYS_TORCH):
         cut_early = (
-            named and size < signatures.POINTER_BYTES and LOCAL_HEADER_MARK.startswith(head[:4])
+            has_known_suffix
+            and size < signatures.POINTER_BYTES
+            and LOCAL_HEADER_MARK.startswith(head[:4])
         )
         return "torch" if cut_early and END_MARK not in tail else "unknown"
     compressed = signatures.is_packed(head) and not head.startswith(b"PK")
@@ -160,26 +194,30 @@ def _look_at(task: tuple[Store, str, int]) -> _Verdict:
 
 
 def _is_note(name: str, data: bytes) -> bool:
-    """An empty marker, or a list of paths. Any other empty or text file may be a failed write."""
+    """Whether it is an empty marker, or a list of paths.
+
+    Any other empty file or text file may be what a failed write left.
+    """
     if not data.strip():
         return bool(_MARKER.fullmatch(name))
     return name.endswith(".pth") and all(map(_PATH_LINE.fullmatch, data.splitlines()))
 
 
-def _json(data: bytes) -> _Verdict:
+def _json_verdict(data: bytes) -> _Verdict:
     try:
         json.loads(data, object_pairs_hook=len)  # keeps nothing of a large vocabulary
     except RecursionError:
         return "unknown"
     except ValueError as error:
         with suppress(ValueError, RecursionError):  # logs have a value on each line
-            if [json.loads(line, object_pairs_hook=len) for line in data.splitlines() if line][1:]:
+            values = [json.loads(line, object_pairs_hook=len) for line in data.splitlines() if line]
+            if len(values) > 1:
                 return "sound"
         return _damaged(f"it is no valid JSON ({error})")
     return "sound"
 
 
-def _safetensors(store: Store, name: str, size: int) -> _Verdict:
+def _safetensors_verdict(store: Store, name: str, size: int) -> _Verdict:
     try:
         header = read_header(store, name)
     except UnsupportedError:

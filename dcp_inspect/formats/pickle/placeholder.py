@@ -1,4 +1,8 @@
-"""What stands in for a class, a function or an instance that a pickle names."""
+"""What stands in for a class, a function or an instance that a pickle names.
+
+`unpickle.py` makes placeholders. The dialects read their fields, and users get them from `read` for
+objects whose classes are not known to be harmless.
+"""
 
 from __future__ import annotations
 
@@ -70,15 +74,18 @@ class Placeholder:
 _CONTAINERS = (Placeholder, dict, list, tuple, set, frozenset, deque)
 
 
-class _Budgeted(reprlib.Repr):
+class _BoundedRepr(reprlib.Repr):
+    """A `reprlib.Repr` with one limit for the whole text, in place of one for each part."""
+
     def __init__(self, characters: int) -> None:
         super().__init__()
         for limit in [name for name in vars(self) if name.startswith("max")]:
             setattr(self, limit, characters)
-        self.maxlevel, self.left = 50, characters
+        self.maxlevel = 50
+        self.characters_left = characters
 
     def repr1(self, x: Any, level: int) -> str:
-        if self.left < 0:
+        if self.characters_left < 0:
             return "…"
         if type(x) is Placeholder:
             parts = (x.call_args, x.saved_state, x.contents)
@@ -86,15 +93,15 @@ class _Budgeted(reprlib.Repr):
             text = f"<placeholder {printable(x.class_name)}({inside})>"
         else:
             text = super().repr1(dict(x) if isinstance(x, dict) else x, level)
-        self.left -= 1 if isinstance(x, _CONTAINERS) else len(text)
+        self.characters_left -= 1 if isinstance(x, _CONTAINERS) else len(text)
         return text
 
 
 def bounded_repr(value: Any, characters: int) -> str:
     """A repr, cut short. A kilobyte of pickle with shared parts can have a repr of gigabytes."""
-    budgeted = _Budgeted(characters)
-    sketch = budgeted.repr(value)
-    text = sketch if budgeted.left < 0 else repr(value)
+    bounded = _BoundedRepr(characters)
+    sketch = bounded.repr(value)
+    text = sketch if bounded.characters_left < 0 else repr(value)
     return text if len(text) <= characters else f"{text[:characters]}…"
 
 

@@ -1,10 +1,14 @@
-"""Write a part of an interpreted pickle as a pickle of its own. Nothing is run on the way."""
+"""Writes a part of an interpreted pickle as a pickle of its own. Nothing is run on the way.
+
+`torchzip/leaves.py` uses this to make an item of each object inside a `torch.save` file.
+"""
 
 from __future__ import annotations
 
 import pickle
 import struct
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from dcp_inspect import limits
@@ -12,8 +16,8 @@ from dcp_inspect.errors import UnsupportedError
 from dcp_inspect.formats.pickle.placeholder import Placeholder
 from dcp_inspect.formats.pickle.unpickle import storage_of
 
-_SHORT = 24
-_UNPAID_BYTES = 2**16
+_SHORT = 24  # a text of up to this many bytes is written again, and not referred to
+_UNREPORTED_BYTES = 2**16
 _EMPTY: dict[type, bytes] = {
     list: pickle.EMPTY_LIST,
     dict: pickle.EMPTY_DICT,
@@ -23,22 +27,25 @@ _TUPLES = pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3
 
 
 class Repickler:
-    """Equal values give equal bytes, whichever file they are from: storages are numbered anew."""
+    """Pickles `value` into `data`.
+
+    Equal values give equal bytes, whichever file they are from, because storages are numbered anew.
+    """
 
     def __init__(self, value: Any, spend: Callable[[int], None] = lambda _: None) -> None:
-        """`spend` is told how many bytes are written, as they are, and may raise to stop it."""
+        """`spend` is called from time to time with the bytes written since, and may raise."""
         self.storages: dict[str, str] = {}  # the new name of each
         self._written = bytearray(pickle.PROTO + b"\x02")
-        self._spend, self._paid = spend, 0
+        self._spend, self._reported = spend, 0
         self._memo: dict[int, int] = {}
         self._write(value, 0)
         self._written += pickle.STOP
-        self._pay()
+        self._report_progress()
         self.data = bytes(self._written)
 
-    def _pay(self) -> None:
-        self._spend(len(self._written) - self._paid)
-        self._paid = len(self._written)
+    def _report_progress(self) -> None:
+        self._spend(len(self._written) - self._reported)
+        self._reported = len(self._written)
 
     def _write(self, value: Any, depth: int) -> None:
         kind, add = type(value), self._written.extend
@@ -47,7 +54,7 @@ class Repickler:
         elif depth > limits.NESTING:
             raise UnsupportedError(f"it is nested past the limit of {limits.NESTING} levels")
         elif value is None or kind in (bool, int, float):
-            add(pickle.dumps(value, 2)[2:-1])
+            add(pickle.dumps(value, 2)[2:-1])  # without PROTO and STOP
         elif kind in (str, bytes, bytearray):
             data = value.encode("utf-8", "surrogatepass") if kind is str else value
             opcode = {str: pickle.BINUNICODE, bytes: pickle.BINBYTES}.get(kind, pickle.BYTEARRAY8)
@@ -107,7 +114,7 @@ class Repickler:
 
     def _items(self, items: Any, depth: int) -> None:
         if items and type(items) is dict:
-            self._marked([part for pair in items.items() for part in pair], pickle.SETITEMS, depth)
+            self._marked(chain.from_iterable(items.items()), pickle.SETITEMS, depth)
         elif items:
             self._marked(items, pickle.APPENDS if type(items) is list else pickle.ADDITEMS, depth)
 
@@ -116,10 +123,11 @@ class Repickler:
         self._each(values, closing, depth)
 
     def _each(self, values: Iterable[Any], closing: bytes, depth: int) -> None:
+        """Write each value, and then the instruction that takes them off the stack."""
         for value in values:
             self._write(value, depth + 1)
-            if len(self._written) > self._paid + _UNPAID_BYTES:
-                self._pay()
+            if len(self._written) > self._reported + _UNREPORTED_BYTES:
+                self._report_progress()
         self._written += closing
 
     def _remember(self, value: Any) -> None:

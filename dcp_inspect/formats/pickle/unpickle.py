@@ -1,4 +1,6 @@
-"""A pickle interpreter that builds only plain containers and placeholders.
+"""A pickle interpreter that builds only plain containers and placeholders, and runs nothing.
+
+Every pickle of a checkpoint is read with this: the metadata, `torch.save` files and objects.
 
 A restricted `pickle.Unpickler` would stop imports, but not the rest: one flipped bit can make it
 allocate gigabytes for its memo, and a nested tuple used as a key overflows the C stack.
@@ -24,7 +26,8 @@ STORAGE = "persistent_id"
 
 _UNSET = object()
 # Each use of a name, and each call with keywords, makes a copy, so these must be small.
-_LONGEST_NAME, _MOST_ARGUMENTS = 512, 64
+_LONGEST_NAME = 512
+_MOST_ARGUMENTS = 64
 
 
 class BadPickle(Exception):
@@ -43,7 +46,11 @@ class Deferred:
 
 
 class Machine:
-    """Each opcode's handler takes the position after the opcode and returns the next one."""
+    """Pickle's stack machine. `run` interprets `data`, and returns its value.
+
+    `handlers` has a function for each opcode. It takes the position after the opcode, and returns
+    that of the next instruction.
+    """
 
     handlers: Sequence[Handler]
 
@@ -55,14 +62,14 @@ class Machine:
     ) -> None:
         """A fragment of a pickle is given the whole one's memo, and a way to add to it."""
         self.data = data
-        self.stack: list[Any] = []
-        self.outer: list[list[Any]] = []
+        self.stack: list[Any] = []  # the values since the last MARK
+        self.outer: list[list[Any]] = []  # the stacks that each open MARK has set aside
         self.memo = [] if memo is None else memo
         self.memoize = memoize or self.memo.append
-        self.names: set[str] = set()
+        self.names: set[str] = set()  # of all classes and functions that it refers to
         self.persistent_ids: list[Placeholder] = []
-        self.end = 0
-        self._early: dict[int, Any] = {}
+        self.end = 0  # the position after STOP
+        self._early: dict[int, Any] = {}  # a cache of `recall` for the first 256 places of the memo
 
     def run(self, position: int = 0) -> Any:
         data, handlers, memoize = self.data, self.handlers, self.memoize
@@ -95,6 +102,7 @@ class Machine:
         return result
 
     def recall(self, index: int) -> Any:
+        """The value at this place in the memo."""
         value = self.memo[index]
         if isinstance(value, Deferred):
             value = self.memo[index] = value.slot(index)
@@ -107,6 +115,7 @@ class Machine:
         return value
 
     def remember(self, index: int) -> None:
+        """Put the top of the stack at this place in the memo."""
         self._early.pop(index, None)
         if not 0 <= index <= len(self.data):
             raise ValueError("it stores a value at an impossible place")
@@ -142,7 +151,11 @@ def loads(data: bytes) -> Any:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making many small objects sets it off again and again, over all of torch's objects too."""
+    """Turn the garbage collector off for a while.
+
+    Making many small objects starts it again and again, and it then also visits all that torch
+    holds.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -157,7 +170,10 @@ def _cut_short(machine: Machine) -> BadPickle:
 
 
 def hashable(keys: list[Any]) -> list[Any]:
-    """Hashing a tuple recurses with no limit, and takes exponential time if parts are shared."""
+    """Return `keys`, unless one of them is too large to hash.
+
+    Hashing a tuple recurses with no limit, and takes exponential time if its parts are shared.
+    """
     for key in keys:
         if type(key) is tuple or type(key) is frozenset:
             pending, seen = [key], 0
@@ -173,6 +189,7 @@ def hashable(keys: list[Any]) -> list[Any]:
 
 
 def _call(opcode: bytes, function: Any, arguments: Any, keywords: Any = None) -> Placeholder:
+    """The placeholder for the result of a call, which is not made."""
     if type(function) is not Placeholder or type(arguments) is not tuple:
         raise ValueError("it calls something that is not a class or a function")
     origin = opcode, function, arguments, keywords
@@ -202,6 +219,7 @@ def storage_of(persistent_id: Placeholder) -> tuple[str, int] | None:
 
 
 def _contents(target: Any, kind: type) -> Any:
+    """The list or dict to add items to. For a placeholder of a subclass, that is its contents."""
     if type(target) is Placeholder:
         if target.contents is None:
             target.contents = kind()
@@ -229,6 +247,8 @@ Handler = Callable[[Machine, int], int]
 
 
 def _push(make: Callable[[Machine], Any]) -> Handler:
+    """A handler that pushes what `make` takes from the machine."""
+
     def handler(machine: Machine, position: int) -> int:
         value = make(machine)
         machine.stack.append(value)
@@ -238,6 +258,8 @@ def _push(make: Callable[[Machine], Any]) -> Handler:
 
 
 def _push_new(make: Callable[[], Any]) -> Handler:
+    """A handler that pushes a new value, such as an empty list."""
+
     def handler(machine: Machine, position: int) -> int:
         machine.stack.append(make())
         return position
@@ -252,6 +274,8 @@ def _reduce(machine: Machine, position: int) -> int:
 
 
 def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> Handler:
+    """A handler that adds `count` values, or all since the mark, to the container below them."""
+
     def handler(machine: Machine, position: int) -> int:
         items = machine.since_mark() if count is None else machine.take(count)
         add(machine.stack[-1], items)
@@ -261,6 +285,7 @@ def _add(count: int | None, add: Callable[[Any, list[Any]], object]) -> Handler:
 
 
 def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> Handler:
+    """A handler for an instruction that is followed by a number in this `struct` layout."""
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -272,6 +297,7 @@ def _number(layout: str, use: Callable[[Machine, Any], Any] | None = None) -> Ha
 
 
 def _put(layout: str) -> Handler:
+    """A handler that stores the top of the stack at the place in the memo that follows it."""
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -282,6 +308,7 @@ def _put(layout: str) -> Handler:
 
 
 def _sized(layout: str, convert: Callable[[bytes], Any]) -> Handler:
+    """A handler for an instruction that is followed by a length, and then that many bytes."""
     unpack, width = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def handler(machine: Machine, position: int) -> int:
@@ -298,7 +325,8 @@ def _sized(layout: str, convert: Callable[[bytes], Any]) -> Handler:
 def _global(machine: Machine, position: int) -> int:
     stream = BytesIO(machine.data)
     stream.seek(position)
-    module, name = (_text(stream.readline(_LONGEST_NAME + 1)).removesuffix("\n") for _ in range(2))
+    module = _text(stream.readline(_LONGEST_NAME + 1)).removesuffix("\n")
+    name = _text(stream.readline(_LONGEST_NAME + 1)).removesuffix("\n")
     machine.stack.append(machine.name(module, name))
     return stream.tell()
 

@@ -1,13 +1,15 @@
-"""The zip that `torch.save` writes, read through an item's byte range.
+"""Parses and verifies the zip that `torch.save` writes, through an item's byte range.
 
-`zipfile` takes several times as long for each item, and does not say where a record's bytes are.
+Reads use `Archive` to find a record's bytes. A deep check also calls `promised_crc`, which verifies
+all that lies around them. `zipfile` would take several times as long for each item, and does not
+say where a record's bytes are.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError
@@ -39,14 +41,37 @@ from dcp_inspect.storage.checksums import crc32, joined_crc
 from dcp_inspect.wording import byte_size, quoted
 
 _SMALL_RECORD_BYTES = 8192
-_REFUSED_FLAGS = 0x2061
+_REFUSED_FLAGS = 0x2061  # the three kinds of encryption, and patched data
+_ZIP64_FIELD = b"\x01\x00"
 
 
 class Record(NamedTuple):
     name: bytes  # with the archive's folder
-    header: int
+    header: int  # the position of its local header
     length: int
     crc: int
+
+
+class _DirectoryEntry(NamedTuple):
+    """The fields of `DIRECTORY_ENTRY`."""
+
+    mark: bytes
+    made_by: int
+    version_needed: int
+    flags: int
+    method: int
+    time: int
+    date: int
+    crc: int
+    stored_length: int
+    length: int
+    name_length: int
+    extra_length: int
+    comment_length: int
+    disk: int
+    internal_attributes: int
+    external_attributes: int
+    header: int
 
 
 class Archive:
@@ -76,32 +101,30 @@ class Archive:
         signature, *_, name_length, extra_length = LOCAL_HEADER.unpack_from(header)
         named = name_length == len(record.name) and header.endswith(record.name)
         start: int = record.header + len(header) + extra_length
-        if (
-            signature != LOCAL_HEADER_MARK
-            or not named
-            or start + record.length > self.directory_start
-        ):
+        fits = start + record.length <= self.directory_start
+        if signature != LOCAL_HEADER_MARK or not named or not fits:
             raise self.source.damage("a zip header does not match the zip directory")
         return start
 
     def starts(self) -> dict[bytes, int]:
-        """By whole name. torch aligns records, so their headers seldom need to be read."""
+        """Where each record's bytes begin, by its whole name.
+
+        Reading every header of a large file would be slow. torch aligns the bytes and puts only a
+        descriptor after them, so their start follows from where the next record begins. The first
+        record's header is always read, to see whether this holds for the archive.
+        """
         records = sorted(self.records.values(), key=lambda record: record.header)
         ends = [*(record.header for record in records[1:]), self.directory_start]
-        starts, is_aligned = {}, True
+        starts = {}
+        is_aligned = False
         for number, (record, end) in enumerate(zip(records, ends, strict=True)):
-            least = record.header + LOCAL_HEADER.size + len(record.name)
-            fitting = [
-                start
-                for form in (DESCRIPTOR, DESCRIPTOR64)
-                if (start := end - form.size - record.length) % ALIGNMENT == 0
-                and least < start < least + 2 * ALIGNMENT
-            ]
-            if number and is_aligned and fitting:
-                starts[record.name] = fitting[0]
+            aligned_start = _aligned_start(record, end)
+            if is_aligned and aligned_start is not None:
+                starts[record.name] = aligned_start
             else:
                 starts[record.name] = self.start(record)
-                is_aligned = is_aligned and (number > 0 or fitting == [starts[record.name]])
+            if number == 0:
+                is_aligned = aligned_start == starts[record.name]
         return starts
 
     def read(self, name: bytes) -> bytes:
@@ -120,19 +143,17 @@ class Archive:
         start = self.directory_start
         directory = self.source.read_near_edge(start, self.source.length - start)
         entry = start + directory.index(record.name) - DIRECTORY_ENTRY.size
-        return self.start(
-            record
-        ) + record.length + CRC_IN_DESCRIPTOR, entry + CRC_IN_DIRECTORY_ENTRY
+        descriptor = self.start(record) + record.length
+        return descriptor + CRC_IN_DESCRIPTOR, entry + CRC_IN_DIRECTORY_ENTRY
 
     def is_big_endian(self) -> bool:
         record = self.records.get(b"byteorder")
-        return (
-            record is not None
-            and record.length != len("little")
-            and self.read(b"byteorder") == b"big"
-        )
+        if record is None or record.length == len("little"):  # which spares a read
+            return False
+        return self.read(b"byteorder") == b"big"
 
     def _find_directory(self) -> tuple[int, int, int]:
+        """The directory's start, its length in bytes, and its number of records."""
         source = self.source
         tail_length = min(source.length, ENDING_BYTES)
         tail = source.read_near_edge(source.length - tail_length, tail_length)
@@ -163,14 +184,16 @@ class Archive:
         records = {}
         at = 0
         while at < len(directory):
+            # This runs for every item that is read, so it makes no `_DirectoryEntry`.
             fields = DIRECTORY_ENTRY.unpack_from(directory, at)
+            mark, method, header = fields[0], fields[4], fields[16]
             crc, stored, length, name_length, extra_length, comment_length = fields[7:13]
             name_end = at + DIRECTORY_ENTRY.size + name_length
-            name, header = directory[at + DIRECTORY_ENTRY.size : name_end], fields[16]
+            name = directory[at + DIRECTORY_ENTRY.size : name_end]
             if IN_ZIP64 in (length, stored, header):
                 extra = directory[name_end : name_end + extra_length]
                 length, stored, header = _widened(extra, (length, stored, header))
-            if fields[0] != DIRECTORY_ENTRY_MARK or fields[4] != 0 or stored != length:
+            if mark != DIRECTORY_ENTRY_MARK or method != 0 or stored != length:
                 raise self.source.damage(
                     "its zip directory is corrupt, or was not written by torch"
                 )
@@ -181,6 +204,16 @@ class Archive:
         return records
 
 
+def _aligned_start(record: Record, end: int) -> int | None:
+    """Where the bytes begin if torch wrote this record, which with its descriptor ends at `end`."""
+    name_end = record.header + LOCAL_HEADER.size + len(record.name)
+    for descriptor in (DESCRIPTOR, DESCRIPTOR64):
+        start = end - descriptor.size - record.length
+        if start % ALIGNMENT == 0 and name_end < start < name_end + 2 * ALIGNMENT:
+            return start
+    return None
+
+
 def wrong_crc(source: ItemBytes, found: int, recorded: int) -> DamageError:
     reason = f"its bytes have the CRC-32 {found:08x}, but {recorded:08x} was recorded"
     return source.damage(reason, "checksum-mismatch")
@@ -189,18 +222,22 @@ def wrong_crc(source: ItemBytes, found: int, recorded: int) -> DamageError:
 def _widened(extra: bytes, values: tuple[int, ...]) -> list[int]:
     """Replace the values that overflowed 32 bits with those in the zip64 extra field."""
     at = 0
-    while (head := struct.unpack_from("<2H", extra, at))[0] != 1:
-        at += 4 + head[1]
-    wide = iter(struct.unpack_from(f"<{values.count(IN_ZIP64)}Q", extra, at + 4))
+    while True:
+        kind, length = EXTRA_HEAD.unpack_from(extra, at)
+        at += EXTRA_HEAD.size
+        if kind == _ZIP64_FIELD:
+            break
+        at += length
+    wide = iter(struct.unpack_from(f"<{values.count(IN_ZIP64)}Q", extra, at))
     return [next(wide) if value == IN_ZIP64 else value for value in values]
 
 
 def promised_crc(archive: Archive) -> int:
-    """The CRC-32 of the whole item if its large records, which are not read, match their CRCs.
+    """The CRC-32 of the whole item, provided that its large records match their own CRCs.
 
-    Raises for damage to any other byte: headers, padding, directory and end. A zip says most things
-    twice, so most fields are checked against their twins. Every torch release from 1.13 on writes
-    the constants that remain.
+    Those records are not read. This raises for damage to any other byte: headers, padding,
+    directory and end. A zip stores most fields twice, so they are compared with each other. The
+    rest are constants that every torch release from 1.13 on writes.
     """
     source = archive.source
     records = sorted(archive.records.values(), key=lambda record: record.header)
@@ -222,30 +259,37 @@ def promised_crc(archive: Archive) -> int:
     rest = _between(archive, position, archive.directory_start, source.length)
     descriptors.append(rest[: archive.directory_start - position])
     # Only torch pads its headers. A zip from another writer has fields of its own choosing.
-    if any(
-        b"FB" in h[LOCAL_HEADER.size + len(r.name) :] for h, r in zip(headers, records, strict=True)
-    ):
+    if any(map(_has_torch_padding, headers, records)):
         _require_exact(archive, records, headers, descriptors, rest[len(descriptors[-1]) :])
     _require_loadable(archive, headers)
     return crc32(rest, crc)
 
 
+def _has_torch_padding(header: bytes, record: Record) -> bool:
+    return b"FB" in header[LOCAL_HEADER.size + len(record.name) :]
+
+
 def _require_loadable(archive: Archive, headers: list[bytes]) -> None:
-    """Twins can agree and both be wrong: compression stores them once, and zips get repacked."""
+    """Raise for what torch's reader refuses although the zip agrees with itself.
+
+    Both copies of a field can be wrong alike: compression stores them once, and zips get repacked.
+    """
+    damage = archive.source.damage
     if b".data/version" not in archive.records:
-        archive.record(b"version")
-    if len({record.name.partition(b"/")[0] for record in archive.records.values()}) > 1:
-        raise archive.source.damage("its zip records are not all in one folder")
-    if any(
-        name.decode("utf-8", "ignore").encode() != name for name, *_ in archive.records.values()
-    ):
-        raise archive.source.damage("the name of a zip record is no text")
-    if any(LOCAL_HEADER.unpack_from(header)[2] & _REFUSED_FLAGS for header in headers):
-        raise archive.source.damage("its zip records are marked as encrypted or patched")
+        archive.record(b"version")  # raises if it is absent too
+    names = [record.name for record in archive.records.values()]
+    if len({name.partition(b"/")[0] for name in names}) > 1:
+        raise damage("its zip records are not all in one folder")
+    if any(name.decode("utf-8", "ignore").encode() != name for name in names):
+        raise damage("the name of a zip record is no text")
+    for header in headers:
+        _, _, flags, *_ = LOCAL_HEADER.unpack_from(header)
+        if flags & _REFUSED_FLAGS:
+            raise damage("its zip records are marked as encrypted or patched")
 
 
 def _between(archive: Archive, start: int, next_header: int, end: int) -> bytes:
-    """From the end of a record on. Only its data descriptor may precede the next header."""
+    """The bytes from the end of a record to `end`. Only a descriptor may precede the header."""
     if not 0 <= next_header - start <= DESCRIPTOR64.size:
         raise archive.source.damage("its zip records do not follow one another")
     return archive.source.read_near_edge(start, end - start)
@@ -258,51 +302,65 @@ def _require_exact(
     descriptors: list[bytes],
     tail: bytes,
 ) -> None:
+    """Raise unless every byte around the records is as torch would have written it.
+
+    `descriptors` has the bytes before each header and before the directory, so the first is empty.
+    """
     damage = archive.source.damage
     entries = list(_entries(tail, len(records)))
-    directory_length = entries[-1][2]
-    for (fields, extra, _), record, header, descriptor in zip(
+    first_entry, _, _ = entries[0]
+    _, _, directory_length = entries[-1]
+    for (entry, extra, _), record, header, descriptor in zip(
         entries, records, headers, descriptors[1:], strict=True
     ):
-        if not _is_exact_entry(fields, extra, entries[0][0], record):
+        if not _is_exact_entry(entry, extra, first_entry, record):
             raise damage("its zip directory is corrupt")
-        if descriptors[0] or not _is_exact_header(header, fields, record):
+        if descriptors[0] or not _is_exact_header(header, entry, record):
             raise damage("a zip header is corrupt")
-        if not _is_exact_descriptor(descriptor, fields[3], record):
+        if not _is_exact_descriptor(descriptor, entry.flags, record):
             raise damage("a zip data descriptor does not match the zip directory")
     if tail[directory_length:] not in _endings(archive, directory_length):
         raise damage("its zip end record is corrupt")
 
 
-def _entries(directory: bytes, count: int) -> Iterator[tuple[tuple[Any, ...], bytes, int]]:
-    """The fields of each entry, its extra field, and where it ends."""
+def _entries(directory: bytes, count: int) -> Iterator[tuple[_DirectoryEntry, bytes, int]]:
+    """Each entry, its extra field, and where it ends."""
     at = 0
     for _ in range(count):
-        fields = DIRECTORY_ENTRY.unpack_from(directory, at)
-        extra = at + DIRECTORY_ENTRY.size + fields[10]
-        at = extra + fields[11] + fields[12]
-        yield fields, directory[extra : extra + fields[11]], at
+        entry = _DirectoryEntry._make(DIRECTORY_ENTRY.unpack_from(directory, at))
+        extra_start = at + DIRECTORY_ENTRY.size + entry.name_length
+        extra_end = extra_start + entry.extra_length
+        at = extra_end + entry.comment_length
+        yield entry, directory[extra_start:extra_end], at
 
 
 def _is_exact_entry(
-    fields: tuple[Any, ...], extra: bytes, first: tuple[Any, ...], record: Record
+    entry: _DirectoryEntry, extra: bytes, first: _DirectoryEntry, record: Record
 ) -> bool:
-    same_writer = (fields[1], fields[15]) == (first[1], first[15])
-    return same_writer and not any(fields[12:15]) and _after_zip64(extra, record) == b""
+    if entry.made_by != first.made_by or entry.external_attributes != first.external_attributes:
+        return False
+    if entry.comment_length or entry.disk or entry.internal_attributes:
+        return False
+    return _after_zip64(extra, record) == b""
 
 
-def _is_exact_header(header: bytes, entry: tuple[Any, ...], record: Record) -> bool:
-    fields = LOCAL_HEADER.unpack_from(header)
-    sums = (0, 0, 0) if entry[3] & HAS_DESCRIPTOR else entry[7:10]
+def _is_exact_header(header: bytes, entry: _DirectoryEntry, record: Record) -> bool:
+    """Whether a local header repeats its directory entry, and has torch's padding."""
+    expected = (entry.version_needed, entry.flags, entry.method, entry.time, entry.date)
+    if entry.flags & HAS_DESCRIPTOR:  # the CRC and the lengths are then in the descriptor
+        crc_and_lengths = (0, 0, 0)
+    else:
+        crc_and_lengths = (entry.crc, entry.stored_length, entry.length)
+    if LOCAL_HEADER.unpack_from(header)[1:9] != expected + crc_and_lengths:
+        return False
     padding = _after_zip64(header[LOCAL_HEADER.size + len(record.name) :], record)
     length = len(padding) - EXTRA_HEAD.size
-    padded = length >= 0 and padding == padding_field(length)
-    return padded and fields[1:9] == entry[2:7] + sums
+    return length >= 0 and padding == padding_field(length)
 
 
 def _after_zip64(extra: bytes, record: Record) -> bytes:
     """An extra field without its zip64 block, if that is right. Sizes may be 0 in a header."""
-    if extra.startswith(b"\x01\x00") and len(extra) >= EXTRA_HEAD.size:
+    if extra.startswith(_ZIP64_FIELD) and len(extra) >= EXTRA_HEAD.size:
         length = EXTRA_HEAD.unpack_from(extra)[1]
         if length % 8 == 0 and EXTRA_HEAD.size + length <= len(extra):
             values = struct.unpack_from(f"<{length // 8}Q", extra, EXTRA_HEAD.size)
@@ -320,6 +378,6 @@ def _is_exact_descriptor(descriptor: bytes, flags: int, record: Record) -> bool:
 
 
 def _endings(archive: Archive, length: int) -> tuple[bytes, bytes]:
-    """With the zip64 records, and without."""
+    """The two endings that are right: with the zip64 records, and without."""
     whole = ending(len(archive.records), archive.directory_start, length)
     return whole, whole[-END.size :]

@@ -1,4 +1,8 @@
-"""Read the `torch.save` files of one checkpoint, and make an index of their leaves."""
+"""Reads the `torch.save` files of one checkpoint, and makes an index of their tensors and objects.
+
+The dialects for such files each drive one `Collector`. They decide which files belong together, and
+what their leaves are called.
+"""
 
 from __future__ import annotations
 
@@ -39,12 +43,13 @@ class Collector:
 
     def __init__(self, store: Store, listing: Mapping[str, FileInfo]) -> None:
         self.store, self.listing = store, listing
-        self.ranks: dict[str, int | None] = {}  # of every file that is due
+        self.ranks: dict[str, int | None] = {}  # of every file that should be there
         self.failed: dict[str, DamageError] = {}  # nothing in these can be read
         self.classes: set[str] = set()
         self.remarks: list[str] = []
-        self._cut: dict[str, DamageError] = {}
-        self._builder, self._chunks = IndexBuilder(), 0
+        self._partly_readable: dict[str, DamageError] = {}
+        self._builder = IndexBuilder()
+        self._chunks = 0
         self._containers: Pool[Container] = Pool()
         self._keys: dict[KeyPath, str] = {}
         self._paths: dict[str, KeyPath] = {}
@@ -53,20 +58,20 @@ class Collector:
     def read(self, ranks: Mapping[str, int | None], use: Callable[[Flattener], T]) -> dict[str, T]:
         """What `use` makes of each file that can be read. Only a few pickles are held at once."""
         self.listing = with_subfolders(self.store, self.listing, ranks)
-        absent = sum(name not in self.listing for name in ranks)
+        absent = len(ranks.keys() - self.listing.keys())
         self.require_few_absent(absent)
         self.ranks |= ranks
         results: dict[str, T] = {}
 
-        def one(name: str) -> None:
+        def read_one(name: str) -> None:
             try:
-                results[name] = self._use(name, use)
+                results[name] = self._read_file(name, use)
             except DamageError as error:
                 error.file = name
                 self.failed[name] = error.with_traceback(None)
 
         with collector_paused(), progress("Reading pickles", len(ranks)) as advance:
-            for _ in self.store.map(one, ranks):
+            for _ in self.store.map(read_one, ranks):
                 advance(1)
         return {name: results[name] for name in ranks if name in results}
 
@@ -78,7 +83,7 @@ class Collector:
                 "ranks-absent",
             )
 
-    def _use(self, name: str, use: Callable[[Flattener], T]) -> T:
+    def _read_file(self, name: str, use: Callable[[Flattener], T]) -> T:
         if name not in self.listing:
             self.store.read(name, 0, 0)  # raises, in the store's own words
         size = self.listing[name].size if name in self.listing else 0
@@ -93,33 +98,35 @@ class Collector:
             raise whole_file(self.store, name, size).unsupported(error) from None
         self.classes |= saved.classes
         if saved.fault:
-            self._cut[name] = saved.fault
+            self._partly_readable[name] = saved.fault
         return result
 
     def reject(self, name: str, reason: str) -> None:
-        """A file that parsed, but does not belong with the others."""
-        self._cut.pop(name, None)
+        """Count a file as failed that parsed, but does not belong with the others."""
+        self._partly_readable.pop(name, None)
         self.failed[name] = whole_file(self.store, name, 0).damage(reason, "item-mismatch")
 
     def lost(self, name: str, length: int = 1) -> Piece:
-        """What a file that cannot be read should have held. It stands at the file's end."""
+        """A piece for what a failed file should have held. It is placed at the file's end."""
         error, info = self.failed[name], self.listing.get(name)
         reason = error.reason or ("it is a Git LFS pointer" if info else "the file is missing")
         return Piece(name, info.size if info else 0, length, Unreadable(reason, error.code))
 
     def lost_leaf(self, name: str, kind: Kind, box: Box | None = None) -> SavedLeaf:
         """All of a value that such a file should have held, or one box of it."""
-        box, width = box or whole_box(kind), dtypes.item_size(kind[1]) if kind else 1
+        box = box or whole_box(kind)
+        width = dtypes.item_size(kind[1]) if kind else 1
         return SavedLeaf(kind, [(box, self.lost(name, prod(box[1]) * width))])
 
     def add(self, path: KeyPath, leaf: SavedLeaf) -> str:
-        """Returns the flat key that it got."""
+        """Add a leaf under its nested path, and return the flat key that it got."""
         builder = self._builder
         if path not in self._keys:
             self._keys[path] = unused_name(".".join(map(str, path)), self._paths)
             self._paths[self._keys[path]] = path
         key = self._keys[path]
-        if not builder.declare(key, leaf.kind, leaf.parts[0][1].file if leaf.parts else ""):
+        source = leaf.piece.file if leaf.parts else ""
+        if not builder.declare(key, leaf.kind, source):
             return key
         for box, (file, start, length, inside) in leaf.parts:
             builder.add(key, box, file, start, length, self._containers[inside])
@@ -139,22 +146,24 @@ class Collector:
         `side` are the side files of a checkpoint that shares its folder.
         """
         if self.failed and len(self.failed) == len(self.ranks):
+            # The error of a file that is there says more than that of a missing one.
             raise self.failed[min(self.failed, key=lambda name: name not in self.listing)]
         builder = self._builder
         for name in self.ranks:
-            builder.files[name]  # also one that holds no row
+            builder.files[name]  # the lookup adds it to the pool, even if no item is in it
         unreadable = {name: self.failed[name] for name in unknown}
-        damaged = {n: e for n, e in (self.failed | self._cut).items() if n not in unreadable}
+        damaged = {
+            n: e for n, e in (self.failed | self._partly_readable).items() if n not in unreadable
+        }
         packages = {name.partition(".")[0] for name in self.classes} - sys.stdlib_module_names
         packages -= {"__builtin__", "copy_reg"}
         facts.setdefault("metadata_files", ())
-        own = (
-            [*self.ranks, *facts["metadata_files"], *side]
-            if dialect.shares_folder
-            else self.listing
-        )
+        listing = dict(self.listing)
+        if dialect.shares_folder:
+            members = [*self.ranks, *facts["metadata_files"], *side]
+            listing = {name: listing[name] for name in members if name in listing}
         index = builder.build(
-            {name: self.listing[name] for name in own if name in self.listing},
+            listing,
             dialect=dialect,
             paths=self._paths,
             recorded=recorded.encode(self._layouts) if self._layouts else None,
@@ -165,7 +174,7 @@ class Collector:
             **facts,
         )
         ranks = [self.ranks[name] for name in index.file_names]
-        # The builder has sorted the containers' numbers along, in the place of transforms.
+        # `add` gave the builder each item's container in the column for transforms, to be sorted.
         return replace(
             index,
             container=index.transform,

@@ -1,4 +1,7 @@
-"""The tensors and objects in a `torch.save` file, by nested path, and where their bytes are."""
+"""Finds the tensors and objects in a `torch.save` file, by nested path, and where their bytes are.
+
+`Collector` gives a dialect one `Flattener` for each file.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,9 @@ from dcp_inspect.geometry.boxes import Box, boxes_of_range
 from dcp_inspect.keys.selecting import IntegerKey, KeyPath
 from dcp_inspect.wording import byte_size, shape_text
 
-_COST_OF_A_KEY, _COST_OF_A_BYTE = 256, 16
+# What work counts for against a file's budget. See `Flattener._spend`.
+_COST_OF_A_KEY = 256
+_COST_OF_A_BYTE = 16
 
 
 class Piece(NamedTuple):
@@ -40,11 +45,18 @@ class Piece(NamedTuple):
     def as_boxes(
         self, shape: tuple[int, ...], first: int, count: int, width: int
     ) -> list[tuple[Box, Piece]]:
-        """Where it begins with `count` row-major elements of a tensor, from the element `first`."""
-        parts, start = [], self.start
+        """Cut a piece of a flat buffer into boxes of a tensor, each with its own bytes.
+
+        The piece begins with `count` row-major elements of the tensor, from the element `first`
+        on. Each is `width` bytes wide.
+        """
+        parts = []
+        start = self.start
         for box in boxes_of_range(shape, first, first + count):
-            parts.append((box, Piece(self.file, start, prod(box[1]) * width, self.inside)))
-            start += parts[-1][1].length if type(self.inside) is Storage else 0
+            length = prod(box[1]) * width
+            parts.append((box, Piece(self.file, start, length, self.inside)))
+            if type(self.inside) is Storage:  # other pieces have no bytes of their own
+                start += length
         return parts
 
     @property
@@ -67,7 +79,7 @@ class SavedLeaf(NamedTuple):
 
     @property
     def piece(self) -> Piece:
-        """Of one that is not sharded."""
+        """The first piece, which is the only one unless the leaf is sharded."""
         return self.parts[0][1]
 
 
@@ -84,10 +96,11 @@ class Flattener:
     def __init__(self, saved: SavedFile, rank: int | None = None) -> None:
         self.saved = saved
         self._shardings = Shardings(rank, self._spend)
-        self._limit = self._room = max(limits.EXPANDED_BYTES, 64 * saved.pickle.length)
+        self._limit = self._budget = max(limits.EXPANDED_BYTES, 64 * saved.pickle.length)
         self._objects: dict[int, tuple[Any, SavedLeaf]] = {}
 
     def of_root(self, prefix: KeyPath = ()) -> Leaves:
+        """All leaves of the file. A root that is no dict gets the key "value", or numbers."""
         root = self.saved.root
         if type(root) in (list, tuple) and self._has_branches(list(root), 0):
             root = {str(position): value for position, value in enumerate(root)}
@@ -103,7 +116,8 @@ class Flattener:
             items = items_of(value)
             # Children are pushed in reverse, so that they are popped in saved order.
             if items or not path:
-                pending += [((*path, key), v) for key, v in reversed(_named(items or {}).items())]
+                for key, child in reversed(_named(items or {}).items()):
+                    pending.append(((*path, key), child))
             elif type(value) is list and self._has_branches(value, len(path)):
                 pending += [((*path, at), value[at]) for at in reversed(range(len(value)))]
             else:
@@ -136,7 +150,7 @@ class Flattener:
         return self._objects[id(value)][1]
 
     def in_pickle(self, inside: Embedded | Unreadable) -> Piece:
-        """It has no bytes of its own, so it stands at the start of the file's pickle."""
+        """A piece for what has no bytes of its own. It is placed at the start of the pickle."""
         start, length, _ = self.saved.pickle
         size = len(inside.data) if type(inside) is Embedded else 0
         return Piece(self.saved.name, start, min(size, length), inside)
@@ -157,7 +171,8 @@ class Flattener:
 
     def _piece(self, spec: TensorSpec) -> Piece:
         first = spec.storage_offset * dtypes.item_size(spec.dtype) if spec.reach else 0
-        saved, storage = self.saved, self.saved.storage(spec.storage)
+        saved = self.saved
+        storage = saved.storage(spec.storage)
         if not spec.reach:
             return self.in_pickle(Embedded(b""))
         if isinstance(storage, Unreadable):
@@ -190,21 +205,25 @@ class Flattener:
         return False
 
     def _spend(self, cost: int, depth: int = 0) -> None:
-        """A pickle can refer to one large part any number of times, so all work is paid for."""
-        self._room -= cost
+        """Count work against the file's budget, and raise when that is used up.
+
+        A small pickle can refer to one large part any number of times, so its size alone is no
+        limit.
+        """
+        self._budget -= cost
         if depth > limits.NESTING:
             raise UnsupportedError(f"it is nested past the limit of {limits.NESTING} levels")
-        if self._room < 0:
+        if self._budget < 0:
             raise UnsupportedError(f"its pickle expands past the limit of {byte_size(self._limit)}")
 
 
 def _is_branch(value: Any) -> bool:
-    """A dictionary or a tensor, which makes DCP flatten the list around it."""
+    """Whether it is a dict or a tensor, which makes DCP flatten the list around it."""
     return items_of(value) is not None or bool(tensor_spec(value) or wrapper(value))
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:
-    """Those of a dict, or of a subclass such as OrderedDict."""
+    """The items of a dict, or of a subclass such as OrderedDict. None for anything else."""
     if type(value) is Placeholder:
         is_empty = value.class_name == "collections.OrderedDict" and value.call_args == ()
         value = {} if is_empty and value.contents is None else value.contents
@@ -212,6 +231,7 @@ def items_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _named(items: dict[Any, Any]) -> dict[str, Any]:
+    """The same items, under keys that are distinct texts."""
     named: dict[str, Any] = {}
     for key, value in items.items():
         if type(key) is str:

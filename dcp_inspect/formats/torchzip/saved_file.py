@@ -1,4 +1,8 @@
-"""A whole `torch.save` file: its pickle, and where its storages are. No tensor is read."""
+"""Reads a whole `torch.save` file: its pickle, and where its storages are. No tensor is read.
+
+`Collector` calls `read_saved`. If the zip directory is lost, as in a truncated file, the records
+are walked from the start, so that what lies before the damage can still be read.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,7 @@ from dcp_inspect.storage.store import Store, files_kept_open
 from dcp_inspect.wording import byte_size, quoted
 
 _RESTORE = "Copy it again from where it was saved, or use another checkpoint."
+_NAME_LENGTH_FIELD = slice(26, 28)  # of a local header
 _FIRST_READ = 4096
 
 
@@ -37,7 +42,7 @@ class RecordSpan(NamedTuple):
 
 @dataclass
 class SavedFile:
-    """`fault` says why its zip directory could not be used. What lies before the damage reads."""
+    """What was found in one file. `fault` says why its zip directory could not be used."""
 
     name: str
     size: int
@@ -94,12 +99,14 @@ def _require_zip(source: ItemBytes) -> None:
         raise source.damage("it is empty", "file-truncated")
     if not LOCAL_HEADER_MARK.startswith(head[:4]):
         raise source.damage("it does not begin as a torch.save file does, and may be none")
-    length = int.from_bytes(head[26:28], "little")
-    folder = head[LOCAL_HEADER.size :][:length].decode("latin-1").partition("/")[0]
-    # torch names the archive's folder after the file that it wrote.
-    ranks = names.writing_rank(f"{folder}.pt"), names.writing_rank(source.item.key)
-    if None not in ranks and ranks[0] != ranks[1]:
-        raise source.damage(f"rank {ranks[0]} wrote it, as {quoted(folder)}", "item-mismatch")
+    # torch names the archive's folder after the file that it wrote, so a renamed file shows.
+    name_length = int.from_bytes(head[_NAME_LENGTH_FIELD], "little")
+    first_name = head[LOCAL_HEADER.size :][:name_length].decode("latin-1")
+    folder = first_name.partition("/")[0]
+    writer = names.writing_rank(f"{folder}.pt")
+    expected = names.writing_rank(source.item.key)
+    if writer is not None and expected is not None and writer != expected:
+        raise source.damage(f"rank {writer} wrote it, as {quoted(folder)}", "item-mismatch")
 
 
 def _by_directory(source: ItemBytes) -> SavedFile:
@@ -123,13 +130,16 @@ def _by_directory(source: ItemBytes) -> SavedFile:
 
 
 def _by_walking(source: ItemBytes) -> SavedFile:
-    """Without a directory. The pickle comes first and tells the storages' lengths."""
-    position, is_cut, big_endian = 0, False, False
+    """Read the records one after another. The pickle comes first, and has the storages' lengths."""
+    position = 0
+    is_cut = False
+    big_endian = False
     saved: SavedFile | None = None
     lengths: dict[str, int] = {}
     spans: dict[str, RecordSpan] = {}
     try:
-        while (header := _read(source, position, LOCAL_HEADER.size)).startswith(LOCAL_HEADER_MARK):
+        header = _read(source, position, LOCAL_HEADER.size)
+        while header.startswith(LOCAL_HEADER_MARK):
             *_, name_length, extra_length = LOCAL_HEADER.unpack(header)
             whole_name = _read(source, position + len(header), name_length)
             name = whole_name.partition(b"/")[2].decode("utf-8", "replace")
@@ -140,24 +150,25 @@ def _by_walking(source: ItemBytes) -> SavedFile:
             if stored is not None:
                 spans[stored] = RecordSpan(start, length, crc)
             elif name == "byteorder":
-                big_endian = length == 3
+                big_endian = length == len("big")
             elif name == "data.pkl":
                 data = _read(source, start, length)
                 if crc and crc32(data) != crc:
                     raise source.damage("its pickle has another CRC-32", "checksum-mismatch")
                 root, machine = _unpickled(source, data)
-                lengths, pickled = _storage_lengths(machine), RecordSpan(start, length, crc)
+                lengths = _storage_lengths(machine)
+                pickled = RecordSpan(start, length, crc)
                 saved = SavedFile(source.item.key, source.length, root, machine.names, pickled, {})
+            header = _read(source, position, LOCAL_HEADER.size)
         is_cut = header.startswith(DIRECTORY_ENTRY_MARK) and END_MARK not in _tail(source)
     except EOFError:
         is_cut = True
-    except LookupError:
+    except LookupError:  # a descriptor is not where it should be
         pass
-    fault = (
-        source.damage(f"it is truncated, after {source.length:,} bytes", "file-truncated")
-        if is_cut
-        else source.damage(f"its zip structure is broken from byte {position:,} on")
-    )
+    if is_cut:
+        fault = source.damage(f"it is truncated, after {source.length:,} bytes", "file-truncated")
+    else:
+        fault = source.damage(f"its zip structure is broken from byte {position:,} on")
     if saved is None:
         raise fault
     saved.fault = fault
@@ -177,16 +188,25 @@ def _tail(source: ItemBytes) -> bytes:
 
 
 def _length(source: ItemBytes, start: int) -> int:
-    """Of a record that is no storage: up to the first descriptor that gives that length."""
-    at, block = start, _FIRST_READ
+    """The length of a record that is no storage, which only its descriptor tells.
+
+    The search reads growing blocks, for the first descriptor that gives its distance from `start`.
+    """
+    at = start
+    block = _FIRST_READ
     while at + DESCRIPTOR.size <= source.length:
         _require_within_limit(source, at - start)
         data = _read(source, at, min(block, source.length - at))
-        found = -1
-        while 0 <= (found := data.find(DESCRIPTOR_MARK, found + 1)) <= len(data) - DESCRIPTOR.size:
-            if DESCRIPTOR.unpack_from(data, found)[2] == (at + found - start) % 2**32:
-                return at + found - start
-        at, block = at + len(data) - DESCRIPTOR.size + 1, min(4 * block, 2**24)
+        last_whole = len(data) - DESCRIPTOR.size
+        found = data.find(DESCRIPTOR_MARK)
+        while 0 <= found <= last_whole:
+            _, _, stated_length, _ = DESCRIPTOR.unpack_from(data, found)
+            length = at + found - start
+            if stated_length == length % 2**32:
+                return length
+            found = data.find(DESCRIPTOR_MARK, found + 1)
+        at += last_whole + 1
+        block = min(4 * block, 2**24)
     raise EOFError
 
 

@@ -1,4 +1,7 @@
-"""What a pickled DTensor or ShardedTensor says: this rank's parts, and those of the others."""
+"""Reads a pickled DTensor or ShardedTensor: this rank's parts, and the boxes of the other ranks.
+
+`Flattener` calls `Shardings.read` for each tensor subclass that it meets.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,13 @@ from dcp_inspect.geometry.mesh import MAX_MESH_DIMS
 from dcp_inspect.geometry.placements import Placement, Placements, is_scattered, shard_boxes
 from dcp_inspect.wording import printable
 
-_COST_OF_A_SHARD, _RANKS_AT_ONE_COST = 256, 8
+# What work counts for against the file's budget in `Flattener`.
+_COST_OF_A_SHARD = 256
+_RANKS_AT_ONE_COST = 8
 
 
 class Sharding(NamedTuple):
-    """`boxes` has a row for each of `ranks`, which are empty where the file does not tell them."""
+    """The box of each rank. `ranks` is empty where the file does not tell them."""
 
     ranks: Sequence[int]
     boxes: Boxes
@@ -104,22 +109,33 @@ def _placement(value: Any, tensor: Wrapper) -> Placement:
 
 @lru_cache(maxsize=256)
 def _boxes(shape: tuple[int, ...], mesh: tuple[int, ...], placements: Placements) -> Boxes:
-    """FSDP cuts what tensor parallelism has left to a rank, so a strided shard is applied last."""
-    order, plain = list(range(len(mesh))), list(placements)
+    """The box of each mesh coordinate, in row-major order.
+
+    FSDP cuts what tensor parallelism has left to a rank. So its strided shard is taken as a plain
+    one that is applied last.
+    """
+    cutting_order = list(range(len(mesh)))
+    plain = list(placements)
     for axis, placement in reversed(list(enumerate(placements))):
         later = [a for a in range(axis + 1, len(mesh)) if placements[a].dim == placement.dim]
-        if 1 < placement.split_factor == prod(mesh[a] for a in later):
-            order.append(order.pop(order.index(axis)))
+        if placement.split_factor > 1 and placement.split_factor == prod(mesh[a] for a in later):
+            cutting_order.remove(axis)
+            cutting_order.append(axis)
             plain[axis] = Placement(placement.dim)
-    arranged = shape, [mesh[axis] for axis in order], [plain[axis] for axis in order]
-    if is_scattered(*arranged):
+    sizes = [mesh[axis] for axis in cutting_order]
+    in_order = [plain[axis] for axis in cutting_order]
+    if is_scattered(shape, sizes, in_order):
         raise UnsupportedError("it is a DTensor whose strided shards are no boxes")
-    rows = np.arange(prod(mesh)).reshape(arranged[1]).transpose(np.argsort(order))
-    return shard_boxes(*arranged)[rows.ravel()]
+    rows = np.arange(prod(mesh)).reshape(sizes).transpose(np.argsort(cutting_order))
+    return shard_boxes(shape, sizes, in_order)[rows.ravel()]
 
 
 def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:
-    """Up to torch 2.9 it lists its ranks. Later it has strides into the ranks of its root."""
+    """Read a pickled DeviceMesh.
+
+    Up to torch 2.9 it lists its ranks. Later it has sizes and strides into the ranks of its root
+    mesh.
+    """
     fields = mesh.fields if type(mesh) is Placeholder else {}
     listed = fields.get("_flatten_mesh_list")
     every_rank = [*map(whole_number, _sequence(listed or fields.get("_flatten_rank_map")))]
@@ -193,6 +209,8 @@ def _axes(layout: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
 def _sharded_tensor(
     tensor: Wrapper, spend: Callable[[int], None]
 ) -> tuple[list[tuple[Box, Any]], Sharding]:
+    """Its state is this rank's shards, and then the metadata of all shards."""
+
     def box(metadata: Any) -> Box:
         spend(_COST_OF_A_SHARD)
         offsets = dimensions(contents(field_of(metadata, "shard_offsets")))
@@ -203,10 +221,16 @@ def _sharded_tensor(
 
     state = [*_sequence(tensor.state), None, None]  # a short one fails the checks below
     shards, metadata = state[:2]
-    local = [(box(field_of(s, "metadata")), field_of(s, "tensor")) for s in _sequence(shards)]
-    every = _sequence(field_of(metadata, "shards_metadata"))
-    spend(len(every))
-    placed = ((field_of(field_of(shard, "placement"), "_rank"), shard) for shard in every)
-    known = [(rank, shard) for rank, shard in placed if type(rank) is int]
-    boxes = Boxes.of((box(shard) for _, shard in known), len(tensor.shape))
-    return local, Sharding([rank for rank, _ in known], boxes)
+    local = []
+    for shard in _sequence(shards):
+        local.append((box(field_of(shard, "metadata")), field_of(shard, "tensor")))
+    all_shards = _sequence(field_of(metadata, "shards_metadata"))
+    spend(len(all_shards))
+    ranks = []
+    boxes = []
+    for shard in all_shards:
+        rank = field_of(field_of(shard, "placement"), "_rank")
+        if type(rank) is int:
+            ranks.append(rank)
+            boxes.append(box(shard))
+    return local, Sharding(ranks, Boxes.of(boxes, len(tensor.shape)))

@@ -1,4 +1,8 @@
-"""What a pickled tensor says about itself, and how its stored bytes become its values."""
+"""What a pickled tensor says about itself, and how its stored bytes become its values.
+
+torch pickles a tensor as a call of one of its `_rebuild` functions. This reads the placeholder of
+that call, for every reader of items and of `torch.save` files.
+"""
 
 from __future__ import annotations
 
@@ -93,13 +97,15 @@ def tensor_spec(value: Any) -> TensorSpec | None:
 
 
 def wrapper(value: Any) -> Wrapper | None:
+    """None unless `value` is a tensor subclass that has no storage of its own."""
     name, arguments = _without_parameter(value)
-    match arguments if name == _SUBCLASS else ():
-        case (Placeholder(class_name=maker), cls, (_, dtype, shape, *_), state) if (
-            maker == _WRAPPER
-        ):
-            dtype = _as_call(dtype)[0].removeprefix("torch.")
-            return Wrapper(_as_call(cls)[0], dtype, shape_of(contents(shape)), state)
+    if name != _SUBCLASS:
+        return None
+    match arguments:
+        case (Placeholder() as maker, cls, (_, dtype, shape, *_), state):
+            if maker.class_name == _WRAPPER:
+                dtype = _as_call(dtype)[0].removeprefix("torch.")
+                return Wrapper(_as_call(cls)[0], dtype, shape_of(contents(shape)), state)
     return None
 
 
@@ -114,12 +120,13 @@ def refusal(value: Any) -> str:
 
 
 def _holds_tensor(value: Any) -> bool:
-    """What is too large to search is taken to."""
+    """Whether there is a storage anywhere in the value. True also if it is too large to search."""
     pending = [value]
     for _ in range(limits.KEY_VALUES):
         if not pending:
             return False
-        if type(part := pending.pop()) is Placeholder:
+        part = pending.pop()
+        if type(part) is Placeholder:
             if part.class_name == STORAGE:
                 return True
             pending += filter(None, (part.call_args, part.saved_state, part.contents))
@@ -129,6 +136,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _without_parameter(value: Any) -> tuple[str, tuple[Any, ...]]:
+    """As `_as_call`, but for a Parameter the call that makes its tensor."""
     name, arguments = _as_call(value)
     return _as_call(arguments[0]) if name in _PARAMETERS and arguments else (name, arguments)
 
@@ -139,6 +147,8 @@ def _plain_spec(value: Any) -> TensorSpec | None:
         name, arguments = _as_call(arguments[0])[0], arguments[2]
     if name not in _REBUILDERS:
         return None
+    # The arguments are the storage, offset, shape, strides, requires_grad and hooks. Version 3 then
+    # has the dtype, and last may come the flags for lazy conjugation and negation.
     if len(arguments) < 4 or _as_call(arguments[0])[0] != STORAGE:
         return None
     (identity,) = _as_call(arguments[0])[1] or (None,)
@@ -151,11 +161,9 @@ def _plain_spec(value: Any) -> TensorSpec | None:
         dtype = dtypes.BY_STORAGE_CLASS.get(_as_call(identity[1])[0].rpartition(".")[2], "")
     if dtype not in dtypes.NAMES:
         return None
-    offset, shape, strides = (
-        whole_number(arguments[1]),
-        shape_of(arguments[2]),
-        dimensions(arguments[3]),
-    )
+    offset = whole_number(arguments[1])
+    shape = shape_of(arguments[2])
+    strides = dimensions(arguments[3])
     if len(shape) != len(strides) or min((offset, *strides)) < 0:
         raise Malformed("a tensor's strides do not fit its shape")
     flags = extras[0] if extras and type(extras[0]) is dict else {}
@@ -163,7 +171,10 @@ def _plain_spec(value: Any) -> TensorSpec | None:
 
 
 def _as_call(value: Any) -> tuple[str, tuple[Any, ...]]:
-    return (value.class_name, value.call_args or ()) if type(value) is Placeholder else ("", ())
+    """The name and the arguments of a placeholder. Both are empty for any other value."""
+    if type(value) is not Placeholder:
+        return "", ()
+    return value.class_name, value.call_args or ()
 
 
 def resolve(values: Raw, spec: TensorSpec, big_endian: bool) -> None:

@@ -1,12 +1,17 @@
-"""From a checkpoint to a lazy state dict, and from any state dict to a checkpoint's reader."""
+"""Turns a checkpoint into a lazy state dict, and any state dict into a checkpoint's reader.
+
+`ckpt.state_dict(lazy=True)` calls `lazy_values`. `di.open(state)` calls `read_state`, which gives
+the state dict the index that a DCP export of it would have, so that every feature works on it.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,6 +24,7 @@ from dcp_inspect.formats.dialect import Dialect
 from dcp_inspect.formats.dtypes import dtype_name, item_size
 from dcp_inspect.formats.index import RAW, Index
 from dcp_inspect.formats.index_builder import NO_BOX, IndexBuilder
+from dcp_inspect.formats.names import data_file
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.placements import shard_boxes
 from dcp_inspect.geometry.selection import Selection
@@ -49,14 +55,19 @@ STATE_DICT = Dialect("state dict")
 
 _WORTH_SHARDING_BYTES = 2**20
 # For each checkpoint that gave a lazy state dict: by digest, the keys and ranks of its objects.
-_decoded: WeakKeyDictionary[Reader, dict[bytes, dict[str, int | None]]] = WeakKeyDictionary()
-# Lazy tensors keep their checkpoint alive. Placeholders cannot, and need its bytes as well.
+# An object that comes back with one of these digests is unchanged, and is copied as it is stored.
+_decoded_objects: WeakKeyDictionary[Reader, dict[bytes, dict[str, int | None]]] = (
+    WeakKeyDictionary()
+)
+# An object with placeholders can only be written from its stored bytes. Unlike a lazy tensor, it
+# does not keep its checkpoint alive, so the last few such checkpoints are kept here.
 _with_placeholders: deque[Reader] = deque(maxlen=8)
 
 
 def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[str, Any]:
+    """The values of these keys: a `LazyTensor` for each tensor, and the objects as read."""
     objects = reader.read(reader.objects_among(keys, rank), rank)
-    known = _decoded.setdefault(reader, {})
+    known = _decoded_objects.setdefault(reader, {})
     for key, value in objects.items():
         digest, placeholders = likeness(value)
         known.setdefault(digest, {})[key] = rank
@@ -64,15 +75,19 @@ def lazy_values(reader: Reader, keys: Sequence[str], rank: int | None) -> dict[s
             _with_placeholders.append(reader)
     origins = [Origin(reader, key, rank) for key in keys if key not in objects]
     memories = stored_memories(reader.index, origins)
-    values = objects | {one.key: LazyTensor.stored(one, memories[one.key]) for one in origins}
+    values = dict(objects)
+    for origin in origins:
+        values[origin.key] = LazyTensor.stored(origin, memories[origin.key])
     return {key: values[key] for key in keys}
 
 
 @dataclass(frozen=True, eq=False)
 class StateReader(Reader):
-    """The index is that of the checkpoint that a DCP export would write. The store has its objects.
+    """Reads a state dict as if it were a checkpoint.
 
-    A tensor is its origin as long as it is untouched, so that it costs nothing until it is read.
+    Its index is that of the checkpoint that a DCP export would write, and its store holds the
+    objects. An unchanged lazy tensor is kept as its `Origin`, so that it costs nothing until it is
+    read.
     """
 
     tensors: Mapping[str, Source | Origin]
@@ -113,9 +128,15 @@ class StateReader(Reader):
 
     @cached_property
     def _side_file_holders(self) -> dict[str, Reader]:
-        """Those of its sources, so that an export tells that it leaves them behind."""
-        readers = {o.reader: None for origins in self.made_from.values() for o in origins}
-        return {name: reader for reader in reversed(readers) for name in reader.side_files()}
+        """The side files of the checkpoints that it was made from, each with the first that has it.
+
+        An export needs them, to say that it leaves them behind.
+        """
+        holders: dict[str, Reader] = {}
+        for reader in _readers_of(chain.from_iterable(self.made_from.values())):
+            for name in reader.side_files():
+                holders.setdefault(name, reader)
+        return holders
 
 
 class _PlacedBoxes(NamedTuple):
@@ -126,14 +147,17 @@ class _PlacedBoxes(NamedTuple):
 def read_state(given: Mapping[Any, Any]) -> StateReader:
     with optimizers_untouched(given):
         state = call_statefuls(given)
-    lazy = (leaf.value for leaf in leaves(state) if isinstance(leaf.value, LazyTensor))
-    readers = list(dict.fromkeys(origin.reader for one in lazy for origin in origins_of(one)))
+    lazy_origins: list[Origin] = []
+    for leaf in leaves(state):
+        if isinstance(leaf.value, LazyTensor):
+            lazy_origins += origins_of(leaf.value)
+    readers = _readers_of(lazy_origins)
 
     def was_one_object(leaf: Leaf) -> bool:
         # Older releases of torch, and some planners, store a dict as one object.
-        return any(leaf.key in reader.index.objects for reader in readers) and not any(
-            isinstance(inner.value, LazyTensor) for inner in leaves({"": leaf.value})
-        )
+        if not any(leaf.key in reader.index.objects for reader in readers):
+            return False
+        return not any(isinstance(inner.value, LazyTensor) for inner in leaves({"": leaf.value}))
 
     found = list(leaves(state, was_one_object))
     counts = Counter(leaf.key for leaf in found)
@@ -148,28 +172,38 @@ def read_state(given: Mapping[Any, Any]) -> StateReader:
     holdings = holdings_of(given, state, not_lazy)
     if is_distributed(holdings):
         world_size = max(world_size, holdings.world_size or 1)
-    label = f"<edit of {some([r.store.label for r in readers], 2)}>" if readers else "<state dict>"
-    label = label.replace("'", "")
+    label = "<state dict>"
+    if readers:
+        sources_text = some([reader.store.label for reader in readers], 2).replace("'", "")
+        label = f"<edit of {sources_text}>"
     store, index = _as_exported(found, holdings, stored, untouched, world_size, label)
-    made_from = {key: _stored(origins_of(tensor)) for key, tensor in tensors.items()}
-    made_from |= {key: _stored([origin]) for key, origin in untouched.items()}
-    sources = {key: _tensor(key, tensor) for key, tensor in tensors.items()}
+    made_from = {key: _in_files(origins_of(tensor)) for key, tensor in tensors.items()}
+    made_from |= {key: _in_files([origin]) for key, origin in untouched.items()}
+    sources = {key: _source_or_origin(key, tensor) for key, tensor in tensors.items()}
     return StateReader(store, index, sources, made_from, holdings)
 
 
-def _stored(origins: Sequence[Origin]) -> Sequence[Origin]:
-    """In an edit of an edit, what is checked is what that one was made from."""
+def _readers_of(origins: Iterable[Origin]) -> list[Reader]:
+    return list(dict.fromkeys(origin.reader for origin in origins))
+
+
+def _in_files(origins: Sequence[Origin]) -> Sequence[Origin]:
+    """The origins in real checkpoints. In an edit of an edit, those are the first edit's."""
     found: list[Origin] = []
     for origin in origins:
         inner = origin.reader.origins()
-        found += [origin] if inner is None else inner.get(origin.key, ())
+        if inner is None:
+            found.append(origin)
+        else:
+            found += inner.get(origin.key, ())
     return found
 
 
-def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
+def _source_or_origin(key: str, tensor: torch.Tensor) -> Source | Origin:
     if isinstance(tensor, LazyTensor):
         return origins_of(tensor)[0] if is_untouched(tensor) else source_of(tensor)
-    shape, local = global_shape(tensor), local_part(key, tensor)
+    shape = global_shape(tensor)
+    local = local_part(key, tensor)
     whole = [piece.tensor for piece in local.pieces if piece.box[1] == shape]
     try:
         if local.kind != "plain" and not whole and all(shape):
@@ -186,13 +220,13 @@ def _tensor(key: str, tensor: torch.Tensor) -> Source | Origin:
 def _object_bytes(
     objects: Mapping[str, Any], readers: Sequence[Reader]
 ) -> tuple[dict[str, Origin], dict[str, bytes]]:
-    """The origins of those that are untouched, and what is to be stored for each object."""
+    """The origins of the objects that are unchanged, and the bytes to store for every object."""
     untouched, stored = {}, {}
     for key, value in objects.items():
         try:
             digest, placeholders = likeness(value)
             # A placeholder can only be from a checkpoint, though none of its tensors may be here.
-            candidates = [*readers, *_decoded] if placeholders else readers
+            candidates = [*readers, *_decoded_objects] if placeholders else readers
             origin = _same_object(key, digest, candidates)
             if origin:
                 untouched[key] = origin
@@ -212,8 +246,9 @@ def _object_bytes(
 
 
 def _same_object(key: str, digest: bytes, readers: Sequence[Reader]) -> Origin | None:
+    """The stored object with this digest, under the same key if there is one."""
     for reader in readers:
-        ranks = _decoded.get(reader, {}).get(digest)
+        ranks = _decoded_objects.get(reader, {}).get(digest)
         if ranks:
             name = key if key in ranks else next(iter(ranks))
             return Origin(reader, name, ranks[name])
@@ -228,33 +263,45 @@ def _as_exported(
     world_size: int,
     label: str,
 ) -> tuple[MemoryStore, Index]:
-    files = [f"__{rank}_0.distcp" for rank in range(world_size)]
-    builder, ends = IndexBuilder(files), np.zeros(world_size, np.int64)
+    """The files and the index of a DCP export. Only the objects have bytes in those files."""
+    files = [data_file(rank, 0) for rank in range(world_size)]
+    builder = IndexBuilder(files)
+    file_sizes = np.zeros(world_size, np.int64)
     contents: list[list[bytes]] = [[] for _ in files]
+    tensors = []
     for leaf in found:
-        is_tensor = leaf.key not in objects
-        kind = (global_shape(leaf.value), dtype_name(leaf.value.dtype)) if is_tensor else None
-        builder.declare(leaf.key, kind, label)
+        if leaf.key in objects:
+            builder.declare(leaf.key, None, label)
+        else:
+            builder.declare(
+                leaf.key, (global_shape(leaf.value), dtype_name(leaf.value.dtype)), label
+            )
+            tensors.append(leaf)
+
     for key, data in objects.items():
-        rank = min(_writer(untouched[key]), world_size - 1) if key in untouched else 0
-        builder.add(key, NO_BOX, files[rank], ends.item(rank), len(data), builder.transforms[()])
+        rank = min(_writing_rank(untouched[key]), world_size - 1) if key in untouched else 0
+        builder.add(
+            key, NO_BOX, files[rank], file_sizes.item(rank), len(data), builder.transforms[()]
+        )
         contents[rank].append(data)
-        ends[rank] += len(data)
-    raw, layouts = builder.transforms[(RAW,)], _RecordedLayouts()
+        file_sizes[rank] += len(data)
+
+    raw = builder.transforms[(RAW,)]
+    layouts = _RecordedLayouts()
     live = holdings.entries if is_distributed(holdings) else {}
-    for leaf in (leaf for leaf in found if leaf.key not in objects):
+    for leaf in tensors:
         if leaf.key in live:
-            boxes, ranks = held_chunks(live[leaf.key], leaf.value, holdings.rank, ends)
+            boxes, ranks = held_chunks(live[leaf.key], leaf.value, holdings.rank, file_sizes)
             layouts.take(leaf.key, live[leaf.key])
         else:
-            model = _same_shaped_origin(leaf.value)
-            boxes, ranks = _as_stored(model) if model else _new_sharding(leaf.value, ends)
-            layouts.copy(leaf.key, model)
+            origin = _same_shaped_origin(leaf.value)
+            boxes, ranks = _as_stored(origin) if origin else _new_sharding(leaf.value, file_sizes)
+            layouts.copy(leaf.key, origin)
         lengths = boxes.numel * item_size(dtype_name(leaf.value.dtype))
         for box, rank, length in zip(boxes, ranks.tolist(), lengths.tolist(), strict=True):
-            builder.add(leaf.key, box, files[rank], ends.item(rank), length, raw)
-            ends[rank] += length
-    sizes = dict(zip(files, ends.tolist(), strict=True))
+            builder.add(leaf.key, box, files[rank], file_sizes.item(rank), length, raw)
+            file_sizes[rank] += length
+    sizes = dict(zip(files, file_sizes.tolist(), strict=True))
     store = MemoryStore(dict(zip(files, map(b"".join, contents), strict=True)), label, sizes)
     paths = {leaf.key: leaf.stored_path for leaf in found}
     facts = {"dialect": STATE_DICT, "metadata_files": (), "recorded": layouts.text()}
@@ -263,16 +310,21 @@ def _as_exported(
     )
 
 
-def _writer(origin: Origin) -> int:
+def _writing_rank(origin: Origin) -> int:
     return origin.reader.object(origin.key, origin.rank).copies[0].stored.item.rank or 0
 
 
 def _same_shaped_origin(tensor: torch.Tensor) -> Origin | None:
-    """The first whose boxes can be this tensor's. A hole is kept only if nothing was changed."""
-    alike = (origin for origin in origins_of(tensor) if origin.entry.shape == tensor.shape)
-    if is_untouched(tensor):
-        return next(alike)
-    return next((one for one in alike if not isinstance(stored_part(one), UnreadableSource)), None)
+    """The stored tensor whose chunks this one can keep: its first origin of the same shape.
+
+    An origin that cannot be read, as for a gap, counts only if the tensor is unchanged.
+    """
+    for origin in origins_of(tensor):
+        if origin.entry.shape != tensor.shape:
+            continue
+        if is_untouched(tensor) or not isinstance(stored_part(origin), UnreadableSource):
+            return origin
+    return None
 
 
 def _as_stored(origin: Origin) -> _PlacedBoxes:
@@ -282,15 +334,16 @@ def _as_stored(origin: Origin) -> _PlacedBoxes:
     return _PlacedBoxes(entry.chunks[once], np.maximum(index.rank[entry.rows][once], 0))
 
 
-def _new_sharding(tensor: torch.Tensor, load: Ints) -> _PlacedBoxes:
-    """By rows over all ranks, as FSDP would; or whole, on the rank that has the least."""
-    shape, world_size = tuple(tensor.size()), len(load)
+def _new_sharding(tensor: torch.Tensor, rank_bytes: Ints) -> _PlacedBoxes:
+    """Shard by rows over all ranks, as FSDP would. A small tensor goes to the emptiest rank."""
+    shape, world_size = tuple(tensor.size()), len(rank_bytes)
     is_large = np.prod(shape) * tensor.dtype.itemsize >= _WORTH_SHARDING_BYTES
     was_sharded = any(len(_as_stored(origin).boxes) > 1 for origin in origins_of(tensor)[:8])
     if not shape or shape[0] < world_size or not (is_large or was_sharded):
-        return _PlacedBoxes(Boxes.whole(shape), np.array([load.argmin()]))
+        return _PlacedBoxes(Boxes.whole(shape), np.array([rank_bytes.argmin()]))
     boxes = shard_boxes(shape, (world_size,), ("Shard(0)",))
-    return _PlacedBoxes(boxes[boxes.distinct()], boxes.distinct())
+    ranks = boxes.distinct()  # of several empty shards, only the first is stored
+    return _PlacedBoxes(boxes[ranks], ranks)
 
 
 class _RecordedLayouts:
