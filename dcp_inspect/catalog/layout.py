@@ -100,14 +100,15 @@ class TensorLayout:
     def candidate(self, number: int) -> Candidate | None:
         if not isinstance(number, Integral):
             raise UsageError("`candidate` is a position in layout(key).candidates, counted from 0.")
-        if number and not -len(self._distinct_candidates) <= number < len(
-            self._distinct_candidates
-        ):
+        if number == 0:
+            return self.likeliest  # which needs no search
+        count = len(self._distinct_candidates)
+        if not -count <= number < count:
             raise UsageError(
-                f"The tensor has {counted(len(self._distinct_candidates), 'candidate')}, so there "
+                f"The tensor has {counted(count, 'candidate')}, so there "
                 f"is no candidate {number}. They are counted from 0."
             )
-        return self._distinct_candidates[number] if number else self.likeliest
+        return self._distinct_candidates[number]
 
     def held_boxes(self, number: int = 0) -> HeldBoxes:
         """Which ranks hold which box under a candidate. With none, just the writers."""

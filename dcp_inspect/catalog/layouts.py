@@ -1,9 +1,9 @@
-"""Concludes each tensor's mesh and placements, and the mesh of the job, and says how they are
-known.
+"""Concludes each tensor's mesh and placements, and the job's mesh, and says how they are known.
 
-The sources are tried in this order: what the save recorded, Megatron's fixed order of ranks, the
+Evidence is tried in this order: what the save recorded, Megatron's fixed order of ranks, the
 mesh that the user declared, and a search through all row-major meshes. `Inventory` makes the
-`Layouts`, which the frames, the summary and the plots then ask.
+`Layouts`, which the frames, the summary and the plots then ask. `geometry/inference.py` says what
+an observation, a job and a candidate are.
 """
 
 from __future__ import annotations
@@ -106,10 +106,10 @@ class Layouts(Mapping[str, TensorLayout]):
     def __getitem__(self, key: str) -> TensorLayout:
         if not (isinstance(key, str) and key in self._observations):
             self._index.tensor(key)  # raises the error that suggests similar keys
-        source = self._settled.get(key) or self._observations[key]
-        if source not in self._conclusions:
-            self._conclusions[source] = self._conclude(source)
-        return self._conclusions[source]
+        basis = self._settled.get(key) or self._observations[key]
+        if basis not in self._conclusions:
+            self._conclusions[basis] = self._conclude(basis)
+        return self._conclusions[basis]
 
     def __contains__(self, key: object) -> bool:
         return key in self._observations
@@ -241,16 +241,17 @@ class Layouts(Mapping[str, TensorLayout]):
             return set()
         return {one for key, one in self._observations.items() if _EXPERT_NUMBER.search(key)}
 
-    def _conclude(self, source: Observation | Candidate) -> TensorLayout:
+    def _conclude(self, basis: Observation | Candidate) -> TensorLayout:
+        """`basis` is the candidate that is already settled or, without one, the observation."""
         evidence: Evidence
         search: Callable[[], Iterable[Candidate]]
-        if isinstance(source, Candidate):
-            observation = source.observation
-            found = [source]
-            search = partial(list, [source])
+        if isinstance(basis, Candidate):
+            observation = basis.observation
+            found = [basis]
+            search = partial(list, [basis])
             evidence = self.evidence if self._megatron else "recorded"
         else:
-            observation = source
+            observation = basis
             search = partial(self._on_declared, observation)
             found = list(islice(search(), 1))
             evidence = "declared"
@@ -259,7 +260,7 @@ class Layouts(Mapping[str, TensorLayout]):
                 # A second candidate is all that it takes to call a layout ambiguous.
                 found = list(islice(distinct(search()), 1 if observation.is_whole else 2))
                 evidence = _EVIDENCE_BY_CANDIDATES[len(found)]
-        if observation.is_whole and (self._megatron or isinstance(source, Observation)):
+        if observation.is_whole and (self._megatron or isinstance(basis, Observation)):
             evidence = "unsharded"
         likeliest = next(iter(found), None)
         return TensorLayout(

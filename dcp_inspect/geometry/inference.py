@@ -2,6 +2,9 @@
 
 `catalog/layouts.py` turns the tensors into observations with `observe`, and asks a `MeshSearch` for
 the likeliest mesh and for each tensor's candidates.
+
+An *observation* is what the files show of a tensor: its chunks and their writers. A *job* is a mesh
+over all ranks. A *candidate* is a job with placements that would give just those chunks.
 """
 
 from __future__ import annotations
@@ -56,6 +59,7 @@ class MeshSearch:
     keys: Mapping[str, Observation]
     world_size: int
     stages: Stages
+    # For each mesh: how many keys fit each list of placements, and how many it fails to explain.
     _votes: dict[JobMesh, Counter[Placements]] = field(default_factory=dict, init=False)
     _misses: Counter[JobMesh] = field(default_factory=Counter, init=False)
 
@@ -152,7 +156,10 @@ class MeshSearch:
         return None
 
     def fits(self, observation: Observation, job: JobMesh) -> list[Placements]:
-        """As `Observation.fits`, but allowing for FSDP1's missing empty shards on a flat mesh."""
+        """Each list of placements that explains a tensor on this mesh. Empty if none does.
+
+        Unlike `Observation.fits`, it allows for FSDP1's missing empty shards on a flat mesh.
+        """
         exact = observation.fits(job)
         if exact or len(job.shape) > 1 or not self.omits_empty:
             return exact
