@@ -50,7 +50,7 @@ def judge(trip: Trip) -> tuple[Outcome, list[TripKeyRow]]:
     finished = bool(trip.loaded) and all(rank.finished for rank in trip.loaded.values())
     # If the load never reached its tensors, the keys that it lacks mean nothing.
     load_was_tried = finished or any(finding.code == "load-failed" for finding in findings)
-    unproven: set[str] = set()
+    unproven: set[str] = set()  # keys that were right even before the load
     for result in trip.loaded.values():
         unproven |= result.unproven
     rows = []
@@ -108,7 +108,7 @@ def _row(key: _BothSides, status: str, wrong_before_load: bool) -> TripKeyRow:
     either = saved or loaded
     assert either
     total = KeyDifference.total(key.differences.values())
-    has_gap = bool(key.differences) and either.shape is not None and not total.untouched
+    has_max_abs = bool(key.differences) and either.shape is not None and not total.untouched
     return TripKeyRow(
         key=key.name,
         status=status,
@@ -117,7 +117,7 @@ def _row(key: _BothSides, status: str, wrong_before_load: bool) -> TripKeyRow:
         saved_as=saved.form if saved else None,
         loaded_as=loaded.form if loaded else None,
         wrong=total.wrong if key.differences else None,
-        max_abs=total.max_abs if has_gap else None,
+        max_abs=total.max_abs if has_max_abs else None,
         wrong_ranks=key.wrong_ranks,
         proven=wrong_before_load and status in ("equal", "cast"),
     )
