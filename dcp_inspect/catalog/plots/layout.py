@@ -195,7 +195,8 @@ def _faults(tensor: ShardMap) -> Iterator[str]:
             yield f"{what} {_regions(found)}."
 
 
-def _regions(boxes: Boxes, most: int = 3) -> str:
+def _regions(boxes: Boxes) -> str:
+    most = 3
     if not boxes.ndim:
         return "the value"
     more = f" and {len(boxes) - most:,} more" if len(boxes) > most else ""

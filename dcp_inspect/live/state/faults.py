@@ -211,6 +211,7 @@ def uneven_keys(table: Mapping[str, Sized], world: int) -> Iterator[Finding]:
         yield CODES.finding("keys-differ", f"{message} DCP saves the union.", "")
 
 
-def _first_few(parts: list[str], limit: int = 4) -> str:
+def _first_few(parts: list[str]) -> str:
+    limit = 4
     more = f"; and {len(parts) - limit:,} more" if len(parts) > limit else ""
     return "; ".join(parts[:limit]) + more
