@@ -35,7 +35,7 @@ from dcp_inspect.writing.folders import (
     LocalFolder,
     temporary_name,
 )
-from dcp_inspect.writing.seals import sealed_bytes
+from dcp_inspect.writing.seals import seal_entry
 
 _ANNOUNCEMENT = f"{TEMPORARY}saving"
 _ANNOUNCEMENT_BYTES = 1024
@@ -104,7 +104,7 @@ def commit(folder: Folder, metadata: bytes, seal: Seal, own_file: str) -> None:
     # The save has succeeded. The next one clears whatever cannot be tidied now.
     with suppress(StorageError):
         folder.rename(provisional, seal_file.NAME)
-    replaced = [name for name in files if _describes(name)]
+    replaced = [name for name in files if _is_description(name)]
     folder.tidy_away(name for name in replaced if name not in (names.METADATA, seal_file.NAME))
     folder.tidy_away(_older_data(files, min(data_file_numbers(seal.files).values())))
 
@@ -153,7 +153,7 @@ def commit_ranks_together(folder: Folder, save: Save) -> None:
     """
     assert isinstance(folder, LocalFolder)
     path, files = folder.path, folder.files()
-    old = [name for name in files if _describes(name)]
+    old = [name for name in files if _is_description(name)]
     new = list(folder.child(_NEW).files())
     with folder.writing():
         (path / _OLD).mkdir()
@@ -206,15 +206,15 @@ def _write_description(folder: Folder, rank: int, metadata: bytes, seal: Seal) -
 
 
 def _encoded_with(seal: Seal, name: str, metadata: bytes) -> bytes:
-    files = {**seal.files, name: sealed_bytes("metadata", metadata)}
+    files = {**seal.files, name: seal_entry("metadata", metadata)}
     return seal_file.encode(Seal(seal.save_id, files, seal.ranks))
 
 
-def _is_metadata(name: str) -> bool:
+def _is_finished_metadata(name: str) -> bool:
     return name == names.METADATA or names.is_rank_metadata(name)
 
 
-def _describes(name: str) -> bool:
+def _is_description(name: str) -> bool:
     """Whether this is metadata, finished or not, or a seal."""
     return names.is_dcp_metadata(name) or seal_file.is_seal(name)
 
@@ -226,9 +226,9 @@ def _older_data(files: Iterable[str], number: int) -> list[str]:
 def _leftovers(folder: Folder, files: Mapping[str, FileInfo]) -> list[str]:
     """What saves left that began after the last finished one."""
     leftovers = [name for name in files if name.startswith(TEMPORARY)]
-    metadata = [name for name in files if _is_metadata(name)]
+    metadata = [name for name in files if _is_finished_metadata(name)]
     if not metadata:
-        return [*leftovers, *filter(_describes, files), *data_file_numbers(files)]
+        return [*leftovers, *filter(_is_description, files), *data_file_numbers(files)]
     try:
         index = dcp_metadata.read_index(folder.store, files, metadata)
     except (DamageError, UnsupportedError):

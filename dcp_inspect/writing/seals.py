@@ -49,7 +49,7 @@ def write_seal(store: Store, seal: Seal) -> None:
             folder.remove(name)
 
 
-def sealed_bytes(role: str, data: bytes) -> SealedFile:
+def seal_entry(role: str, data: bytes) -> SealedFile:
     """The entry of a file that is at hand as a whole."""
     sample = b"".join(data[start : start + length] for start, length in sample_windows(len(data)))
     return SealedFile(role, crc32(sample), np.array([len(data)]), np.array([crc32(data)]))
@@ -74,6 +74,7 @@ class SummedFile:
     def write(self, data: bytes | memoryview) -> None:
         self._write(data)
         start, self.size = self.size, self.size + len(data)
+        # Sum what these bytes share with the sample's windows. The next window is the list's last.
         while self._windows_ahead and self._windows_ahead[-1][0] < self.size:
             window_start, length = self._windows_ahead[-1]
             window_end = window_start + length
