@@ -13,12 +13,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from dcp_inspect import __version__
-from dcp_inspect.cli import browse, compare, diagnose, export, lab, report, runs
+from dcp_inspect.cli import browse, compare, diagnose, export, lab, report, runs, selftest
 from dcp_inspect.cli.common import SAMPLE, flags_of
 from dcp_inspect.errors import UsageError
 from dcp_inspect.wording import near_names, printable, quoted, some
 
-_MODULES = (browse, diagnose, compare, runs, export, report, lab)
+_MODULES = (browse, diagnose, compare, runs, export, report, lab, selftest)
 _DEFAULT_COMMAND = "summary"
 _MAY_BE_A_COMMAND = re.compile(r"[A-Za-z][\w-]*")
 

@@ -116,11 +116,12 @@ def _step(state: dict[str, Any], mesh: DeviceMesh, number: int) -> torch.Tensor:
 
 
 def _fsdp2_obstacle(device: str) -> str | None:
-    on_gpus = device == "cuda" or (device == "auto" and torch.cuda.device_count() >= _MOST_RANKS)
+    # Too few GPUs are shared over gloo, or not used at all.
+    over_nccl = device != "cpu" and torch.cuda.device_count() >= _MOST_RANKS
     # FSDP2 needs CPU stream events, which 2.6 lacks, and HSDP gloo's average, which 2.7 lacks.
-    if on_gpus or torch.__version__ >= "2.8":
+    if over_nccl or torch.__version__ >= "2.8":
         return None
-    return f"FSDP2 on the CPU needs a newer torch than {torch.__version__}"
+    return f"FSDP2 without a GPU for each rank needs a newer torch than {torch.__version__}"
 
 
 def parallel_styles() -> Scenario:
