@@ -3,7 +3,6 @@
 The tests make the same three comparisons on a few jobs.
 """
 
-import random
 import sys
 import tempfile
 from functools import partial
@@ -40,10 +39,10 @@ def _load_all(cases):
 
 
 def against_real_loads(count, folder):
-    rng, cases = random.Random(0), []
-    for rows in rng.sample(range(4, 60), count):
-        sizes = rng.choice([{"dp": 4, "tp": 2}, {"dp": 2, "tp": 4}])
-        cases.append((sizes, rows, jobs.saved_layer(rows, folder)))
+    cases = []
+    for rows in range(7, 7 + 2 * count, 2):  # which neither size of "tp" divides
+        path = jobs.saved_layer(rows, folder)
+        cases += [({"dp": 4, "tp": 2}, rows, path), ({"dp": 2, "tp": 4}, rows, path)]
     by_rank = di.launch(_load_all, 8, args=(cases,), device="cpu")
     for number, (sizes, rows, path) in enumerate(cases):
         real = tuple(rank for rank in range(8) if by_rank[rank][number])
