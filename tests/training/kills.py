@@ -115,7 +115,7 @@ def by_stock_torch(folder, rank_local):
     values = {}
     for rank in range(RANKS):
         target = state(rank, 0)
-        dcp.load(target, storage_reader=Reader(folder), no_dist=True)
+        dcp.load(target, storage_reader=Reader(folder))
         values |= target
     return steps_in(values)
 
@@ -153,11 +153,7 @@ def kill_at_every_moment(scenario, work):
             if save(folder, NEW, rank_local, victim=victim, moment=moment):
                 break
             outcomes.append(look(folder, rank_local))
-            dcp.save(
-                state(0, LATER),
-                storage_writer=di.SealingWriter(folder, sync_files=False),
-                no_dist=True,
-            )
+            dcp.save(state(0, LATER), storage_writer=di.SealingWriter(folder, sync_files=False))
             outcomes[-1]["files_later"] = len(os.listdir(folder))
     return outcomes
 

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import socket
 import warnings
 
 import pytest
@@ -27,7 +28,7 @@ class FailsOnRank1(dcp.DefaultSavePlanner):
         return super().resolve_data(write_item)
 
 
-def job(root):
+def job(root, port):
     mesh, rank = init_device_mesh("cpu", (3,), mesh_dim_names=("dp",)), dist.get_rank()
 
     def state(step, weight=WEIGHT):
@@ -58,7 +59,7 @@ def job(root):
 
     modes = {"thread": {}}
     if HAS_PROCESS_SAVES:
-        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), DCP_USE_PREFIX_STORE="1")
         kind = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
         modes["process"] = {"async_checkpointer_type": kind}
     for name, options in modes.items():
@@ -87,7 +88,11 @@ def job(root):
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     root = tmp_path_factory.mktemp("saves")
-    return root, di.launch(job, 3, (root,), device="cpu", timeout=300)
+    # The processes of `async_save` meet here. A store of their own would listen beyond loopback.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    return root, di.launch(job, 3, (root, store.port), device="cpu", timeout=300)
 
 
 @pytest.fixture
