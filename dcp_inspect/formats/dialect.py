@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dcp_inspect.formats.index import Index, TensorEntry
 
 RESTORE_FILE = "Restore the file from a copy of this save, or resume from another checkpoint."
+COPY_AGAIN = "Copy it again from where it was saved, or use another checkpoint."
 
 
 @dataclass(frozen=True, eq=False)

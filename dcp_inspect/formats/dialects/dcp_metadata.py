@@ -16,7 +16,7 @@ import numpy as np
 from dcp_inspect import limits, mention
 from dcp_inspect.errors import CheckpointError, DamageError, MissingFileError, UnsupportedError
 from dcp_inspect.formats import names, recorded
-from dcp_inspect.formats.dialect import Dialect, Flaw, Review
+from dcp_inspect.formats.dialect import COPY_AGAIN, Dialect, Flaw, Review
 from dcp_inspect.formats.dialects.dcp_audit import audit
 from dcp_inspect.formats.dialects.dcp_rows import Rows
 from dcp_inspect.formats.index import IN_SAFETENSORS, Index, Recovery
@@ -36,7 +36,6 @@ from dcp_inspect.wording import byte_size, counted, quoted, rank_list, some
 IS_FIRM = True
 RANKS_ATTRIBUTE = "dcp_inspect_ranks"
 """Under this name `SealingWriter` records in `.metadata` how many ranks saved."""
-_RESTORE = "Copy it again from where it was saved, or use another checkpoint."
 _OTHER_METADATA_NAMES = ("metadata", "_metadata", ".metadata.txt", "metadata.txt")
 # The fields that releases of torch added to the metadata, newest first.
 _RELEASE_BY_FIELD = {"version": "2.9 or newer", "modules": "2.8", "storage_meta": "2.4 to 2.7"}
@@ -348,13 +347,13 @@ def _add_file(
         if error.truncated:
             raise DamageError(
                 f"{where} is truncated: {error}. The likely cause is a copy or a download that "
-                f"was cut off, or a full disk. {_RESTORE}",
+                f"was cut off, or a full disk. {COPY_AGAIN}",
                 "metadata-truncated",
             ) from None
-        message = f"{where} is corrupt, or is no pickle: {error}. {_RESTORE}"
+        message = f"{where} is corrupt, or is no pickle: {error}. {COPY_AGAIN}"
         raise DamageError(message, "metadata-corrupt") from None
     except Malformed as error:
-        message = f"{where} is corrupt, or is not DCP metadata: {error}. {_RESTORE}"
+        message = f"{where} is corrupt, or is not DCP metadata: {error}. {COPY_AGAIN}"
         raise DamageError(message, "metadata-corrupt") from None
     except UnsupportedError as error:
         raise UnsupportedError(f"{where} cannot be read: {error}.") from None

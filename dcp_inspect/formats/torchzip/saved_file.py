@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from dcp_inspect import limits
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.formats import names, signatures
+from dcp_inspect.formats.dialect import COPY_AGAIN
 from dcp_inspect.formats.index import Item, Storage, Unreadable
 from dcp_inspect.formats.item_bytes import ItemBytes
 from dcp_inspect.formats.pickle.unpickle import BadPickle, Machine, storage_of
@@ -29,7 +30,6 @@ from dcp_inspect.storage.checksums import crc32
 from dcp_inspect.storage.store import Store, files_kept_open
 from dcp_inspect.wording import byte_size, quoted
 
-_RESTORE = "Copy it again from where it was saved, or use another checkpoint."
 _NAME_LENGTH_FIELD = slice(26, 28)  # of a local header
 _FIRST_READ = 4096
 
@@ -65,7 +65,7 @@ class _WholeFile(ItemBytes):
         return self.store.quoted(self.item.file)
 
     def damage(self, reason: str, code: str = "corrupt-item") -> DamageError:
-        error = DamageError(f"{self.describe()} is damaged: {reason}. {_RESTORE}", code)
+        error = DamageError(f"{self.describe()} is damaged: {reason}. {COPY_AGAIN}", code)
         error.reason, error.file = reason, self.item.file
         return error
 
