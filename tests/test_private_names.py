@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "dcp_inspect"
 TREES = {
     str(path.relative_to(PACKAGE)): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")
-    if path.name != "torch_private.py"
+    if path.name not in ("torch_private.py", "architecture.py")  # the latter has transformers'
 }
 # Documented names of other libraries, and the field under which a state dict is pickled.
 DOCUMENTED = {
@@ -19,6 +19,7 @@ DOCUMENTED = {
     "_make",
     "_replace",
     "_exit",
+    "_getframe",
     "_strip_protocol",
     "_metadata",
     "_option_string_actions",  # argparse has no public way to list a parser's flags

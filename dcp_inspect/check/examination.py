@@ -22,6 +22,7 @@ from dcp_inspect.formats.index import IN_SAFETENSORS, UNKNOWN, Item
 from dcp_inspect.formats.names import writing_rank
 from dcp_inspect.formats.pickle.imports import NOTHING, Imports
 from dcp_inspect.geometry.boxes import Ints
+from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import quoted, region
 
@@ -116,6 +117,7 @@ class Examination:
         self.start: Ints = index.file_offset.copy()
         # The CRC-32 of each item's stored bytes, where a deep check has read them.
         self.crc: Ints = np.full(len(index.file), UNKNOWN)
+        self.measured_rows: dict[int, ShardMeasures] = {}  # if a deep check was given a meter
         self.row_keys = [*index.tensors, *index.objects]
         counts = [len(tensor.chunks) for tensor in index.tensors.values()]
         counts += map(len, index.objects.values())

@@ -16,6 +16,7 @@ from dcp_inspect.check.diagnosis import NAMED_CASUALTIES, Diagnosis
 from dcp_inspect.check.examination import Casualty, Fault
 from dcp_inspect.check.run import examine, examine_to_seal
 from dcp_inspect.check.values import with_values_judged
+from dcp_inspect.compare.measuring import ExtremesMeter
 from dcp_inspect.display.frames import RANK, TEXT, rows_frame
 from dcp_inspect.display.page import MAX_ROWS, Page, Table
 from dcp_inspect.display.report import Report, outcome_page
@@ -101,7 +102,7 @@ def casualty_table(
 
 
 def check(reader: Reader, deep: bool, executor: Executor | None) -> CheckReport:
-    diagnosis = examine(reader, deep, executor, measure=deep)
+    diagnosis = examine(reader, deep, executor, ExtremesMeter if deep else None)
     outcome = with_values_judged(diagnosis, executor) if deep else diagnosis.outcome
     return CheckReport(outcome, diagnosis)
 

@@ -25,9 +25,9 @@ from dcp_inspect.check.listing.weights import check_weights
 from dcp_inspect.check.recovery.rebuild import report_recovery
 from dcp_inspect.check.seals.comparing import check_seal
 from dcp_inspect.check.seals.taking import take_seal
+from dcp_inspect.compare.measuring import Meter
 from dcp_inspect.errors import UsageError
 from dcp_inspect.formats.seal_file import Seal
-from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.snapshot import Snapshot, unchanged
 from dcp_inspect.storage.store import FileInfo
 from dcp_inspect.values.reader import Reader
@@ -35,10 +35,9 @@ from dcp_inspect.wording import counted, quoted
 
 
 def examine(
-    reader: Reader, deep: bool = False, executor: Executor | None = None, measure: bool = False
+    reader: Reader, deep: bool = False, executor: Executor | None = None, meter: Meter | None = None
 ) -> Diagnosis:
-    """With `measure`, a deep check also measures the values that pass, for `values.py`."""
-    measured: dict[int, ShardMeasures] = {}
+    """With a `meter`, a deep check also measures the values that pass, for `values.py`."""
 
     def examination(examined: Reader) -> Examination:
         """Of `reader` and, if that is a lazy edit, of each checkpoint that it is made from."""
@@ -50,13 +49,14 @@ def examine(
             check_weights(exam)
             return exam
         exam = begin(examined)
-        wants_measures = measure and examined is reader  # and not of what an edit is made from
         with _from_one_save(exam):
-            _run(exam, deep, executor, use_seal=True, measured=measured if wants_measures else None)
+            # What an edit is made from is verified, but its values are not the edit's.
+            _run(exam, deep, executor, use_seal=True, meter=meter if examined is reader else None)
         return exam
 
-    found = diagnosis(examination(reader), reader.index, "deep check" if deep else "check")
-    return replace(found, measured_rows=measured)
+    exam = examination(reader)
+    found = diagnosis(exam, reader.index, "deep check" if deep else "check")
+    return replace(found, measured_rows=exam.measured_rows)
 
 
 def _examine_simulated(reader: Reader) -> Examination:
@@ -110,7 +110,7 @@ def _run(
     deep: bool,
     executor: Executor | None,
     use_seal: bool,
-    measured: dict[int, ShardMeasures] | None = None,
+    meter: Meter | None = None,
 ) -> None:
     report_recovery(exam)
     check_metadata_files(exam, deep)
@@ -119,7 +119,7 @@ def _run(
     check_weights(exam)
     unverified = 0
     if deep:
-        unverified = check_items(exam, executor, measured)
+        unverified = check_items(exam, executor, meter)
         side_files.check_side_files(exam, executor)
         note_file_imports(exam, exam.store, _files_that_may_be_pickles(exam), executor)
     _check_conflicting_items(exam, deep, executor)

@@ -39,6 +39,9 @@ def with_values_judged(diagnosis: Diagnosis, executor: Executor | None) -> Outco
     """The outcome of a deep check, with what its values show about training from it."""
     outcome = diagnosis.outcome
     findings = judge_checkpoint(measures_after(diagnosis, executor))
+    if any(finding.code == "steps-disagree" for finding in outcome.findings):
+        # That says the same of the counters, and also names the files.
+        findings = [finding for finding in findings if finding.code != "counters-disagree"]
     judged = Aspect("values", "that weights and optimizer state hold possible values")
     unjudged = Aspect(
         "earlier-steps",

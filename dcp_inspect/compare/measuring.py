@@ -17,14 +17,12 @@ from dcp_inspect.compare.survey import Surveyed, survey
 from dcp_inspect.compare.tally import Tally
 from dcp_inspect.formats.index import Index, Item, TensorEntry
 from dcp_inspect.formats.padding import Padding
-from dcp_inspect.formats.torchzip.tensor_spec import raw_dtype
+from dcp_inspect.formats.torchzip.tensor_spec import Raw, raw_dtype
 from dcp_inspect.soundness.measures import Measures, ShardMeasures, TensorMeasures
 from dcp_inspect.values.reader import Reader
 
 Shards = Mapping[str, Sequence[ShardMeasures]]
 """The measured shards of some tensors, by key."""
-
-_CACHED_BYTES = 2**19
 
 
 def is_judged(dtype: str, numel: int) -> bool:
@@ -100,26 +98,59 @@ def _rows_with_values(tensor: TensorEntry, padding: Padding) -> list[int]:
     return [tensor.first_row + chunk for chunk in filled if chunk not in gaps]
 
 
-class Meter:
+class ExtremesMeter:
     """Measures a shard from its bytes, in any order, while a deep check sums them.
 
-    It does much less than a `Tally`, so that the check stays quick. It gives up on a shard with NaN
-    or Inf, which is then worth a second, exact look.
+    It finds only the lowest value and the largest magnitude, which is all that the rules of one
+    checkpoint need, and leaves the norm NaN. It gives up on a shard with NaN or Inf, which is then
+    worth a second, exact look.
     """
 
-    def __init__(self, item: Item) -> None:
-        self._item, self._dtype = item, str(item.dtype)
+    def __init__(self, item: Item, dtype: str) -> None:
+        self._item, self._dtype = item, dtype
         self._low, self._high = math.inf, -math.inf
+        self._is_finite = True
+
+    def add(self, data: bytes | memoryview) -> None:
+        if self._is_finite:
+            self._add(np.frombuffer(data, raw_dtype(self._dtype)))
+
+    def _add(self, raw: Raw) -> None:
+        low, high = numbers.extremes(raw, self._dtype)
+        self._is_finite = math.isfinite(low) and math.isfinite(high)
+        self._low, self._high = min(self._low, low), max(self._high, high)
+
+    def result(self, crc: int) -> ShardMeasures | None:
+        """`crc` is that of the values' bytes."""
+        if not self._is_finite:
+            return None
+        item = self._item
+        return ShardMeasures(
+            item.offsets,
+            item.sizes,
+            item.rank,
+            norm=math.nan,
+            max_abs=max(-self._low, self._high),
+            min=self._low,
+            nan=0,
+            inf=0,
+            crc=crc,
+            file=item.file,
+        )
+
+
+class FullMeter(ExtremesMeter):
+    """Also takes the norm and counts the zeros, by which a step is compared with earlier ones."""
+
+    def __init__(self, item: Item, dtype: str) -> None:
+        super().__init__(item, dtype)
         self._squares = 0.0
         self._zeros = 0
 
-    def add(self, data: bytes | memoryview) -> None:
-        raw = np.frombuffer(data, raw_dtype(self._dtype))
-        step = _CACHED_BYTES // raw.itemsize
-        for start in range(0, len(raw) if math.isfinite(self._squares) else 0, step):
-            values = numbers.decode(raw[start : start + step], self._dtype)
-            self._low = min(self._low, float(values.min()))
-            self._high = max(self._high, float(values.max()))
+    def _add(self, raw: Raw) -> None:
+        super()._add(raw)
+        for start in range(0, len(raw), numbers.PIECE):
+            values = numbers.decode(raw[start : start + numbers.PIECE], self._dtype)
             self._zeros += int(np.count_nonzero(values == 0))
             square = numbers.quick_square(values)
             if square is None:
@@ -128,11 +159,11 @@ class Meter:
             self._squares += square
 
     def result(self, crc: int) -> ShardMeasures | None:
-        """`crc` is that of the values' bytes."""
-        if not math.isfinite(self._squares):
+        measures = super().result(crc)
+        if measures is None or not math.isfinite(self._squares):
             return None
-        item, norm, max_abs = self._item, math.sqrt(self._squares), max(-self._low, self._high)
-        measures = ShardMeasures(
-            item.offsets, item.sizes, item.rank, norm, max_abs, self._low, 0, 0
-        )
-        return measures._replace(zeros=self._zeros, crc=crc, file=item.file)
+        return measures._replace(norm=math.sqrt(self._squares), zeros=self._zeros)
+
+
+Meter = type[ExtremesMeter]
+"""Says how much a deep check measures: `ExtremesMeter` or `FullMeter`."""

@@ -99,6 +99,22 @@ def _table(dtype: str) -> Numbers:
     return np.asarray(values, np.float32)
 
 
+def extremes(raw: Raw, dtype: str) -> tuple[float, float]:
+    """The lowest and the highest of some real values. If there is a NaN, one of the two is NaN."""
+    if dtype not in ("bfloat16", "float16"):
+        values = decode(raw, dtype)
+        return float(values.min()), float(values.max())
+    # Decoding these costs more than the search. Among floats of one sign, the bit patterns are in
+    # the order of the magnitudes. As signed integers the positive ones come last, and as unsigned
+    # integers the negative ones do.
+    signed, unsigned = raw.view(np.int16), raw.view(np.uint16)
+    last_signed, last_unsigned = int(signed.max()), int(unsigned.max())
+    highest = last_signed if last_signed >= 0 else int(unsigned.min())
+    lowest = last_unsigned if last_unsigned >= 2**15 else int(unsigned.min())
+    low, high = decode(np.array([lowest, highest], np.uint16), dtype).tolist()
+    return low, high
+
+
 def is_floating(dtype: str) -> bool:
     return "float" in dtype or "complex" in dtype
 

@@ -75,7 +75,8 @@ class Part:
         if not measure and (self.is_checked_deeply or (self.is_checked and not deep)):
             return
         try:
-            diagnosis = examine(self.reader, deep, executor, measure)
+            meter = measuring.FullMeter if measure else None
+            diagnosis = examine(self.reader, deep, executor, meter)
             self._note(diagnosis, deep)
             if measure:
                 self._measures = measures_after(diagnosis, executor)

@@ -122,10 +122,13 @@ class Chunk:
 
     def is_plain(self) -> bool:
         """Whether the storage is exactly the values, row-major and little-endian."""
+        return self.spec.dtype == self.source.item.dtype and self.is_plain_as_stored()
+
+    def is_plain_as_stored(self) -> bool:
+        """The same, but in the dtype of `spec`, which the metadata need not declare."""
         spec = self.spec
         return (
-            spec.dtype == self.source.item.dtype
-            and prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
+            prod(spec.shape) * dtypes.item_size(spec.dtype) == self.length
             and is_row_major(spec.shape, spec.strides)
             and not (spec.conjugate or spec.negative or self.big_endian)
         )

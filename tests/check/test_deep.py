@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import random
 import shutil
 import threading
@@ -255,8 +256,10 @@ def test_a_save_meanwhile_raises(step10, step20, new, verb, pattern):
 
 
 @pytest.mark.parametrize("piece_bytes", [2**20, 2**26])
-def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_bytes):
-    checkpoint = di.open(testing.healthy(new(), {"w": torch.ones(5_000_000)}, ranks=1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])  # only floats are measured
+def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_bytes, dtype):
+    state = {"w": torch.ones(5_000_000, dtype=dtype)}
+    checkpoint = di.open(testing.healthy(new(), state, ranks=1))
     monkeypatch.setattr(items, "PIECE_BYTES", piece_bytes)
     began, interrupted, blocks = threading.Event(), threading.Event(), []
 
@@ -273,8 +276,8 @@ def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_b
         raise KeyboardInterrupt
 
     waited = Future.result
-    monkeypatch.setattr(crc, "crc32", summing)
-    monkeypatch.setattr(item_bytes, "crc32", summing)
+    for module in (crc, item_bytes, items):
+        monkeypatch.setattr(module, "crc32", summing)
     monkeypatch.setattr(Future, "result", result)
     with ThreadPoolExecutor(1) as pool:
         try:
@@ -283,3 +286,18 @@ def test_an_interrupt_stops_the_workers_within_a_block(new, monkeypatch, piece_b
         finally:
             interrupted.set()
     assert len(blocks) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("others", [-2.0, 2.0], ids=["among negative", "among positive"])
+def test_a_deep_check_judges_values_as_stats_does(new, dtype, others):
+    odd_values = {"fine": 0.0, "nan": math.nan, "-nan": -math.nan, "inf": math.inf}
+    odd_values |= {"-inf": -math.inf, "huge": 1e9, "-huge": -1e9, "negative": -0.5}
+    for name, odd in odd_values.items():
+        values = torch.full((300,), others, dtype=dtype)
+        values[123] = odd
+        moments = {"exp_avg_sq": values if name == "negative" else torch.ones(300, dtype=dtype)}
+        state = {"model": {"a.weight": values}, "optim": {"state": {"a.weight": moments}}}
+        checkpoint = di.open(testing.healthy(new(), state, ranks=1))
+        assert checkpoint.check(deep=True).ok == (name == "fine"), name
+        assert (set(checkpoint.stats().status) == {"ok"}) == (name == "fine"), name

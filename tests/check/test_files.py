@@ -30,6 +30,9 @@ def test_a_healthy_case_raises_no_alarm(case, new):
         ):
             # Megatron's pickles name its own classes, which a deep check notes.
             noted = {"load-imports"} if case.startswith("megatron") else set()
+            if case == "single_process_zoo":  # it holds a NaN, in a key that is no weight
+                noted = {"nan-values"}
+            assert report.ok
             assert [code for code in codes(report) if code not in noted] == NOTES.get(case, [])
             assert report.intact_keys == di.open(root).keys()
 

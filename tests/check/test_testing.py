@@ -1,5 +1,7 @@
 """`dcp_inspect.testing`, with stock torch as the oracle."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -43,7 +45,9 @@ def test_set_values_is_silent_in_torch_and_passes_every_crc(step10, new, value):
     expected[15:18, 5] = value
     back = load(path, model={"embed.weight": torch.zeros(64, 32)})["model"]["embed.weight"]
     assert corpus.same_bits(back, expected)
-    assert codes(check(path, deep=True)) == []
+    report = check(path, deep=True)
+    assert set(codes(report)) <= {"nan-values", "inf-values"}
+    assert report.ok == math.isfinite(value) and report.casualties.empty
 
 
 @pytest.mark.parametrize("case", ["single_process_zoo", "hf_sharded", "safetensors_format"])

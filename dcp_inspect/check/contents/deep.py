@@ -34,13 +34,13 @@ from dcp_inspect.check.examination import (
 )
 from dcp_inspect.check.imports import note_flawed_imports
 from dcp_inspect.check.suspicions import suspect_mixed_steps
+from dcp_inspect.compare.measuring import Meter
 from dcp_inspect.errors import CheckpointError
 from dcp_inspect.formats.dialect import RESTORE_FILE
 from dcp_inspect.formats.index import UNKNOWN, Item
 from dcp_inspect.formats.item_bytes import is_encoded
 from dcp_inspect.formats.pickle.imports import NOTHING
 from dcp_inspect.geometry.boxes import Ints
-from dcp_inspect.soundness.measures import ShardMeasures
 from dcp_inspect.storage.checksums import Span
 from dcp_inspect.values.prefetch import PREFETCHED_BYTES
 from dcp_inspect.values.reader import Reader
@@ -58,7 +58,6 @@ class _Answers:
         self.exam = exam
         self.has_crcs = np.zeros(len(exam.crc), bool)
         self.steps: dict[int, float] = {}
-        self.measured: dict[int, ShardMeasures] = {}
         self.flaws: dict[tuple[int, str], list[int]] = {}  # rows, by file and finding code
         self.reasons: dict[int, str] = {}  # only for the rows that a message may name
         self.unreadable: list[int] = []  # not damaged, but of an unknown form
@@ -72,7 +71,7 @@ class _Answers:
             if answer.step is not None:
                 self.steps[row] = answer.step
             if answer.measures is not None:
-                self.measured[row] = answer.measures
+                self.exam.measured_rows[row] = answer.measures
             if answer.other_dtype:
                 self.other_dtypes[row] = answer.other_dtype
             if answer.imports != NOTHING:
@@ -95,10 +94,10 @@ def inspected(
     items: Iterable[tuple[int, Item]],
     total: int,
     executor: Executor | None,
-    measure: bool = False,
+    meter: Meter | None = None,
 ) -> Generator[tuple[int, Sound | Flawed], None, None]:
     """The verdict on each numbered item. Those of the largest come last."""
-    units = (Unit([Inspected(reader.located(item), measure)], number) for number, item in items)
+    units = (Unit([Inspected(reader.located(item), meter)], number) for number, item in items)
     large: list[tuple[int, Sound, Span]] = []
     with scan(inspect_item, units, "Checking", total, executor, weight=_weight) as answers:
         for unit, answer in answers:
@@ -120,12 +119,10 @@ def _weight(unit: Unit[Inspected, int]) -> int:
     return unit.nbytes if unit.nbytes <= PREFETCHED_BYTES else unit.nbytes // 4
 
 
-def check_items(
-    exam: Examination, executor: Executor | None, measured: dict[int, ShardMeasures] | None = None
-) -> int:
+def check_items(exam: Examination, executor: Executor | None, meter: Meter | None = None) -> int:
     """Returns how many items seem sound, but have no CRC to show it.
 
-    If `measured` is given, it gets the measures of the rows whose values pass by.
+    With a `meter`, `exam.measured_rows` gets the measures of the values that pass by.
     """
     found = _Answers(exam)
     if exam.index.dialect.items_share_storages:
@@ -136,11 +133,9 @@ def check_items(
         rows = left = _rows_to_read(exam)
     items = ((row, exam.item(row)) for row in map(int, left))
     total = int(exam.index.file_length[left].sum())
-    with closing(inspected(exam.reader, items, total, executor, measured is not None)) as answers:
+    with closing(inspected(exam.reader, items, total, executor, meter)) as answers:
         for row, answer in answers:
             found.note(row, answer)
-    if measured is not None:
-        measured.update(found.measured)
     _judge_opaque_objects(found, rows)
     note_flawed_imports(exam, chain(found.unreadable, *found.flaws.values()), executor)
     _judge_other_dtypes(found)
@@ -230,7 +225,8 @@ def _report_flaws(found: _Answers) -> None:
             "the right size: it is from another rank or another save."
         )
         exam.add(Fault("item-mismatch", what, RESTORE_FILE, file=name, rows=exam.sound_in(name)))
-    for (file, code), rows in found.flaws.items():
+    # The largest items answer last, so the order of the answers depends on the executor.
+    for (file, code), rows in sorted(found.flaws.items()):
         name = names[file]
         if name in foreign:
             continue

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dcp_inspect.compare.measuring import Meter, is_judged
+from dcp_inspect.compare.measuring import ExtremesMeter, Meter, is_judged
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
 from dcp_inspect.formats.dtypes import item_size
 from dcp_inspect.formats.index import UNKNOWN, Item
@@ -81,12 +81,12 @@ class Inspected:
     """An item as the input of a scan."""
 
     stored: StoredItem
-    measure: bool = False  # its values too, while its bytes pass
+    meter: Meter | None = None  # measures its values while its bytes pass
 
     @property
     def nbytes(self) -> int:
         item = self.stored.item
-        return item.file_length if self.measure or _is_summed_at_once(item) else 0
+        return item.file_length if self.meter or _is_summed_at_once(item) else 0
 
     def stored_items(self) -> Iterator[StoredItem]:
         yield self.stored
@@ -98,8 +98,9 @@ def inspect_item(unit: Unit[Inspected, int], reading: Reading) -> Sound | Flawed
     if not item.dtype:
         return _inspect_object(data, reading)
     chunk = reading.chunk(stored, True)
-    if unit.inputs[0].measure and _can_be_measured(item, chunk):
-        sound = _summed_and_measured(data, chunk)
+    meter = unit.inputs[0].meter
+    if meter is not None and _can_be_measured(item, chunk):
+        sound = _summed_and_measured(data, chunk, meter(item, chunk.spec.dtype))
     elif item.fills_storage and chunk.crc is not None:
         sound = _summed(data, chunk.source, chunk.crc)
     elif item.inside:  # its file has been summed as a whole
@@ -148,14 +149,14 @@ def _summed(stored: ItemBytes, decoded: ItemBytes, promised: int) -> Sound:
 
 def _can_be_measured(item: Item, chunk: Chunk) -> bool:
     """Whether its bytes are just its values, between edges that belong to it alone."""
-    if item.inside or item.transforms or chunk.crc is None or not chunk.is_plain():
+    if item.inside or item.transforms or chunk.crc is None or not chunk.is_plain_as_stored():
         return False
     return is_judged(chunk.spec.dtype, prod(item.sizes)) and "complex" not in chunk.spec.dtype
 
 
-def _summed_and_measured(stored: ItemBytes, chunk: Chunk) -> Sound:
+def _summed_and_measured(stored: ItemBytes, chunk: Chunk, meter: ExtremesMeter) -> Sound:
     assert chunk.crc is not None
-    source, meter = chunk.source, Meter(stored.item)
+    source = chunk.source
     head, tail = edges(source, chunk.start, chunk.length)
     crc = crc32(head)
     if chunk.archive:

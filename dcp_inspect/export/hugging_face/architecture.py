@@ -173,7 +173,8 @@ class Architecture:
         """Those that the configuration gives. The model's own have no values, being on meta."""
         frequencies = []
         for module in self._model.modules():
-            if "inv_freq" in module._buffers and hasattr(module, "config"):
+            buffers = dict(module.named_buffers(recurse=False))
+            if "inv_freq" in buffers and hasattr(module, "config"):
                 with suppress(Exception), _quiet_and_offline():  # it takes other arguments
                     frequencies.append(type(module)(config=module.config).inv_freq)
         return frequencies
