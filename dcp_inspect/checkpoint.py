@@ -664,6 +664,7 @@ def diff(
     """Compare two checkpoints of any layouts and dialects, without assembling a whole tensor.
 
     `a` and `b` are open checkpoints, paths or URLs, which are opened with `storage_options`.
+    `rtol` and `atol` are the relative and the absolute tolerance, so by default there is none.
     Values match if `|a - b| <= atol + rtol * |b|`, or if both are NaN. An infinity matches only
     itself, and -0.0 matches 0.0. `rename`, a mapping or a function, turns a's keys into b's, and
     `keys` selects by a key's name in either. `metadata_only` reads no values, so no key is `equal`.

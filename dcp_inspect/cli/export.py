@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "export", _export, "write a copy as safetensors, torch or DCP")
     add_path(parser)
     add = parser.add_argument
-    add("dest", help="a new file or folder; safetensors is one file if it ends in .safetensors")
+    add("dest", help="a new file, folder or URL; safetensors is one file if so named")
     add(
         "--format",
         choices=FORMATS,
@@ -72,7 +72,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "recover", _recover, about)
     add = parser.add_argument
     add("path", help="the folder or URL with its data files")
-    add("dest", help="a new folder, for a DCP checkpoint of all that can be recovered")
+    add("dest", help="a new folder or URL, for a DCP checkpoint of all that can be recovered")
     add("--like", metavar="STEP", help="another save of the job; by default the nearest sound one")
     add("--allow-code", action="store_true", help=_ALLOW_CODE)
     add(

@@ -1,4 +1,7 @@
-"""Long keys made short, without losing the parts that tell them from one another."""
+"""Long keys made short, without losing the parts that tell them from one another.
+
+Tables and plots call this for their labels.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,10 @@ from dcp_inspect.wording import printable
 
 
 class Abbreviator:
-    """Keeps what lies around each place where a name parts from another, and its two ends."""
+    """Shortens names. It keeps their two ends, and what lies around each fork.
+
+    A fork is a position at which the name first differs from some other one of `names`.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._names = sorted({printable(name) for name in names})
@@ -22,29 +28,51 @@ class Abbreviator:
         text = printable(name)
         if len(text) <= limit:
             return text
-        # A difference is mostly a number or a word, so more is kept after it than before.
-        places, distance = np.arange(len(text)), np.full(len(text), np.inf)
-        for fork in self._forks(text):
-            distance = np.minimum(distance, np.maximum(places - fork, 1.5 * (fork - places)))
-        distance = np.minimum(distance, 2 + np.minimum(2 * places, places[::-1]) / 2)
-        nearest = np.argsort(distance, kind="stable")
+        positions = self._most_telling_first(text)
+        # Each gap takes a character for its ellipsis, so keep fewer until the whole fits.
         for count in range(limit - 1, 0, -1):
-            kept = np.sort(nearest[:count]).tolist()
-            pairs = zip([-1, *kept], [*kept, len(text)], strict=True)
-            shown = "".join("…" * (at > last + 1) + text[at : at + 1] for last, at in pairs)
+            shown = _with_gaps(text, sorted(positions[:count]))
             if len(shown) <= limit:
                 return shown
         return "…"
 
+    def _most_telling_first(self, text: str) -> list[int]:
+        """The positions of its characters, by their distance from a fork or an end."""
+        positions = np.arange(len(text))
+        from_end = positions[::-1]
+        # The end of a key says more than its start, and both say less than a fork.
+        distance = 2 + np.minimum(positions, from_end / 2)
+        for fork in self._forks(text):
+            # A difference is mostly a number or a word, so more is kept after it than before.
+            from_fork = np.maximum(positions - fork, 1.5 * (fork - positions))
+            distance = np.minimum(distance, from_fork)
+        return np.argsort(distance, kind="stable").tolist()
+
     def _forks(self, text: str) -> Iterable[int]:
-        """Each place where some name first differs from this one."""
-        names, prefix, bound = self._names, text, f"{text}\0"
+        """From the last to the first."""
+        prefix = text
+        past_prefix = f"{text}\0"  # at first only the name itself is set aside
         while prefix:
-            # The names that start with the prefix lie together. The next fork is with a neighbour.
-            low, high = bisect_left(names, prefix), bisect_left(names, bound)
-            if not (neighbours := names[max(low - 1, 0) : low] + names[high : high + 1]):
+            # In sorted order, the names that start with the prefix lie together. The names on
+            # either side of them share the most with it.
+            low = bisect_left(self._names, prefix)
+            high = bisect_left(self._names, past_prefix)
+            neighbours = self._names[max(low - 1, 0) : low] + self._names[high : high + 1]
+            if not neighbours:
                 return
-            shared = (commonprefix([prefix, other]) for other in neighbours)  # noqa: RUF071
+            shared = [commonprefix([prefix, other]) for other in neighbours]  # noqa: RUF071
             prefix = max(shared, key=len)
-            bound = f"{prefix}\U0010ffff"
+            past_prefix = f"{prefix}\U0010ffff"
             yield len(prefix)
+
+
+def _with_gaps(text: str, kept: list[int]) -> str:
+    """The characters at the sorted positions `kept`, with an ellipsis for each gap."""
+    shown = ""
+    next_position = 0
+    for position in kept:
+        if position > next_position:
+            shown += "…"
+        shown += text[position]
+        next_position = position + 1
+    return shown + "…" if next_position < len(text) else shown

@@ -29,19 +29,27 @@ def rank_color(rank: int | None) -> str:
 
 def text_color(background: str) -> str:
     """Black or white, whichever has the higher WCAG contrast on a '#rrggbb' background."""
-    linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in _rgb(background)]
-    luminance = 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
-    return _DARK_TEXT if (luminance + 0.05) ** 2 > 0.05 * 1.05 else _LIGHT_TEXT
+    red, green, blue = map(_linear, _rgb(background))
+    luminance = 0.2126 * red + 0.7152 * green + 0.0722 * blue
+    contrast_with_black = (luminance + 0.05) / 0.05
+    contrast_with_white = 1.05 / (luminance + 0.05)
+    return _DARK_TEXT if contrast_with_black > contrast_with_white else _LIGHT_TEXT
 
 
 def tint(color: str, strength: float = 0.3) -> str:
     """The colour thinned with white, as a replica of a rank's box is drawn."""
-    return "#" + "".join(f"{round(255 * (1 - strength * (1 - c))):02x}" for c in _rgb(color))
+    thinned = [1 - strength * (1 - channel) for channel in _rgb(color)]
+    return "#" + bytes(round(255 * channel) for channel in thinned).hex()
 
 
 def rank_fill(rank: int, solid: bool) -> str:
     """Pale for what is only presumed, and behind the hatching of what is lost."""
     return rank_color(rank) if solid else tint(rank_color(rank))
+
+
+def _linear(channel: float) -> float:
+    """An sRGB channel without its gamma."""
+    return channel / 12.92 if channel <= 0.04045 else ((channel + 0.055) / 1.055) ** 2.4
 
 
 def _rgb(color: str) -> list[float]:

@@ -1,4 +1,7 @@
-"""Rectangles and labels placed in points, from the top left. Only labels that fit are placed."""
+"""Rectangles and labels placed in points, from the top left. Only labels that fit are placed.
+
+The plots in `catalog/plots` lay themselves out as a `Drawing`, and `figure.py` paints that.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +82,7 @@ class Swatch(NamedTuple):
 
 @dataclass
 class Drawing:
-    """It grows to hold whatever is added."""
+    """Shapes and labels. Its width and height grow to hold whatever is added."""
 
     shapes: list[Shapes] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
@@ -90,7 +93,8 @@ class Drawing:
         table = np.asarray(rects, np.float64).reshape(-1, 4)
         if len(table):
             self.shapes.append(Shapes(table, fills, style))
-            self._grow(*(table[:, :2] + table[:, 2:]).max(axis=0))
+            far_corners = table[:, :2] + table[:, 2:]
+            self._grow(*far_corners.max(axis=0))
 
     def text(
         self,
@@ -142,9 +146,11 @@ class Drawing:
 
     def ticks_across(self, y: float, ticks: Sequence[tuple[float, str]], mark: bool = True) -> None:
         """Labels above `y` at the given x, thinned evenly until they fit."""
-        widest = max((text_width(text, SMALL) for _, text in (*ticks[:1], *ticks[-2:])), default=0)
+        outermost = [*ticks[:1], *ticks[-2:]]  # the numbers grow, so one of these is the widest
+        widest = max((text_width(text, SMALL) for _, text in outermost), default=0)
+        bottom = y - TICK_LENGTH if mark else y
         for x, text in _thinned(ticks, widest + 6):
-            self.text(x, y - TICK_LENGTH * mark - SMALL_LINE, text, align=0.5)
+            self.text(x, bottom - SMALL_LINE, text, align=0.5)
             if mark:
                 self.boxes([x - 0.3, y - TICK_LENGTH, 0.6, TICK_LENGTH], FAINT_INK)
 
@@ -179,8 +185,10 @@ def _thinned(ticks: Sequence[tuple[float, str]], spacing: float) -> list[tuple[f
     """Both ends, and between them every 2nd, 4th or 8th tick, as often as there is room."""
     if not ticks:
         return []
-    end, stride = ticks[-1][0], 1
-    while stride < len(ticks) and (end - ticks[0][0]) * stride < spacing * (len(ticks) - 1):
+    start, end = ticks[0][0], ticks[-1][0]
+    intervals = len(ticks) - 1
+    stride = 1
+    while stride <= intervals and (end - start) * stride < spacing * intervals:
         stride *= 2
     kept = [ticks[0]]
     for tick in ticks[stride:-1:stride]:
@@ -208,7 +216,8 @@ def stacked(parts: Iterable[Drawing], gap: float = 3.0) -> Drawing:
     drawing = Drawing()
     for part in parts:
         if part.height:
-            drawing.add(part, 0, drawing.height + gap * bool(drawing.height))
+            top = drawing.height + gap if drawing.height else 0
+            drawing.add(part, 0, top)
     return drawing
 
 
@@ -218,9 +227,11 @@ def headed(heading: str, drawing: Drawing) -> Drawing:
 
 def tiled(tiles: Sequence[Drawing], per_row: int, gap: float) -> Drawing:
     drawing = Drawing()
-    width, height = max(t.width for t in tiles) + gap, max(t.height for t in tiles) + gap
+    width = max(tile.width for tile in tiles) + gap
+    height = max(tile.height for tile in tiles) + gap
     for number, tile in enumerate(tiles):
-        drawing.add(tile, number % per_row * width, number // per_row * height)
+        row, column = divmod(number, per_row)
+        drawing.add(tile, column * width, row * height)
     return drawing
 
 
@@ -238,6 +249,6 @@ def legend(swatches: Iterable[Swatch], width: float) -> Drawing:
 
 
 def widened(rects: Floats, least: float = 2.0) -> Floats:
-    """So that one lost row of 128,000 can still be seen."""
+    """Grow thin rectangles around their middles, so that one lost row of 128,000 can be seen."""
     sizes = np.maximum(rects[:, 2:], least)
     return np.hstack([rects[:, :2] - (sizes - rects[:, 2:]) / 2, sizes])

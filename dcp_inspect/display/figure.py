@@ -1,4 +1,7 @@
-"""Figures, without pyplot or a backend switch: of our own drawings, and with ordinary axes."""
+"""Makes matplotlib figures for every plot, without pyplot or a switch of backend.
+
+`render` paints our own drawings, and `Chart` gives ordinary axes.
+"""
 
 from __future__ import annotations
 
@@ -73,8 +76,10 @@ def room_in(ax: Axes | None, default: Room) -> Room:
     """The space for a plot's panel. In very small axes, a larger drawing is scaled down."""
     if ax is None:
         return default
-    (width, height), least = _size_of(ax), _SMALLEST_ROOM
-    return Room(max(width - 2 * _BLEED, least.width), max(height - _CAPTIONS_HEIGHT, least.height))
+    size = _size_of(ax)
+    width = max(size.width - 2 * _BLEED, _SMALLEST_ROOM.width)
+    height = max(size.height - _CAPTIONS_HEIGHT, _SMALLEST_ROOM.height)
+    return Room(width, height)
 
 
 def _size_of(ax: Axes) -> Room:
@@ -96,7 +101,7 @@ class Chart:
 
     def __init__(self, ax: Axes | None, room: Room) -> None:
         scale = rcParams["font.size"] / 10
-        self._is_own = ax is None
+        self._made_the_figure = ax is None
         self.room = room if ax is None else Room(*np.divide(_size_of(ax), scale))
         if ax is None:
             width, height = np.multiply(room, scale / _POINTS_PER_INCH)
@@ -119,7 +124,10 @@ class Chart:
             text.set_usetex(False)
 
         def caption(texts: Sequence[str], beside: Any, up: bool, **style: Any) -> tuple[Any, int]:
-            lines = [line for text in texts for line in wrapped(text, width, 8.5, most=3)]
+            """Write above or below `beside`. Gives the new text, and its number of lines."""
+            lines = []
+            for text in texts:
+                lines += wrapped(text, width, 8.5, most=3)
             if not lines:
                 return beside, 0
             style |= {"va": "bottom" if up else "top", "size": "small", **LITERAL}
@@ -127,11 +135,13 @@ class Chart:
             shift = (0, 0.5 if up else -0.5)
             return ax.annotate("\n".join(lines), (0, up), shift, **style), len(lines)
 
-        lowest, warned = caption(warnings, ax.transAxes, True, color=DAMAGE_COLOR)
-        _, told = caption(facts, lowest, True)
-        pad = font_size * (1 + 1.1 * (warned + told) + 0.4 * bool(warned))
+        # From the axes upwards: the warnings, the facts and the title.
+        below_facts, warning_lines = caption(warnings, ax.transAxes, up=True, color=DAMAGE_COLOR)
+        _, fact_lines = caption(facts, below_facts, up=True)
+        gap = 0.4 if warning_lines else 0
+        pad = font_size * (1 + 1.1 * (warning_lines + fact_lines) + gap)
         ax.set_title("\n".join(wrapped(title, width, 12)), loc="left", pad=pad, **LITERAL)
-        caption(notes if self._is_own else (), ax.xaxis.label, False, alpha=0.7)
+        caption(notes if self._made_the_figure else (), ax.xaxis.label, up=False, alpha=0.7)
         return ax.figure.figure
 
 
@@ -139,7 +149,8 @@ def render(plot: Plot, ax: Axes | None = None) -> Figure:
     """On a figure of the size that the plot needs, or scaled into `ax`."""
     panels = Drawing()
     for panel in plot.panels:
-        panels.add(panel, panels.width + _PANEL_GAP * bool(panels.width), 0)
+        left = panels.width + _PANEL_GAP if panels.width else 0
+        panels.add(panel, left, 0)
     width = max(panels.width, room_in(ax, Room(_NARROWEST_PAGE, 0)).width)
     header, footer = _header(plot, width), _footer(plot, width)
     if ax is not None:
@@ -167,10 +178,12 @@ def _header(plot: Plot, width: float) -> Drawing:
 
 
 def _footer(plot: Plot, width: float) -> Drawing:
-    return stacked([legend(plot.swatches, width), *(paragraph(n, width) for n in plot.notes)], 4)
+    notes = [paragraph(note, width) for note in plot.notes]
+    return stacked([legend(plot.swatches, width), *notes], 4)
 
 
 def _place(figure: Figure, drawing: Drawing, x: float, y: float) -> None:
+    """Paint it in axes of its own, at a point that is measured from the page's top left."""
     page_width, page_height = figure.get_size_inches() * _POINTS_PER_INCH
     width, height = drawing.width + 2 * _BLEED, drawing.height + 2 * _BLEED
     left, bottom = (x - _BLEED) / page_width, 1 - (y - _BLEED + height) / page_height

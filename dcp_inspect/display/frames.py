@@ -1,4 +1,4 @@
-"""Frames whose columns have declared dtypes, the same under pandas 2 and 3."""
+"""Builds the frames that features return, with declared dtypes, the same under pandas 2 and 3."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def make_frame(schema: Schema, columns: Mapping[str, Any]) -> pd.DataFrame:
 
 def rows_frame(schema: Schema, rows: Iterable[Sequence[Any]]) -> pd.DataFrame:
     """A frame from rows whose values are in the order of the schema."""
-    columns = list(zip(*rows, strict=True)) or [()] * len(schema)
+    columns = list(zip(*rows, strict=True))
+    if not columns:
+        columns = [()] * len(schema)
     return make_frame(schema, dict(zip(schema, columns, strict=True)))
 
 
@@ -47,12 +49,14 @@ def shared_tuples(
 ) -> NDArray[np.object_]:
     """The rows of several 2-D arrays as one column, in which equal tuples are one object."""
     pool = {} if pool is None else pool
+    # Many tensors have the same table, which is then converted once.
     known: dict[tuple[tuple[int, ...], bytes], NDArray[np.object_]] = {}
     parts = [objects(())]
     for table in tables:
         signature = (table.shape, table.tobytes())
         if signature not in known:
             rows = list(map(tuple, table.tolist()))
+            # `setdefault(row, row)` gives the equal tuple that was pooled first.
             known[signature] = objects(map(pool.setdefault, rows, rows))
         parts.append(known[signature])
     return np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""The result of any check."""
+"""`Report`, the base class of every check's result, and the pages that show its findings."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Report(Paged):
     @property
     def findings(self) -> DataFrame:
         """One row for each finding, worst first: severity, code, key, file, rank, message, fix."""
-        return rows_frame(FINDINGS, ([*row.values()] for row in self._finding_rows()))
+        return rows_frame(FINDINGS, [list(row.values()) for row in self._finding_rows()])
 
     @property
     def checked(self) -> tuple[str, ...]:
@@ -65,8 +65,10 @@ class Report(Paged):
         }
 
     def _finding_rows(self) -> list[dict[str, Any]]:
-        findings = self._outcome.worst_first()
-        return [{name: getattr(finding, name) for name in FINDINGS} for finding in findings]
+        rows = []
+        for finding in self._outcome.worst_first():
+            rows.append({name: getattr(finding, name) for name in FINDINGS})
+        return rows
 
     def _page(self) -> Page:
         return outcome_page(self._outcome)
@@ -79,18 +81,13 @@ def outcome_page(outcome: Outcome, tables: Sequence[Table | Note] = ()) -> Page:
     findings = outcome.worst_first()
     parts: list[Table | Note] = [finding_note(finding) for finding in findings[:MAX_ROWS]]
     if len(findings) > MAX_ROWS:
-        parts.append(
-            Note(
-                "More",
-                f"{len(findings) - MAX_ROWS:,} others are in {mention.attribute('findings')}.",
-            )
-        )
+        others = len(findings) - MAX_ROWS
+        parts.append(Note("More", f"{others:,} others are in {mention.attribute('findings')}."))
     parts += tables
     for label, phrases in (("Checked", outcome.checked), ("Not checked", outcome.not_checked)):
         if phrases:
-            parts.append(
-                Note(label, "; ".join(str(phrase).rstrip(".") for phrase in phrases) + ".")
-            )
+            sentence = "; ".join(str(phrase).rstrip(".") for phrase in phrases)
+            parts.append(Note(label, f"{sentence}."))
     return Page(_headline(outcome), _tone(outcome), outcome.facts, parts)
 
 
@@ -101,12 +98,12 @@ def abridged_page(
 ) -> Page:
     """A few findings of each code, so that a thousand of one kind hide nothing else."""
     shown: list[Finding] = []
-    seen, hidden = Counter[str](), Counter[str]()
+    shown_of_code, hidden = Counter[str](), Counter[str]()
     for finding in outcome.worst_first():
-        seen[finding.code] += not hide(finding)
-        if hide(finding) or seen[finding.code] > _SHOWN_PER_CODE:
+        if hide(finding) or shown_of_code[finding.code] == _SHOWN_PER_CODE:
             hidden[finding.code] += 1
         else:
+            shown_of_code[finding.code] += 1
             shown.append(finding)
     more = ", ".join(f"{count:,} {code}" for code, count in hidden.items())
     notes = [Note(f"More in {mention.attribute('findings')}", f"{more}.")] if hidden else []
@@ -115,8 +112,10 @@ def abridged_page(
 
 
 def _headline(outcome: Outcome) -> str:
-    nouns = zip(SEVERITIES, ("error", "warning", "note"), strict=True)
-    counts = [counted(outcome.count(level), noun) for level, noun in nouns if outcome.count(level)]
+    counts = []
+    for severity, noun in zip(SEVERITIES, ("error", "warning", "note"), strict=True):
+        if outcome.count(severity):
+            counts.append(counted(outcome.count(severity), noun))
     tally = f" ({', '.join(counts)})" if counts else ""
     return f"{'OK' if outcome.ok else 'FAILED'}{tally}: {outcome.title}"
 

@@ -28,10 +28,11 @@ _SHAPE = (10, 12)
 
 
 def _build(shape: Sequence[int], layouts: dict[str, str], mesh: DeviceMesh) -> dict[str, DTensor]:
-    return {
-        key: distributed(counting(shape, number * prod(shape)), mesh, placements)
-        for number, (key, placements) in enumerate(layouts.items())
-    }
+    """A tensor for each key of `layouts`. No number is in two of them, so a mix-up shows."""
+    state = {}
+    for number, (key, placements) in enumerate(layouts.items()):
+        state[key] = distributed(counting(shape, start=number * prod(shape)), mesh, placements)
+    return state
 
 
 def _all_pairs(
@@ -41,9 +42,12 @@ def _all_pairs(
     choices: tuple[str, ...] = ("R", "S(0)", "S(1)"),
 ) -> Case:
     """One key for each pair of placements, so that one save and one load try them all."""
-    saves, loads = (map(",".join, product(choices, repeat=len(m))) for m in (save_mesh, load_mesh))
-    pairs = {f"{saved} to {loaded}": (saved, loaded) for saved, loaded in product(saves, loads)}
-    save, load = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
+    save, load = {}, {}
+    for saved in product(choices, repeat=len(save_mesh)):
+        for loaded in product(choices, repeat=len(load_mesh)):
+            saved_as, loaded_as = ",".join(saved), ",".join(loaded)
+            key = f"{saved_as} to {loaded_as}"
+            save[key], load[key] = saved_as, loaded_as
     name = f"mesh {shape_text(save_mesh)} to {shape_text(load_mesh)}, shape {shape_text(shape)}"
     load_build = partial(_build, shape, load)
     return case(name, partial(_build, shape, save), save_mesh, load_mesh, load_build=load_build)
@@ -96,31 +100,35 @@ def _whole_is_in_order(state: dict[str, Any]) -> None:
         assert torch.equal(state["table"].cpu(), counting(_SHAPE)), "the shards are misplaced"
 
 
+# A case that loads into one plain tensor.
 _to_whole = partial(case, load_build=_whole, verify=_whole_is_in_order)
 
 
 def _sharded(whole: torch.Tensor, dim: int, owners: Sequence[int], inner: Any = None) -> Any:
     """A ShardedTensor cut along `dim`. `inner` turns this rank's shard into a further one."""
     boxes = shard_boxes(whole.shape, [len(owners)], f"Shard({dim})")
-    everywhere = [
+    all_shards = [
         torch_private.ShardMetadata(list(offsets), list(sizes), f"rank:{owner}/{whole.device}")
         for (offsets, sizes), owner in zip(boxes, owners, strict=True)
     ]
-    mine = everywhere[owners.index(dist.get_rank())]
+    mine = all_shards[owners.index(dist.get_rank())]
     part = whole.narrow(dim, mine.shard_offsets[dim], mine.shard_sizes[dim]).contiguous()
     local = torch_private.LocalShard(inner(part) if inner else part, mine)
-    return torch_private.sharded_tensor([local], everywhere, tuple(whole.shape), whole.dtype)
+    return torch_private.sharded_tensor([local], all_shards, tuple(whole.shape), whole.dtype)
 
 
 def _nested(tp_dim: int, mesh: DeviceMesh) -> dict[str, Any]:
     """Tensor parallelism cuts first, and FSDP then cuts the rows of each part."""
-    dp, tp = (dist.get_process_group_ranks(mesh.get_group(name)) for name in ("dp", "tp"))
-    return {"table": _sharded(_table(mesh), tp_dim, tp, partial(_sharded, dim=0, owners=dp))}
+    dp_ranks = dist.get_process_group_ranks(mesh.get_group("dp"))
+    tp_ranks = dist.get_process_group_ranks(mesh.get_group("tp"))
+    cut_rows = partial(_sharded, dim=0, owners=dp_ranks)
+    return {"table": _sharded(_table(mesh), tp_dim, tp_ranks, inner=cut_rows)}
 
 
 def nested_sharded_tensors() -> Scenario:
-    rows, columns, mesh = partial(_nested, 0), partial(_nested, 1), {"dp": 2, "tp": 2}
-    wider, unflattened = {"dp": 3, "tp": 2}, DefaultSavePlanner(flatten_sharded_tensors=False)
+    rows, columns = partial(_nested, 0), partial(_nested, 1)
+    mesh, wider = {"dp": 2, "tp": 2}, {"dp": 3, "tp": 2}
+    unflattened = DefaultSavePlanner(flatten_sharded_tensors=False)
     return Scenario(
         "ShardedTensors inside ShardedTensors, as in the old FSDP + TP",
         [
@@ -180,7 +188,7 @@ def _dealt(mesh: DeviceMesh) -> dict[str, Any]:
 
 
 def _wrapper_obstacle(device: str) -> str | None:
-    """Early releases of the wrapper take neither no shards, nor the view that DTensor makes."""
+    """In early releases, the wrapper fails if it has no shard, or has several and is viewed."""
     try:
         torch_private.LocalShardsWrapper([], [])
         both = torch_private.LocalShardsWrapper([torch.zeros(2, 1)] * 2, [(0, 0), (0, 1)])
@@ -191,7 +199,8 @@ def _wrapper_obstacle(device: str) -> str | None:
 
 
 def custom_shards() -> Scenario:
-    several, idle = partial(_column_blocks, (0, 1, 0, 1)), partial(_column_blocks, (0, 2, 2))
+    several = partial(_column_blocks, (0, 1, 0, 1))
+    idle = partial(_column_blocks, (0, 2, 2))  # rank 1 has no block
     return Scenario(
         "LocalShardsWrapper, and a Checkpointable tensor subclass",
         [

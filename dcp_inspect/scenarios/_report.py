@@ -1,4 +1,7 @@
-"""A scenario's cases, and whether each went as it should."""
+"""Runs a scenario's cases for `scenarios.run`, and says whether each went as it should.
+
+`_layouts.py` and `_training.py` describe the scenarios, with `Scenario` and `case`.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +42,11 @@ class Scenario:
     obstacle: Callable[[str], str | None] = lambda device: None  # why it cannot run here
 
 
+def _error_codes(report: RoundTripReport) -> list[str]:
+    findings = report.findings
+    return list(findings.loc[findings["severity"] == "error", "code"].unique())
+
+
 class ScenarioReport(Report):
     """What `scenarios.run` returns. `reports` has each case's round trip by name. `skipped` says
     why nothing ran, or is None."""
@@ -46,21 +54,26 @@ class ScenarioReport(Report):
     def __init__(self, name: str, scenario: Scenario, device: Device) -> None:
         self.skipped = scenario.obstacle(device)
         self.reports: dict[str, RoundTripReport] = {}
-        self._rows, findings = [], []
-        for one in () if self.skipped else scenario.cases:
-            report = self.reports[one.name] = one.run(device=device)
-            errors = [f.code for f in report._outcome.findings if f.severity == "error"]
-            codes = list(dict.fromkeys(errors)) or [_RIGHT]
-            found, ok = ", ".join(codes), one.expected in codes
-            self._rows.append((one.name, len(report._keys), one.expected, found, ok))
+        self._rows: list[tuple[str, int, str, str, bool]] = []
+        title = f"{name}: {scenario.about}"
+        if self.skipped:
+            note = CODES.finding("skipped", f"Nothing was run: {self.skipped}.", "")
+            super().__init__(Outcome(title, (note,), not_checked=(Aspect("cases", "every case"),)))
+            return
+
+        findings = []
+        for one in scenario.cases:
+            report = one.run(device=device)
+            self.reports[one.name] = report
+            codes = _error_codes(report) or [_RIGHT]
+            found = ", ".join(codes)
+            ok = one.expected in codes
+            self._rows.append((one.name, len(report.keys), one.expected, found, ok))
             if not ok:
                 message = f"'{one.name}' should give '{one.expected}', and gave '{found}'."
                 fix = "Read that case in `.reports`."
                 findings.append(CODES.finding("unexpected-outcome", message, fix))
-        if self.skipped:
-            findings.append(CODES.finding("skipped", f"Nothing was run: {self.skipped}.", ""))
-        not_checked = (Aspect("cases", "every case"),) if self.skipped else ()
-        super().__init__(Outcome(f"{name}: {scenario.about}", tuple(findings), (), not_checked))
+        super().__init__(Outcome(title, tuple(findings)))
 
     @property
     def cases(self) -> pd.DataFrame:

@@ -210,19 +210,19 @@ def _full_type(strategy: ShardingStrategy, mesh: DeviceMesh) -> dict[str, Any]:
 
 
 def state_dict_types() -> Scenario:
-    full, none = ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD
+    sharded, unsharded = ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD
     watched = partial(case, verify=_unchanged)
     return Scenario(
         "FSDP1 round trips that leave the state-dict type and config as they were",
         [
-            watched("SHARDED_STATE_DICT", partial(_sharded_type, full), 3, 2),
-            watched("get_state_dict under FULL_STATE_DICT", partial(_full_type, full), 2, 3),
-            watched("NO_SHARD", partial(_sharded_type, none), 2, 3),
+            watched("SHARDED_STATE_DICT", partial(_sharded_type, sharded), 3, 2),
+            watched("get_state_dict under FULL_STATE_DICT", partial(_full_type, sharded), 2, 3),
+            watched("NO_SHARD", partial(_sharded_type, unsharded), 2, 3),
             watched(
                 "NO_SHARD to FULL_SHARD",
-                partial(_full_type, none),
+                partial(_full_type, unsharded),
                 2,
-                load_build=partial(_full_type, full),
+                load_build=partial(_full_type, sharded),
             ),
         ],
     )
@@ -235,9 +235,9 @@ def _devices(module: nn.Module) -> dict[str, torch.device]:
 def _offloading(offload: bool, mesh: DeviceMesh) -> dict[str, Any]:
     module = _wrapped(mesh, cpu_offload=fsdp.CPUOffload(offload_params=offload))
     state = _WatchedTrainer(module, mesh.device_type).watch(_devices)
-    home = "cpu" if offload else mesh.device_type
-    strays = {name: device for name, device in _devices(module).items() if device.type != home}
-    assert not strays, f"before the save or load, these are not on {home}: {strays}"
+    expected = "cpu" if offload else mesh.device_type
+    for name, device in _devices(module).items():
+        assert device.type == expected, f"before the save or load, {name} is not on {expected}"
     return state
 
 

@@ -1,4 +1,7 @@
-"""The copy that every damage is done to, and damage to its whole files."""
+"""Copies a checkpoint, and damages whole files of the copy.
+
+The other modules of `testing` make their copies with `copied`, and change files with `edited`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,8 @@ from dcp_inspect.wording import counted, quoted, some
 
 Source = Checkpoint | PathLike
 
-_HOUR_NS = 3600 * 10**9
+_SECOND_NS = 10**9
+_HOUR_NS = 3600 * _SECOND_NS
 
 
 def copy(source: Source, dest: PathLike) -> Path:
@@ -55,7 +59,7 @@ def truncate_file(source: Source, dest: PathLike, file: str, size: int | None = 
     >>> testing.truncate_file("good", "bad", ".metadata", 100)
     """
     with copied(source, dest) as folder, edited(folder, file) as stream:
-        length = stream.seek(0, 2)
+        length = stream.seek(0, os.SEEK_END)
         size = length // 2 if size is None else size
         _require_within(file, size, length)
         stream.truncate(size)
@@ -70,7 +74,7 @@ def zero_bytes(source: Source, dest: PathLike, file: str, start: int, length: in
     >>> testing.zero_bytes("good", "bad", "__1_0.distcp", start=8192)
     """
     with copied(source, dest) as folder, edited(folder, file) as stream:
-        size = stream.seek(0, 2)
+        size = stream.seek(0, os.SEEK_END)
         _require_within(file, start, size)
         stream.seek(start)
         stream.write(bytes(min(length, size - start)))
@@ -85,11 +89,11 @@ def lfs_pointers(source: Source, dest: PathLike, files: Iterable[str] | None = N
     >>> testing.lfs_pointers("good", "bad", ["__0_0.distcp"])
     """
     with copied(source, dest) as folder:
-        data = (p.name for p in folder.iterdir() if names.is_data(p.name) and p.stat().st_size)
-        chosen = [files] if isinstance(files, str) else list(data if files is None else files)
-        if files is None and not chosen:
-            raise UsageError("The folder has no .distcp or .safetensors data. Pass `files`.")
-        for name in chosen:
+        if files is None:
+            files = _data_files(folder)
+        elif isinstance(files, str):
+            files = [files]
+        for name in files:
             with edited(folder, name) as stream:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
                 pointer = f"oid sha256:{digest}\nsize {stream.tell()}\n"
@@ -163,16 +167,29 @@ def overwrite(
     >>> testing.overwrite("good", "bad", "step-20", killed_after=[0, 1])
     """
     with copied(source, dest) as folder:
-        later = max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0) + _HOUR_NS
+        saved_at = max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0)
+        data_time = saved_at + _HOUR_NS
+        metadata_time = data_time + _SECOND_NS  # a save writes its metadata last
         for path in filter(Path.is_file, folder_of(newer).iterdir()):
             is_data = names.is_data(path.name)
-            reached = killed_after is None or (
-                is_data and names.writing_rank(path.name) in killed_after
-            )
-            if reached and not is_seal(path.name):
+            was_written = True
+            if killed_after is not None:
+                was_written = is_data and names.writing_rank(path.name) in killed_after
+            if was_written and not is_seal(path.name):
                 shutil.copyfile(path, folder / path.name)
-                _set_time(folder / path.name, later if is_data else later + 10**9)
+                _set_time(folder / path.name, data_time if is_data else metadata_time)
     return folder
+
+
+def _data_files(folder: Path) -> list[str]:
+    """Git LFS leaves an empty file as it is, so those are not among them."""
+    found = []
+    for path in folder.iterdir():
+        if names.is_data(path.name) and path.stat().st_size:
+            found.append(path.name)
+    if not found:
+        raise UsageError("The folder has no .distcp or .safetensors data. Pass `files`.")
+    return found
 
 
 def _replace(folder: Path, name: str, replacement: Path) -> None:
@@ -214,6 +231,7 @@ def new_folder(dest: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def copied(source: Source, dest: PathLike) -> Iterator[Path]:
+    """A copy to damage. If that fails, the copy is removed."""
     origin = folder_of(source)
     if Path(dest).expanduser().resolve().is_relative_to(origin.resolve()):
         raise UsageError(f"{quoted(dest)} is the source or inside it. Give a folder elsewhere.")

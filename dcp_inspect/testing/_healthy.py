@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +51,13 @@ def healthy(
 def _state(step: int) -> dict[str, Any]:
     import torch
 
-    start, drift = torch.Generator().manual_seed(0), torch.Generator().manual_seed(step + 1)
+    same_in_all_steps = torch.Generator().manual_seed(0)
+    new_in_this_step = torch.Generator().manual_seed(step + 1)
     model, adam = {}, {}
     for name, shape in _SHAPES.items():
-        # Whole numbers scaled by powers of two are the same on every platform.
-        first, change = (
-            torch.randint(-(2**20), 2**20, shape, generator=generator, device="cpu") / 2**23
-            for generator in (start, drift)
-        )
-        model[name] = first + change / 64
+        initial = _random(shape, same_in_all_steps)
+        change = _random(shape, new_in_this_step)
+        model[name] = initial + change / 64
         adam[name] = {
             "step": torch.tensor(float(step)),
             "exp_avg": change / 8,
@@ -68,8 +67,15 @@ def _state(step: int) -> dict[str, Any]:
     return {"model": model, "optim": {"state": adam, "param_groups": groups}, "step": step}
 
 
-class _Values:
-    """All that the writer asks of a planner."""
+def _random(shape: tuple[int, ...], generator: Any) -> Any:
+    """Whole numbers scaled by a power of two, which are the same on every platform."""
+    import torch
+
+    return torch.randint(-(2**20), 2**20, shape, generator=generator, device="cpu") / 2**23
+
+
+class _Planner:
+    """Stands in for a save planner. The writer asks it only for each item's data."""
 
     def __init__(self, flat: dict[str, Any]) -> None:
         self.flat = flat
@@ -79,7 +85,8 @@ class _Values:
 
         value = self.flat[item.index.fqn]
         if item.tensor_data is None:
-            torch.save(value, buffer := io.BytesIO())
+            buffer = io.BytesIO()
+            torch.save(value, buffer)
             return buffer
         chunk = item.tensor_data.chunk
         return value.narrow(0, chunk.offsets[0], chunk.sizes[0]) if value.ndim else value
@@ -88,29 +95,32 @@ class _Values:
 def _save(folder: Path, flat: dict[str, Any], paths: Any, ranks: int, rank_local: bool) -> None:
     from torch.distributed.checkpoint import FileSystemWriter, SavePlan
 
-    items = _items_by_rank(flat, ranks, rank_local)
+    items_by_rank = _items_by_rank(flat, ranks, rank_local)
     writer = FileSystemWriter(folder, sync_files=False)
-    planner: Any = _Values(flat)
-    plans = writer.prepare_global_plan([SavePlan(own) for own in items])
+    planner: Any = _Planner(flat)
+    plans = writer.prepare_global_plan([SavePlan(items) for items in items_by_rank])
     results = [writer.write_data(plan, planner).wait() for plan in plans]
     if not rank_local:
-        writer.finish(_metadata(flat, [item for own in items for item in own], paths), results)
+        all_items = list(chain.from_iterable(items_by_rank))
+        writer.finish(_metadata(flat, all_items, paths), results)
         return
-    for rank, own in enumerate(items):
-        writer.finish(_metadata(flat, own, paths), [results[rank]])
+    for rank, items in enumerate(items_by_rank):
+        writer.finish(_metadata(flat, items, paths), [results[rank]])
         (folder / METADATA).rename(folder / f"__{rank}{METADATA}")
 
 
 def _items_by_rank(flat: dict[str, Any], ranks: int, rank_local: bool) -> list[list[Any]]:
-    """As deduplication does, write each offset once, and spread what all hold over the ranks."""
+    """What each rank writes. In a rank-local save that is all that it holds."""
     items: list[list[Any]] = [[] for _ in range(ranks)]
     turns = cycle(range(ranks))
     for key, value in flat.items():
         pieces = _write_items(key, value, ranks)
-        if len(pieces) < ranks and not rank_local:
+        is_replicated = len(pieces) < ranks
+        if is_replicated and not rank_local:  # torch has the ranks take turns with these
             items[next(turns)] += pieces
             continue
         for rank, piece in zip(range(ranks), cycle(pieces)):
+            # The empty shards past a tensor's end have one offset, which torch writes once.
             if rank_local or rank == 0 or piece.index != pieces[rank - 1].index:
                 items[rank].append(piece)
     return items
@@ -127,22 +137,28 @@ def _write_items(key: str, value: Any, ranks: int) -> list[Any]:
 
     if not isinstance(value, torch.Tensor):
         return [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)]
-    boxes: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((), ())]
-    if value.ndim:
-        rows, *rest = value.shape
-        each = -(-rows // ranks)
-        starts = [min(rank * each, rows) for rank in range(ranks)]
-        boxes = [((at, *[0] * len(rest)), (min(each, rows - at), *rest)) for at in starts]
     properties = TensorProperties(value.dtype)
-    chunks = [ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
-    return [
-        WriteItem(
-            MetadataIndex(key, chunk.offsets),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(chunk, properties, value.shape),
-        )
-        for chunk in chunks
-    ]
+    items = []
+    for offsets, sizes in _row_boxes(tuple(value.shape), ranks):
+        chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+        data = TensorWriteData(chunk, properties, value.shape)
+        index = MetadataIndex(key, chunk.offsets)
+        items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+    return items
+
+
+def _row_boxes(shape: tuple[int, ...], ranks: int) -> list[tuple[list[int], list[int]]]:
+    """Each rank's offsets and sizes under `Shard(0)`. A scalar has just one box."""
+    if not shape:
+        return [([], [])]
+    rows, *other_sizes = shape
+    rows_per_rank = math.ceil(rows / ranks)
+    boxes = []
+    for rank in range(ranks):
+        start = min(rank * rows_per_rank, rows)
+        offsets = [start] + [0] * len(other_sizes)
+        boxes.append((offsets, [min(rows_per_rank, rows - start), *other_sizes]))
+    return boxes
 
 
 def _metadata(flat: dict[str, Any], items: list[Any], paths: Any) -> Any:
@@ -158,6 +174,7 @@ def _metadata(flat: dict[str, Any], items: list[Any], paths: Any) -> Any:
         if data is None:
             entries[key] = BytesStorageMetadata()
             continue
-        entries[key] = entries[key] or TensorStorageMetadata(data.properties, data.size, [])
+        if entries[key] is None:
+            entries[key] = TensorStorageMetadata(data.properties, data.size, [])
         entries[key].chunks.append(data.chunk)
     return Metadata(entries, paths)

@@ -55,6 +55,7 @@ def flip_bit(
 
 
 def _position(store: Store, item: Item, part: Part) -> int:
+    """Where in its file that part of an item has a byte whose change is damage."""
     stored = ItemBytes(store, item)
     if part not in ("values", "header", "directory"):
         raise UsageError(f"`part` is 'values', 'header' or 'directory', not {quoted(part)}.")
@@ -88,6 +89,9 @@ def _require_own_bytes(item: Item) -> None:
 def set_values(source: Source, dest: PathLike, key: str, value: Any, where: Any = ...) -> Path:
     """As if `state[key][where] = value` had run before the save, so every checksum is valid.
 
+    `key` is a tensor's flat key, and `value` a number or a tensor. `where` is an index into the
+    whole tensor, by default all of it.
+
     The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
     >>> testing.set_values("good", "bad", "model.head.weight", float("nan"), (3, 5))
@@ -110,7 +114,7 @@ def reorder_blocks(
 ) -> Path:
     """With the equal blocks of `key` along `dim` in another order, as in mislabelled fused QKV.
 
-    Block `i` of the copy is block `order[i]` of the source.
+    `order` has a number for each block: block `i` of the copy is block `order[i]` of the source.
 
     The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
@@ -141,7 +145,7 @@ def take_values(source: Source, dest: PathLike, keys: Keys, other: Source) -> Pa
     donor = as_checkpoint(other)
 
     def tensors(checkpoint: Checkpoint) -> list[str]:
-        return [key for key in checkpoint.keys(keys) if key in checkpoint._index.tensors]
+        return [key for key in checkpoint.keys(keys) if checkpoint.is_tensor(key)]
 
     def take(checkpoint: Checkpoint, key: str) -> torch.Tensor:
         theirs: torch.Tensor = donor.read(key)
@@ -159,6 +163,7 @@ def _with_values(
     choose: Callable[[Checkpoint], list[str]],
     change: Callable[[Checkpoint, str], torch.Tensor],
 ) -> Path:
+    """A copy in which each key that `choose` names holds what `change` gives for it."""
     import torch
 
     with copied(source, dest) as folder:
@@ -175,6 +180,7 @@ def _with_values(
 
 
 def _store_values(checkpoint: Checkpoint, item: Item, values: Raw) -> None:
+    """Write over an item's values in place, and over each copy of their checksum."""
     _require_own_bytes(item)
     chunk = None if is_encoded(item) else open_chunk(ItemBytes(checkpoint._store, item))
     if chunk is None or chunk.big_endian or chunk.spec.dtype != item.dtype:
@@ -182,7 +188,8 @@ def _store_values(checkpoint: Checkpoint, item: Item, values: Raw) -> None:
             f"{quoted(item.key)} is compressed, big-endian or not of its declared dtype, so it "
             "cannot be edited."
         )
-    storage, spec = bytearray(chunk.source.read(chunk.start, chunk.length)), chunk.spec
+    storage = bytearray(chunk.source.read(chunk.start, chunk.length))
+    spec = chunk.spec
     resolve(values, spec, big_endian=False)  # conjugating and negating undo themselves
     width = values.itemsize
     strides = [stride * width for stride in spec.strides]
@@ -204,7 +211,9 @@ def _crc_places(checkpoint: Checkpoint, chunk: Chunk) -> list[int]:
         return []
     if chunk.archive and chunk.record:
         return [item.file_offset + at for at in chunk.archive.crc_places(chunk.record)]
+    # In a torch.save file, the item is one record of the whole file's archive.
     archive = Archive(whole_file(checkpoint._store, file, checkpoint._index.listing[file].size))
     starts = archive.starts()
-    record = next(r for r in archive.records.values() if starts[r.name] == item.file_offset)
+    records = archive.records.values()
+    record = next(record for record in records if starts[record.name] == item.file_offset)
     return list(archive.crc_places(record))

@@ -22,7 +22,7 @@ from dcp_inspect.wording import quoted
 
 
 def drop_chunk(source: Source, dest: PathLike, key: str, *, shard: int = 0) -> Path:
-    """With a gap in a tensor. `shard` counts the key's rows in `ckpt.shards`.
+    """With a gap in the tensor `key`. `shard` counts the key's rows in `ckpt.shards`.
 
     The checkpoint `source` is only read. The copy goes to the new folder `dest`, which is returned.
 
@@ -60,10 +60,12 @@ def change_chunk(
     """
 
     def change(item: Item) -> Item:
-        box = tuple(offsets or item.offsets), tuple(sizes or item.sizes)
-        if item.dtype is None or {*map(len, box)} != {len(item.sizes)}:
-            raise UsageError(f"{quoted(key)} needs {len(item.sizes)} offsets and sizes.")
-        return item._replace(offsets=box[0], sizes=box[1])
+        new_offsets = tuple(offsets or item.offsets)
+        new_sizes = tuple(sizes or item.sizes)
+        ndim = len(item.sizes)
+        if item.dtype is None or len(new_offsets) != ndim or len(new_sizes) != ndim:
+            raise UsageError(f"{quoted(key)} needs {ndim} offsets and sizes.")
+        return item._replace(offsets=new_offsets, sizes=new_sizes)
 
     return _with_item(source, dest, key, shard, change)
 
@@ -77,7 +79,7 @@ def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
     """
     with copied(source, dest) as folder:
         checkpoint = as_checkpoint(folder)
-        checkpoint._index.tensor(key)
+        checkpoint._index.tensor(key)  # raises unless it is a tensor
         _rewrite(checkpoint, {}, {key: str(dtype).removeprefix("torch.")})
     return folder
 
@@ -85,19 +87,23 @@ def change_dtype(source: Source, dest: PathLike, key: str, dtype: Any) -> Path:
 def _with_item(
     source: Source, dest: PathLike, key: str, shard: int, change: Callable[[Item], Item | None]
 ) -> Path:
+    """A copy whose metadata has `change(item)` in place of one item. None drops a chunk."""
     with copied(source, dest) as folder:
         checkpoint = as_checkpoint(folder)
         index = checkpoint._index
         changed = change(item_of(index, key, shard))
+        items = list(index.items(key))
         if changed is None:
-            index.tensor(key)
-        items: list[Item | None] = [*index.items(key)]
-        items[shard] = changed
-        _rewrite(checkpoint, {key: [item for item in items if item]}, {})
+            index.tensor(key)  # raises for an object, which has no chunk to drop
+            del items[shard]
+        else:
+            items[shard] = changed
+        _rewrite(checkpoint, {key: items}, {})
     return folder
 
 
 def _rewrite(checkpoint: Checkpoint, items: dict[str, list[Item]], dtypes: dict[str, str]) -> None:
+    """Write the metadata as it is, except for the keys in `items` and `dtypes`."""
     import torch
     from torch.distributed.checkpoint.metadata import (
         BytesStorageMetadata,
@@ -117,15 +123,17 @@ def _rewrite(checkpoint: Checkpoint, items: dict[str, list[Item]], dtypes: dict[
     for key in index.keys:
         stored = items[key] if key in items else index.items(key)
         entries[key] = BytesStorageMetadata()
-        if tensor := index.tensors.get(key):
+        tensor = index.tensors.get(key)
+        if tensor:
             properties = TensorProperties(torch_dtype(dtypes.get(key, tensor.dtype)))
             boxes = [(torch.Size(item.offsets), torch.Size(item.sizes)) for item in stored]
             chunks = [ChunkStorageMetadata(*box) for box in boxes]
             entries[key] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
-        for item in (item for item in stored if item.file is not None):
-            places[MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
-    save: Any = index.attributes.get("save_id")
-    metadata = Metadata(entries, dict(index.paths) or None, places, StorageMeta(save_id=save))
+        for item in stored:
+            if item.file is not None:
+                places[MetadataIndex(key, item.offsets if tensor else None)] = _storage_info(item)
+    save_id: Any = index.attributes.get("save_id")
+    metadata = Metadata(entries, dict(index.paths) or None, places, StorageMeta(save_id=save_id))
     with edited(folder_of(checkpoint), METADATA) as stream:
         pickle.dump(metadata, stream)
         stream.truncate()
