@@ -124,7 +124,9 @@ def run_tasks(
     pending: deque[tuple[Future[Answer], int]] = deque()
     max_tasks = _TASKS_IN_FLIGHT if executor else tasks_ahead
     in_flight = 0
-    stop = _stops[run_id := uuid.uuid4().hex] = threading.Event()
+    run_id = uuid.uuid4().hex
+    stop = threading.Event()
+    _stops[run_id] = stop
 
     def oldest() -> Answer:
         nonlocal in_flight

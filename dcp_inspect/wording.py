@@ -32,7 +32,9 @@ def byte_size(count: float) -> str:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    if count == 1:
+        return f"{count:,} {noun}"
+    return f"{count:,} {plural or noun + 's'}"
 
 
 def some(names: Collection[object], limit: int = 5) -> str:
@@ -44,10 +46,16 @@ def some(names: Collection[object], limit: int = 5) -> str:
 def number_runs(numbers: Iterable[int], limit: int = 8) -> str:
     """'0, 1, 4-7', with at most `limit` parts."""
     parts: list[str] = []
+    # Within a run of consecutive numbers, a number minus its position is constant.
     for _, group in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in group]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    return ", ".join(parts if len(parts) <= limit else [*parts[: limit - 1], "…", parts[-1]])
+        if len(run) > 2:
+            parts.append(f"{run[0]}-{run[-1]}")
+        else:
+            parts += map(str, run)
+    if len(parts) > limit:
+        parts = [*parts[: limit - 1], "…", parts[-1]]
+    return ", ".join(parts)
 
 
 def rank_list(ranks: Iterable[int]) -> str:

@@ -32,6 +32,9 @@ from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.values.reader import Reader
 from dcp_inspect.wording import byte_size, counted, printable, quoted, shape_text, some
 
+_Share = dict[str, int]
+"""How many tensors, elements and bytes a role or a dtype has."""
+
 _TENSOR_COLUMNS = ("key", "shape", "dtype", "size", "shards", "mesh", "placements", "evidence")
 _STANDARD_MODULES = ("torch", "pathlib", "collections", "builtins", "copyreg", "uuid", "numpy")
 
@@ -70,15 +73,7 @@ class Summary(Paged):
 @collector_paused()
 def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
     index, layouts = inventory.index, inventory.layouts
-    roles: dict[str, Counter[str]] = {role: Counter(tensors=0, numel=0, nbytes=0) for role in ROLES}
-    by_dtype: dict[str, Counter[str]] = defaultdict(Counter)
-    for key, tensor in index.tensors.items():
-        numel, nbytes = tensor.numel, tensor.nbytes
-        for share in (roles[inventory.roles[key]], by_dtype[tensor.dtype]):
-            share["tensors"] += 1
-            share["numel"] += numel
-            share["nbytes"] += nbytes
-    largest_first = sorted(by_dtype, key=lambda dtype: -by_dtype[dtype]["nbytes"])
+    roles, by_dtype = _shares(inventory)
     framework = _framework(index, reader.store.parent()[1])
     numbers = SavedNumbers(reader, inventory.roles)
     tied = tied_weights(reader, inventory.roles)
@@ -112,8 +107,8 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "objects": len(index.objects),
         "nbytes": sum(share["nbytes"] for share in roles.values()),
         "parameters": roles["model"]["numel"] - sum(index.tensors[key].numel for key in tied),
-        "roles": {role: dict(share) for role, share in roles.items()},
-        "dtypes": {dtype: dict(by_dtype[dtype]) for dtype in largest_first},
+        "roles": roles,
+        "dtypes": by_dtype,
         "world_size": index.world_size,
         "mesh": layouts.mesh.shape if layouts.mesh else None,
         "mesh_evidence": layouts.evidence,
@@ -123,6 +118,24 @@ def _facts(reader: Reader, inventory: Inventory) -> dict[str, Any]:
         "evidence": dict(Counter(layout.evidence for layout in layouts.values()).most_common()),
         "cautions": tuple(_cautions(index)),
     }
+
+
+def _shares(inventory: Inventory) -> tuple[dict[str, _Share], dict[str, _Share]]:
+    """The totals of each role, and of each dtype with the largest first."""
+    by_role = {role: _empty_share() for role in ROLES}
+    by_dtype: dict[str, _Share] = defaultdict(_empty_share)
+    for key, tensor in inventory.index.tensors.items():
+        numel, nbytes = tensor.numel, tensor.nbytes
+        for share in (by_role[inventory.roles[key]], by_dtype[tensor.dtype]):
+            share["tensors"] += 1
+            share["numel"] += numel
+            share["nbytes"] += nbytes
+    largest_first = sorted(by_dtype.items(), key=lambda entry: -entry[1]["nbytes"])
+    return by_role, dict(largest_first)
+
+
+def _empty_share() -> _Share:
+    return {"tensors": 0, "numel": 0, "nbytes": 0}
 
 
 def _lines(facts: dict[str, Any]) -> dict[str, str]:
@@ -168,7 +181,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
-def _sizes(shares: dict[str, dict[str, int]]) -> str:
+def _sizes(shares: dict[str, _Share]) -> str:
     parts = []
     for name, share in shares.items():
         if share["tensors"]:

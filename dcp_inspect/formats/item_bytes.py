@@ -204,7 +204,7 @@ def _decompress(stored: ItemBytes, output: IO[bytes]) -> None:
     decompressor = zstandard.ZstdDecompressor()
     try:
         with decompressor.stream_reader(_Forward(stored), BLOCK_BYTES, True) as stream:  # type: ignore[arg-type]
-            while block := stream.read(2**20):
+            for block in iter(lambda: stream.read(2**20), b""):
                 if output.tell() + len(block) > limit:
                     raise stored.unsupported(
                         f"it decompresses past its limit of {byte_size(limit)}"

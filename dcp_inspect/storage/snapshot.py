@@ -29,7 +29,8 @@ Watched = dict[Snapshot, dict[str, FileInfo | None]]
 
 def require_unchanged(store: Store, files: Mapping[str, FileInfo | None]) -> None:
     inside = {name: info for name, info in files.items() if stays_inside(name)}
-    if changed := store.changed(inside):
+    changed = store.changed(inside)
+    if changed:
         raise ChangedError(
             f"{store.quoted()} changed after it was opened ({some(changed, 3)}), so its values "
             "could be a mix of two saves. Wait for the save or the copy to end, and open it again."

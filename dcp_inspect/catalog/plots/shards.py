@@ -1,9 +1,12 @@
-"""A tensor laid on the page and cut into its boxes, in the colours that `palette` gives them."""
+"""Draws a tensor cut into its boxes, in the colours that `palette` gives them.
+
+`layout.py` puts this beside the mesh, and `load_plan.py` draws two layouts with the same parts.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from math import ceil, sqrt
 from typing import NamedTuple
 
@@ -67,9 +70,16 @@ class Projection(NamedTuple):
         return rects
 
 
+def _down_and_across(dims: tuple[int, ...]) -> tuple[int | None, int | None]:
+    """A single dimension runs across, and a scalar has none."""
+    down = dims[0] if len(dims) == 2 else None
+    across = dims[-1] if dims else None
+    return down, across
+
+
 def project(slab: Slab, dims: tuple[int, ...], boxes: Boxes, room: Room) -> Projection:
     """Each side is as long as its cuts need, so the picture is not in the tensor's proportions."""
-    down, across = (None, None, *dims)[-2:]
+    down, across = _down_and_across(dims)
     shape = slab.sizes
     if across is None:
         return Projection(Rect(0, 0, _ROOMY_BOX.width, _STRIP_HEIGHT), shape, None, None)
@@ -115,27 +125,34 @@ def shards_panel(tensor: ShardMap, palette: Palette, room: Room) -> Drawing:
     if 0 in tensor.shape:
         return no_elements()
     slabs = list(islice(tensor.slabs(), _MOST_SLABS))
-    if len(slabs) == 1 and (corner := _corner(tensor, room)):
+    corner = _corner(tensor, room) if len(slabs) == 1 else None
+    if corner:
         slabs = [slabs[0]._replace(label="whole"), corner]
     per_row = ceil(sqrt(len(slabs))) if len(tensor.dims) == 2 else 1
     each = Room(room.width / per_row - 8, room.height / ceil(len(slabs) / per_row) - 8)
-    tiles, labelled = zip(*(_slab(tensor, palette, slab, each) for slab in slabs), strict=True)
+    tiles = []
+    labelled: list[int] = []
+    for slab in slabs:
+        tile, numbers = _slab(tensor, palette, slab, each)
+        tiles.append(tile)
+        labelled += numbers
     picture = tiled(tiles, per_row, 8)
-    unnamed = np.setdiff1d(np.flatnonzero(tensor.boxes.numel), [*chain(*labelled)]).astype(np.int64)
+    unnamed = np.setdiff1d(np.flatnonzero(tensor.boxes.numel), labelled).astype(np.int64)
     width = max(picture.width, 220)
     return stacked([picture, *(paragraph(text, width) for text in _captions(tensor, unnamed))], 4)
 
 
 def _corner(tensor: ShardMap, room: Room) -> Slab | None:
     """The first few shards, if the whole tensor has too many to label."""
-    down, across = (None, None, *tensor.dims)[-2:]
+    down, across = _down_and_across(tensor.dims)
     cuts = {dim: cut_points(tensor.boxes, dim, tensor.shape[dim]) for dim in tensor.dims}
     thinnest = ((down, room.height / (SMALL_LINE + 2)), (across, room.width / 20))
     if all(dim is None or len(cuts[dim]) - 1 <= most for dim, most in thinnest):
         return None
     sizes = list(tensor.shape)
     for dim, points in cuts.items():
-        sizes[dim] = int(points[: (3 if dim == across and down is not None else 9)][-1])
+        shown = 2 if dim == across and down is not None else 8
+        sizes[dim] = int(points[: shown + 1][-1])
     return Slab("its start, enlarged", (0,) * len(sizes), tuple(sizes))
 
 
@@ -170,7 +187,7 @@ def _slab(tensor: ShardMap, palette: Palette, slab: Slab, room: Room) -> tuple[D
 
 
 def _fill(drawing: Drawing, rects: Floats, fills: list[str]) -> bool:
-    """A few thin boxes are thickened. Many would blur, so they are grey, and the result False."""
+    """Paint the boxes, and thicken thin ones. False if too many were thin, and so are grey."""
     thickness, colors = rects[:, 2:].min(axis=1), np.array(fills, str)
     thin = thickness < _THINNEST_STRIPE
     edge = Style(PAPER, min(1.0, thickness[~thin].min(initial=8) / 8))
@@ -192,6 +209,7 @@ def _mark_faults(drawing: Drawing, tensor: ShardMap, slab: Slab, view: Projectio
 
 
 def _roomy(rects: Floats) -> Ints:
+    """The rectangles that have room for a label. None of them, if there are too many."""
     roomy = np.flatnonzero((rects[:, 2] > SMALL) & (rects[:, 3] >= SMALL_LINE))
     return roomy if len(roomy) <= _MOST_LABELS else roomy[:0]
 
@@ -200,14 +218,15 @@ def _wordings(tensor: ShardMap, number: int) -> Iterator[list[str]]:
     """What to write in a box, fullest first."""
     held = tensor.holders
     holds = (held.boxes == number) & (held.ranks >= 0)
-    wrote, copies = (
-        held.ranks[holds & held.wrote].tolist(),
-        held.ranks[holds & ~held.wrote].tolist(),
-    )
+    wrote = held.ranks[holds & held.wrote].tolist()
+    copies = held.ranks[holds & ~held.wrote].tolist()
     where = [region(*tensor.boxes.box(number))] if tensor.shape else []
     if not wrote:
-        yield from ([f"rank {copies[0]}?", *where], [f"{copies[0]}?"]) if copies else ()
-        yield from (["rank unknown", *where], where or ["?"])
+        if copies:
+            yield [f"rank {copies[0]}?", *where]
+            yield [f"{copies[0]}?"]
+        yield ["rank unknown", *where]
+        yield where or ["?"]
         return
     name = f"rank {wrote[0]}" if len(wrote) == 1 else f"ranks {number_runs(wrote, 3)}"
     if tensor.lost[number]:
@@ -215,8 +234,11 @@ def _wordings(tensor: ShardMap, number: int) -> Iterator[list[str]]:
     if copies:
         yield [name, *where, f"presumably also {number_runs(copies, 4)}"]
         yield [name, *where, f"also {number_runs(copies, 3)}?"]
-    yield from ([name, *where], [name, *" ".join(where).split()], ["  ".join([name, *where])])
-    yield from ([name], [str(tensor.writers[number])])
+    yield [name, *where]
+    yield [name, *" ".join(where).split()]  # a line for each dimension
+    yield ["  ".join([name, *where])]
+    yield [name]
+    yield [str(tensor.writers[number])]
 
 
 def _captions(tensor: ShardMap, unnamed: Ints) -> Iterator[str]:

@@ -26,7 +26,9 @@ IS_FIRM = False
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar")
 _INDEX = re.compile(r".*\.bin\.index(\.\w+)?\.json")
 _WEIGHTS = re.compile(r"(\w*pytorch|adapter)_model(\.\w+)?(-[0-9]+-of-[0-9]+)?(\.\w+)?\.bin")
-_RANK = re.compile(r"(.*rank[-_=]?)([0-9]{1,6})([^0-9].*)", re.IGNORECASE)
+_RANK = re.compile(
+    r"(?P<before>.*rank[-_=]?)(?P<rank>[0-9]{1,6})(?P<after>[^0-9].*)", re.IGNORECASE
+)
 
 
 def owns(name: str) -> bool:
@@ -68,7 +70,7 @@ def read(store: Store, listing: Mapping[str, FileInfo], chosen: str | None) -> I
 def _read_the_only_one(store: Store, listing: Mapping[str, FileInfo]) -> Index:
     """Several files are one checkpoint only if they turn out to be the parts of its ranks."""
     names = entries(listing)
-    if len({_RANK.sub(r"\1\3", name) for name in names}) == 1:
+    if len({_RANK.sub(r"\g<before>\g<after>", name) for name in names}) == 1:
         index = read(store, listing, names[0])
         if index.listing.keys() >= {*names[1:]}:
             return index
@@ -79,10 +81,10 @@ def _read_the_only_one(store: Store, listing: Mapping[str, FileInfo]) -> Index:
 
 
 def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
-    """If it holds one rank's shards, then together with the files of the other ranks."""
+    """Read one file. If it holds one rank's shards, read the other ranks' files with it."""
     found = _RANK.fullmatch(name)
     collector = Collector(store, listing)
-    rank = int(found[2]) if found else None
+    rank = int(found["rank"]) if found else None
     leaves = collector.read({name: rank}, Flattener.of_root).get(name, {})
     holders = [leaf.sharding.ranks for leaf in leaves.values() if leaf.sharding]
     if found and holders:
@@ -90,15 +92,15 @@ def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
     collector.ranks[name] = None
     for path, leaf in leaves.items():
         collector.add(path, leaf)
-    twins = _rank_numbers(listing, found).keys() - {name} if found else set()
+    siblings = _rank_numbers(listing, found).keys() - {name} if found else set()
     if holders:
         collector.remarks.append(
             "It holds one rank's part of sharded tensors. Files whose names differ only in "
             "`rank_N` would be read together."
         )
-    elif twins:
+    elif siblings:
         collector.remarks.append(
-            f"It may be one rank's part: {some(sorted(twins, key=natural_order), 3)} lie beside "
+            f"It may be one rank's part: {some(sorted(siblings, key=natural_order), 3)} lie beside "
             "it, but nothing in it records a sharding."
         )
     side = _side_files(listing) if _WEIGHTS.fullmatch(name) else []
@@ -106,27 +108,38 @@ def read_one(store: Store, listing: Mapping[str, FileInfo], name: str) -> Index:
 
 
 def _side_files(listing: Mapping[str, FileInfo]) -> list[str]:
-    """Of a Hugging Face model: all but other weights."""
-    others = (name for name in listing if not (is_data(name) or is_metadata(name)))
-    return [name for name in others if not (_WEIGHTS.fullmatch(name) or _INDEX.fullmatch(name))]
+    """The side files of a Hugging Face model: all but weights and their indexes."""
+    side_files = []
+    for name in listing:
+        is_weights = is_data(name) or _WEIGHTS.fullmatch(name)
+        is_index = is_metadata(name) or _INDEX.fullmatch(name)
+        if not is_weights and not is_index:
+            side_files.append(name)
+    return side_files
 
 
 def _rank_numbers(listing: Mapping[str, FileInfo], like: re.Match[str]) -> dict[str, int]:
     """The rank of each file whose name differs from the matched one only in that."""
-    others = filter(None, map(_RANK.fullmatch, listing))
-    return {m[0]: int(m[2]) for m in others if m.group(1, 3) == like.group(1, 3)}
+    ranks = {}
+    for name in listing:
+        match = _RANK.fullmatch(name)
+        if match and match["before"] == like["before"] and match["after"] == like["after"]:
+            ranks[name] = int(match["rank"])
+    return ranks
 
 
 def _read_ranks(
     store: Store, listing: Mapping[str, FileInfo], like: re.Match[str], last: int
 ) -> Index:
     present = {rank: name for name, rank in _rank_numbers(listing, like).items()}
-    digits = min(len(name) - len(like[1] + like[3]) for name in present.values())
+    before, after = like["before"], like["after"]
+    digits = min(len(name) - len(before + after) for name in present.values())
     collector = Collector(store, {name: listing[name] for name in present.values()})
     count = min(max(last, *present) + 1, limits.RANKS)
     ranks = {}
     for rank in range(count):
-        ranks[present.get(rank, f"{like[1]}{rank:0{digits}}{like[3]}")] = rank
+        expected_name = f"{before}{rank:0{digits}}{after}"
+        ranks[present.get(rank, expected_name)] = rank
     files = collector.read(ranks, Flattener.of_root)
     rank_files.merge(collector, files, [name for name in ranks if name not in files], True)
     return collector.index(RANK_FILES, entry=like[0])

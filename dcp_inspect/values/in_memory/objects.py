@@ -42,6 +42,7 @@ def likeness(value: Any) -> Likeness:
 
 
 def serialized(value: Any) -> io.BytesIO:
-    torch.save(value, stream := io.BytesIO())
+    stream = io.BytesIO()
+    torch.save(value, stream)
     stream.seek(0)
     return stream
