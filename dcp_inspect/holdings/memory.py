@@ -23,7 +23,8 @@ def own_memory(tensor: torch.Tensor) -> torch.Tensor | None:
     """The one dense tensor that a load would copy into on this rank, if there is one."""
     if isinstance(tensor, ShardedTensor):
         shards = tensor.local_shards()
-        return shards[0].tensor if len(shards) == 1 else None
+        # In the old FSDP + TP, the shard is a ShardedTensor again.
+        return own_memory(shards[0].tensor) if len(shards) == 1 else None
     local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
     has_own_dispatch = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_wrapper = has_own_dispatch and not isinstance(local, FakeTensor)
