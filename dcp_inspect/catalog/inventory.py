@@ -112,8 +112,7 @@ class Inventory:
         for key in keys:
             tensor, layout = self.index.tensors[key], layouts[key]
             stored = (tensor.shape, tensor.dtype, tensor.numel, tensor.nbytes, len(tensor.chunks))
-            evidence = layout.shown_evidence if shown else layout.evidence
-            inferred = (layout.grid, *layout.pair, evidence)
+            inferred = (layout.grid, *layout.pair, layout.evidence)
             rows.append((key, *stored, *inferred, self.roles[key]))
         return rows
 

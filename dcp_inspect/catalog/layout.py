@@ -70,12 +70,6 @@ class TensorLayout:
         held = likeliest.holder_signature()
         return any(other.holder_signature() != held for other in others)
 
-    @property
-    def shown_evidence(self) -> Evidence:
-        """The evidence for summaries, plots and the viewer, without a harmless ambiguity."""
-        is_harmless = self.evidence == "ambiguous" and not self.ambiguity_matters
-        return "inferred" if is_harmless else self.evidence
-
     @cached_property
     def _distinct_candidates(self) -> list[Candidate]:
         return list(distinct(self.search()))

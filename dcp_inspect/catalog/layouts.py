@@ -311,7 +311,9 @@ class Layouts(Mapping[str, TensorLayout]):
                 f"{self.job.mesh} (likeliest, but ambiguous: a rank that wrote no part of a tensor "
                 "may or may not have held one)"
             )
-        return f"{self.job.mesh} ({'inferred' if self.evidence == 'ambiguous' else self.evidence})"
+        if self.evidence == "ambiguous":
+            return f"{self.job.mesh} (likeliest; ambiguous only in how the ranks are grouped)"
+        return f"{self.job.mesh} ({self.evidence})"
 
     def _caveats(self) -> Iterator[str]:
         job = self.job
@@ -367,8 +369,7 @@ class Layouts(Mapping[str, TensorLayout]):
         """The first sentences of a note: why the likeliest candidate is believed."""
         on_megatron_mesh = layout.likeliest and layout.likeliest.job.parallel_save_axes is not None
         if not (on_megatron_mesh and self._megatron and not self._declared):
-            is_regrouped = layout.evidence != layout.shown_evidence
-            if is_regrouped:
+            if layout.evidence == "ambiguous" and not layout.ambiguity_matters:
                 return _REGROUPED
             if layout.evidence == "ambiguous":
                 return (

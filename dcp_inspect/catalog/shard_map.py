@@ -160,7 +160,7 @@ def shard_map(
         key=key,
         shape=tensor.shape,
         dtype=tensor.dtype,
-        evidence=layout.shown_evidence,
+        evidence=layout.evidence,
         note=layout.note,
         candidate=int(candidate),
         mesh=mesh,

@@ -148,7 +148,6 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
     per_rank = _listed(facts["per_rank_state"], 4)
     layers = facts["layers"].items()
     evidence = Counter(facts["evidence"])
-    evidence["inferred"] += evidence.pop("ambiguous", 0)  # the mesh's line says where that matters
     size = f"{byte_size(facts['size'])} in {counted(facts['files'], 'file')}"
     top_level = [fold.label for fold in fold_keys(facts["top_level_keys"])]
     lines = {

@@ -5,6 +5,7 @@ Every result class gets its reprs from `Paged`. Each string on a page is treated
 
 from __future__ import annotations
 
+import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,9 @@ _MAX_COLUMN = 80
 _MAX_TEXT_CELL = 1000
 _MAX_PARAGRAPH = 4000
 _TEXT_WIDTH = 100
+# Unless it is set apart, a key in Arabic or Hebrew turns around the region that follows it.
+_LETTER = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"
+_RIGHT_TO_LEFT = re.compile(f"{_LETTER}+(?:[ _]{_LETTER}+)*")
 
 
 @dataclass(frozen=True)
@@ -198,7 +202,7 @@ def _style() -> str:
 
 
 def _html(text: str) -> str:
-    return escape(_paragraph(text))
+    return _RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", escape(_paragraph(text)))
 
 
 def _html_note(note: Note) -> str:

@@ -25,6 +25,7 @@ from dcp_inspect.geometry.placements import (
     PlacementsSpec,
     format_placements,
     is_scattered,
+    parse_placement,
     parse_placements,
     shard_boxes,
 )
@@ -46,6 +47,12 @@ _DTYPE = "float32"
 
 class _Side(NamedTuple):
     mesh: Mesh
+    placements: Placements
+
+
+class _Chosen(NamedTuple):
+    """Placements as the user last chose them, which need not fit the present mesh and shape."""
+
     placements: Placements
 
 
@@ -88,6 +95,7 @@ class Playground(SettingsWidget):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._sides: dict[str, _Side] = {}
+        self._chosen = dict.fromkeys(("save", "load"), _Chosen(()))
         super().__init__(self._changed(settings))
 
     def run(self) -> RoundTripReport:
@@ -115,19 +123,36 @@ class Playground(SettingsWidget):
         report = roundtrip_matrix([save], [load], shape=shape).reports[0]
         if [save, load, shape] == [*self._sides.values(), self.shape]:  # unchanged meanwhile
             self.set_trait("report", report)
-            self._outcome = payload.outcome(report._outcome)
+            self._outcome = payload.outcome(report._outcome, {})
         return report
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         shape = _parsed_shape(changes["shape"]) if "shape" in changes else self.shape
-        sides = {name: self._side(name, changes, len(shape)) for name in ("save", "load")}
+        sides, chosen = {}, {}
+        for name in ("save", "load"):
+            sides[name], chosen[name] = self._side(name, changes, len(shape))
         self._drawn, self._traffic = _rehearsed(shape, *sides.values())
-        self._sides = sides
+        self._sides, self._chosen = sides, chosen
+        self._traffic["cautions"] += self._replacements(len(shape))
         traits = {"shape": shape, "_trip": packed(self._trip_data())}
         for name, side in sides.items():
             traits[f"{name}_mesh"] = payload.mesh_text(side.mesh)
             traits[f"{name}_placements"] = format_placements(side.placements)
-        return traits | ({"_outcome": {}, "report": None} if self.report is not None else {})
+        if self.report is not None:
+            traits |= {"_outcome": {}, "report": None}
+        return traits
+
+    def _replacements(self, ndim: int) -> list[str]:
+        """A sentence for each chosen placement that does not fit the shape."""
+        sentences = []
+        for name, side in self._sides.items():
+            for chosen, used in zip(self._chosen[name].placements, side.placements, strict=False):
+                if chosen != used:
+                    sentences.append(
+                        f"The {name}'s {chosen} does not fit a tensor of "
+                        f"{counted(ndim, 'dimension')}. {used} stands in until it fits again."
+                    )
+        return sentences
 
     def _trip_data(self) -> payload.Data:
         save, load = self._drawn
@@ -140,7 +165,7 @@ class Playground(SettingsWidget):
             "palette": payload.PALETTE,
         }
 
-    def _side(self, name: str, changes: Mapping[str, Any], ndim: int) -> _Side:
+    def _side(self, name: str, changes: Mapping[str, Any], ndim: int) -> tuple[_Side, _Chosen]:
         old = self._sides.get(name)
         mesh = Mesh.parse(changes.get(f"{name}_mesh", old and old.mesh))
         if mesh.size > _MOST_DRAWN_RANKS:
@@ -148,19 +173,23 @@ class Playground(SettingsWidget):
                 f"The playground draws at most {_MOST_DRAWN_RANKS} ranks a side, and {mesh} has "
                 f"{mesh.size:,}. Checkpoint.plan_load() works out larger jobs."
             )
-        if (given := changes.get(f"{name}_placements")) is not None:
-            return _Side(mesh, parse_placements(given))
-        kept = old.placements if old and f"{name}_placements" not in changes else ()
-        return _Side(mesh, _carried_over(kept, len(mesh.shape), ndim))
+        given = changes.get(f"{name}_placements", self._chosen[name])
+        if given is not None and not isinstance(given, _Chosen):
+            placements = parse_placements(given)
+            return _Side(mesh, placements), _Chosen(placements)
+        chosen = list(given.placements) if given else []
+        for axis in range(len(chosen), len(mesh.shape)):
+            chosen.append(_fitted(Placement(axis), ndim))
+        used = tuple(_fitted(placement, ndim) for placement in chosen[: len(mesh.shape)])
+        return _Side(mesh, used), _Chosen(tuple(chosen))
 
     def _answer(self, action: str, details: dict[str, Any]) -> None:
         if action == "run":
             self.run()
         elif action == "place":
-            name = f"{details['side']}_placements"
-            placements = enumerate(getattr(self, name))
-            changed = [details["placement"] if at == details["axis"] else p for at, p in placements]
-            self.select(**{name: changed})
+            chosen = list(self._chosen[details["side"]].placements)
+            chosen[details["axis"]] = parse_placement(details["placement"])
+            self.select(**{f"{details['side']}_placements": _Chosen(tuple(chosen))})
         else:
             self.select(**details)
 
@@ -239,13 +268,12 @@ def _shard_map(title: str, shape: Sequence[int], side: _Side) -> ShardMap:
 
 def _side_data(drawn: ShardMap) -> payload.Data:
     shown = {"geometry": payload.geometry(drawn), "layout": payload.layout(drawn)}
-    return shown | {"itemSize": item_size(_DTYPE), "isImagined": True}
+    return shown | {"itemSize": item_size(_DTYPE)}
 
 
-def _carried_over(kept: Placements, axes: int, ndim: int) -> Placements:
-    """What still fits after the mesh or the shape has changed, with defaults for new axes."""
-    wanted = [*kept, *(Placement(axis) for axis in range(len(kept), axes))][:axes]
-    return tuple(p if p.dim is None or -ndim <= p.dim < ndim else REPLICATE for p in wanted)
+def _fitted(placement: Placement, ndim: int) -> Placement:
+    fits = placement.dim is None or -ndim <= placement.dim < ndim
+    return placement if fits else REPLICATE
 
 
 def _parsed_shape(spec: Any) -> tuple[int, ...]:

@@ -38,10 +38,11 @@ class Health(NamedTuple):
 
     status: str = "ok"
     detail: str | None = None
+    key: str | None = None  # the stored key that `detail` is about
 
     @classmethod
     def of(cls, error: Finding) -> Health:
-        return cls(status_of(error), error.message)
+        return cls(status_of(error), error.message, error.key)
 
 
 @dataclass

@@ -16,11 +16,14 @@ from dcp_inspect.errors import UsageError
 from dcp_inspect.keys.folding import fold_keys, module_names
 from dcp_inspect.keys.roles import ROLES
 from dcp_inspect.runs.anomalies import Anomaly, Floats
+from dcp_inspect.runs.following import Health
 from dcp_inspect.runs.places import Place
 from dcp_inspect.soundness.kinds import is_learning_rate
 from dcp_inspect.wording import quoted, some
 
 HeatMeasure = Literal["change", "norm", "max_abs"]
+FAULTY = ("nan", "inf", "damaged")
+"""The statuses of a tensor that are drawn as a fault."""
 _MOST_LAYERS, _MOST_COLUMNS, _MOST_RATES = 64, 120, 4
 
 
@@ -33,6 +36,7 @@ class HeatPanel(NamedTuple):
     values: Floats
     faulty: NDArray[np.bool_]  # NaN, Inf or damage
     odd: NDArray[np.bool_]  # an anomaly
+    shown_rows: dict[int, int]  # for each row of this role, the row that its cell stands for
 
 
 def step_text(place: Place) -> str:
@@ -44,7 +48,10 @@ class HeatMap:
     """Where there are too many layers or steps, neighbours share a cell."""
 
     label: str
-    saves: Sequence[Place]
+    saves: Sequence[Place]  # the first checkpoint of each step
+    places: Sequence[Place]  # all checkpoints
+    step_of_place: Sequence[int]
+    health: Sequence[Health]  # of each place
     tensors: pd.DataFrame
     scalars: pd.DataFrame
     anomalies: Sequence[Anomaly]
@@ -71,6 +78,32 @@ class HeatMap:
         return ["/".join(one.save) if one.step is None else str(one.step) for one in firsts]
 
     @cached_property
+    def worst_places(self) -> dict[int, int]:
+        """For each step, its first checkpoint that is not sound, or else its first."""
+        found: dict[int, int] = {}
+        for place, at in enumerate(self.step_of_place):
+            if at not in found or (self._is_faulty(place) and not self._is_faulty(found[at])):
+                found[at] = place
+        return found
+
+    @cached_property
+    def faulty_steps(self) -> list[int]:
+        return [at for at, place in self.worst_places.items() if self._is_faulty(place)]
+
+    def _is_faulty(self, place: int) -> bool:
+        return self.health[place].status != "ok"
+
+    @cached_property
+    def _unopened_columns(self) -> list[int]:
+        """Those with a checkpoint of which no tensor is known, such as an unfinished save."""
+        opened = set(self.tensors["place"].unique())
+        columns = []
+        for place, at in enumerate(self.step_of_place):
+            if self._is_faulty(place) and place not in opened:
+                columns.append(at // self.steps_in_column)
+        return columns
+
+    @cached_property
     def rates(self) -> dict[str, Floats]:
         """The learning rates that differ from each other, with a value for each step."""
         rows = self.scalars[self.scalars["key"].map(is_learning_rate).astype(bool)]
@@ -91,7 +124,7 @@ class HeatMap:
         ratios = pd.Series({one.row: one.ratio for one in self.anomalies}, dtype=float)
         cells = rows[["series", "role"]].assign(
             column=rows["at"] // self.steps_in_column,
-            faulty=rows["status"].isin(["nan", "inf", "damaged"]),
+            faulty=rows["status"].isin(FAULTY),
             ratio=[ratios.get(row, 0.0) for row in rows.index] if len(ratios) else 0.0,
             value=values,
         )
@@ -112,6 +145,7 @@ class HeatMap:
         layers_in_line = math.ceil(len(names) / _MOST_LAYERS)
         line_of_layer = {name: at // layers_in_line for at, name in enumerate(names)}
         cells = cells.assign(line=layer_of_cell.map(line_of_layer))
+        sharing = cells
         cells = cells.drop_duplicates(["line", "column"])
         suffix = " …" if layers_in_line > 1 else ""
         labels = [name + suffix for name in names[::layers_in_line]]
@@ -121,13 +155,17 @@ class HeatMap:
             table[cells["line"], cells["column"]] = values
             return table
 
+        rows, faulty = grid(cells.index, -1), grid(cells["faulty"], False)
+        faulty[:, self._unopened_columns] |= rows[:, self._unopened_columns] < 0
+        shown = rows[sharing["line"], sharing["column"]]
         return HeatPanel(
             role,
             labels,
-            rows=grid(cells.index, -1),
+            rows=rows,
             values=grid(cells["value"], np.nan),
-            faulty=grid(cells["faulty"], False),
+            faulty=faulty,
             odd=grid(cells["ratio"] > 0, False),
+            shown_rows=dict(zip(sharing.index.tolist(), shown.tolist(), strict=True)),
         )
 
 

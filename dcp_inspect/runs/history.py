@@ -67,6 +67,7 @@ class History(Paged):
         self._label, self._places, self._saves = root.label, trail.places, trail.saves
         self._health, self._skipped, self._follows_all = trail.health, trail.skipped, keys is None
         rows = self._dated(rows_frame(_ROWS, trail.tensors))
+        self._step_of_place = trail.step_of_place
         step_of = dict(enumerate(trail.step_of_place))
         self._rows = rows.assign(before_at=rows["before_place"].map(step_of).astype("Int64"))
         schema = {"at": "int64", "key": TEXT, "value": "float64"}
@@ -94,7 +95,7 @@ class History(Paged):
         """A row for each checkpoint, with its `status` as far as the followed tensors show it."""
         rows = []
         for place, health in zip(self._places, self._health, strict=True):
-            rows.append((place.step, place.name, *health, place.location))
+            rows.append((place.step, place.name, health.status, health.detail, place.location))
         return rows_frame(_STEPS, rows)
 
     @property
@@ -127,16 +128,16 @@ class History(Paged):
         return history_figure(self._heat(measure))
 
     def explore(self, measure: HeatMeasure = "change") -> HistoryViewer:
-        """`plot(measure)` as a widget. A cell opens its tensor in the mesh viewer below.
+        """The `plot` of `measure` as a widget. A cell opens its tensor in the mesh viewer below.
 
         >>> history.explore().select(step=400, key="model.layers.3.mlp.up_proj.weight")
         """
         from dcp_inspect.runs.explorer import HistoryViewer
 
-        return HistoryViewer(self._heat(measure), self._places, self._page())
+        return HistoryViewer(self._heat(measure), self._page())
 
     def to_html(self, path: PathLike, measure: HeatMeasure = "change") -> Path:
-        """Write `explore(measure)` to the local file `path`, as a page that needs no kernel.
+        """Write what `explore` shows for `measure` to the local file `path`, as a page.
 
         The tensor of each cell is read again, with that of the step before.
 
@@ -144,11 +145,19 @@ class History(Paged):
         """
         from dcp_inspect.runs.explorer import write_history
 
-        return write_history(self._heat(measure), self._places, self._page(), path)
+        return write_history(self._heat(measure), self._page(), path)
 
     def _heat(self, measure: HeatMeasure) -> HeatMap:
         return HeatMap(
-            self._label, self._saves, self._rows, self._scalars, self._anomalies, measure
+            label=self._label,
+            saves=self._saves,
+            places=self._places,
+            step_of_place=self._step_of_place,
+            health=self._health,
+            tensors=self._rows,
+            scalars=self._scalars,
+            anomalies=self._anomalies,
+            measure=measure,
         )
 
     def _dated(self, rows: pd.DataFrame) -> pd.DataFrame:

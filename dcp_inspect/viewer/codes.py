@@ -1,4 +1,4 @@
-"""The finding codes of a scan of all keys. Those of `check`, and NaN and Inf, are shown too."""
+"""The viewer's own finding codes. It also shows those of `check` and of soundness."""
 
 from dcp_inspect.findings import Code, Codes
 
@@ -9,9 +9,12 @@ CODES = Codes(
         ),
         "not-judged": Code(
             "error",
-            "Values are damaged or cannot be compared. A warning if a sound copy was read, or "
-            "the dtype has no NaN to look for",
+            "A key cannot be compared with the other's. A warning where its values are in a form "
+            "that cannot be read",
             "warning",
         ),
+        "files-changed": Code("error", "A file was replaced or removed while the viewer was open"),
+        "step-unsound": Code("error", "Below a history: it found this step damaged or unsound"),
+        "anomaly": Code("warning", "Below a history: this key moved out of line at this step"),
     }
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
@@ -34,9 +35,15 @@ class Viewer(SettingsWidget):
     _esm = script("explore_widget.js")
     _SETTINGS = tuple(field.name for field in fields(Settings))
 
-    key, rank, shard, candidate = setting(), setting(), setting(), setting()
+    key = setting()
+    rank = setting()
+    shard = setting()
+    candidate = setting()
+    dims = setting()
+    color = setting()
+    mesh = setting()
+    search = setting()
     only_marked = setting()
-    dims, color, mesh, search = setting(), setting(), setting(), setting()
 
     _catalog = traitlets.Bytes().tag(sync=True)
     _key_data = traitlets.Bytes().tag(sync=True)
@@ -45,13 +52,15 @@ class Viewer(SettingsWidget):
 
     def __init__(self, content: ViewerContent, shown: Shown) -> None:
         self._content, self._shown = content, shown
-        self._sent_for: dict[str, object] = {}
+        self._key_data_made_from: object = None
+        self._faults_version = -1
+        content.read_for(shown)
         measures = content.faults.measures
         catalog = packed(content.catalog(measures, lambda data: len(packed(data)) < _CATALOG_BYTES))
-        super().__init__({"_catalog": catalog, **self._show(shown)})
+        super().__init__({"_catalog": catalog, **self._trait_changes()})
 
     def scan(self) -> Report:
-        """Read every key, mark those with NaN, Inf or a difference, and go to the worst.
+        """Read every key, mark those that are damaged, unsound or different, and go to the worst.
 
         >>> ckpt.explore(key, against=good).scan().findings
         """
@@ -67,31 +76,43 @@ class Viewer(SettingsWidget):
         return slices(shard_map.boxes.box(settings.shard))[:-1]
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        return self._show(self._content.changed(self._shown, changes))
+        shown = self._content.changed(self._shown, changes)
+        try:
+            self._content.read_for(shown)
+        except BaseException:
+            self._set_traits(
+                self._trait_changes()
+            )  # the read may have met a fault before it failed
+            raise
+        self._shown = shown
+        return self._trait_changes()
 
-    def _show(self, shown: Shown) -> dict[str, Any]:
-        content, settings = self._content, shown.settings
-        key, measures = settings.key, content.faults.measures
-        if key is not None and settings.color in measures:
-            content.faults.measure(settings.color, [key])
+    def _trait_changes(self) -> dict[str, Any]:
+        """The large ones are packed again only when what they are made from has changed."""
+        content, shown = self._content, self._shown
+        settings, version = shown.settings, content.faults.version
         traits = {**asdict(settings), "_selection": content.selection(shown)}
-        # The large traits are packed again only when what they are made from has changed.
-        measured = [name for name, by_key in measures.items() if key in by_key]
-        made_from: dict[str, object] = {
-            "_key_data": (key, settings.candidate, shown.inventory, measured),
-            "_faults": sum(map(len, measures.values())),
-        }
-        if made_from["_key_data"] != self._sent_for.get("_key_data"):
+        made_from = (settings.key, settings.candidate, shown.inventory, version)
+        if made_from != self._key_data_made_from:
             traits["_key_data"] = packed(content.key_data(shown))
-        if made_from["_faults"] != self._sent_for.get("_faults"):
+        if version != self._faults_version:
             traits["_faults"] = packed(content.fault_data())
-        self._shown, self._sent_for = shown, made_from
+        self._key_data_made_from, self._faults_version = made_from, version
         return traits
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Whatever a read has found is shown, even if it then fails."""
+        with self._changing:
+            try:
+                yield
+            finally:
+                self._set_traits(self._trait_changes())
 
     def _scan(self, keys: Sequence[str]) -> bool:
         """Returns whether any keys are left."""
         content = self._content
-        with self._changing:
+        with self._reading():
             for name in content.faults.measures:
                 content.faults.measure(name, keys)
             is_done = not content.faults.pending()
@@ -112,7 +133,8 @@ class Viewer(SettingsWidget):
             return self.select(**details)
         shard_map = self._content.changed(self._shown, details).shard_map
         assert shard_map is not None  # or the shard would have been refused
-        return self._content.shard_values(shard_map, details["shard"])
+        with self._reading():
+            return self._content.shard_values(shard_map, details["shard"])
 
     def _page(self) -> Page:
         return self._content.static_page(self._shown.inventory, _STATIC_ROWS)

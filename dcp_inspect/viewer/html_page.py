@@ -12,6 +12,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from dcp_inspect import mention
 from dcp_inspect.catalog.shard_map import ShardMap, shard_map
 from dcp_inspect.catalog.summary import Summary
 from dcp_inspect.check.report import casualty_table
@@ -29,7 +30,7 @@ from dcp_inspect.viewer.faults import Faults
 from dcp_inspect.viewer.measures import MeasureName
 from dcp_inspect.viewer.payload import Data
 from dcp_inspect.viewer.settings import Shown
-from dcp_inspect.wording import counted, printable, prose, quoted
+from dcp_inspect.wording import counted, printable, quoted
 from dcp_inspect.writing.destination import work_folder
 
 # Characters of JSON.
@@ -69,11 +70,12 @@ def _destination(path: PathLike, reader: Reader | None) -> tuple[Path, str]:
     target = Path(os.path.realpath(place.location))
     if target.is_dir() or typed.endswith(("/", os.sep)):
         raise UsageError(f"{place.quoted()} is a folder. Give a file, as in 'report.html'.")
-    inside = own = False
+    inside = is_data_file = False
     if reader and isinstance(reader.store, LocalStore):
-        inside = target.is_relative_to(root := os.path.realpath(reader.store.location))
-        own = inside and target.relative_to(root).as_posix() in reader.index.file_names
-    if own or is_checkpoint([target.name]):
+        root = os.path.realpath(reader.store.location)
+        inside = target.is_relative_to(root)
+        is_data_file = inside and target.relative_to(root).as_posix() in reader.index.file_names
+    if is_data_file or is_checkpoint([target.name]):
         raise UsageError(f"{place.quoted()} is the name of a checkpoint's file. Choose another.")
     if target.exists() and not _is_replaceable(target, inside):
         raise UsageError(
@@ -100,31 +102,38 @@ def page_data(
     listed = content.keys[: len(catalog["kind"])]
     packer = _Packer(content, values)
     first = [] if shown.settings.key is None else [shown.settings.key]
-    packer.add_all([*first, *sorted(listed, key=lambda key: key not in content.faults.marks)])
-    left_out = "This key was left out, to keep the page small. Write the page with key= to have it."
+    marked_first = sorted(listed, key=lambda key: key not in content.faults.marks)
+    packer.add_all([*first, *marked_first])
+    option = mention.option("key")
+    left_out = f"This key was left out, to keep the page small. Write it with {option} to have it."
     data = {
         "catalog": catalog,
         "faults": content.fault_data(),
         "selection": content.selection(shown),
         "keys": packer.keys,
         "parts": packer.parts,
-        "leftOut": prose(left_out),
+        "leftOut": left_out,
     }
     return data, packer.omissions()
 
 
 def _document(content: ViewerContent, key: str | None, values: bool) -> str:
     faults = content.faults
-    wanted = [name for name in faults.measures if values or name != "nan"]
+    reads_values = values or faults.deep
+    wanted = [name for name in faults.measures if reads_values or name != "nan"]
+    if not faults.has_values:
+        wanted = []
     shown = content.opening(key, first=wanted)
     data, omissions = page_data(content, shown, wanted, values)
     sizes = "The size on disk counts every file, with the metadata and each shard's wrapping."
     notes = [*omissions]
     if content.has_files:
         notes.append(Note("Sizes:", f"{sizes} Those of tensors count values only."))
-    if not values:
-        text = "Neither objects' values nor counts of NaN are here; values=True adds them."
-        notes.append(Note("No values:", text))
+    if not values and faults.has_values:
+        text = "Neither objects' values nor counts of NaN are here"
+        if faults.deep:
+            text = "Objects' values are not here"
+        notes.append(Note("No values:", f"{text}; {mention.option('values', True)} adds them."))
     verdict, details = _verdict(faults)
     below = [details, _summary(content), Page("About this page", parts=notes)]
     return html_document("explore_page.js", verdict.headline, [verdict], data, below)
@@ -132,7 +141,7 @@ def _document(content: ViewerContent, key: str | None, values: bool) -> str:
 
 def _verdict(faults: Faults) -> tuple[Page, Page]:
     """For above the viewer: what is wrong, what is lost and what to do. For below: the rest."""
-    outcome, diagnosis, headline = faults.outcome(), faults.diagnosis, faults.headline()
+    outcome, diagnosis = faults.outcome(), faults.diagnosis
     of_check, of_values = diagnosis.outcome.worst_first(), faults.value_findings()
     worst_of_code: dict[str, Finding] = {}
     for finding in outcome.worst_first():
@@ -140,19 +149,24 @@ def _verdict(faults: Faults) -> tuple[Page, Page]:
             worst_of_code.setdefault(finding.code, finding)
     leading = list(worst_of_code.values())[:_LEADING_FINDINGS]
     parts: list[Note | Table] = [*map(finding_note, leading)]
-    if count := diagnosis.casualty_count():
+    count = diagnosis.casualty_count()
+    if count:
         parts.append(casualty_table(diagnosis.casualties(), count, _LISTED_ROWS))
     if any(finding not in leading for finding in of_values):
-        listed = of_values[:_LISTED_ROWS]
-        rows = [(one.key, prose(one.message.removeprefix(f"{quoted(one.key)} "))) for one in listed]
+        rows = []
+        for finding in of_values[:_LISTED_ROWS]:
+            rest = finding.message.removeprefix(f"{quoted(finding.key)} ")
+            rows.append((finding.key, printable(rest)))
         title, omitted = f"What the values show ({len(of_values):,})", len(of_values) - len(rows)
         parts.append(Table(title, ("key", "finding"), rows, omitted))
     others = [finding_note(finding) for finding in of_check if finding not in leading]
-    if more := sum(note.tone != "info" for note in others):
+    more = len([note for note in others if note.tone != "info"])
+    if more:
         parts.append(Note("More:", f"{counted(more, 'other finding')}, below the viewer."))
     bounds = outcome_page(replace(outcome, findings=())).parts
+    tone, sentence, _ = faults.headline()
     return (
-        Page(headline.sentence, headline.tone, outcome.facts, parts),
+        Page(sentence, tone, outcome.facts, parts),
         Page("What was looked at", parts=[*others, *bounds]),
     )
 
@@ -188,14 +202,15 @@ class _Packer:
 
     def omissions(self) -> list[Note]:
         keys = len(self._content.keys) - len(self.keys)
-        texts = [
-            keys and f"{counted(keys, 'key')} cannot be shown in the viewer.",
-            self._placeless and f"{counted(self._placeless, 'shard')} have no file and byte range.",
-            self._has_more_candidates
-            and f"Candidates past each tensor's first {_MOST_CANDIDATES}.",
-        ]
+        texts = []
+        if keys:
+            texts.append(f"{counted(keys, 'key')} cannot be shown in the viewer.")
+        if self._placeless:
+            texts.append(f"{counted(self._placeless, 'shard')} have no file and byte range.")
+        if self._has_more_candidates:
+            texts.append(f"Candidates past each tensor's first {_MOST_CANDIDATES}.")
         kernel = "Typing a mesh and reading a shard's values need the viewer in a notebook."
-        notes = [Note("Left out to keep it small:", text, "info") for text in texts if text]
+        notes = [Note("Left out to keep it small:", text, "info") for text in texts]
         return [*notes, Note("No kernel:", kernel)]
 
     def _tensor(self, key: str) -> Data:
@@ -214,13 +229,12 @@ class _Packer:
         index, layout = self._content.index, self._content.inventory.layouts[key]
         tensor = index.tensors[key]
         # Where a box has several copies, damage decides which one is shown.
-        columns = index.rank, self._content.faults.diagnosis.damaged
-        parts = *tensor.chunks.signature, *(column[tensor.rows].tobytes() for column in columns)
+        damaged = self._content.faults.diagnosis.damaged[tensor.rows]
+        parts = [*tensor.chunks.signature, index.rank[tensor.rows].tobytes(), damaged.tobytes()]
         digest = hashlib.blake2b(b"".join(parts))
-        recorded = layout.evidence == "recorded" and (
-            layout.likeliest and layout.likeliest.mesh,
-            layout.pair[1],
-        )
+        recorded = None
+        if layout.evidence == "recorded":
+            recorded = layout.likeliest and layout.likeliest.mesh, layout.pair[1]
         return tensor.shape, digest.digest(), recorded
 
     def _drawing(self, first: ShardMap) -> int | None:
@@ -231,7 +245,7 @@ class _Packer:
         offered = range(len(pairs))[:_MOST_CANDIDATES]
         self._has_more_candidates |= len(offered) < len(pairs)
         maps = [first, *(shard_map(inventory, first.key, number) for number in offered[1:])]
-        layouts = [self._part(payload.layout(one)) for one in maps]
+        layouts = [self._part(self._content.layout(one, inventory)) for one in maps]
         candidates = payload.candidates(pairs, offered)
         return self._part(
             {"geometry": payload.geometry(first), "layouts": layouts, "candidates": candidates}
@@ -244,10 +258,8 @@ class _Packer:
         if self._spent_on_places > PLACES_BUDGET:
             self._placeless += len(like.rows)
             return None
-        rows = like.rows + (index.tensors[key].first_row - index.tensors[like.key].first_row)
-        places = payload.byte_ranges(index, rows) | {
-            "files": self._part(payload.files(index, rows))
-        }
+        files, ranges = payload.places(index, key, like)
+        places = ranges | {"files": self._part(files)}
         self._spent_on_places += len(as_json(places))
         return places
 

@@ -1,4 +1,4 @@
-"""What the viewer shows, and the checks on each change to that."""
+"""What the viewer shows, and the checks on each change to that. `content.py` calls `changed`."""
 
 from __future__ import annotations
 
@@ -44,8 +44,11 @@ def starting_from(inventory: Inventory) -> Shown:
     return Shown(Settings(mesh=_declared_mesh(inventory)), inventory, None)
 
 
-def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
-    """Raises UsageError or MissingKeyError for a change that does not fit."""
+def changed(shown: Shown, changes: Mapping[str, Any], lacking_colors: Mapping[str, str]) -> Shown:
+    """Raises UsageError or MissingKeyError for a change that does not fit.
+
+    `lacking_colors` has the colourings that this checkpoint cannot have, and what each needs.
+    """
     old, inventory, shard_map = shown
     implied: dict[str, Any] = {}
     if "mesh" in changes:
@@ -58,7 +61,7 @@ def changed(shown: Shown, changes: Mapping[str, Any], can_diff: bool) -> Shown:
     new = replace(old, **{**implied, **changes})
     if changes.keys() & {"key", "mesh", "candidate", "dims"}:
         shard_map = _shard_map(inventory, new)
-    color = _color(new.color, shard_map, can_diff, strict="color" in changes)
+    color = _color(new.color, shard_map, lacking_colors, strict="color" in changes)
     new = replace(
         new,
         rank=_rank(new.rank, inventory.index, shard_map, strict="rank" in changes),
@@ -118,11 +121,12 @@ def _rank(rank: Any, index: Index, shard_map: ShardMap | None, strict: bool) -> 
     if rank is None:
         return None
     saved = range(index.world_size or 0)
-    if _is_whole(rank) and (int(rank) in saved or (shard_map and rank in shard_map.mesh.ranks)):
+    drawn = shard_map.mesh.ranks.tolist() if shard_map else []
+    if _is_whole(rank) and (int(rank) in saved or int(rank) in drawn):
         return int(rank)
     if not strict:
         return None
-    ranks = [*saved, *(shard_map.mesh.ranks.tolist() if shard_map else ())]
+    ranks = [*saved, *drawn]
     known = rank_list(ranks) if ranks else "no known ranks"
     raise UsageError(f"There is no rank {printable(repr(rank), 40)}: this checkpoint has {known}.")
 
@@ -139,15 +143,17 @@ def _shard(settings: Settings, shard_map: ShardMap | None) -> int | None:
     return int(shard)
 
 
-def _color(color: Any, shard_map: ShardMap | None, can_diff: bool, strict: bool) -> str | int:
+def _color(
+    color: Any, shard_map: ShardMap | None, lacking: Mapping[str, str], strict: bool
+) -> str | int:
     """A mesh dimension that the next tensor's mesh lacks gives way to the colours of ranks."""
-    named = isinstance(color, str)
-    if named and color == "diff" and not can_diff:
-        raise UsageError("Colouring by 'diff' needs another checkpoint: pass against=.")
-    if (named or _is_whole(color)) and (
-        color in COLORS or color_axis(color, shard_map) is not None
-    ):
-        return str(color) if named else int(color)
+    if isinstance(color, str):
+        if color in lacking:
+            raise UsageError(f"Colouring by {quoted(color)} needs {lacking[color]}.")
+        if color in COLORS or color_axis(color, shard_map) is not None:
+            return str(color)
+    elif _is_whole(color) and color_axis(color, shard_map) is not None:
+        return int(color)
     if not strict:
         return "rank"
     mesh = shard_map.mesh.mesh if shard_map else None

@@ -33,6 +33,12 @@ def setting() -> Any:
 
 
 class SettingsWidget(anywidget.AnyWidget):
+    """The base of the viewer, the playground and a history's map.
+
+    The browser never sets a trait. It sends a request, which `_answer` carries out, usually through
+    `select`. That calls `_changed`, and syncs the traits that it gives. An error becomes a refusal.
+    """
+
     _css = asset("viewer.css")
     _SETTINGS: ClassVar[tuple[str, ...]] = ()
 
@@ -54,18 +60,25 @@ class SettingsWidget(anywidget.AnyWidget):
             super().__setattr__(name, value)
 
     def select(self, **changes: Any) -> None:
-        """Change several settings at once. If one is refused, none changes.
+        """Make several `changes` to the settings at once. If one is refused, none is made.
 
         >>> viewer.select(key="model.embed.weight", shard=3)
         """
-        if unknown := [name for name in changes if name not in self._SETTINGS]:
+        unknown = [name for name in changes if name not in self._SETTINGS]
+        if unknown:
             raise UsageError(f"There is no setting {some(unknown)}: use {some(self._SETTINGS, 9)}.")
-        with self._changing, self.hold_sync(), self.hold_trait_notifications():
-            for name, value in self._changed(changes).items():
-                self.set_trait(name, value)
+        with self._changing:
+            traits = self._changed(changes)
             # Leaving a box applies it, so the click that left it must not hide why it was refused.
             if not self._refused or self._refused & changes.keys():
-                self._refusal = ""
+                traits["_refusal"] = ""
+            self._set_traits(traits)
+
+    def _set_traits(self, traits: Mapping[str, Any]) -> None:
+        """All at once, both for the browser and for observers."""
+        with self.hold_sync(), self.hold_trait_notifications():
+            for name, value in traits.items():
+                self.set_trait(name, value)
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Check the changes, and give the new values of the traits."""

@@ -74,6 +74,11 @@ def point_at(label, click=True):
     (label.click if click else label.hover)(force=True)
 
 
+def enter(box, text):
+    box.fill(text)
+    box.press("Enter")
+
+
 def until(read, wanted):
     deadline = time.monotonic() + PATIENCE
     while (found := read()) != wanted and time.monotonic() < deadline:
@@ -98,6 +103,18 @@ class Notebook:
         self.save()
         self.open("doc/tree/viewer.ipynb")
         self.page.wait_for_function(_RESTORED, arg=count, polling=200)
+
+    @contextmanager
+    def narrowed(self, width):
+        """A window of this width, with the file browser open."""
+        size = self.page.viewport_size
+        self.page.set_viewport_size(size | {"width": width})
+        self.page.evaluate("jupyterapp.shell.expandLeft()")
+        try:
+            yield
+        finally:
+            self.page.evaluate("jupyterapp.shell.collapseLeft()")
+            self.page.set_viewport_size(size)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(f"window.{_KERNEL}?.status === 'idle'")

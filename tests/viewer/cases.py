@@ -13,6 +13,8 @@ from tests import corpus
 KEY = "model.layers.0.attn.wo.weight"
 """In the sample: 16×16, cut 4×2, with rank n's shard as shard n."""
 
+RATE = "optimizer.param_groups.0.lr"
+
 LAYER_9 = "layers.9.k.weight"
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><!--<script>'
@@ -33,6 +35,40 @@ def layers(folder, change=None):
     if change is not None:
         state[LAYER_9][5, 1] = change
     return di.testing.healthy(folder, state, ranks=4)
+
+
+def masked(folder):
+    """A causal mask of -inf, and after it a weight with one NaN in rank 2's shard."""
+    import torch
+
+    state = {"model.attn.causal": torch.full((8, 8), -torch.inf).triu(1)}
+    state |= {"model.fc.weight": torch.ones(8, 4), "model.out.weight": torch.ones(8, 4)}
+    state["model.fc.weight"][5, 1], state["model.out.weight"][0, 0] = torch.nan, torch.inf
+    return di.testing.healthy(folder, state, ranks=4)
+
+
+def tall_run(folder, depth=40):
+    """Step 30 is unfinished. At step 50 layer 2 jumps, and from step 60 on layer 1 has a NaN."""
+    import torch
+
+    for step in range(10, 80, 10):
+        weights = {}
+        for layer in range(depth):
+            weights[f"layers.{layer}.a"] = torch.full((8, 8), 1 + step / 1e3)
+            weights[f"layers.{layer}.b"] = torch.full((8, 8), 1 + step / 2e3)
+        if step >= 50:
+            weights["layers.2.a"][2:4] *= 20
+            weights["layers.2.b"][2:4] *= 10
+        if step >= 60:
+            weights["layers.1.a"][7, 0] = torch.nan
+        di.testing.healthy(folder / f"step-{step}", {"model": weights}, ranks=4)
+    (folder / "step-30/.metadata").unlink()
+    return di.history(folder)
+
+
+def cell_of(history, step, key):
+    (row,) = history.tensors.query("step == @step and key == @key").index
+    return f'.dv-history [data-row="{row}"]'
 
 
 def case(name):

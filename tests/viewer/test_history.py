@@ -1,11 +1,12 @@
-"""A click on a history's heat map opens that tensor, in a page and in JupyterLab."""
+"""A history's heat map in a page. test_jupyterlab.py clicks on it as a widget."""
 
 import pytest
 from playwright.sync_api import expect
 
 import dcp_inspect as di
 from tests.runs.test_history import MOMENT, run_of, spike
-from tests.viewer.browser import notebook, until
+from tests.viewer.cases import cell_of, tall_run
+from tests.viewer.drawn import ERROR_FILL, badge, cut_off
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +15,10 @@ def run(tmp_path_factory):
     return folder
 
 
-def cell_of(history, step, key):
-    (row,) = history.tensors.query("step == @step and key == @key").index
-    return f'.dv-history [data-row="{row}"]'
+@pytest.fixture(scope="module")
+def tall(tmp_path_factory):
+    history = tall_run(folder := tmp_path_factory.mktemp("tall"))
+    return history, history.to_html(folder / "history.html").as_uri()
 
 
 def test_the_widget_opens_on_the_first_anomaly(run):
@@ -51,13 +53,49 @@ def test_a_cell_of_the_page(run, page, tmp_path):
 
 
 @pytest.mark.browser
-def test_a_cell_in_jupyterlab(run, page, tmp_path):
-    with notebook(page, tmp_path) as lab:
-        output = lab.run_cell(
-            f"import dcp_inspect as di; (w := di.history({str(run)!r}).explore())"
-        )
-        expect(output).to_contain_text(MOMENT)
-        output.locator(cell_of(di.history(run), 20, "model.layers.3.w")).click()
-        until(lambda: lab.python("[w.step, w.viewer.key]"), [20, "model.layers.3.w"])
-        expect(output).to_contain_text("step-20")
-    page.errors.clear()  # the page sees its server end
+def test_each_listed_anomaly_opens_and_the_caption_and_address_follow_the_key(tall, page):
+    history, address = tall
+    page.goto(address)
+    title, caption = page.locator(".dv-title"), page.locator(".dv-history .dv-caption")
+    for step, key in history.anomalies[["step", "key"]].values:
+        page.locator(".dv-oddities").get_by_text(f"step {step}: {key}:").click()
+        expect(title).to_have_attribute("data-key", key)
+    page.locator(".dv-oddities").get_by_text("step 50: model.layers.2.b").click()
+    page.get_by_label("Search keys").fill("model.layers.2.a")
+    page.keyboard.press("Enter")
+    for _ in ("chosen", "from the address"):
+        expect(caption).to_contain_text("step 50: model.layers.2.a")
+        expect(title).to_have_attribute("data-key", "model.layers.2.a")
+        page.reload()
+
+
+@pytest.mark.browser
+def test_ordinary_unsound_and_unfinished_steps_look_as_they_are(tall, page):
+    history, address = tall
+    page.set_viewport_size({"width": 1300, "height": 600})
+    page.goto(address)
+    page.click(cell_of(history, 20, "model.layers.0.a"))
+    expect(page.get_by_label("Shards")).to_be_in_viewport()
+    expect(badge(page)).to_have_class("dv-badge dv-good")
+    expect(page.locator(".dv-findings, .dv-mark")).to_have_text([""])
+
+    page.click(cell_of(history, 70, "model.layers.1.a"))  # the step before has the same NaN
+    expect(page.get_by_label("Shards")).to_contain_text("1 NaN")
+    expect(badge(page)).to_have_class("dv-badge dv-error")
+
+    unfinished = page.locator(".dv-step").nth(2).get_attribute("data-row")
+    cell = page.locator(f'[data-row="{unfinished}"]:not(.dv-step)').first
+    expect(cell).to_have_attribute("fill", ERROR_FILL.lower())
+    cell.click()
+    expect(page.locator(".dv-problem .dv-error")).to_be_in_viewport()
+    expect(page.locator(".dv-explorer")).to_have_count(0)
+
+
+@pytest.mark.browser
+def test_the_maps_labels_keep_their_size_on_a_phone(tall, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(tall[1])
+    labels = page.locator(".dv-history svg text")
+    heights = labels.evaluate_all("all => all.map((one) => one.getBoundingClientRect().height)")
+    assert min(heights) >= 10
+    assert [cut_off(widget) for widget in page.locator(".dv").all()] == [[], []]

@@ -9,17 +9,20 @@ from playwright.sync_api import expect
 
 import dcp_inspect as di
 from dcp_inspect.wording import printable
-from tests.viewer.browser import new_page, notebook, point_at, until
+from tests.viewer.browser import enter, new_page, notebook, point_at, until
 from tests.viewer.cases import (
     HOSTILE_FILE,
     HOSTILE_KEYS,
     KEY,
     LAYER_9,
     MARKUP,
+    cell_of,
     hostile,
     layers,
     require,
+    tall_run,
 )
+from tests.viewer.drawn import ERROR_FILL, badge, cut_off, shards_filled
 
 pytestmark = pytest.mark.browser
 
@@ -66,11 +69,6 @@ def gate(lab, tmp_path):
     yield tmp_path / "gate"
     (tmp_path / "gate").unlink(missing_ok=True)
     lab.python(after="if 'real_run' in globals(): matrix.run_trips = real_run")  # or it restarted
-
-
-def enter(box, text):
-    box.fill(text)
-    box.press("Enter")
 
 
 def press_shortcuts(lab):
@@ -152,6 +150,10 @@ def test_the_playground_draws_traffic_and_runs_it(lab, gate):
     expect(cell.locator(".dv-outcome")).to_contain_text("OK: round trip")
     saved = "playground.report.checkpoint.shards['sizes'].tolist()"
     assert lab.python(f"[playground.report.ok, {saved}]") == [True, [[4, 6], [4, 6]]]
+
+    enter(cell.get_by_label("Load mesh"), "three")
+    expect(cell.get_by_role("status")).to_contain_text("was not applied")
+    expect(cell.locator(".dv-outcome")).to_be_empty()
 
     gate.touch()
     cell.get_by_label("Run this round trip").click()
@@ -261,6 +263,70 @@ def test_a_scan_leads_to_the_one_changed_value(lab, tmp_path):
     cell.get_by_label("Only marked keys").click()
     expect(cell.get_by_role("treeitem")).to_have_count(1)
     until(lambda: lab.python("[viewer.key, viewer.only_marked]"), [LAYER_9, True])
+
+
+def test_a_scan_marks_the_shard_with_a_flipped_bit(lab, tmp_path):
+    flipped = di.testing.flip_bit(di.sample().path, tmp_path / "flipped", KEY, shard=5)
+    cell = lab.run_cell(f"di.open({str(flipped)!r}).explore()")
+    cell.get_by_role("button", name="Scan all keys").click()
+    expect(badge(cell)).to_have_text("1 error ▾")
+    expect(cell.get_by_label("Colour by")).to_have_value("findings")
+    assert shards_filled(cell, ERROR_FILL) == [5]
+    expect(cell.get_by_role("treeitem", selected=True).locator(".dv-mark")).to_have_text("!")
+    point_at(cell.locator('[data-shard="5"]'))
+    expect(cell.locator(".dv-card .dv-error")).to_contain_text("checksum-mismatch")
+
+
+@pytest.mark.parametrize("code", ["checksum-mismatch", "file-missing", "nan-values"])
+def test_what_reading_a_shard_meets_reaches_the_badge_and_the_card(lab, tmp_path, code):
+    folder = layers(tmp_path / "saved", math.nan if code == "nan-values" else None)
+    if code == "checksum-mismatch":
+        folder = di.testing.flip_bit(folder, tmp_path / "flipped", LAYER_9, shard=2)
+    cell = lab.run_cell(f"di.open({str(folder)!r}).explore({LAYER_9!r}, shard=2)")
+    expect(badge(cell)).to_have_class("dv-badge dv-good")
+    if code == "file-missing":
+        (folder / "__2_0.distcp").unlink()
+    cell.get_by_label("Read values").click()
+    expect(badge(cell)).to_have_class("dv-badge dv-error")
+    expect(cell.locator('[data-name="shard"] .dv-error')).to_contain_text(code)
+    expect(cell.locator('[data-name="values"]')).to_be_visible()
+
+
+def test_the_playground_says_that_a_placement_gave_way_and_brings_it_back(lab):
+    cell = lab.run_cell("di.playground((8, 6), 2, 2, load_placements='Shard(1)')")
+    enter(cell.get_by_label("Shape"), "8")
+    expect(cell.locator(".dv-cautions")).to_contain_text("Shard(1)")
+    enter(cell.get_by_label("Shape"), "8, 6")
+    expect(cell.get_by_label("Load placement 0")).to_have_value("Shard(1)")
+    expect(cell.locator(".dv-cautions")).to_be_empty()
+
+
+@pytest.mark.parametrize("width", [700, 900])
+def test_both_widgets_fit_beside_the_file_browser(lab, width):
+    with lab.narrowed(width):
+        cell = lab.run_cell(BOTH)
+        expect(cell.locator(".dv-trip")).not_to_have_attribute("data-layout", "wide")
+        until(lambda: [cut_off(widget) for widget in cell.locator(".dv").all()], [[], []])
+        assert cell.locator(".dv-traffic .dv-guides").bounding_box()["width"] > 200
+        assert cell.get_by_label("Shards", exact=True).bounding_box()["width"] > 140
+
+
+def test_a_click_on_a_history_brings_its_answer_into_view(lab, tmp_path):
+    history = tall_run(tmp_path)
+    cell = lab.run_cell(f"(w := di.history({str(tmp_path)!r}).explore())")
+    caption = cell.locator(".dv-history .dv-caption")
+    expect(cell.locator(".dv-history .dv-notice")).to_contain_text("FIRST ANOMALY at step 50")
+    expect(caption).to_contain_text("on rank 1")
+    cell.locator(cell_of(history, 20, "model.layers.0.a")).click()
+    until(lambda: lab.python("[w.step, w.viewer.key]"), [20, "model.layers.0.a"])
+    expect(cell.get_by_label("Shards")).to_be_in_viewport()
+    expect(badge(cell)).to_have_class("dv-badge dv-good")
+    lab.page.mouse.move(0, 0)
+    lab.python(after="w.viewer.key = 'model.layers.7.b'")
+    expect(caption).to_contain_text("step 20: model.layers.7.b")
+    cell.locator(".dv-step.dv-faulty").first.click()
+    expect(cell.locator(".dv-problem")).to_contain_text(".metadata")
+    assert lab.python("[w.step, w.viewer]") == [30, None]
 
 
 def use_both(lab, cell):

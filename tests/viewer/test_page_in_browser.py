@@ -1,6 +1,7 @@
 """The exported page, opened from a file in Chromium."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import dcp_inspect as di
 from dcp_inspect.display.colors import rank_color
 from dcp_inspect.wording import printable
 from tests import corpus
-from tests.viewer.browser import FIREFOX, firefox, new_page, point_at, until
+from tests.viewer.browser import FIREFOX, enter, firefox, new_page, point_at, until
 from tests.viewer.cases import (
     HOSTILE_FILE,
     HOSTILE_KEYS,
@@ -21,8 +22,10 @@ from tests.viewer.cases import (
     holed,
     hostile,
     layers,
+    masked,
     require,
 )
+from tests.viewer.drawn import ERROR_FILL, badge, cut_off, reads_left_to_right, shards_filled
 
 pytestmark = pytest.mark.browser
 
@@ -94,7 +97,9 @@ def test_a_replica_is_told_from_a_writer(show):
 
 def test_candidates_that_only_regroup_ranks_switch_without_a_warning(show):
     page = show(di.sample(), key=KEY)
-    expect(page.locator(".dv-evidence")).to_contain_text("only group the same ranks")
+    evidence = page.locator(".dv-evidence .dv-badge")
+    expect(evidence).to_have_text(di.sample().layout(KEY).evidence)
+    expect(evidence).to_have_class("dv-badge dv-info")
     page.get_by_label("Candidate layout").select_option(index=1)
     mesh, _ = di.sample().layout(KEY).candidates[1]
     expect(page.locator(".dv-guides").first.locator(".dv-size")).to_have_text(list(map(str, mesh)))
@@ -133,7 +138,7 @@ def test_each_colouring_singles_out_its_shards(show, tmp_path):
     spoilt = di.testing.set_values(di.sample().path, tmp_path / "nan", KEY, math.nan, (5, 3))
     page = show(di.open(spoilt, mesh="dp=4,tp=2"), key=KEY, values=True, against=di.sample())
     groups = {"difference": [1, 7], "NaN and ∞": [1, 7], "tp": [4, 4], "dp": [2] * 4, "bytes": [8]}
-    for name, sizes in (groups | {"findings": [8], "rank": [1] * 8}).items():
+    for name, sizes in (groups | {"findings": [1, 7], "rank": [1] * 8}).items():
         page.get_by_label("Colour by").select_option(label=name)
         paths = page.get_by_label("Shards").locator(".dv-solid").all()
         assert sorted(path.get_attribute("d").count("M") for path in paths) == sizes, name
@@ -215,6 +220,13 @@ def test_thousands_of_ranks_fit_and_can_be_found(show, tmp_path, mesh):
     page.get_by_label("Rank", exact=True).fill("4000")
     page.keyboard.press("Enter")
     expect(page.locator(".dv-caption")).to_have_text("Rank 4000 wrote [16000:16004, 0:4096].")
+    enter(page.get_by_label("Rank", exact=True), "9999")
+    expect(page.locator(".dv-answers .dv-error")).to_contain_text("ranks 0-4095")
+    enter(page.get_by_label("Index to find"), "1001")
+    expect(page.locator(".dv-answers")).to_contain_text(
+        "[1001:1002, 0:4096] was written by rank 250"
+    )
+    expect(page.locator(".dv-card-title")).to_contain_text("Shard 250")
 
 
 def test_a_long_list_of_keys_is_drawn_only_where_it_is_seen(show, tmp_path):
@@ -323,3 +335,102 @@ def test_the_page_works_in_firefox(tmp_path):
         tab.reload()
         until(lambda: tab.evaluate(key), "layers.3.v.weight")
         assert tab.errors == []
+
+
+def test_a_mask_is_no_fault_and_nan_is_told_from_inf(show, tmp_path):
+    page = show(di.open(masked(tmp_path / "masked")), values=True)
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", "model.fc.weight")
+    for name, tags in (("fc.weight", ["NaN"]), ("out.weight", ["∞"]), ("attn.causal", [])):
+        expect(page.get_by_role("treeitem", name=name).locator(".dv-mark")).to_have_text(tags)
+    page.get_by_label("Colour by").select_option("findings")
+    assert shards_filled(page, ERROR_FILL) == [2]
+    point_at(page.locator('[data-shard="2"]'))
+    expect(page.locator(".dv-card .dv-error")).to_contain_text("nan-values")
+    choose(page, "model.attn.causal")
+    assert shards_filled(page, ERROR_FILL) == []
+    page.get_by_label("Colour by").select_option("NaN and ∞")
+    expect(page.get_by_label("Shards")).to_contain_text("harmless ∞")
+
+
+def test_every_shard_with_impossible_values_is_marked(show, tmp_path):
+    huge = di.testing.set_values(di.sample().path, tmp_path / "huge", KEY, 1e12, 5)
+    page = show(di.open(huge), deep=True)
+    expect(badge(page)).to_have_class("dv-badge dv-error")
+    assert shards_filled(page, ERROR_FILL) == [2, 3]
+
+
+def test_no_rank_wrote_an_edit_or_a_simulated_job(show):
+    edit = di.sample().state_dict(lazy=True)
+    edit[KEY] = edit[KEY] * 2
+    job = di.simulate(sharded_model, {"dp": 4, "tp": 2})
+    for checkpoint, key in ((di.open(edit), KEY), (job.checkpoint, "w")):
+        page = show(checkpoint, key=key)
+        point_at(page.locator('[data-rank="0"]'))
+        expect(page.locator(".dv-caption")).to_contain_text("Rank 0 would write")
+        page.locator(".dv-card .dv-link").first.click()
+        expect(page.locator(".dv-card")).to_have_count(2)
+        text = page.locator(".dv-main").inner_text()
+        assert not re.findall(r"wrote|was written|presum|\.distcp", text)
+    with pytest.raises(di.CheckpointError, match="simulated"):
+        job.checkpoint.explore(color="nan")
+
+
+def sharded_model(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    placements = [Shard(0), Replicate()]
+    return {"w": distribute_tensor(torch.ones(8, 4), mesh, placements, src_data_rank=None)}
+
+
+def test_each_rank_local_copy_has_its_own_file(show):
+    checkpoint = case("rank_local")
+    page = show(checkpoint, key="replicated")
+    point_at(page.locator('[data-shard="0"]'))
+    files = checkpoint.shards.query("key == 'replicated'")["file"].tolist()
+    expect(page.locator(".dv-copy")).to_contain_text(files)
+    point_at(page.locator('[data-rank="1"]'))
+    expect(page.locator(".dv-card")).to_contain_text("__1_0.distcp")
+
+
+def test_the_casualties_are_listed_and_open_their_shards(show, tmp_path):
+    broken = di.open(holed(tmp_path))
+    page = show(broken, key="model.norm.weight")
+    page.locator(".dv-findings summary").click()
+    expect(page.locator(".dv-casualty")).to_have_count(len(broken.check().casualties))
+    page.get_by_role("button", name=f"{KEY} [4:8, 8:16]").click()
+    expect(page.locator(".dv-title")).to_have_attribute("data-key", KEY)
+    expect(page.locator(".dv-card-title")).to_contain_text("Shard 3")
+    expect(page.get_by_label("Shards")).to_be_in_viewport()
+
+
+def test_a_typed_index_lights_up_who_holds_it(show):
+    page = show(di.sample(), key=KEY)
+    for index, shards in (("5", [2, 3]), (" [-1, 9] ", [7]), ("3:5, :8,", [0, 2])):
+        enter(page.get_by_label("Index to find"), index)
+        assert lit(page, "Shards") == lit(page, "Device mesh") == shards
+    for index in ("16", "1, 2, 3", "row"):
+        enter(page.get_by_label("Index to find"), index)
+        expect(page.locator(".dv-answers .dv-error")).to_contain_text(index)
+        assert lit(page, "Shards") == []
+
+
+def test_a_region_after_an_arabic_key_reads_left_to_right(show, tmp_path):
+    folder = di.testing.healthy(tmp_path / "arabic", {"وزن": torch.ones(8, 6)})
+    page = show(di.open(di.testing.delete_file(folder, tmp_path / "short", "__1_0.distcp")))
+    for message in (".dv-findings .dv-notice", ".dcpi-note"):
+        assert reads_left_to_right(page.locator(message).first, "وزن", "2:4", "0:6"), message
+
+
+@pytest.mark.parametrize("width", [390, 700])
+def test_a_narrow_page_is_drawn_to_its_width_at_once(page, show, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    show(di.sample(), key=KEY)
+    for drawing in ("Device mesh", "Shards"):
+        figure = page.get_by_label(drawing, exact=True)
+        assert figure.bounding_box()["width"] == pytest.approx(
+            float(figure.get_attribute("width")), abs=1
+        )
+        assert figure.bounding_box()["width"] > 140
+    point_at(page.locator('[data-shard="2"]'))
+    assert cut_off(page.locator(".dv")) == page.evaluate(_COLLISIONS) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == width

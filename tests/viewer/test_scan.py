@@ -12,7 +12,7 @@ from dcp_inspect.check.examination import SEPARATE_FINDINGS
 from dcp_inspect.cli import main
 from tests import corpus
 from tests.values.tiling import noise
-from tests.viewer.cases import KEY, LAYER_9, holed, layers, page_data, sent
+from tests.viewer.cases import KEY, LAYER_9, RATE, holed, layers, page_data, sent
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def amounts(viewer):
 
 @pytest.mark.parametrize(
     ("value", "amount", "mark"),
-    [(1.5, 0.5, ["diff"]), (math.nan, "nan", ["diff", "nan"]), (math.inf, "inf", ["diff", "nan"])],
+    [(1.5, 0.5, ["diff"]), (math.nan, "nan", ["diff", "nan"]), (math.inf, "inf", ["diff", "inf"])],
 )
 def test_it_opens_on_the_one_changed_value(value, amount, mark):
     changed = di.open(layers("changed", value))
@@ -63,9 +63,9 @@ def test_a_chosen_key_is_all_that_is_read_until_the_scan():
     assert verdict(same) == ("good", "OK: 'same' has no NaN or Inf; equals 'good'")
 
 
-def test_objects_do_not_count_as_scanned_before_a_scan():
+def test_no_key_counts_as_scanned_before_a_scan():
     scanned = sent(di.sample().explore(), "_faults")["scanned"]
-    assert (scanned["keys"], scanned["total"]) == (0, 60)
+    assert (scanned["keys"], scanned["total"]) == (0, 73)
 
 
 def test_the_worst_is_the_weight_that_moved_most_and_not_a_counter():
@@ -175,3 +175,83 @@ def test_the_commands_page_speaks_of_flags_and_pythons_of_arguments(tmp_path):
     assert not re.findall(r"\w+=True|\w+= |\w+\(\) ", text(tmp_path / "command.html"))
     assert "--deep" in text(tmp_path / "command.html")
     assert "deep=True" in text(di.open(broken).to_html("python.html"))
+
+
+def faulty_copy(fault):
+    sample, moment = di.sample().path, f"optimizer.state.{KEY.removeprefix('model.')}.exp_avg_sq"
+    if fault == "flipped shard":
+        return di.testing.flip_bit(sample, "faulty", KEY, shard=5)
+    if fault == "flipped object":
+        return di.testing.flip_bit(sample, "faulty", RATE)
+    if fault == "huge":
+        return di.testing.set_values(sample, "faulty", KEY, 1e12, (5, 3))
+    if fault == "negative moment":
+        return di.testing.set_values(sample, "faulty", moment, -1.0, (5, 3))
+    if fault == "wiped moment":
+        return di.testing.set_values(sample, "faulty", moment, 0.0)
+    rates = {"NaN rate": {"lr": math.nan}, "NaN beta": {"lr": 0.1, "betas": (0.9, math.nan)}}
+    return di.testing.healthy("faulty", {"optimizer": {"param_groups": [rates[fault]]}})
+
+
+def errors(report):
+    found = report.findings.query("severity == 'error'")
+    return set(found["code"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "key"),
+    [
+        ("flipped shard", KEY),
+        ("flipped object", RATE),
+        ("huge", KEY),
+        ("negative moment", "exp_avg_sq"),
+        ("wiped moment", "exp_avg_sq"),
+        ("NaN rate", RATE),
+        ("NaN beta", "betas"),
+    ],
+)
+def test_a_scan_finds_what_a_deep_check_finds_and_goes_there(fault, key):
+    checkpoint = di.open(faulty_copy(fault))
+    viewer, expected = checkpoint.explore(), errors(checkpoint.check(deep=True))
+    assert expected and errors(viewer.scan()) == expected
+    assert verdict(viewer)[0] == "error" and key in viewer.key
+    assert list(marks(viewer, checkpoint)) == [viewer.key]
+    deep = checkpoint.explore(deep=True)
+    assert (verdict(deep)[0], deep.key) == ("error", viewer.key)
+
+
+@pytest.mark.parametrize("name", [name for name in corpus.CASES if corpus.truth(name)["healthy"]])
+def test_a_scan_of_a_real_checkpoint_agrees_with_a_deep_check(name):
+    checkpoint = di.open(corpus.roots(name)[0])
+    assert errors(checkpoint.explore().scan()) == errors(checkpoint.check(deep=True))
+
+
+def test_rules_about_several_keys_wait_until_all_are_read():
+    state = {f"layers.{n}.weight": torch.ones(8, 4) for n in range(4)}
+    for n in range(3):
+        state[f"layers.{n}.weight"][:2] = 0  # rank 0's part of three weights, but not of all
+    viewer = di.open(di.testing.healthy("pruned", state)).explore(color="rank")
+    for key in state:
+        viewer.select(key=key, color="nan")
+        assert verdict(viewer)[0] == "good"
+
+
+def test_showing_an_object_judges_it():
+    viewer = di.open(faulty_copy("flipped object")).explore(KEY)
+    assert verdict(viewer)[0] == "good"
+    viewer.key = RATE
+    assert verdict(viewer)[0] == "error"
+
+
+def test_a_scan_goes_on_past_a_file_that_was_deleted_after_opening(tmp_path):
+    viewer = di.open(layers("spoilt", math.nan)).explore()
+    (tmp_path / "spoilt/__0_0.distcp").unlink()
+    assert errors(viewer.scan()) == {"file-missing", "nan-values"}
+
+
+def test_a_folder_that_went_away_turns_the_badge_red(tmp_path):
+    viewer = di.open("good").explore()
+    (tmp_path / "good").rename(tmp_path / "moved")
+    with pytest.raises(di.CheckpointError):
+        viewer.color = "nan"
+    assert (verdict(viewer)[0], viewer.color) == ("error", "rank")

@@ -14,7 +14,7 @@ import dcp_inspect as di
 from dcp_inspect.keys.folding import fold_keys
 from dcp_inspect.viewer import explorer as viewer_module
 from dcp_inspect.viewer import payload
-from dcp_inspect.viewer.measures import MOST_CELLS, shard_heat
+from dcp_inspect.viewer.shard_heat import MOST_CELLS, shard_heat
 from tests import corpus
 from tests.viewer.cases import HOSTILE_KEYS, KEY, MARKUP, case, holed, hostile, sent
 
@@ -77,7 +77,7 @@ def test_a_mesh_can_be_declared_and_taken_back_without_changing_the_checkpoint()
     assert viewer.get_state()["_selection"]["color"] == 1
     assert checkpoint.layout(KEY).evidence == "ambiguous"
     viewer.mesh = None
-    assert (viewer.color, sent(viewer)["layout"]["evidence"]) == ("rank", "inferred")
+    assert (viewer.color, sent(viewer)["layout"]["evidence"]) == ("rank", "ambiguous")
 
 
 @pytest.mark.parametrize("name", [name for name in corpus.CASES if name != "failed_save"])
@@ -92,8 +92,10 @@ def test_every_stored_shard_is_sent_with_its_writer_and_file(name):
         assert boxes["sizes"] == [n for sizes in rows["sizes"] for n in sizes]
         if corpus.truth(name)["healthy"]:
             assert data["geometry"]["writers"] == rows["rank"].fillna(-1).tolist()
-            assert [places["names"][n] for n in places["file"]] == rows["file"].tolist()
-            assert places["offset"] == rows["file_offset"].tolist()
+            files = [places["names"][n] for n in places["file"]]
+            assert files[: len(rows)] == rows["file"].tolist()
+            assert places["offset"][: len(rows)] == rows["file_offset"].tolist()
+            assert sorted(files) == sorted(shards["file"][shards["key"] == key])
 
 
 def test_a_damaged_checkpoint_opens_on_its_damage(tmp_path):
@@ -227,6 +229,9 @@ def test_the_playground_keeps_the_placements_that_still_fit():
     assert playground.save_placements == ("Shard(2)", "Shard(0)", "Shard(2)")
     playground.shape = 5
     assert playground.save_placements == ("Replicate()", "Shard(0)", "Replicate()")
+    playground.select(shape=(4, 4, 4), save_mesh=2)
+    playground.save_mesh = (2, 2)
+    assert playground.save_placements == ("Shard(2)", "Shard(0)")
 
 
 @pytest.mark.parametrize(

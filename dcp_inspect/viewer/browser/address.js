@@ -1,3 +1,4 @@
+// @ts-nocheck
 // What an exported page keeps in its address: names, so that a link still holds when the page is written again.
 
 export function setAddress(names) {

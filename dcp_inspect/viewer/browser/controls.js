@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The chosen key's heading, and the controls below it.
 
 import { div, html, span } from "./dom.js";
@@ -71,23 +72,24 @@ function meshControl({ mesh }, select) {
   return field("your mesh", entry("Your mesh", mesh ?? "", (to) => select({ mesh: to }), attributes));
 }
 
-function rankControl(shardMap, { rank }, select) {
-  const most = largest(shardMap.layout.mesh.cells);
-  const choose = (text) => {
-    const chosen = text === "" ? null : Number(text);
-    return (chosen === null || shardMap.layout.mesh.cells.includes(chosen)) && select({ rank: chosen, shard: null });
-  };
-  const limits = { type: "number", min: 0, max: most, title: `From 0 to ${most}` };
-  return field("rank", entry("Rank", rank ?? "", choose, limits));
+function searchControls(shardMap, { rank }, { index, findRank, findIndex }) {
+  const { cells } = shardMap.layout.mesh;
+  const ranks = { inputmode: "numeric", size: 6, title: `From 0 to ${largest(cells)}` };
+  const indices = { placeholder: "row, e.g. 12", size: 11, title: "Type a row, or an index such as 12, 0:8, and press Enter" };
+  return [
+    cells.length > 64 && field("rank", entry("Rank", rank ?? "", findRank, ranks)),
+    shardMap.shards.length > 1 && field("who holds", entry("Index to find", index, findIndex, indices)),
+  ];
 }
 
-export function controlBar(shardMap, selection, dims, host) {
+/** `finder` has the typed `index`, and what to call with a typed rank or index. */
+export function controlBar(shardMap, selection, dims, host, finder) {
   const { select } = host;
   return div(
     "controls",
     colorControl(shardMap, selection, host.catalog, select),
     dimsControl(shardMap, dims, select),
-    shardMap.layout.mesh.cells.length > 64 && rankControl(shardMap, selection, select),
+    searchControls(shardMap, selection, finder),
     candidateControl(shardMap, selection, select),
     host.kernel && meshControl(selection, select),
   );

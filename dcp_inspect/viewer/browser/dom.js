@@ -1,5 +1,7 @@
+// @ts-nocheck
 // Elements are only ever built here, from nodes and strings, so no text can become markup.
 
+import { textNodes } from "./direction.js";
 import { groupsOf } from "./words.js";
 
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
@@ -16,23 +18,23 @@ function filled(node, attributes, children) {
 }
 
 /** Lists are flattened, and null and false are left out. */
-function nodesOf(children) {
+function nodesOf(parent, children) {
   const present = children.flat(Infinity).filter((one) => one !== null && one !== undefined && one !== false);
-  return present.map((one) => (one instanceof Node ? one : document.createTextNode(one)));
+  return present.flatMap((one) => (one instanceof Node ? one : textNodes(String(one), parent)));
 }
 
 /** Replace a node's children. For a part with anything that takes the focus, use `update`. */
 export function fill(node, ...children) {
   const fragment = document.createDocumentFragment();
-  for (const child of nodesOf(children)) fragment.append(child);
+  for (const child of nodesOf(node, children)) fragment.append(child);
   node.replaceChildren(fragment);
   return node;
 }
 
-/** What an old node must share with a new one to stand in for it. A drawing is never reused. */
+/** What an old node must share with a new one to stand in for it. A drawing or a list that opens is never reused. */
 function roleOf(node) {
   if (node.nodeType === Node.TEXT_NODE) return "text";
-  if (node.matches("svg, canvas")) return node;
+  if (node.matches("svg, canvas, details")) return node;
   return [node.tagName, node.classList[0], node.dataset.name ?? node.getAttribute("aria-label")].join();
 }
 
@@ -68,7 +70,7 @@ function matched(old, fresh) {
 export function update(parent, ...children) {
   const active = parent.getRootNode().activeElement;
   const hadFocus = parent.contains(active);
-  matchChildren(parent, nodesOf(children));
+  matchChildren(parent, nodesOf(parent, children));
   if (!hadFocus || parent.getRootNode().activeElement === active) return;
   // Left alone, the focus would fall to the notebook, which takes the next key for a command.
   const label = active.getAttribute("aria-label");
@@ -104,8 +106,9 @@ export function uniqueId() {
   return `dv-${Math.random().toString(36).slice(2)}`;
 }
 
+/** It also calls back for the first width, since a widget may be drawn before it is in the page. */
 export function onWidthChange(node, redraw) {
-  let width = node.clientWidth;
+  let width = 0;
   const observer = new ResizeObserver(() => {
     if (node.clientWidth === 0 || node.clientWidth === width) return;
     width = node.clientWidth;

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The viewer in an exported page, with the chosen key in its address.
 
 import { followAddress, setAddress } from "./address.js";

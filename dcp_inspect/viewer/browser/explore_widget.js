@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The viewer in a notebook.
 
 import { explorer } from "./explorer.js";

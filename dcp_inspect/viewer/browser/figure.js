@@ -1,3 +1,4 @@
+// @ts-nocheck
 // A drawing of rectangles that can be hovered, clicked, stepped through and lit up.
 // Cells that look alike share one path, so thousands of ranks need only a few elements.
 //

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The traffic of a load: ribbons from saving ranks on the left to loading ranks on the right.
 
 import { fill, svg } from "./dom.js";

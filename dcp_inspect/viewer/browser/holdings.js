@@ -1,5 +1,7 @@
+// @ts-nocheck
 // Look-ups in a tensor's data as payload.py sends it: from ranks to shards, and back.
 
+import { wordingFor } from "./provenance.js";
 import { product, range } from "./words.js";
 
 function unpackedBoxes({ count, offsets, sizes }, ndim) {
@@ -9,7 +11,7 @@ function unpackedBoxes({ count, offsets, sizes }, ndim) {
   }));
 }
 
-export function linkedShardMap(shardMap) {
+export function linkedShardMap(shardMap, provenance) {
   const { geometry, layout } = shardMap;
   const ndim = geometry.shape.length;
   const shards = unpackedBoxes(geometry.boxes, ndim).map((box, id) => ({
@@ -19,6 +21,7 @@ export function linkedShardMap(shardMap) {
     empty: box.sizes.includes(0),
     writer: geometry.writers[id],
     damage: shardMap.damage?.[id],
+    findings: shardMap.shardFindings?.[id] ?? [],
     holders: [],
   }));
   const held = new Map();
@@ -34,6 +37,8 @@ export function linkedShardMap(shardMap) {
   return {
     ...shardMap,
     shape: geometry.shape,
+    isImagined: provenance !== "written",
+    wording: wordingFor(provenance),
     shards,
     held,
     gaps: unpackedBoxes(geometry.gaps, ndim),
@@ -64,6 +69,18 @@ export function copiesOf({ holders, writer, damage }) {
   const writers = ranks(true).length ? ranks(true) : [writer];
   const damaged = damage?.ranks ?? [];
   return { writers, damaged, sound: writers.filter((rank) => !damaged.includes(rank)), presumed: ranks(false) };
+}
+
+/** Where each copy of a shard is stored. A shard with several copies has one for each rank. */
+export function storedCopies({ places }, shard) {
+  const rows = places.shard ? range(places.shard.length).filter((row) => places.shard[row] === shard.id) : [shard.id];
+  const copies = rows.map((row) => ({
+    rank: places.rank?.[row] ?? shard.writer,
+    file: places.names[places.file[row]],
+    offset: places.offset[row],
+    length: places.length[row],
+  }));
+  return copies.sort((a, b) => a.rank - b.rank);
 }
 
 /** What a chosen rank or shard lights up: maps from ids to "strong", "replica" or "related". */

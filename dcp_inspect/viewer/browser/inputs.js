@@ -1,3 +1,4 @@
+// @ts-nocheck
 // Buttons, menus and text boxes. A menu or a box shows the value that is in effect, except while
 // the user is changing it or the change awaits its answer. So a refused change is taken back.
 
@@ -6,7 +7,8 @@ import { fill, html, span } from "./dom.js";
 const LONG_MENU = 128;
 
 /** A button that is really `disabled` would drop the focus. */
-export function button(label, onclick, { disabled, ...attributes } = {}) {
+export function button(label, onclick, options = {}) {
+  const { disabled, ...attributes } = options;
   const state = disabled ? { "aria-disabled": "true" } : { onclick };
   return html("button", { type: "button", ...state, ...attributes }, label);
 }

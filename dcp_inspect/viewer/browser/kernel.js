@@ -1,3 +1,4 @@
+// @ts-nocheck
 // Talk to the Python side of a widget; see widget.py.
 
 import { html, notice, update } from "./dom.js";

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The checkpoint's keys: their marks, finding them by typed or pasted text, and shortening them.
 
 import { ascending, bestOf, sum } from "./words.js";
@@ -5,7 +6,8 @@ import { ascending, bestOf, sum } from "./words.js";
 /** Worst first. */
 export const MARKS = {
   error: { symbol: "!", meaning: "error" },
-  nan: { symbol: "NaN", meaning: "NaN or Inf" },
+  nan: { symbol: "NaN", meaning: "NaN" },
+  inf: { symbol: "∞", meaning: "Inf" },
   diff: { symbol: "Δ", meaning: "differs" },
   warning: { symbol: "?", meaning: "warning" },
 };

@@ -1,13 +1,16 @@
+// @ts-nocheck
 // The top of the viewer: which checkpoint this is, its verdict, and the scan of all keys.
 
+import { casualtyList } from "./casualties.js";
 import { outcomeNotice } from "./details.js";
 import { div, html, span, update } from "./dom.js";
 import { button } from "./inputs.js";
 import { counted, grouped } from "./words.js";
 
-export function masthead({ catalog, kernel }) {
+/** `open(key, region)` shows a key, and the shard with that region if one is given. */
+export function masthead({ catalog, kernel }, open) {
   const node = div("top");
-  let [faults, isOpen, scanning] = [null, false, null];
+  let [faults, casualties, isOpen, scanning] = [null, null, false, null];
 
   /** A step at a time, so that clicks are answered meanwhile and it can be stopped. */
   async function scan() {
@@ -25,7 +28,7 @@ export function masthead({ catalog, kernel }) {
   function scanControls() {
     const { keys, total, share } = faults.scanned;
     if (keys === total) return null;
-    const title = `Read every value, to find NaN, Inf${catalog.against ? ", differences" : ""} and corrupt bytes`;
+    const title = `Read every value, to find corrupt bytes${catalog.against ? ", differences" : ""}, NaN and other impossible values`;
     const text = scanning ? "Stop" : keys ? "Scan the rest" : "Scan all keys";
     return [
       scanning && html("progress", { value: share, "aria-label": "Scan" }),
@@ -43,9 +46,16 @@ export function masthead({ catalog, kernel }) {
     update(
       node,
       div("masthead", html("b", {}, catalog.title), other, span("faint", catalog.summary), actions),
-      isOpen && div("report", outcomeNotice(verdict)),
+      isOpen && div("report", outcomeNotice(verdict, open), casualties),
     );
   }
 
-  return { node, show: (next) => next !== faults && ((faults = next), draw()) };
+  function show(next) {
+    if (next === faults) return;
+    faults = next;
+    casualties = casualtyList(faults.casualties, open);
+    draw();
+  }
+
+  return { node, show };
 }

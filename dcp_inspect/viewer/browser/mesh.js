@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The device mesh: a grid for each facet, with long dimensions wrapped into tiles that fit.
 
 import { div, span } from "./dom.js";

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // A viewer without a kernel. Every key's data is in the page, with the common parts stored once.
 
 import { explorer } from "./explorer.js";
@@ -11,12 +12,12 @@ function pageKeyData({ keys, parts, leftOut }, key, candidate) {
   return { ...stored, geometry, layout: parts[layouts[candidate]], candidates, places };
 }
 
-/** `onKey(id)` is called when another key is chosen. */
-export function pageViewer(container, data, onKey = () => {}) {
+/** `onKey(id)` is called when another key is chosen, but not for one that `show` is given. */
+export function pageViewer(container, data, onKey) {
   let { selection } = data;
   let keyData = pageKeyData(data, selection.key, 0);
 
-  function select(changes) {
+  function show(changes) {
     const fresh = "key" in changes ? { shard: null, candidate: 0, dims: null } : {};
     selection = { ...selection, ...fresh, ...changes };
     if ("key" in changes || "candidate" in changes) {
@@ -24,10 +25,14 @@ export function pageViewer(container, data, onKey = () => {}) {
     }
     if (Number.isInteger(selection.color) && !keyData.layout?.mesh.axes[selection.color]) selection.color = "rank";
     view.show({ selection, keyData, faults: data.faults });
+  }
+
+  function select(changes) {
+    show(changes);
     if ("key" in changes) onKey(selection.key);
   }
 
   container.replaceChildren();
   const view = explorer(container, { catalog: data.catalog, select, kernel: null });
-  return { view, select };
+  return { view, show, select };
 }

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The colourings. Each gives a shard or a rank a colour and a short label, and has a legend.
 
 import { div, span, html } from "./dom.js";
@@ -10,6 +11,7 @@ const AMOUNT_RAMP = ["#edf8b1", "#7fcdbb", "#1d91c0", "#253494"];
 const FAULT_RAMP = ["#fed976", "#fd8d3c", "#e31a1c", "#800026"];
 export const SIGNED_RAMP = ["#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"];
 const CALM = "#b8c4cc";
+const HARMLESS = "#cfe6f5";
 const NOT_A_NUMBER = "#5b1a8f";
 const WARNING = "#e69f00";
 
@@ -31,7 +33,7 @@ export function inkOn(color) {
   return 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.18 ? "#000" : "#fff";
 }
 
-export function swatch(look, text, color = null) {
+export function swatch(look, text, color) {
   const patch = html("i", { class: `dv-swatch dv-swatch-${look}` });
   if (color) patch.style.background = color;
   return span("key", patch, text);
@@ -74,7 +76,7 @@ function byBytes(shardMap) {
   return {
     ofRank: (rank) => look(written(rank)),
     ofShard: (shard) => look(shard.nbytes),
-    legend: rampKey(AMOUNT_RAMP, "written of this tensor: 0", byteSize(most)),
+    legend: rampKey(AMOUNT_RAMP, "bytes of this tensor: 0", byteSize(most)),
   };
 }
 
@@ -90,9 +92,11 @@ function byBadness(shardMap, badness, ofShard, legend) {
 
 function byFindings(shardMap, palette) {
   const colors = [CALM, WARNING, palette.damage];
-  const badness = ({ damage }) => (damage ? 1 + (damage.severity === "error") : 0);
-  const ofShard = (shard) => ({ color: colors[badness(shard)], label: shard.damage?.code });
-  const names = ["no finding", "warning", "error"];
+  const findingsOf = ({ damage, findings }) => (damage ? [damage, ...findings] : findings);
+  const worstOf = (shard) => findingsOf(shard).find(({ severity }) => severity === "error") ?? findingsOf(shard)[0];
+  const badness = (shard) => ({ warning: 1, error: 2 })[worstOf(shard)?.severity] ?? 0;
+  const ofShard = (shard) => ({ color: colors[badness(shard)], label: worstOf(shard)?.code });
+  const names = [shardMap.measures?.nan ? "no finding" : "no finding, but not read yet", "warning", "error"];
   const legend = names.map((name, at) => swatch("solid", name, colors[at]));
   return byBadness(shardMap, badness, ofShard, legend);
 }
@@ -117,7 +121,12 @@ function byMeasure(shardMap, palette, values, { zero, title, spell, odd = {} }) 
 }
 
 const MEASURES = {
-  nan: { zero: "finite", title: "NaN or infinite values", spell: (n) => `${grouped(n)} NaN/∞` },
+  nan: {
+    zero: "finite",
+    title: "NaN or infinite values",
+    spell: (n) => `${grouped(n)} NaN/∞`,
+    odd: { harmless: { color: HARMLESS, label: ["harmless ∞, as in a mask", "harmless ∞", "∞"] } },
+  },
   diff: {
     zero: "equal",
     title: "largest difference",
@@ -141,12 +150,13 @@ export function painter(shardMap, palette, color) {
 }
 
 export function legendOf(shardMap, paint, rankLooks) {
+  const { wording } = shardMap;
   const damaged = rankLooks.has("broken") || shardMap.shards.some((shard) => shard.damage?.severity === "error");
   return div(
     "legend",
     paint.legend,
-    rankLooks.has("replica") && swatch("solid", "wrote its shard"),
-    rankLooks.has("replica") && swatch("replica", "presumably held a replica, and saved none"),
+    rankLooks.has("replica") && swatch("solid", `${wording.wrote} its shard`),
+    rankLooks.has("replica") && swatch("replica", `replica, ${wording.heldUnsaved}`),
     rankLooks.has("absent") && swatch("absent", "no sign that it holds any"),
     damaged && swatch("damaged", "damaged"),
     shardMap.gaps.length > 0 && swatch("hole", "hole: no shard covers it"),

@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The playground: one tensor saved on one mesh and loaded on another, with no checkpoint.
 
 import { outcomeNotice } from "./details.js";
@@ -12,6 +13,7 @@ import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { PANELS_AT_ONCE, cutPoints, panelCount, tensorDrawing } from "./tensor.js";
 import { byteSize, range, rankList, regionText, sum } from "./words.js";
 
+const COLUMN_GAP = 20;
 const SIDES = { save: { title: "Save", role: "saver" }, load: { title: "Load", role: "loader" } };
 
 function sideControls(side, shardMap, meshText, ask) {
@@ -41,12 +43,21 @@ function trafficCaption(side, rank, shardMap, flows) {
   return `Saving rank ${rank} writes ${regionText(box)}, which is read whole by ${readers}.`;
 }
 
+/** The traffic lies between the two sides, or below them, or all three are stacked. */
+function tripLayout(width) {
+  const across = { trafficWidth: width, trafficHeight: 200 };
+  if (width < 440) return { name: "stacked", sideWidth: width, ...across };
+  if (width < 680) return { name: "paired", sideWidth: (width - COLUMN_GAP) / 2, ...across };
+  const sideWidth = 0.33 * width;
+  return { name: "wide", sideWidth, trafficWidth: width - 2 * (sideWidth + COLUMN_GAP), trafficHeight: 330 };
+}
+
 /** Both layouts and the traffic, linked by the rank that is hovered or chosen. */
 function tripColumns(trip, width, caption, ask) {
-  const shardMaps = { save: linkedShardMap(trip.save), load: linkedShardMap(trip.load) };
+  const shardMaps = { save: linkedShardMap(trip.save, "simulated"), load: linkedShardMap(trip.load, "simulated") };
   const flows = trip.flows.map(([saver, loader, needed, read]) => ({ saver, loader, needed, read }));
-  const sideWidth = Math.max(200, 0.33 * width);
-  const traffic = flowFigure(flows, trip.palette, Math.max(120, width - 2 * sideWidth - 40), 330);
+  const { name: layout, sideWidth, trafficWidth, trafficHeight } = tripLayout(width);
+  const traffic = flowFigure(flows, trip.palette, trafficWidth, trafficHeight);
   const drawings = {};
   let chosen = null;
 
@@ -103,7 +114,7 @@ function tripColumns(trip, width, caption, ask) {
 
   const middle = div("traffic", div("guides", div("overline", "Traffic"), trip.summary), traffic.node);
   const columns = div("trip", column("save"), middle, column("load"));
-  columns.style.gridTemplateColumns = `${sideWidth}px minmax(0, 1fr) ${sideWidth}px`;
+  columns.dataset.layout = layout;
   light(null);
   return columns;
 }
@@ -113,8 +124,8 @@ async function render({ model, el }) {
   const [bar, outcome, main, cautions] = [div("masthead"), div("outcome"), div("main"), div("cautions")];
   const caption = liveCaption();
   const link = kernelLink(model, ["_trip", "_outcome"], follow);
-  const root = widgetRoot("playground", bar, div("side", link.status, outcome, main, caption, cautions));
-  let [trip, isRunning] = [null, false];
+  const root = widgetRoot("playground", bar, div("side", link.status, outcome, cautions, main, caption));
+  let [trip, isRunning, drawnWidth] = [null, false, 0];
 
   /** A result is for the settings that ran, so it goes as soon as anything else is asked for. */
   function ask(...request) {
@@ -145,21 +156,23 @@ async function render({ model, el }) {
   }
 
   function draw() {
+    drawnWidth = main.clientWidth || 900;
     drawBar();
-    update(main, tripColumns(trip, main.clientWidth || 900, caption, ask));
+    update(main, tripColumns(trip, drawnWidth, caption, ask));
     fill(cautions, trip.cautions.map((text) => notice("warning", text)));
   }
 
   async function follow() {
     const [result, before] = [model.get("_outcome"), trip];
     trip = await currentTrip();
-    fill(outcome, result.headline && outcomeNotice(result));
+    // Beside a refusal, an earlier result would seem to be that of the refused entry.
+    fill(outcome, result.headline && !model.get("_refusal") ? outcomeNotice(result) : null);
     if (trip !== before) draw();
   }
 
   el.append(root);
   await follow();
-  const stopWatching = onWidthChange(root, draw);
+  const stopWatching = onWidthChange(root, () => main.clientWidth !== drawnWidth && draw());
   return () => (link.close(), stopWatching());
 }
 

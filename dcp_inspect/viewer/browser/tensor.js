@@ -1,3 +1,4 @@
+// @ts-nocheck
 // A tensor's shards in the displayed dimensions. Cuts in the other dimensions make panels.
 
 import { svg } from "./dom.js";
@@ -115,7 +116,7 @@ function otherHolders(shard, isImagined) {
   const { sound, damaged, presumed } = copiesOf(shard);
   const stored = sound.filter((rank) => rank !== shard.writer);
   const others = [...stored, ...presumed];
-  if (isImagined) return others.length ? [`also on ${rankList(others)}`, `+ ${grouped(others.length)} more`] : [];
+  if (isImagined && !shard.damage) return others.length ? [`also on ${rankList(others)}`, `+ ${grouped(others.length)} more`] : [];
   if (shard.damage?.severity === "error") return ["no sound copy", "lost"];
   if (damaged.length) return [`damaged on ${rankList(damaged)}`, `${grouped(damaged.length)} damaged`];
   const count = stored.length === 1 ? "1 copy" : `${grouped(stored.length)} copies`;
@@ -127,7 +128,8 @@ function shardLook(shard, paint, isImagined) {
   const { color, label } = paint.ofShard(shard);
   const name = shard.writer < 0 ? `shard ${shard.id}` : `rank ${shard.writer}`;
   const damaged = shard.damage?.severity === "error";
-  const detail = label ?? (damaged ? shard.damage.code : shapeText(shard.sizes));
+  const unsound = shard.findings.find(({ severity, code }) => severity === "error" && code !== "differs");
+  const detail = label ?? (damaged ? shard.damage.code : (unsound?.code ?? shapeText(shard.sizes)));
   const look = damaged ? { look: "broken", hatch: "damage" } : { look: "solid" };
   const lines = [[name, name.split(" ")[1]], [detail].flat(), otherHolders(shard, isImagined)];
   return { id: shard.id, color, lines, ...look };

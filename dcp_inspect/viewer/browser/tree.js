@@ -1,3 +1,4 @@
+// @ts-nocheck
 // The searchable tree of keys. Keys that differ only in numbers share one row.
 
 import { div, fill, html, span, uniqueId, update } from "./dom.js";

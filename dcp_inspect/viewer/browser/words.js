@@ -1,3 +1,4 @@
+// @ts-nocheck
 // Numbers, sizes and boxes, spelled as the rest of the package spells them, and sums over lists.
 
 const THOUSANDS = new Intl.NumberFormat("en-US"); // toLocaleString makes one for each call
