@@ -101,7 +101,10 @@ class ExportOptions:
                 )
         is_job = isinstance(self.mesh, SimulatedRanks)
         if is_job and self.placements is not None:
-            raise UsageError("A simulated job has its own placements. Leave `placements` out.")
+            raise UsageError(
+                f"A simulated job has its own placements. Leave {mention.parameter('placements')} "
+                "out."
+            )
         if not is_job and (self.mesh is None) != (self.placements is None):
             mesh = mention.option("mesh", "dp=8")
             placements = mention.option("placements", "Shard(0)")

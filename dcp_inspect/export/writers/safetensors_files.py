@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 
-from dcp_inspect import limits
+from dcp_inspect import limits, mention
 from dcp_inspect.errors import UnsupportedError, UsageError
 from dcp_inspect.export.exported_tensor import ExportedTensor
 from dcp_inspect.export.options import VERSION, VERSION_NAME
@@ -94,7 +94,8 @@ def _header(tensors: Sequence[ExportedTensor], crcs: Sequence[int]) -> bytes:
     if len(text) > _LARGEST_HEADER:
         raise UnsupportedError(
             f"The safetensors header of {len(tensors):,} tensors would be past the format's limit "
-            f"of {byte_size(_LARGEST_HEADER)}. Export to a folder, with a small `max_shard_size`."
+            f"of {byte_size(_LARGEST_HEADER)}. Export to a folder, with a small "
+            f"{mention.parameter('max_shard_size')}."
         )
     return len(text).to_bytes(8, "little") + text
 
@@ -105,13 +106,13 @@ def _require_storable(tensors: Sequence[ExportedTensor]) -> None:
         raise UsageError(
             f"safetensors cannot hold {some([tensor.key for tensor in odd])}: it has no dtype "
             f"{', '.join(sorted({tensor.dtype for tensor in odd}))}. Leave those out with "
-            '`exclude`, or use format="torch" or "dcp".'
+            f'{mention.parameter("exclude")}, or use {mention.option("format", "torch")} or "dcp".'
         )
     for tensor in tensors:
         if tensor.name == METADATA_KEY or any("\ud800" <= c <= "\udfff" for c in tensor.name):
             raise UsageError(
                 f"safetensors cannot name a tensor {quoted(tensor.name)}: the name is reserved, "
-                "or is not valid Unicode. Give it another with `rename`."
+                f"or is not valid Unicode. Give it another with {mention.parameter('rename')}."
             )
 
 

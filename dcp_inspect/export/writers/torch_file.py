@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
+from dcp_inspect import mention
 from dcp_inspect.errors import UNREADABLE, UnsupportedError, UsageError
 from dcp_inspect.export.codes import CODES
 from dcp_inspect.export.exported_tensor import ExportedTensor
@@ -94,13 +95,14 @@ def _lightning_meta(stored: ItemBytes, options: ExportOptions, output: Output) -
     if spliced is None:
         raise UnsupportedError(
             f"Lightning needs the entries of {META_FILE} in the file, and its pickle has a form "
-            f'that cannot be made part of another. Use format="dcp", and copy {META_FILE}.'
+            f"that cannot be made part of another. Use {mention.option('format', 'dcp')}, and "
+            f"copy {META_FILE}."
         )
     if spliced.obstacles and options.weights_only:
         raise UsageError(
             f"Lightning needs the entries of {META_FILE} in the file, and they need "
             f"{some(spliced.obstacles, 3)}, which a plain torch.load refuses. If you trust the "
-            "checkpoint, export it with weights_only=False."
+            f"checkpoint, export it with {mention.option('weights_only', False)}."
         )
     if spliced.obstacles:
         output.findings += hazard_findings(META_FILE, imports_in(stored), options.allow_code)
@@ -127,7 +129,8 @@ def _carried(
     if stored.length > _LARGEST_BYTES:
         raise UnsupportedError(
             f"{quoted(key)} can only be carried as bytes, and is past the limit of "
-            f'{byte_size(_LARGEST_BYTES)} for those. Try weights_only=False, or format="dcp".'
+            f"{byte_size(_LARGEST_BYTES)} for those. Try {mention.option('weights_only', False)}, "
+            f"or {mention.option('format', 'dcp')}."
         )
     output.findings.append(_as_bytes(key, spliced))
     return Spliced(pickling.byte_string(stored.read(0, stored.length)), {}, ())
@@ -139,7 +142,7 @@ def _as_bytes(key: str, spliced: Spliced | None) -> Finding:
         if spliced
         else "its pickle has a form that cannot be made part of another"
     )
-    again = ", or export with weights_only=False" if spliced else ""
+    again = f", or export with {mention.option('weights_only', False)}" if spliced else ""
     return CODES.finding(
         "object-as-bytes",
         f"{quoted(key)} is in the export as its stored bytes: {cause}.",
