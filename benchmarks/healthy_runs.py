@@ -48,6 +48,8 @@ RECIPES = {
     "warm restarts": Recipe(schedule="restarts", model="batch-norm"),
     "optimizer reset": Recipe(event="reset"),
     "freezing": Recipe(event="freeze"),
+    "freezing the head": Recipe(event="freeze-head"),
+    "SGD, momentum zeroed": Recipe("sgd", event="zero-momentum"),
     "unfreezing": Recipe(event="unfreeze", model="zero-head"),
     "pruning": Recipe(event="prune"),
     "bad batch": Recipe(event="bad-batch"),
@@ -163,6 +165,11 @@ class _Trainer:
         event, layers = self.recipe.event, self.model.layers
         if event in ("freeze", "unfreeze"):
             layers[0].requires_grad_(event == "unfreeze")
+        if event == "freeze-head":
+            self.model.head.requires_grad_(False)
+        if event == "zero-momentum":
+            for state in self.optimizers[0].state.values():
+                state["momentum_buffer"].zero_()
         if event == "prune":
             prune.ln_structured(layers[0], "weight", 0.6, n=2, dim=0)
             prune.remove(layers[0], "weight")
@@ -216,6 +223,8 @@ def train(recipe: Recipe, seed: int, saves: int = 5, every: int | None = None) -
     steps = saves * every
     # Half of the events come right at a save, as they do in real loops.
     event_step = chance.choice([chance.randrange(2, steps), every * chance.randrange(1, saves)])
+    if recipe.event == "freeze-head":  # its counters then lag by one, as after a race
+        event_step = every * chance.randrange(1, saves) - 1
     trainer, states = _Trainer(recipe, chance), {}
     for step in range(1, steps + 2):
         trainer.step((step - 1) / steps, recipe.event == "bad-batch" and step == event_step)

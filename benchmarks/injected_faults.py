@@ -1,7 +1,8 @@
 """The faults that `soundness.py` puts into a healthy step, each at a random place.
 
 A fault changes `Target.state`. It raises `NotApplicable` where the run has nothing that it could
-strike, such as a second moment under SGD.
+strike, such as a second moment under SGD. It sets `Target.is_ambiguous` where a healthy run
+can save the very same state, so that only a warning is due.
 """
 
 import math
@@ -29,6 +30,7 @@ class Target:
     ranks: int
     previous_ranks: int
     chance: random.Random
+    is_ambiguous: bool = False
 
     def pick(self, keys: list[str]) -> str:
         if not keys:
@@ -104,6 +106,7 @@ def moment_wiped(target: Target) -> None:
 
 def optimizer_wiped(target: Target) -> None:
     target.pick(target.moments())
+    target.is_ambiguous = not target.counters()  # SGD's reset looks the same
     for key in target.moments():
         target.state[key].zero_()
 
@@ -147,8 +150,21 @@ def stale_rank(target: Target) -> None:
         target.part(target.state[key], rank).copy_(target.part(target.previous.state[key], rank))
 
 
-def _race(target: Target, other: Flat | None) -> None:
-    """From a random parameter on, the optimizer's state is that of the neighbouring step."""
+def stale_weights_of_a_rank(target: Target) -> None:
+    keys = [key for key in target.weights() if target.has_moved(key)]
+    if target.ranks != target.previous_ranks or len(keys) < 4:
+        raise NotApplicable
+    target.is_ambiguous = target.state[keys[0]].dtype == torch.bfloat16  # as rounding leaves it
+    rank = target.chance.randrange(target.ranks)
+    for key in keys:
+        target.part(target.state[key], rank).copy_(target.part(target.previous.state[key], rank))
+
+
+def _race(target: Target, other: Flat | None) -> str:
+    """From a random parameter on, the optimizer's state is that of the neighbouring step.
+
+    Returns the key of that parameter's counter.
+    """
     if other is None:
         raise NotApplicable
     counters = [key for key in target.counters() if key in other and key in target.previous.state]
@@ -159,6 +175,7 @@ def _race(target: Target, other: Flat | None) -> None:
         for key in other:
             if key.startswith(counter.removesuffix("step")):
                 target.state[key] = other[key]
+    return counters[cut]
 
 
 def raced_with_next_step(target: Target) -> None:
@@ -166,7 +183,12 @@ def raced_with_next_step(target: Target) -> None:
 
 
 def saved_in_mid_step(target: Target) -> None:
-    _race(target, target.now.one_before)
+    counter = _race(target, target.now.one_before)
+    # Unless it cuts between a weight and its bias, freezing the last layers leaves the same.
+    name = counter.removeprefix("optim.state.").removesuffix(".step")
+    if name.isdecimal():
+        name = [key for key in target.state if key.startswith("model.")][int(name)]
+    target.is_ambiguous = not name.endswith("bias")
 
 
 def old_step_inside(target: Target) -> None:
@@ -189,7 +211,7 @@ FAULTS: list[Callable[[Target], None]] = [
     *(nan, inf, nan_learning_rate, huge_weight, negative_moment),
     *(weight_grew, weight_shrank, moment_grew),
     *(weight_wiped, moment_wiped, rank_wiped, optimizer_wiped),
-    *(stale_optimizer, stale_parameter, stale_rank),
+    *(stale_optimizer, stale_parameter, stale_rank, stale_weights_of_a_rank),
     *(raced_with_next_step, saved_in_mid_step, old_step_inside),
     *(weight_missing, optimizer_missing),
 ]
@@ -201,8 +223,9 @@ def injected(
     previous: Snapshot,
     ranks: tuple[int, int],
     seed: str,
-) -> Flat:
-    """A faulty copy of the state of `now`. `ranks` are the world sizes of `now` and `previous`."""
+) -> Target:
+    """With a faulty copy of the state of `now`. `ranks` are its world size and the one before."""
     state = {key: one.clone() if torch.is_tensor(one) else one for key, one in now.state.items()}
-    fault(Target(state, now, previous, *ranks, random.Random(seed)))
-    return state
+    target = Target(state, now, previous, *ranks, random.Random(seed))
+    fault(target)
+    return target

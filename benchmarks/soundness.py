@@ -1,7 +1,8 @@
 """Both kinds of error of `scan`: faults that it misses, and healthy steps that it rejects.
 
 Every run of `healthy_runs.py` is saved and scanned. Then each fault of `injected_faults.py` is put
-into a random step. The scan must name the step before it, and must accept the step after it.
+into a random step. The scan must name the step before it, and must accept the step after it. A
+fault that leaves a state which healthy runs save too is counted apart, and needs only a warning.
 """
 
 import random
@@ -18,8 +19,9 @@ from benchmarks.healthy_runs import RECIPES, Snapshot, train, train_on_ranks
 from benchmarks.injected_faults import FAULTS, NotApplicable, Target, injected
 from dcp_inspect import testing
 
-# The rules were set on seeds below 100.
-SEEDS = (1000, 1001)
+# The rules were set on seeds up to 1001.
+SEEDS = (2000, 2001)
+_AMBIGUOUS_CODES = {"counters-disagree", "values-wiped", "weights-stale"}
 
 
 class Trial(NamedTuple):
@@ -27,6 +29,7 @@ class Trial(NamedTuple):
     what: str  # a fault's name, "healthy" or "after a fault"
     is_right: bool
     detail: str
+    is_ambiguous: bool = False
 
 
 def run(work: Path, scale: float) -> list[Result]:
@@ -42,7 +45,8 @@ def run(work: Path, scale: float) -> list[Result]:
         trials += [*healthy_trials(folder), *fault_trials(folder, snapshots, FAULTS)]
     faults = [one for one in trials if one.what not in ("healthy", "after a fault")]
     return [
-        _share("injected faults that scan catches", faults),
+        _share("injected faults that scan catches", [t for t in faults if not t.is_ambiguous]),
+        _share("ambiguous ones that it reports", [t for t in faults if t.is_ambiguous]),
         _share("healthy steps that it accepts", [one for one in trials if one.what == "healthy"]),
         _share("the same, after a faulty step", [t for t in trials if t.what == "after a fault"]),
     ]
@@ -78,15 +82,18 @@ def fault_trials(
         at = random.Random(seed).randrange(1, len(snapshots))
         ranks = tuple(di.open(folder / names[one]).world_size for one in (at, at - 1))
         try:
-            state = injected(fault, snapshots[at], snapshots[at - 1], ranks, seed)
+            target = injected(fault, snapshots[at], snapshots[at - 1], ranks, seed)
         except NotApplicable:
             continue
         faulty = folder.with_name("faulty")
         for name in names[:at]:
             shutil.copytree(folder / name, faulty / name)
-        testing.healthy(faulty / names[at], state, ranks=ranks[0])
-        chosen = di.scan(faulty).newest_sound
-        yield Trial(folder.name, fault.__name__, chosen == str(faulty / names[at - 1]), names[at])
+        testing.healthy(faulty / names[at], target.state, ranks=ranks[0])
+        scan = di.scan(faulty)
+        is_right = scan.newest_sound == str(faulty / names[at - 1])
+        if target.is_ambiguous and not is_right:
+            is_right = not _AMBIGUOUS_CODES.isdisjoint(scan["codes"].iloc[-1])
+        yield Trial(folder.name, fault.__name__, is_right, names[at], target.is_ambiguous)
         for name in names[at + 1 : at + 2]:
             shutil.copytree(folder / name, faulty / name)
             scan = di.scan(faulty)

@@ -23,7 +23,8 @@ CODES = Codes(
         "no-values": Code("error", "a weight that had elements has none"),
         "huge-values": Code("error", "a weight or a moment is far larger than training makes any"),
         "negative-moment": Code(
-            "error", "a second moment, which is a mean of squares, is negative"
+            "error",
+            "a second moment or a running variance, which is a mean of squares, is negative",
         ),
         "values-wiped": Code(
             "error",
@@ -39,6 +40,12 @@ CODES = Codes(
         ),
         "optimizer-stale": Code(
             "error", "weights were trained, but their moments are those of an earlier step"
+        ),
+        "weights-stale": Code(
+            "error",
+            "one rank's part of the weights is that of an earlier step. A warning where rounding "
+            "can explain it",
+            "warning",
         ),
         "counters-disagree": Code(
             "error",

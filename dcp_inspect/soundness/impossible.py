@@ -17,6 +17,7 @@ from dcp_inspect.wording import counted, quoted
 _HUGE = {Kind.WEIGHT: 1e8, Kind.AVERAGE: 1e8, Kind.FIRST_MOMENT: 1e9, Kind.SECOND_MOMENT: 1e18}
 _WIDE_RANGE = ("float32", "float64", "bfloat16")
 _LEAST_WITH_A_SQUARE = 1e-12  # a smaller gradient's square may round to zero
+_EPSILON = 1e-5  # a norm layer adds this to a variance, which absorbs its rounding
 _FEW_TENSORS = 3
 
 
@@ -28,8 +29,11 @@ def impossible_values(state: State, past: Past) -> Iterator[Sighting]:
     yield from _empty_weights(state, past)
     yield from _huge(state)
     yield from _negative_moments(state)
+    yield from _negative_variances(state)
     yield from _first_moment_alone(state)
     yield from _only_zeros(state)
+    if not past.states:
+        yield from _trained_to_zeros(state)
 
 
 def _nan(state: State) -> Iterator[Sighting]:
@@ -64,7 +68,9 @@ def _severity_of_inf(state: State, past: Past, key: str, whole: ShardMeasures) -
         return None  # only zeros and infinities
     if kind is Kind.OTHER:
         return "warning"
-    if kind is not Kind.BUFFER:
+    # A bias for attention has finite values too, and is infinite above its diagonal.
+    may_be_a_mask = len(tensor.shape) > 1 and tensor.numel / 4 <= whole.inf < tensor.numel
+    if kind is not Kind.BUFFER and not may_be_a_mask:
         return "error"
     earlier = past.last(key, tensor)
     return "error" if earlier is not None and tensor.numel > 1 else "warning"
@@ -133,6 +139,14 @@ def _negative_moments(state: State) -> Iterator[Sighting]:
             yield Sighting("error", "negative-moment", key, message, shard, negative)
 
 
+def _negative_variances(state: State) -> Iterator[Sighting]:
+    for key, tensor, whole in state.measured(Kind.BUFFER):
+        if key.endswith("running_var") and whole.min < -_EPSILON:
+            shard = min(tensor.shards, key=lambda one: one.min)
+            message = f"{place(key, tensor, shard)} is a variance, but holds {shard.min:.3g}."
+            yield Sighting("error", "negative-moment", key, message, shard)
+
+
 def _first_moment_alone(state: State) -> Iterator[Sighting]:
     """Both of Adam's moments come from the same gradients, and the second fades more slowly."""
     for slots in state.slot_keys.values():
@@ -178,3 +192,17 @@ def _only_zeros(state: State) -> Iterator[Sighting]:
                 "unlike the parts of other ranks."
             )
             yield Sighting("error", "values-wiped", key, message, shard)
+
+
+def _trained_to_zeros(state: State) -> Iterator[Sighting]:
+    """With no earlier step, it may also have started from zero and had a learning rate of 0."""
+    if not any(state.settings("lr")):
+        return
+    for key, tensor, whole in state.measured(Kind.WEIGHT):
+        if not whole.is_zero or len(tensor.shape) < 2 or key not in state.trained:
+            continue
+        moments = [state.tensors[moment].whole for moment in state.first_moments_of(key)]
+        has_gradients = any(moment and moment.max_abs for moment in moments)
+        if has_gradients and (state.count_of(key) or 0) > 1:
+            message = f"{quoted(key)} is all zeros, though its optimizer has had gradients for it."
+            yield Sighting("warning", "values-wiped", key, message, whole)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from dcp_inspect.soundness.impossible import impossible_values
 from dcp_inspect.soundness.jumps import jumps, weight_falls
 from dcp_inspect.soundness.kinds import MOMENTS, Kind
 from dcp_inspect.soundness.measures import Measures, StepMeasures
-from dcp_inspect.soundness.movement import TrainedWeights, stale_moments
+from dcp_inspect.soundness.movement import TrainedWeights, stale_moments, stale_weights
 from dcp_inspect.soundness.sightings import Sighting, summarised
 from dcp_inspect.soundness.state import Past, State
 from dcp_inspect.soundness.wipes import wipes
@@ -75,8 +76,8 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
     The first should be measured in full. Of the others, keys and shapes are enough until the
     verdict wants more.
     """
-    states = _states_by_part(step)
-    earlier_states = [_states_by_part(old_step) for old_step in earlier]
+    states = _states_by_part(step, {})
+    earlier_states = [_states_by_part(old_step, states) for old_step in earlier]
     pasts = {}
     for part in states:
         pasts[part] = Past([old_step[part] for old_step in earlier_states if part in old_step])
@@ -89,6 +90,7 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
             *wipes(state, past),
             *jumps(state, past),
             *stale_moments(state, past, weights),
+            *stale_weights(state, past),
             *disagreeing_counters(state, past),
             *misplaced_step(state, past),
             *completeness.missing_moments(state, past),
@@ -96,6 +98,9 @@ def judge_step(step: StepMeasures, earlier: Sequence[StepMeasures]) -> Verdict:
         sightings[part] += _vanished_copies(state, past, sightings[part])
     for part, sighting in _missing_parts(states, earlier_states[:STEPS_FOR_CONTENTS]):
         sightings[part].append(sighting)
+        for name, state in states.items():  # a new optimizer would explain lost weights
+            if not all(earlier.counters for earlier in pasts[name].states[:STEPS_FOR_CONTENTS]):
+                pasts[name].wanted.update(state.counter_keys.values())
     return Verdict(
         {part: summarised(of_part) for part, of_part in sightings.items()},
         {part: past.wanted for part, past in pasts.items() if past.wanted},
@@ -122,8 +127,8 @@ def _vanished_copies(state: State, past: Past, seen: Sequence[Sighting]) -> list
     ]
 
 
-def _states_by_part(step: StepMeasures) -> dict[str, State]:
-    return {part: State(step, part) for part in step.parts}
+def _states_by_part(step: StepMeasures, like: dict[str, State]) -> dict[str, State]:
+    return {part: State(step, part, like.get(part)) for part in step.parts}
 
 
 def _missing_parts(
@@ -133,10 +138,11 @@ def _missing_parts(
     if not states:
         return
     contents_of = completeness.contents_of
+    due_from = partial(_contents_due, states)
     first_part = next(iter(states))  # which takes the findings about the whole step
     if len(states) > 1:
         for part, state in states.items():
-            before = [contents_of([old_step[part]]) for old_step in earlier if part in old_step]
+            before = [due_from(old_step, [part]) for old_step in earlier if part in old_step]
             subject = quoted(part) if part else "This step"
             for sighting in completeness.missing_state(contents_of([state]), before, subject):
                 yield part, sighting
@@ -149,10 +155,24 @@ def _missing_parts(
                 message = f"This step lacks {quoted(part)}, which {old.title} has."
                 yield first_part, Sighting("error", "part-missing", None, message)
                 return
-    before = [contents_of(list(old_step.values())) for old_step in earlier if old_step]
+    before = [due_from(old_step, list(old_step)) for old_step in earlier if old_step]
     now = contents_of(list(states.values()))
     for sighting in completeness.missing_state(now, before, "This step"):
         yield first_part, sighting
+
+
+def _contents_due(
+    states: dict[str, State], old_step: dict[str, State], parts: list[str]
+) -> completeness.Contents:
+    """Layers that are taken out of a model need a new optimizer. A save that lost some has none."""
+    contents = completeness.contents_of([old_step[part] for part in parts])
+    for part, state in states.items():
+        old = old_step.get(part)
+        has_fewer_parameters = old and 0 < len(state.slot_keys) < len(old.slot_keys)
+        if old and has_fewer_parameters and state.has_new_optimizer(old):
+            has_weights = bool(completeness.contents_of(list(states.values())).weights)
+            return contents._replace(weights={}) if has_weights else contents
+    return contents
 
 
 def has_optimizer(step: StepMeasures) -> bool:

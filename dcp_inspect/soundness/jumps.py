@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 from dcp_inspect.findings import Severity
 from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_adapter
@@ -25,6 +25,7 @@ _SMALL_GRADIENT = 1e-6
 _ORDINARY_WEIGHT = 2  # no jump that ends below this is gross
 _RARE_WEIGHT = 100  # above this, a jump is also looked for further back
 _FAINT_WEIGHT = 3e-3  # nor is a fall that ends above this root mean square
+_RARE_MATRIX = 5e-4  # below this root mean square, a fall is also looked for further back
 _FEW_VALUES, _LONG_VECTOR = 16, 2**16
 _STEPS_TO_DECAY = 100
 # With the usual betas, Adam's first moment is at most 7.3 times the root of its second.
@@ -55,11 +56,17 @@ def weight_falls(state: State, past: Past) -> Iterator[Sighting]:
 
 
 def _confirmed(
-    past: Past, key: str, tensor: TensorMeasures, test: JumpTest, look_further: bool = False
+    past: Past,
+    key: str,
+    tensor: TensorMeasures,
+    test: JumpTest,
+    look_further: bool = False,
+    confirms: JumpTest | None = None,
 ) -> tuple[Jump, Earlier] | None:
     """A jump from the step before, unless that step is the odd one out.
 
     With `look_further`, it may also have happened some saves ago, and have lasted since.
+    `confirms` is the test for the step before that one, if it is another.
     """
     earlier = past.of(key, tensor)
     later = tensor
@@ -68,7 +75,7 @@ def _confirmed(
         if jump is not None and test(later, before) is not None:
             if at + 1 == len(earlier):
                 past.wanted.add(key)
-            elif test(tensor, earlier[at + 1]) is None:
+            elif (confirms or test)(tensor, earlier[at + 1]) is None:
                 return None
             return jump, before
         if not look_further:
@@ -127,7 +134,7 @@ def _weight_growth(state: State, past: Past, key: str, whole: ShardMeasures) -> 
                 return shard, _factor(shard.max_abs, old.max_abs or before.whole.max_abs or small)
         return None
 
-    found = _confirmed(past, key, tensor, growth, look_further=whole.max_abs > _RARE_WEIGHT)
+    found = _confirmed(past, key, tensor, growth, look_further=_is_rarely_so_large(tensor))
     if found:
         yield _sighting("error", key, tensor, "grew", found)
         return
@@ -136,12 +143,37 @@ def _weight_growth(state: State, past: Past, key: str, whole: ShardMeasures) -> 
         yield _sighting("warning", key, tensor, "grew", found)
 
 
+def _is_rarely_so_large(tensor: TensorMeasures) -> bool:
+    """Only such weights are worth reading in older steps, for a jump that has lasted."""
+    shards = tensor.by_box.values()
+    if any(shard.max_abs > _RARE_WEIGHT for shard in shards):
+        return True
+    largest = max(shard.rms for shard in shards)
+    if len(tensor.shape) < 2:
+        return largest > _RARE_WEIGHT / 5
+    return largest > _ORDINARY_WEIGHT or _has_unlike_shards(tensor)
+
+
+def _is_rarely_so_small(key: str, tensor: TensorMeasures) -> bool:
+    """The same for a fall. Biases and adapters start from zero, and many stay near it."""
+    if is_adapter(key) or (len(tensor.shape) < 2 and not key.endswith("weight")):
+        return False
+    rare = _RARE_MATRIX if len(tensor.shape) > 1 else _FAINT_WEIGHT
+    is_faint = any(0 < shard.rms < rare for shard in tensor.by_box.values())
+    return is_faint or _has_unlike_shards(tensor)
+
+
+def _has_unlike_shards(tensor: TensorMeasures) -> bool:
+    sizes = [shard.rms for shard in tensor.by_box.values() if shard.rms]
+    return bool(sizes) and max(sizes) >= _GROSS / 2 * min(sizes)
+
+
 def _weight_fall(state: State, past: Past, key: str, tensor: TensorMeasures) -> Iterator[Sighting]:
     """Zeros are left to the rules on wiping."""
     if tensor.numel < _FEW_VALUES:
         return
 
-    def fall(now: TensorMeasures, before: Earlier) -> Jump | None:
+    def fall(now: TensorMeasures, before: Earlier, least: float = _SMALL_WEIGHT / 5) -> Jump | None:
         for box, shard in now.by_box.items():
             # A flat buffer joins tensors of unlike sizes, so its whole is no measure for a part.
             is_comparable = (
@@ -150,11 +182,13 @@ def _weight_fall(state: State, past: Past, key: str, tensor: TensorMeasures) -> 
             old = before.tensor.by_box.get(box, before.whole if is_comparable else None)
             if old is None or shard.numel < _FEW_VALUES / 4 or not 0 < shard.rms < _FAINT_WEIGHT:
                 continue
-            if old.rms > _SMALL_WEIGHT / 5 and old.max_abs >= _GROSS * shard.max_abs:
+            if old.rms > least and old.max_abs >= _GROSS * shard.max_abs:
                 return shard, old.max_abs / shard.max_abs
         return None
 
-    found = _confirmed(past, key, tensor, fall)
+    # A weight that grows from zero was smaller still in the step that confirms its fall.
+    confirms = partial(fall, least=0)
+    found = _confirmed(past, key, tensor, fall, _is_rarely_so_small(key, tensor), confirms)
     if found:
         may_have_decayed = _may_have_decayed(state, found[1].state, key)
         yield _sighting("warning" if may_have_decayed else "error", key, tensor, "shrank", found)

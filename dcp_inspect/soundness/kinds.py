@@ -60,6 +60,7 @@ _METRIC = _words(
     "|logs?|history|grad_norm|rng|random"
 )
 _LOSS_SCALE = _words("(?:grad|loss)?_?scaler|loss_scale|found_inf")
+_CONFIGURATION = _words("args|config|cfg|hparams|hyper_parameters")
 _MASK = re.compile(r"(masks?|causal|masked_bias|(attn|attention)_bias|(min|max)_vals?)$", re.I)
 _BUFFER = _words(
     "running|amax|scales?|scale_inv|inv_freq|freqs|cached?|queue|counts?|tokens|usage|observer"
@@ -100,6 +101,7 @@ def classify(state: KeyedTensors, is_whole_step: bool = True) -> Classified:
     named_after = _tensors_named_by(slots, state.tensors)
     trained = {key for keys in named_after.values() for key in keys}
     has_model = bool(trained) or "model" in roles.values() or not is_whole_step
+    trained_shapes = _shapes_with_state(slots, state.tensors)
     kinds = {}
     for key, role in roles.items():
         if role == "optimizer":
@@ -112,7 +114,10 @@ def classify(state: KeyedTensors, is_whole_step: bool = True) -> Classified:
             if has_model and not slots and "." not in key and role == "model":
                 # A lone name beside a model's dotted keys may be anything that was saved with it.
                 in_model = False
-            kinds[key] = _kind_by_name(key, in_model, is_single, knows_trained=bool(trained))
+            is_untrained = bool(trained) or (
+                bool(trained_shapes) and state.tensors[key].shape not in trained_shapes
+            )
+            kinds[key] = _kind_by_name(key, in_model, is_single, is_untrained)
     weight_of = {parameter: keys[0] for parameter, keys in named_after.items() if len(keys) == 1}
     return Classified(kinds, slots, weight_of, trained)
 
@@ -136,7 +141,7 @@ def kind_of_number(key: str) -> Kind:
         return Kind.OTHER
     if "param_groups" in key or "base_lrs" in key:
         return Kind.SETTING
-    if is_learning_rate(key) and not _METRIC.search(key):
+    if is_learning_rate(key) and not _METRIC.search(key) and not _CONFIGURATION.search(key):
         return Kind.SETTING
     if key.endswith(".step") and ".state." in f".{key}" and slot_of(key).parameter:
         return Kind.COUNTER
@@ -181,6 +186,16 @@ def _tensors_named_by(
     return found
 
 
+def _shapes_with_state(slots: Mapping[str, Slot], tensors: Mapping[str, Any]) -> set[Any]:
+    """The shapes of numbered parameters. Empty if the optimizer flattens them or has no state."""
+    shapes = set()
+    for key, slot in slots.items():
+        if _SLOTS.get(slot.name) is Kind.FIRST_MOMENT:
+            shapes.add(tensors[key].shape)
+    of_others = {tensor.shape for key, tensor in tensors.items() if key not in slots}
+    return shapes if shapes <= of_others else set()
+
+
 def _kind_in_optimizer(key: str, slot: Slot) -> Kind:
     if "param_groups" in key:
         return kind_of_number(key)
@@ -192,7 +207,7 @@ def _kind_in_optimizer(key: str, slot: Slot) -> Kind:
     return Kind.OPTIMIZER_STATE
 
 
-def _kind_by_name(key: str, in_model: bool, is_single: bool, knows_trained: bool) -> Kind:
+def _kind_by_name(key: str, in_model: bool, is_single: bool, is_untrained: bool) -> Kind:
     """For a tensor that no optimizer state is named after."""
     name = key.rpartition(".")[2]
     if _MASK.search(name):
@@ -209,6 +224,6 @@ def _kind_by_name(key: str, in_model: bool, is_single: bool, knows_trained: bool
         return Kind.WEIGHT
     if not in_model:
         return Kind.OTHER
-    if knows_trained or is_single or _BUFFER.search(name):
+    if is_untrained or is_single or _BUFFER.search(name):
         return Kind.BUFFER
     return Kind.WEIGHT

@@ -12,6 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from dcp_inspect.formats.dtypes import item_size
+from dcp_inspect.storage.checksums import joined_crc
+
 
 class ShardMeasures(NamedTuple):
     """One box of a tensor. `norm`, `max_abs` and `min` are of its finite values, or 0 if none is.
@@ -93,6 +96,17 @@ class TensorMeasures:
         """Whether the copies of some box differ in their largest value."""
         held = (shard for shard in self.shards if shard.numel)
         return any(shard.max_abs != self.by_box[shard.box].max_abs for shard in held)
+
+    @property
+    def crc(self) -> int | None:
+        """Of all its values, so it is the same for any cut into rows. None for other cuts."""
+        crc = rows = 0
+        for shard in sorted(self.by_box.values(), key=lambda one: one.offsets):
+            if shard.crc is None or not self.shape or shard.sizes[1:] != self.shape[1:]:
+                return None
+            crc = joined_crc(crc, shard.crc, shard.numel * item_size(self.dtype))
+            rows += shard.sizes[0]
+        return crc if (rows,) == self.shape[:1] else None
 
     @cached_property
     def whole(self) -> ShardMeasures | None:

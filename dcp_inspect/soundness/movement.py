@@ -1,7 +1,7 @@
 """The rule on movement: when weights were trained, their optimizer's moments changed too.
 
 The reverse does not hold. Weights stand still at a learning rate of 0, or when their dtype rounds
-each update away.
+each update away. But they do not stand still on just one rank.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from dcp_inspect.soundness.kinds import MOMENTS, Kind, is_expert
@@ -24,6 +25,10 @@ _DECAYS_IN = {
 }
 _FADED = 1e-20
 _JUMP = 10
+_WIDE = ("float32", "float64")
+_LEAST_BFLOAT16_DECAY = 0.999  # a factor that is nearer to 1 is rounded away
+_LARGE_SHARD = 1024
+_SEVERAL_WEIGHTS = 4  # more than the rows of a vocabulary have, which may be frozen by a mask
 
 Shape = tuple[int, ...]
 
@@ -45,6 +50,7 @@ class TrainedWeights:
 
     def __init__(self, parts: Sequence[tuple[State, Past]]) -> None:
         self._weights, self._trained = Counter[Shape](), Counter[Shape]()
+        self._unchanged_in_size: list[tuple[TensorMeasures, TensorMeasures]] = []
         parameters = set()
         for state, past in parts:
             for key, tensor, whole in state.measured(Kind.WEIGHT):
@@ -53,6 +59,8 @@ class TrainedWeights:
                     self._weights[tensor.shape] += 1
                     if _was_trained(tensor, before.tensor, whole, before.whole):
                         self._trained[tensor.shape] += 1
+                    elif tensor.dtype == before.tensor.dtype and is_same(whole, before.whole):
+                        self._unchanged_in_size.append((tensor, before.tensor))
             for key, tensor, _ in state.measured(*MOMENTS):
                 optimizer, parameter, _ = state.slots[key]
                 parameters.add(((id(state), optimizer), parameter, tensor.shape))
@@ -65,7 +73,16 @@ class TrainedWeights:
         return trained > 0 and trained in (self._weights[shape], self._with_moments[shape])
 
     def by_the_only_optimizer(self) -> bool:
-        return self._has_one_optimizer and self._trained.total() > 0
+        return self._has_one_optimizer and (self._trained.total() > 0 or self._a_few_values_changed)
+
+    @cached_property
+    def _a_few_values_changed(self) -> bool:
+        """At a low learning rate in bfloat16, too few do for the norm to show it."""
+        for tensor, old in self._unchanged_in_size:
+            crcs = {tensor.crc, old.crc}
+            if None not in crcs and len(crcs) > 1:
+                return True
+        return False
 
 
 def stale_moments(state: State, past: Past, weights: TrainedWeights) -> Iterator[Sighting]:
@@ -86,6 +103,40 @@ def stale_moments(state: State, past: Past, weights: TrainedWeights) -> Iterator
             message = f"{where} is the same as at {moment.before.state.title}, but {reason}."
             yield Sighting("error", "optimizer-stale", moment.key, message, shard)
             break
+
+
+def stale_weights(state: State, past: Past) -> Iterator[Sighting]:
+    """One rank's part of every weight is as before, while the parts of all others were trained."""
+    still: dict[int, list[tuple[str, ShardMeasures, Earlier]]] = {}
+    active: set[int | None] = set()
+    for key, tensor, whole in state.measured(Kind.WEIGHT):
+        before = past.last(key, tensor) if whole.is_finite else None
+        if before is None or tensor.by_box.keys() != before.tensor.by_box.keys():
+            continue
+        same, moved = [], []
+        for box, shard in tensor.by_box.items():
+            old = before.tensor.by_box[box]
+            if is_same(shard, old):
+                same.append(shard)
+                continue
+            active.add(shard.rank)
+            if not math.isclose(shard.norm, old.norm, rel_tol=1e-5):
+                moved.append(shard)
+        if len(moved) < len(same) or is_expert(key) or _has_jumped(tensor, before.tensor):
+            continue
+        for shard in same:
+            if shard.rank is not None and not shard.is_zero:
+                still.setdefault(shard.rank, []).append((key, shard, before))
+    for rank, found in still.items():
+        if rank not in active and len({key for key, _, _ in found}) >= _SEVERAL_WEIGHTS:
+            key, shard, before = found[0]
+            message = (
+                f"Rank {rank}'s part of every weight is the same as at {before.state.title}, but "
+                "the parts of other ranks have been trained since."
+            )
+            # Rounding may have kept the few values of a small shard as they were.
+            is_sure = state.tensors[key].dtype in _WIDE or shard.numel >= _LARGE_SHARD
+            yield Sighting("error" if is_sure else "warning", "weights-stale", key, message, shard)
 
 
 def _compared_moments(state: State, past: Past) -> Iterator[Moment]:
@@ -167,7 +218,10 @@ def _was_trained(
     if now.max_abs >= before.max_abs or now.norm >= before.norm:
         return True
     scale = now.norm / before.norm
-    tolerance = 1e-4 if tensor.dtype in ("float32", "float64") else 2e-2
+    is_narrow = tensor.dtype not in _WIDE
+    if tensor.dtype == "bfloat16" and scale > _LEAST_BFLOAT16_DECAY:
+        return True
+    tolerance = 2e-2 if is_narrow else 1e-4
     extremes = ((now.max_abs, before.max_abs), (now.min, before.min))
     return not all(math.isclose(new, scale * was, rel_tol=tolerance) for new, was in extremes)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dcp_inspect.keys.selecting import unwrapped
 from dcp_inspect.soundness.kinds import (
+    Classified,
     Kind,
     classify,
     is_adapter,
@@ -31,13 +32,25 @@ _FEW_STEPS = 5  # folders that are numbered more closely may well count epochs
 class State:
     """One checkpoint of one step, with its keys classified."""
 
-    def __init__(self, step: StepMeasures, part: str) -> None:
+    def __init__(self, step: StepMeasures, part: str, like: State | None = None) -> None:
+        """`like` is the same checkpoint in another step. Equal keys are classified only once."""
         self.step = step
         self._part = part
         self.measures = step.parts[part]
         self.tensors = self.measures.tensors
-        classified = classify(self.measures, is_whole_step=len(step.parts) == 1)
-        self.kinds, self.slots, self.weight_of, self.trained = classified
+        if like is not None and self._has_the_keys_of(like):
+            self._classified: Classified = like._classified
+        else:
+            self._classified = classify(self.measures, is_whole_step=len(step.parts) == 1)
+        self.kinds, self.slots, self.weight_of, self.trained = self._classified
+
+    def _has_the_keys_of(self, other: State) -> bool:
+        return (
+            len(self.step.parts) == len(other.step.parts)
+            and list(self.measures.keys) == list(other.measures.keys)
+            and self.tensors.keys() == other.tensors.keys()
+            and all(one.shape == other.tensors[key].shape for key, one in self.tensors.items())
+        )
 
     @property
     def title(self) -> str:
@@ -47,7 +60,7 @@ class State:
         """The same checkpoint, where the copy with the smallest values stands for each box."""
         tensors = {key: replace(one, by_faintest_copy=True) for key, one in self.tensors.items()}
         parts = {**self.step.parts, self._part: replace(self.measures, tensors=tensors)}
-        return State(replace(self.step, parts=parts), self._part)
+        return State(replace(self.step, parts=parts), self._part, like=self)
 
     def measured(self, *kinds: Kind) -> Iterator[tuple[str, TensorMeasures, ShardMeasures]]:
         """The floating tensors of these kinds that were measured: key, tensor, and its whole."""
@@ -138,6 +151,25 @@ class State:
         if now is None or then is None or self.step.counts_epochs or now <= then:
             return None
         return now - then
+
+    def has_new_optimizer(self, earlier: State) -> bool:
+        """Whether the optimizer as a whole was reset, or made anew, after the earlier step."""
+        if not earlier.slot_keys:
+            return False
+        if not self.slot_keys:
+            return any("param_groups" in key for key in self.measures.keys)
+        now, then = self._highest_count, earlier._highest_count
+        if now is None or not then:
+            return False
+        counted_as_folders_do = earlier.step.number is not None and then == earlier.step.number
+        return now < then or (
+            counted_as_folders_do and then < now <= (self.steps_since(earlier) or 0)
+        )
+
+    @cached_property
+    def _highest_count(self) -> float | None:
+        """Megatron and Apex count for each group, and not for each parameter."""
+        return max(self.counters.values() or self.settings("step"), default=None)
 
     def steps_taken(self, earlier: State, key: str) -> float | None:
         """By the optimizer of a weight or moment, or None if nothing tells."""

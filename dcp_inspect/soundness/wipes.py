@@ -39,6 +39,7 @@ def wipes(state: State, past: Past) -> Iterator[Sighting]:
         is_explained = (
             is_pruned
             or _is_pruned_itself(state, wipe)
+            or _starts_anew(state, wipe)
             or wipe.shard.numel < _FEW_VALUES
             or wipe.before.whole.max_abs < _FADED_WEIGHT
         )
@@ -50,7 +51,10 @@ def wipes(state: State, past: Past) -> Iterator[Sighting]:
     for wipe in moments:
         if is_adapter(wipe.key) and restarted:
             continue
-        if state.slots[wipe.key].optimizer not in alive or wipe.shard.rank in emptied_ranks:
+        optimizer = state.slots[wipe.key].optimizer
+        if optimizer not in alive:
+            is_explained = _has_only_momentum(state, optimizer)
+        elif wipe.shard.rank in emptied_ranks:
             is_explained = False
         else:
             is_explained = _may_have_faded(state, wipe) or _is_pruned_itself(state, wipe)
@@ -69,8 +73,8 @@ def _wipes_among(state: State, past: Past, *kinds: Kind) -> Iterator[Wipe]:
         zero = [whole] if whole.is_zero else [one for one in tensor.by_box.values() if one.is_zero]
         if not zero:
             continue
-        # A wipe may have lasted for some saves. Vectors of zeros are too common to follow back.
-        look_further = len(tensor.shape) > 1 and not is_adapter(key)
+        # A wipe may have lasted for some saves. Biases of zeros are too common to follow back.
+        look_further = (len(tensor.shape) > 1 or key.endswith("weight")) and not is_adapter(key)
         earlier = past.of(key, tensor)
         for before in earlier if look_further else earlier[:1]:
             wiped = next((shard for shard in zero if _had_values(before, shard)), None)
@@ -130,8 +134,28 @@ def _was_reset(state: State, wipe: Wipe) -> bool:
     """The counter started again with the moments. torch makes new state by one step of nothing."""
     now, then = state.count_of(wipe.key), wipe.before.state.count_of(wipe.key)
     if now is None or then is None:
-        return False
+        return not state.counters and state.has_new_optimizer(wipe.before.state)
     return now < then or now <= 1
+
+
+def _has_only_momentum(state: State, optimizer: str) -> bool:
+    """SGD and Muon count no steps, so zeros throughout are just what their reset looks like."""
+    kinds = {state.kinds[key] for key, slot in state.slots.items() if slot.optimizer == optimizer}
+    has_counter = any(name == optimizer for name, _ in state.counters)
+    return not has_counter and Kind.SECOND_MOMENT not in kinds
+
+
+def _starts_anew(state: State, wipe: Wipe) -> bool:
+    """A layer was replaced by one that starts from zero, so its optimizer state is new too."""
+    if wipe.shard.sizes != state.tensors[wipe.key].shape:
+        return False
+    earlier = wipe.before.state
+    if earlier.trained and wipe.key not in earlier.trained:
+        return False  # it is frozen
+    if state.trained and earlier.trained and wipe.key not in state.trained:
+        return True
+    is_untrained = max(state.counters.values(), default=0) <= 1  # a step would have left values
+    return is_untrained and state.has_new_optimizer(earlier)
 
 
 def _emptied_ranks(state: State, moments: list[Wipe]) -> set[int]:

@@ -100,7 +100,8 @@ def test_the_files_of_a_step_lie_above_its_parts(part, step10, tmp_path):
     assert "scheduler.bin" in "".join(report.checked if is_step else report.not_checked)
     os.truncate(step / "scheduler.bin", 999)
     assert codes(check(path, deep=True)) == ["side-file-damaged"] * is_step
-    assert (di.scan(step.parent, deep=True).newest_sound is None) == is_step
+    # In a folder that is given as a run, each subfolder is a save, whatever it is called.
+    assert di.scan(step.parent, deep=True).newest_sound is None
 
 
 def split(file, suffixes):

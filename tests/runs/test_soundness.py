@@ -228,9 +228,40 @@ def test_a_damaged_step_hides_no_jump_in_the_next(run_with):
     assert di.history(run).anomalies[["step", "key"]].values.tolist()[0] == [40, WEIGHT]
 
 
-@pytest.mark.parametrize("edit", [grow, lambda state: state[WEIGHT][8:].zero_()])
-def test_a_fault_that_lasts_is_not_taken_for_the_new_normal(run_with, edit):
-    assert newest(run_with(edit, edited=(20, 30, 40, 50, 60), last=60)) == "step-10"
+LASTING = {
+    "grew": grow,
+    "grew to less than 100": lambda state: state[WEIGHT][8:].mul_(100),
+    "shrank": lambda state: state[WEIGHT].mul_(1e-3),
+    "wiped": lambda state: state[WEIGHT][8:].zero_(),
+    "a norm was wiped": lambda state: state["model.norm.weight"].zero_(),
+    "raced": lambda state: shift_counters("embed", 1)(state),
+}
+
+
+@pytest.mark.parametrize("fault", LASTING)
+def test_a_fault_that_lasts_is_not_taken_for_the_new_normal(run_with, fault):
+    last = 60 if fault == "grew" else 30
+    assert newest(run_with(LASTING[fault], edited=range(20, 70), last=last)) == "step-10"
+
+
+def test_a_job_that_raced_at_every_save(run_with):
+    def edit(state):
+        shift_counters("embed" if state["step"] == 10 else "head", 1)(state)
+
+    assert di.scan(run_with(edit, edited=(10, 20), last=20)).newest_sound is None
+
+
+@pytest.mark.parametrize(
+    ("copied", "code"), [("step", "step-mismatch"), ("optim", "optimizer-stale")]
+)
+def test_state_that_was_left_over_from_a_damaged_step(states, run_with, copied, code):
+    def edit(state):
+        state.update({key: one for key, one in states[30].items() if key.startswith(copied)})
+
+    run = run_with(edit, edited=(40,), last=40)
+    for file in (run / "step-30").glob("*.distcp"):
+        file.unlink()
+    assert di.scan(run)["codes"].iloc[-1] == (code,)
 
 
 def test_moments_that_never_change(states, run_with):
@@ -270,7 +301,27 @@ def quantize_moments(state):
         state |= {key: (state[key] / scale * 255 - 128).to(torch.int8), f"{key}_scale": scale}
 
 
+def start_a_new_head(state):
+    reset_optimizer(state)
+    state["model.head.weight"].zero_()
+
+
+def drop_a_layer(state, with_new_optimizer):
+    for key in [key for key in state if "layers.1" in key]:
+        del state[key]
+    if with_new_optimizer:
+        shift_counters("optim", -27)(state)
+
+
 CASES = {
+    "the last layer sat out the last step": (shift_counters("head", -1), None),
+    "a new head starts from zero": (start_a_new_head, None),
+    "a layer was taken out": (lambda state: drop_a_layer(state, True), None),
+    "a layer was lost": (lambda state: drop_a_layer(state, False), "part-missing"),
+    "a negative variance": (
+        lambda state: state.update({"model.bn.running_var": -torch.ones(4)}),
+        "negative-moment",
+    ),
     "one counter ran ahead": (shift_counters("layers.0.bias", 1), "counters-disagree"),
     "half a layer is one short": (shift_counters("layers.0.bias", -1), "counters-disagree"),
     "a counter went back": (shift_counters("layers.0", -15), "counters-disagree"),
@@ -300,6 +351,81 @@ def test_what_is_and_is_not_an_error_against_the_step_before(run_with, case):
 
 def test_a_decay_without_a_gradient_needs_no_new_moments(states, run_with):
     assert newest(run_with(lambda state: decay_a_frozen_layer(state, states[20]))) == "step-30"
+
+
+def test_one_ranks_weights_are_those_of_the_step_before(states, run_with):
+    def edit(state):
+        for key in state:
+            if key.startswith("model."):
+                state[key].chunk(2)[1].copy_(states[20][key].chunk(2)[1])
+
+    found = di.scan(run_with(edit)).findings
+    assert found[["severity", "code", "rank"]].values.tolist() == [["error", "weights-stale", 1]]
+
+
+def test_a_frozen_layer_is_not_blamed_for_the_wiped_moments_before_it(states, run_with):
+    def edit(state):
+        state.update({key: states[20][key].clone() for key in state if "layers.0" in key})
+        if state["step"] == 20:
+            state[FIRST][8:].zero_()
+
+    assert di.scan(run_with(edit, edited=(20, 30)), strict=True)["ok"].tolist() == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_a_weight_that_grew_from_zero_and_then_shrank(run_with):
+    def edit(state):
+        state["model.norm.bias"] = torch.full((16,), {10: 5e-4, 20: 2e-3, 30: 2e-6}[state["step"]])
+
+    found = di.scan(run_with(edit, edited=(10, 20, 30))).findings
+    assert errors(found) == [["values-jumped", "model.norm.bias"]]
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_stale_moments_show_by_one_bfloat16_weight_on_other_ranks(tmp_path, has_moved):
+    weight, moment = torch.randn(2, 96, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for step, ranks in ((10, 2), (20, 3)):
+        weight[50, 0] = 0.0101 if has_moved and step == 20 else 0.01
+        state = {"model.fc.weight": weight, "optim.state.fc.weight.momentum_buffer": moment}
+        testing.healthy(tmp_path / f"step-{step}", state, ranks=ranks)
+    assert newest(tmp_path) == ("step-10" if has_moved else "step-20")
+
+
+def test_a_plain_torch_save_loop_with_numbered_parameters(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2))
+    model.register_buffer("alibi", torch.full((5, 5), -math.inf).triu(1) + torch.rand(5, 5))
+    model.register_buffer("memory", torch.rand(3, 3))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(1, 21):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        if step % 10 == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state | {"config": {"lr": math.nan}}, tmp_path / f"step-{step}.pt")
+            model.memory.zero_()
+    assert di.scan(tmp_path, strict=True)["ok"].all()
+    state["optimizer"]["state"][3]["step"] -= 1  # a bias, without its weight
+    torch.save(state, tmp_path / "step-20.pt")
+    assert [code for code, _ in errors(di.scan(tmp_path).findings)] == ["counters-disagree"]
+
+
+def test_a_trainers_counters_do_not_vouch_for_its_stored_step(states, tmp_path):
+    for step, stored in ((10, 10), (20, 10)):
+        weights = {key: one for key, one in states[step].items() if key.startswith("model.")}
+        folder = Path(testing.healthy(tmp_path / f"checkpoint-{step}", weights, ranks=1))
+        optimizer = {"state": {0: {"step": torch.tensor(step)}}, "param_groups": [{"lr": 0.1}]}
+        torch.save(optimizer, folder / "optimizer.pt")
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": stored}))
+    assert newest(tmp_path) == "checkpoint-10"
+
+
+def test_a_trained_matrix_of_zeros_in_the_only_step_is_a_warning(run_with):
+    scan = di.scan(run_with(lambda state: state[WEIGHT].zero_(), edited=(10,), last=10))
+    assert scan["ok"].all() and scan["codes"].tolist() == [("values-wiped",)]
 
 
 def test_measures_that_ranks_gathered_are_judged_without_files(states):
@@ -357,8 +483,7 @@ def test_one_ranks_copy_is_not_hidden_by_the_others(before, now, codes):
 def test_a_quick_part_of_the_evaluation(tmp_path, at, name):
     """Each kind of run is accepted, and has one or two of the faults put into it."""
     with one_thread():
-        # Not to the schedule's end, where too few bfloat16 weights move to show stale moments.
-        snapshots = train(RECIPES[name], seed=0, saves=5, every=6)[:3]
+        snapshots = train(RECIPES[name], seed=0, saves=3, every=6)
     evaluation.save(folder := tmp_path / name, snapshots)
     faults = FAULTS[::-1][at :: len(RECIPES)]
     trials = [
