@@ -16,14 +16,20 @@ from dcp_inspect.soundness.measures import Measures
 from dcp_inspect.values.reader import Reader
 
 
-def measures_after(diagnosis: Diagnosis, executor: Executor | None) -> Measures:
-    """Most shards were measured as their bytes passed. The other intact tensors are read here."""
+def measures_after(
+    diagnosis: Diagnosis, executor: Executor | None, recorded: measuring.Shards | None = None
+) -> Measures:
+    """Most shards were measured as their bytes passed. The other intact tensors are read here.
+
+    `recorded` is what `recorded_shards` gives, if the caller has that already.
+    """
     reader = diagnosis.reader
     index, lost = reader.index, diagnosis.lost_keys()
     shards = measuring.of_rows(index, diagnosis.measured_rows)
     shards = {key: own for key, own in shards.items() if key not in lost}
     if not diagnosis.measured_rows:  # a quick check
-        shards = {key: own for key, own in recorded_shards(reader).items() if key not in lost}
+        recorded = recorded or recorded_shards(reader)
+        shards = {key: list(own) for key, own in recorded.items() if key not in lost}
     rest = [key for key in index.tensors if key not in shards and key not in lost]
     shards |= measuring.measure_tensors(reader, rest, executor)
     return with_numbers(reader, measuring.with_shards(measuring.declared(index), shards), executor)

@@ -49,6 +49,7 @@ class Part:
         self.is_checked = self.is_checked_deeply = self.is_measured = False
         self.is_recalled = False  # its measures are those that its save recorded
         self._measures: Measures | None = None
+        self._quick_diagnosis: Diagnosis | None = None
         self._read_keys: set[str] = set()
 
     @property
@@ -91,9 +92,10 @@ class Part:
         if self.reader is None or SEAL not in self.reader.index.listing:
             return False
         try:
-            diagnosis = examine(self.reader)
-            if diagnosis.outcome.ok and recorded_shards(diagnosis.reader):
-                self._measures = measures_after(diagnosis, executor)
+            diagnosis = self._quick_diagnosis or examine(self.reader)
+            recorded = recorded_shards(diagnosis.reader) if diagnosis.outcome.ok else {}
+            if recorded:
+                self._measures = measures_after(diagnosis, executor, recorded)
                 self.is_recalled = True
         except FAULTS as error:
             self.fail(error)
@@ -109,6 +111,7 @@ class Part:
     def _note(self, diagnosis: Diagnosis, deep: bool) -> None:
         self.findings, self.not_checked = diagnosis.outcome.worst_first(), diagnosis.not_checked
         self.is_checked, self.is_checked_deeply = True, deep
+        self._quick_diagnosis = None if deep else diagnosis
 
     def fail(self, error: Exception) -> None:
         """For one of the `FAULTS`, as when a running job deletes the step that is being read."""

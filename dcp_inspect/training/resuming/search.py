@@ -15,6 +15,7 @@ from dcp_inspect.check.listing.metadata_files import check_metadata_files
 from dcp_inspect.compare.measuring import Shards
 from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding
+from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.examining import set_aside_row
 from dcp_inspect.runs.judging import Judge, status_of
@@ -47,6 +48,7 @@ class Search:
 
     step: Step
 
+    @collector_paused()
     def __init__(self, root: Store, exclude: Keys, max_back: int | None) -> None:
         self._root, self._max_back = root, max_back
         self.run = first_launch.run_in(root)
@@ -62,6 +64,7 @@ class Search:
             self._candidates = self.run.opened_ahead(1 + STEPS_FOR_CONTENTS)
             self._is_first_launch = first_launch.no_save_finished(self.run)
 
+    @collector_paused()
     def next_offer(self) -> Offer | None:
         """The next step whose listing shows no fault. None on a first launch; else it raises."""
         for step in self._candidates:
@@ -74,6 +77,7 @@ class Search:
             return None
         raise self._no_step(f"No step in {self._root.quoted()} is sound.", "")
 
+    @collector_paused()
     def offer_step_before(self) -> Offer | None:
         """The step that the candidate is held against, if that is still to be measured."""
         assert self.run is not None
@@ -93,6 +97,7 @@ class Search:
         self._offered[step.location] = step
         return Offer(step.location, parts, is_measured)
 
+    @collector_paused()
     def take_measures(self, offer: Offer, shards: Mapping[str, Shards], damage: Faults) -> None:
         """What the ranks measured of an offered step, by the names of its parts."""
         for part in _readable_parts(self._offered[offer.location]):
@@ -100,6 +105,7 @@ class Search:
             if part.owner is None or not part.errors:  # else it is one rank's part of each tensor
                 part.findings = [*part.findings, *damage[part.name]]
 
+    @collector_paused()
     def judge(self) -> bool:
         """Whether the candidate is sound, going by all that is known of it by now."""
         judged = self._judge.findings(self.step, self.step.measures())

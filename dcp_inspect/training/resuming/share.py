@@ -15,6 +15,7 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata, ReadItem
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.holdings.statefuls import is_stateful, wrapped_by
 from dcp_inspect.training.resuming.fit import Fit, fit_of
 from dcp_inspect.training.resuming.parts import saved_keys
@@ -49,6 +50,7 @@ class Share:
         self._storage: dict[str, VerifyingReader] = {}
         self._items: dict[str, list[ReadItem]] = {}
 
+    @collector_paused()
     def plan(self, readers: Mapping[str, Reader]) -> Fit:
         """`readers` has the step's checkpoints, by their names."""
         self.readers = readers
@@ -77,6 +79,7 @@ class Share:
         storage.set_up_storage_reader(metadata, False, rank=self._ranks.rank)
         return metadata
 
+    @collector_paused()
     def keep_old_values(self) -> None:
         shards = []
         for part in self.readers:
