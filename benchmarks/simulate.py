@@ -68,7 +68,7 @@ def simulate_both(layers: int) -> dict[int, tuple[float, float, int]]:
         samples, done = [], threading.Event()
 
         def sample(samples: list[float] = samples, done: threading.Event = done) -> None:
-            while not done.wait(0.25):
+            while not done.wait(1):
                 samples.append(_megabytes_in_use())
 
         threading.Thread(target=sample, daemon=True).start()

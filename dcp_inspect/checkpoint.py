@@ -397,6 +397,7 @@ class Checkpoint:
         else:
             report = seal_if_sound(self._reader, overwrite, executor)
         self._reader.forget_seal()
+        self._reader.require_values()
         return report
 
     def stats(

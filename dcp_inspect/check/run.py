@@ -70,8 +70,6 @@ def examine_to_seal(
     reader: Reader, overwrite: bool, executor: Executor | None = None
 ) -> tuple[Diagnosis, Seal | None]:
     """A deep check and, unless it finds an error, the seal of the bytes that it read."""
-    if reader.provenance == "simulated":
-        raise UsageError("A simulated checkpoint has no files to seal.")
     if reader.index.dialect.shares_folder:
         raise UsageError(
             f"A seal stands for a whole folder, and {quoted(reader.label)} shares its folder with "

@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from dcp_inspect.findings import Finding
 from dcp_inspect.formats.recorded import RecordedLayout
 from dcp_inspect.geometry.boxes import Boxes, Ints
 from dcp_inspect.geometry.mesh import Mesh
@@ -128,6 +129,8 @@ class SimulatedRanks:
     """What the layers below `live` know of a `SimulatedJob`."""
 
     _holdings: JobHoldings
+    _hangs: Sequence[Finding]
+    """Statefuls whose collectives would stop a save and a load alike."""
 
     def _on_ranks(self, ranks: Sequence[int], look: Callable[[BuiltRank], _T]) -> dict[int, _T]:
         """Build these ranks again, and give what `look` makes of each."""

@@ -154,7 +154,7 @@ def _judge_job(options: _Options, job: SimulatedRanks) -> LoadVerdict:
         differs_by_rank = index.dialect.rank_metadata(0) is not None
     stands_for, delegation = delegate(job._holdings, each_rank=differs_by_rank)
     verdicts = job._on_ranks(list(stands_for), partial(_judge_rank, options, delegation))
-    return merge(job._holdings, index, verdicts, stands_for)
+    return merge(job._holdings, job._hangs, index, verdicts, stands_for)
 
 
 @collector_paused()

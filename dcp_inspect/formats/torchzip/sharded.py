@@ -21,6 +21,7 @@ from dcp_inspect.formats.torchzip.tensor_spec import Wrapper, tensor_spec
 from dcp_inspect.geometry.boxes import Box, Boxes, Ints
 from dcp_inspect.geometry.mesh import MAX_MESH_DIMS
 from dcp_inspect.geometry.placements import Placement, Placements, is_scattered, shard_boxes
+from dcp_inspect.geometry.strided import fsdp_boxes
 from dcp_inspect.wording import printable
 
 # What work counts for against the file's budget in `Flattener`.
@@ -109,25 +110,13 @@ def _placement(value: Any, tensor: Wrapper) -> Placement:
 
 @lru_cache(maxsize=256)
 def _boxes(shape: tuple[int, ...], mesh: tuple[int, ...], placements: Placements) -> Boxes:
-    """The box of each mesh coordinate, in row-major order.
-
-    FSDP cuts what tensor parallelism has left to a rank. So its strided shard is taken as a plain
-    one that is applied last.
-    """
-    cutting_order = list(range(len(mesh)))
-    plain = list(placements)
-    for axis, placement in reversed(list(enumerate(placements))):
-        later = [a for a in range(axis + 1, len(mesh)) if placements[a].dim == placement.dim]
-        if placement.split_factor > 1 and placement.split_factor == prod(mesh[a] for a in later):
-            cutting_order.remove(axis)
-            cutting_order.append(axis)
-            plain[axis] = Placement(placement.dim)
-    sizes = [mesh[axis] for axis in cutting_order]
-    in_order = [plain[axis] for axis in cutting_order]
-    if is_scattered(shape, sizes, in_order):
+    """The elements that each rank really has, which under FSDP2 need not be those torch reports."""
+    cut_by_fsdp = fsdp_boxes(shape, mesh, placements)
+    if cut_by_fsdp is not None:
+        return cut_by_fsdp
+    if is_scattered(shape, mesh, placements):
         raise UnsupportedError("it is a DTensor whose strided shards are no boxes")
-    rows = np.arange(prod(mesh)).reshape(sizes).transpose(np.argsort(cutting_order))
-    return shard_boxes(shape, sizes, in_order)[rows.ravel()]
+    return shard_boxes(shape, mesh, placements)
 
 
 def _mesh(mesh: Any, rank: int | None) -> _PickledMesh:

@@ -75,7 +75,7 @@ class _Chooser:
                 return [self._derive(ranks) for ranks in self._groups()]
             except UnderivableError:
                 # `build` may have learned its pipeline stage in a way that was not seen.
-                telling = [c for c in short_axes if self._explains_key_counts(c)]
+                telling = [c for c in short_axes if self._may_explain_keys(c)]
                 if not telling:
                     return None
                 self._split(telling[0])
@@ -100,8 +100,8 @@ class _Chooser:
             return [others[0]]  # its number shows best whether numbers are padded with zeros
         return self._random.sample(others, max(0, min(enough - len(records), len(others))))
 
-    def _explains_key_counts(self, coordinate: Ints) -> bool:
-        """Whether the ranks that were run differ in their keys, and only along this coordinate."""
+    def _may_explain_keys(self, coordinate: Ints) -> bool:
+        """Whether the ranks that were run have different keys, but as many at each coordinate."""
         keys_at: dict[int, set[object]] = {}
         for rank, record in self.records.items():
             keys_at.setdefault(int(coordinate[rank]), set()).add(len(record.paths))

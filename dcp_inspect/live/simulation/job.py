@@ -33,6 +33,7 @@ from dcp_inspect.wording import counted
 _T = TypeVar("_T")
 _TOTALS = dict.fromkeys(("bytes_held", "bytes_written", "file_bytes", "items"), "int64")
 _MAX_RANKS = 2**17
+_HANGS = ("stateful-missing", "collective-mismatch")
 
 
 def simulate(
@@ -98,6 +99,7 @@ class SimulatedJob(Report, SimulatedRanks):
     ) -> None:
         self._holdings, self._runner = simulation.holdings, runner
         outcome = _outcome(simulation)
+        self._hangs = [finding for finding in outcome.findings if finding.code in _HANGS]
         remarks = []
         if not outcome.ok:
             remarks.append("This save would fail or lose data. The job's findings say why.")

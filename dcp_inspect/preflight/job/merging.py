@@ -11,6 +11,7 @@ from dcp_inspect.findings import Aspect, Finding
 from dcp_inspect.formats.index import Index
 from dcp_inspect.geometry.boxes import Ints
 from dcp_inspect.holdings.job import JobHoldings
+from dcp_inspect.preflight.codes import CODES
 from dcp_inspect.preflight.job.failing_ranks import FailingRanks, misplaced_shards, union
 from dcp_inspect.preflight.key_rows import KeyRow
 from dcp_inspect.preflight.verdict import LoadVerdict
@@ -19,6 +20,7 @@ from dcp_inspect.wording import rank_list
 
 def merge(
     job: JobHoldings,
+    hangs: Iterable[Finding],
     index: Index,
     verdicts: Mapping[int, LoadVerdict],
     stands_for: Mapping[int, Ints],
@@ -26,6 +28,9 @@ def merge(
     rows = _merged_rows(verdicts.values())
     fitting = [key for key, row in rows.items() if row.status in ("ok", "dtype")]
     findings, failing = [], []
+    for hang in hangs:  # no rank can see these alone, and they stop all
+        findings.append(CODES.finding("target-invalid", hang.message, hang.fix, hang.key))
+        failing.append(np.arange(job.world_size))
     misplaced_keys: set[str] = set()
     for finding, keys in misplaced_shards(job, [key for key in fitting if key in job.keys]):
         findings.append(finding)
