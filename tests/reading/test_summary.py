@@ -36,12 +36,13 @@ def test_the_answers(case, phrases):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
-def test_an_ambiguity_that_only_regroups_the_ranks_is_not_mentioned():
+def test_an_ambiguity_that_only_regroups_the_ranks_has_the_same_word_everywhere():
     checkpoint, key = di.open(corpus.path("fsdp2_adamw")), "model.embed.weight"
     layout = checkpoint.layout(key)
     assert (layout.evidence, layout.ambiguity_matters) == ("ambiguous", False)
     drawn = [text.get_text() for ax in checkpoint.plot(key).axes for text in ax.texts]
-    assert "ambiguous" not in " ".join([repr(checkpoint), checkpoint._repr_html_(), *drawn])
+    for shown in (repr(checkpoint), " ".join(drawn)):
+        assert "ambiguous" in shown and "inferred" not in shown
     hsdp = di.open(corpus.path("hsdp_2x2"))
     layouts = [hsdp.layout(key) for key in hsdp.tensors.query("evidence == 'ambiguous'").key]
     for layout in layouts:
