@@ -1,4 +1,7 @@
-"""A tensor's shards beside the device mesh, in matching colours."""
+"""Draws a tensor's shards beside the device mesh, in matching colours.
+
+`Checkpoint.plot` and the viewers' static pictures call `tensor_figure`.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ _LARGEST_CELL = Room(92.0, 50.0)
 _EXAMPLE = rank_color(0)
 
 
-class _Part(Enum):
+class _Involvement(Enum):
     """What a rank has to do with a tensor, and how the legend shows it."""
 
     WRITER = Swatch("wrote the shard of this colour", _EXAMPLE)
@@ -82,42 +85,47 @@ def tensor_figure(
 def holders_panel(tensor: ShardMap, palette: Palette, room: Room) -> tuple[Drawing, list[Swatch]]:
     """The mesh, with each rank in the colour of the shard that it holds, and its legend."""
     cells = mesh_cells(tensor.mesh, room, _LARGEST_CELL)
-    drawing, held = cells.drawing, _held_boxes(tensor, cells.ranks)
-    parts = [_part(tensor, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)]
+    drawing, held = cells.drawing, _holder_rows(tensor, cells.ranks)
+    involvements = [
+        _involvement(tensor, rank, rows) for rank, rows in zip(cells.ranks, held, strict=True)
+    ]
     lost = np.isin(cells.ranks, tensor.writers[tensor.lost])
-    fills = _paint_cells(tensor, palette, cells, parts, held, lost)
-    for at, rank in enumerate(cells.ranks) if len(parts) <= MOST_LABELLED_CELLS else ():
-        name, holding = f"rank {rank}", _holding(tensor, held[at])
-        wordings = [[name, holding], [name, *holding.split()]] if holding else []
-        ink = FAINT_INK if parts[at] is _Part.IDLE else text_color(fills[at])
+    fills = _paint_cells(tensor, palette, cells, involvements, held, lost)
+    labelled_ranks = cells.ranks if len(cells.ranks) <= MOST_LABELLED_CELLS else ()
+    for at, rank in enumerate(labelled_ranks):
+        name = f"rank {rank}"
+        held_text = _held_text(tensor, held[at])
+        wordings = [[name, held_text], [name, *held_text.split()]] if held_text else []
+        ink = FAINT_INK if involvements[at] is _Involvement.IDLE else text_color(fills[at])
         backing = fills[at] if lost[at] else None
         drawing.label_box(cells.rect(at), [*wordings, [name], [str(rank)]], ink, backing)
     width = max(drawing.width, 230)
     captions = [paragraph(line, width, color=INK) for line in _axis_meanings(tensor)]
     below = stacked([*captions, paragraph(cells.hint, width)], 1)
-    return stacked([drawing, below], 6), [part.value for part in _Part if part in parts]
+    legend = [kind.value for kind in _Involvement if kind in involvements]
+    return stacked([drawing, below], 6), legend
 
 
 def _paint_cells(
     tensor: ShardMap,
     palette: Palette,
     cells: MeshCells,
-    parts: list[_Part],
+    involvements: list[_Involvement],
     held: list[range],
     lost: Bools,
 ) -> list[str]:
     outlined = min(cells.size) > 8
     fills: list[str] = []
     looks: dict[Style, list[int]] = {}
-    for at, (rank, part) in enumerate(zip(cells.ranks.tolist(), parts, strict=True)):
-        _, fill, style = part.value
-        if part is _Part.WRITER and palette.meaning is None:
+    for at, (rank, involvement) in enumerate(zip(cells.ranks.tolist(), involvements, strict=True)):
+        _, fill, style = involvement.value
+        if involvement is _Involvement.WRITER and palette.meaning is None:
             fill = rank_fill(rank, not lost[at])
-        elif part in (_Part.WRITER, _Part.REPLICA, _Part.COPIER):
+        elif involvement in (_Involvement.WRITER, _Involvement.REPLICA, _Involvement.COPIER):
             fill = palette.colors[tensor.holders.boxes[held[at][0]]]
-            if part is not _Part.WRITER or lost[at]:
+            if involvement is not _Involvement.WRITER or lost[at]:
                 fill = tint(fill)
-        if part is _Part.COPIER:
+        if involvement is _Involvement.COPIER:
             style = style._replace(edge=rank_color(rank))
         fills.append(fill)
         looks.setdefault(style if outlined else PLAIN, []).append(at)
@@ -127,23 +135,24 @@ def _paint_cells(
     return fills
 
 
-def _held_boxes(tensor: ShardMap, ranks: Ints) -> list[range]:
+def _holder_rows(tensor: ShardMap, ranks: Ints) -> list[range]:
     """Each rank's rows of `tensor.holders`."""
-    starts, ends = (np.searchsorted(tensor.holders.ranks, ranks + step) for step in (0, 1))
+    starts = np.searchsorted(tensor.holders.ranks, ranks)
+    ends = np.searchsorted(tensor.holders.ranks, ranks, side="right")
     return list(map(range, starts.tolist(), ends.tolist()))
 
 
-def _part(tensor: ShardMap, rank: int, rows: range) -> _Part:
+def _involvement(tensor: ShardMap, rank: int, rows: range) -> _Involvement:
     held = tensor.holders
-    solid = [r for r in rows if held.boxes[r] >= 0 and tensor.boxes.sizes[held.boxes[r]].all()]
-    if not solid:
-        return _Part.EMPTY if rows else _Part.IDLE
-    if any(tensor.writers[held.boxes[row]] == rank for row in solid):
-        return _Part.WRITER
-    return _Part.COPIER if held.wrote[solid[0]] else _Part.REPLICA
+    nonempty = [r for r in rows if held.boxes[r] >= 0 and tensor.boxes.sizes[held.boxes[r]].all()]
+    if not nonempty:
+        return _Involvement.EMPTY if rows else _Involvement.IDLE
+    if any(tensor.writers[held.boxes[row]] == rank for row in nonempty):
+        return _Involvement.WRITER
+    return _Involvement.COPIER if held.wrote[nonempty[0]] else _Involvement.REPLICA
 
 
-def _holding(tensor: ShardMap, rows: range) -> str:
+def _held_text(tensor: ShardMap, rows: range) -> str:
     if len(rows) != 1:
         return counted(len(rows), "shard") if rows else ""
     number = tensor.holders.boxes[rows[0]]
@@ -162,10 +171,9 @@ def _axis_meanings(tensor: ShardMap) -> Iterator[str]:
         way = {mesh.row_axis: ", down", mesh.column_axis: ", across"}.get(axis, ", by block")
         if spelled is None:
             meaning = "not part of this tensor's mesh"
-        elif (dim := parse_placement(spelled).dim) is None:
-            meaning = f"{spelled} copies"
         else:
-            meaning = f"{spelled} cuts dim {dim}"
+            dim = parse_placement(spelled).dim
+            meaning = f"{spelled} copies" if dim is None else f"{spelled} cuts dim {dim}"
         yield f"{name} ({size}{way if size > 1 else ''}): {meaning}"
 
 
@@ -173,10 +181,12 @@ def _facts(tensor: ShardMap) -> list[str]:
     stored = f"{byte_size(tensor.nbytes.sum())} in {counted(len(tensor.boxes), 'shard')}"
     evidence = f"Layout: {tensor.evidence}"
     lead = {"ambiguous": "likeliest: ", "unsharded": "drawn as "}.get(tensor.evidence, "")
-    lead = f"candidate {tensor.candidate}: " if tensor.candidate else lead
+    if tensor.candidate:
+        lead = f"candidate {tensor.candidate}: "
     if tensor.mesh.mesh is not None:
         sizes = zip(tensor.mesh.mesh.shape, tensor.placements, strict=True)
-        if used := [(size, placement) for size, placement in sizes if placement]:
+        used = [(size, placement) for size, placement in sizes if placement]
+        if used:
             shape, placements = zip(*used, strict=True)
             evidence += f" · {lead}[{', '.join(placements)}] on a mesh of {shape_text(shape)}"
     return [f"{shape_text(tensor.shape)} · {tensor.dtype} · {stored}", evidence]

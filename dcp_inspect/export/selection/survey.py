@@ -1,4 +1,8 @@
-"""Tell an export what `check` knows, so that a fresh, valid file never hides a known fault."""
+"""Checks the source of an export, so that a fresh, valid file never hides a known fault.
+
+`contents.py` calls `survey` before any value is copied. The result says which keys are lost, and
+what the export's report must pass on.
+"""
 
 from __future__ import annotations
 

@@ -204,7 +204,8 @@ def _tiling_faults(key: str, shape: tuple[int, ...], boxes: Boxes) -> Iterator[F
 
 
 def uneven_keys(table: Mapping[str, Sized], world: int) -> Iterator[Finding]:
-    if partial := [key for key, held in table.items() if len(held) < world]:
+    partial = [key for key, held in table.items() if len(held) < world]
+    if partial:
         message = (
             f"{counted(len(partial), 'key is', 'keys are')} on some ranks only: {some(partial, 3)}."
         )

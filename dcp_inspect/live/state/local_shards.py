@@ -1,6 +1,6 @@
 """Recognises a plain tensor that is really one rank's shard, which DCP would take for a replica.
 
-`check_state` and round trips call `suspected_shards` with what every rank holds.
+The review of live state and `simulate` call `suspected_shards` with what every rank holds.
 """
 
 from __future__ import annotations
