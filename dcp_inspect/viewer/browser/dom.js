@@ -6,6 +6,8 @@ import { groupsOf } from "./words.js";
 
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
+/** What a widget is drawn for until it is in the page, and has a width of its own. */
+export const WIDTH_BEFORE_LAYOUT = 700;
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -5,7 +5,7 @@
 import { casualtyList } from "./casualties.js";
 import { controlBar, heading, panelPager } from "./controls.js";
 import { facts, findingNotice, locationNotice, rankCaption, rankCard, shardCaption, shardCard, valuesCard } from "./details.js";
-import { div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
+import { WIDTH_BEFORE_LAYOUT, div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
 import { holdingsOf, linkedShardMap, litBy } from "./holdings.js";
 import { catalogKeys, keyNamed } from "./keys.js";
@@ -18,7 +18,6 @@ import { keyTree } from "./tree.js";
 import { counted, rankList, regionText } from "./words.js";
 
 const FIGURE_HEIGHT = 300;
-const WIDTH_BEFORE_LAYOUT = 700;
 const HINT = "Hover or click a rank or a shard.";
 const EVIDENCE_TONES = { recorded: "good", declared: "good", irregular: "warning" };
 

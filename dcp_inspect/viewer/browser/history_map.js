@@ -1,7 +1,7 @@
 // A run's heat map of layers against steps, with the list of what is odd; see runs/map_data.py.
 // A target is what a click opens: a tensor at a step, a whole step, or a number that is out of line.
 
-import { div, fill, html, liveCaption, notice, onWidthChange, widgetRoot } from "./dom.js";
+import { WIDTH_BEFORE_LAYOUT, div, fill, html, liveCaption, notice, onWidthChange, widgetRoot } from "./dom.js";
 import { historyDrawing } from "./history_drawing.js";
 import { button } from "./inputs.js";
 import { swatch } from "./paint.js";
@@ -23,7 +23,6 @@ import { grouped } from "./words.js";
  */
 
 const MAP_HINT = "Click a cell to open its tensor below, against the step before.";
-const WIDTH_BEFORE_LAYOUT = 900;
 
 /**
  * The step and the key of a target, as the page's address has them.

@@ -2,7 +2,7 @@
 // The playground: one tensor saved on one mesh and loaded on another, with no checkpoint.
 
 import { outcomeNotice } from "./details.js";
-import { div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
+import { WIDTH_BEFORE_LAYOUT, div, fill, html, liveCaption, notice, onWidthChange, span, update, widgetRoot } from "./dom.js";
 import { figure } from "./figure.js";
 import { flowFigure } from "./flow.js";
 import { button, choice, entry, field } from "./inputs.js";
@@ -156,7 +156,7 @@ async function render({ model, el }) {
   }
 
   function draw() {
-    drawnWidth = main.clientWidth || 900;
+    drawnWidth = main.clientWidth || WIDTH_BEFORE_LAYOUT;
     drawBar();
     update(main, tripColumns(trip, drawnWidth, caption, ask));
     fill(cautions, trip.cautions.map((text) => notice("warning", text)));
