@@ -47,6 +47,22 @@ everything = pytest.mark.parametrize(
 )
 
 
+def explained_arguments(text):
+    """The names that head an entry of `Args:`, and those that a sentence has in backticks."""
+    listed = set()
+    for heading in re.findall(r"^    ([\w*, ]+): \S", text.partition("\nArgs:")[2], re.MULTILINE):
+        listed.update(re.findall(r"\w+", heading))
+    # What is indented is an example, or the entry of another argument.
+    sentences = re.sub(r"^( |>>>).*", "", text, flags=re.MULTILINE)
+    return listed, set(re.findall(r"`(\w+)(?:=[^`]*)?`", sentences))
+
+
+def test_a_word_or_an_example_explains_no_argument():
+    text = "Read the keys at a path.\n\n    read(key, raw=True)\n\n"
+    assert explained_arguments(text + "`deep=True` is slow.") == (set(), {"deep"})
+    assert explained_arguments(text + "Args:\n    a, b: As `rank`.") == ({"a", "b"}, set())
+
+
 @everything
 def test_the_docstring_names_each_argument_and_shows_a_call(name, value, overrides):
     text = value.__doc__ if inspect.isclass(value) else inspect.getdoc(value)
@@ -54,8 +70,10 @@ def test_the_docstring_names_each_argument_and_shows_a_call(name, value, overrid
     if overrides or (inspect.isclass(value) and value not in CONSTRUCTED_BY_USERS):
         return
     arguments = [one for one in inspect.signature(value).parameters if one != "self"]
-    assert [one for one in arguments if not re.search(rf"\b{one}\b", text)] == []
-    assert not arguments or f"{value.__name__}(" in text
+    listed, in_sentences = explained_arguments(inspect.cleandoc(text))
+    assert [one for one in arguments if one not in listed | in_sentences] == []
+    assert listed - set(arguments) == set(), "`Args:` lists what it does not take"
+    assert not arguments or re.search(rf"\b{value.__name__}\(", text)
 
 
 @everything

@@ -1,7 +1,9 @@
 """The code of the README and the guides runs, and the manual and notebooks hold together."""
 
+import inspect
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -54,10 +56,52 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in text] == []
 
 
+def names_in_code(text):
+    """The whole names in code blocks and `spans`, with each ending of a dotted one."""
+    names = set()
+    for code in re.findall(r"```(?:python|sh)\n(.*?)```", text, re.DOTALL):
+        names.update(dotted_names(re.sub(r"#.*", "", code)))
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for span in re.findall(r"`([^`]+)`", prose):
+        names.update(dotted_names(span))
+        if re.fullmatch(r"\w+(\(.*\))?", span, re.DOTALL):  # a name by itself
+            names.add("`" + span.partition("(")[0])
+    return names
+
+
+def dotted_names(code):
+    for dotted in re.findall(r"[\w.]*\.\w+", code):
+        parts = dotted.split(".")
+        for owner, name in pairwise(parts):
+            yield from (f"{owner}.{name}", f".{name}")
+
+
+def test_a_word_or_a_longer_name_is_no_mention():
+    text = "Open a Checkpoint, or `di.CheckpointError`.\n```text\ndi.open\n```\n`di.scan_all`"
+    assert names_in_code(text) == {
+        "di.CheckpointError",
+        ".CheckpointError",
+        "di.scan_all",
+        ".scan_all",
+    }
+
+
 def test_every_public_name_exists_and_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    assert all(getattr(di, name) for name in di.__all__)
-    assert [name for name in di.__all__ if name not in manual] == []
+    shown = names_in_code("\n".join(page.read_text("utf-8") for page in PAGES))
+    ways_to_write = {}
+    for name in di.__all__:
+        is_class = inspect.isclass(getattr(di, name))
+        # `open` or `diff` alone may be another library's, or a command.
+        ways_to_write[name] = {f"di.{name}", f"`{name}"} if is_class else {f"di.{name}"}
+    for name in di.scenarios.__all__:
+        ways_to_write[f"scenarios.{name}"] = {f"scenarios.{name}"}
+    for name in di.testing.__all__:
+        ways_to_write[f"testing.{name}"] = {f"testing.{name}", f"`{name}"}
+    for name in vars(di.Checkpoint):
+        if not name.startswith("_"):
+            ways_to_write[f"Checkpoint.{name}"] = {f".{name}", f"`{name}"}
+    absent = [name for name, ways in ways_to_write.items() if not ways & shown]
+    assert not absent, f"the manual does not show {absent}"
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
