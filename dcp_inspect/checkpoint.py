@@ -49,12 +49,14 @@ if TYPE_CHECKING:
     from dcp_inspect.runs.scan import Scan
     from dcp_inspect.viewer.content import ViewerContent
     from dcp_inspect.viewer.explorer import Viewer
+    from dcp_inspect.viewer.page_report import PageReport
 else:
     CheckReport = deferred("dcp_inspect", "CheckReport")
     Diff = deferred("dcp_inspect", "Diff")
     ExportReport = deferred("dcp_inspect", "ExportReport")
     History = deferred("dcp_inspect", "History")
     LoadPlan = deferred("dcp_inspect", "LoadPlan")
+    PageReport = deferred("dcp_inspect.viewer.page_report", "PageReport")
     PreflightReport = deferred("dcp_inspect", "PreflightReport")
     Scan = deferred("dcp_inspect", "Scan")
     Newest = deferred("dcp_inspect.runs.newest", "Newest")
@@ -352,6 +354,29 @@ class Checkpoint:
         from dcp_inspect.viewer.html_page import write_page
 
         return write_page(self._viewed(against, deep), path, key, values)
+
+    def write_report(
+        self,
+        path: PathLike,
+        *,
+        key: str | None = None,
+        deep: bool = False,
+        values: bool = False,
+        against: CheckpointLike | None = None,
+    ) -> PageReport:
+        """Write the page of `to_html`, and give its findings as a report, with `.verdict`.
+
+            assert ckpt.write_report("report.html", deep=True).ok
+
+        Args:
+            path, key, deep, values, against: As for `to_html`.
+        """
+        from dcp_inspect.viewer.html_page import write_page
+        from dcp_inspect.viewer.page_report import PageReport
+
+        content = self._viewed(against, deep)
+        written = write_page(content, path, key, values)
+        return PageReport(written, content.faults)
 
     def _viewed(self, against: CheckpointLike | None, deep: bool) -> ViewerContent:
         from dcp_inspect.viewer.content import ViewerContent

@@ -15,9 +15,6 @@ def printable(text: object, limit: int | None = None) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
 
 
-prose = printable
-
-
 def quoted(text: object) -> str:
     return f"'{printable(text, 300)}'"
 

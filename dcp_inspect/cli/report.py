@@ -32,9 +32,6 @@ def register(commands: Commands) -> None:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from dcp_inspect.display.report import Report
-    from dcp_inspect.viewer.html_page import write_page
-
     if args.page is not None and args.output is not None:
         raise UsageError("Name the page once: after the checkpoint, or with --output.")
     page = args.page if args.output is None else args.output
@@ -42,12 +39,12 @@ def _report(args: argparse.Namespace) -> int:
         page = _DEFAULT_PAGE
     checkpoint = opened(args)
     against = None if args.against is None else opened(args, args.against)
-    content = checkpoint._viewed(against, args.deep)
-    written = write_page(content, page, args.key, args.values)
-    outcome = content.faults.outcome()
+    report = checkpoint.write_report(
+        page, key=args.key, deep=args.deep, values=args.values, against=against
+    )
     if args.json:
-        print_json({"page": str(written), **Report(outcome).to_dict()})
+        print_json(report.to_dict())
     else:
-        verdict = "" if outcome.ok else f"{content.faults.headline().sentence}\n"
+        verdict = "" if report.ok else f"{report.verdict}\n"
         print(f"{verdict}Wrote {printable(page)}")
-    return exit_status(outcome.ok)
+    return exit_status(report.ok)

@@ -151,6 +151,26 @@ def test_every_mention_is_made_on_use_and_names_a_real_call():
     assert calls > 30
 
 
+def test_no_message_spells_a_commands_call_by_hand():
+    """Such a text would reach the command line in Python's spelling."""
+    by_hand = re.compile(
+        r"(?<![\w.])(check|seal|recover|scan|stats)\(|\b(deep|salvage|strict)=True"
+    )
+    only_in_python = {"live", "preflight", "training", "scenarios", "testing", "plots", "load_plan"}
+    found = []
+    for file in PACKAGE.rglob("*.py"):
+        is_for_the_manual = file.name == "codes.py"
+        if is_for_the_manual or only_in_python & set(file.relative_to(PACKAGE).parts):
+            continue
+        nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+            if is_text and node not in docstrings and by_hand.search(node.value):
+                found.append(f"{file.name}:{node.lineno}")
+    assert not found, f"use dcp_inspect.mention at {found}"
+
+
 def test_the_command_line_touches_nothing_private():
     private = set()
     for file in (PACKAGE / "cli").glob("*.py"):
@@ -158,4 +178,4 @@ def test_the_command_line_touches_nothing_private():
             is_private = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
             if is_private and ast.unparse(node.value) != "self":
                 private.add(node.attr)
-    assert private == {"_option_string_actions", "_viewed"}  # argparse's
+    assert private == {"_option_string_actions"}  # argparse's
