@@ -11,6 +11,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import NamedTuple
 
+from dcp_inspect import mention
 from dcp_inspect.check import examine
 from dcp_inspect.check.diagnosis import Diagnosis
 from dcp_inspect.errors import CheckpointError, DamageError, UnsupportedError
@@ -104,9 +105,10 @@ def _passed_on(findings: Sequence[Finding]) -> list[Finding]:
 def _no_weight(key: str) -> UnsupportedError:
     return UnsupportedError(
         f"{quoted(key)} is one of FSDP1's flat parameters (LOCAL_STATE_DICT): all parameters of a "
-        "wrapped unit in a row, without their names or shapes. No model would load it as a weight. "
-        "Load the checkpoint in the job that wrote it, and save get_model_state_dict(model). To "
-        'copy it as it is, use format="dcp", or list the keys in full.'
+        "wrapped unit in a row, without their names or shapes. No model would load it as a "
+        "weight. Load the checkpoint in the job that wrote it, and save "
+        "get_model_state_dict(model). To copy it as it is, use "
+        f"{mention.option('format', 'dcp')}, or list the keys in full."
     )
 
 
@@ -153,7 +155,7 @@ def _damage_elsewhere(errors: Sequence[Finding]) -> Finding:
     return CODES.finding(
         "source-damaged",
         f"The source has {counted(len(errors), 'fault')} that cost this export nothing: {codes}.",
-        "Run check() on the source for what they do affect.",
+        f"Run {mention.call('check')} on the source for what they do affect.",
     )
 
 
@@ -165,5 +167,8 @@ def _not_checked(
         text = "whether all of the source's files are from one save (only a seal shows that)"
         yield Aspect("one-save", text)
     elif not bytes_compared:
-        text = "every byte against the seal, since little was selected (check(deep=True) does that)"
+        text = (
+            "every byte against the seal, since little was selected "
+            f"({mention.call('check', deep=True)} does that)"
+        )
         yield Aspect("sealed-bytes", text)
