@@ -417,12 +417,12 @@ class Checkpoint:
         """
         from dcp_inspect.check.report import seal, seal_if_sound
 
+        self._reader.require_values()
         if raise_on_damage:
             report = seal(self._reader, overwrite, executor)
         else:
             report = seal_if_sound(self._reader, overwrite, executor)
         self._reader.forget_seal()
-        self._reader.require_values()
         return report
 
     def stats(
