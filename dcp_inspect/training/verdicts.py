@@ -5,7 +5,7 @@ Both go by the statistics that were taken while writing, and by the rules in `so
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,10 +19,12 @@ from dcp_inspect.compare.recorded import shard_measures
 from dcp_inspect.errors import DamageError
 from dcp_inspect.formats.dialects import dcp_metadata
 from dcp_inspect.formats.dtypes import dtype_name
-from dcp_inspect.formats.seal_file import SealedFile
+from dcp_inspect.formats.index import Index
+from dcp_inspect.formats.names import is_dcp_metadata
+from dcp_inspect.formats.seal_file import SealedFile, save_id
 from dcp_inspect.soundness.judge import judge_checkpoint
 from dcp_inspect.soundness.measures import Measures, ShardMeasures, TensorMeasures
-from dcp_inspect.storage.store import Store
+from dcp_inspect.storage.store import FileInfo, Store
 from dcp_inspect.training.data_file import PlacedItem
 from dcp_inspect.values.reader import Reader
 
@@ -78,13 +80,35 @@ def not_finite_message(
     )
 
 
-def verdict(store: Store) -> CheckReport:
+class LatestSave(NamedTuple):
+    """What a writer knows of its latest save. With neither field, that has not come far."""
+
+    save_id: str | None = None  # once this rank has written its data
+    metadata_before: Mapping[str, FileInfo] | None = None  # if another process makes the save
+
+    def has_written(self, index: Index) -> bool:
+        if self.metadata_before is not None:
+            return metadata_files(index.listing) != self.metadata_before
+        return self.save_id is not None and self.save_id == save_id(index)
+
+
+def metadata_files(files: Mapping[str, FileInfo]) -> dict[str, FileInfo]:
+    return {name: info for name, info in files.items() if is_dcp_metadata(name)}
+
+
+def verdict(store: Store, latest: LatestSave) -> CheckReport:
     """A quick check against the seal, and the judgement of the values."""
     listing = store.list()
     try:
         index = dcp_metadata.read(store, listing.files if listing else {}, None)
     except DamageError as error:
         return unopened(error, store.label)
+    if not latest.has_written(index):
+        message = (
+            f"The checkpoint in {store.quoted()} is not from this writer's latest save, which has "
+            "failed, is still running or has not begun. Keep the older steps."
+        )
+        return unopened(DamageError(message, "metadata-unfinished"), store.label)
     diagnosis = examine(Reader(store, index))
     outcome = with_values_judged(diagnosis, None)
     return CheckReport(replace(outcome, title=f"verdict on {store.label}"), diagnosis)

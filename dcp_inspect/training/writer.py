@@ -30,7 +30,7 @@ from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.training import rank_local, verdicts
 from dcp_inspect.training.data_file import write_data_file
 from dcp_inspect.training.recording import reported_layouts
-from dcp_inspect.training.verdicts import KeyedShard, NotFiniteWarning
+from dcp_inspect.training.verdicts import KeyedShard, LatestSave, NotFiniteWarning
 from dcp_inspect.writing import commits, dcp_metadata
 from dcp_inspect.writing.commits import Save
 from dcp_inspect.writing.folders import Folder, folder_of
@@ -84,11 +84,20 @@ class SealingWriter(StorageWriter):
         self._storage_options = storage_options
         self._sync_files = sync_files
         self._store = store_at(path, storage_options)
-        self._save_id = str(uuid.uuid4())
+        self._save_id = ""
+        self._next_save_id = str(uuid.uuid4())
         self._is_coordinator = False
         self._is_rank_local = False
         self._rank = 0
         self._own_file = ""
+        self._latest = LatestSave()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`async_save` sends a copy to its process, so only the folder can show how that ends."""
+        before = verdicts.metadata_files(self._folder().files())
+        self._latest = LatestSave(metadata_before=before)
+        # Each copy makes one save, and no two saves may share an id.
+        return {**vars(self), "_next_save_id": str(uuid.uuid4())}
 
     @property
     def checkpoint_id(self) -> str:
@@ -96,12 +105,12 @@ class SealingWriter(StorageWriter):
         return self._store.location
 
     def verdict(self) -> CheckReport:
-        """Whether the checkpoint at the path is finished, whole and holds sound values.
+        """Whether this writer's latest save is finished, whole and holds sound values.
 
         Ask once the save has returned, on any rank. It reads the seal, and none of the tensors
         that were measured during the save.
         """
-        return verdicts.verdict(self._store)
+        return verdicts.verdict(self._store, self._latest)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -109,20 +118,21 @@ class SealingWriter(StorageWriter):
         return bool(os.fspath(checkpoint_id))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """torch calls this before each save. A `checkpoint_id` takes the place of the path."""
+        """torch calls this if a save is given a `checkpoint_id`, which takes the path's place."""
         if checkpoint_id and os.fspath(checkpoint_id) != self.checkpoint_id:
             self._store = store_at(checkpoint_id, self._storage_options)
-        self._save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
-        """torch hands this to the planner."""
-        return StorageMeta(checkpoint_id=self._store.label, save_id=self._save_id)
+        """torch hands this to the planner, just before it sets the writer up."""
+        return StorageMeta(checkpoint_id=self._store.label, save_id=self._next_save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """torch calls this on every rank. From 2.9 on, `kwargs` tell of a rank-local save."""
         self._is_rank_local = not kwargs.get("use_collectives", True)
         self._is_coordinator = is_coordinator or self._is_rank_local
         self._rank = kwargs.get("rank", 0)
+        self._save_id, self._next_save_id = self._next_save_id, str(uuid.uuid4())
+        self._latest = LatestSave()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """torch calls this on every rank. The `plan` needs no change."""
@@ -162,6 +172,7 @@ class SealingWriter(StorageWriter):
             save.save_id, rank, assignment.ranks, self._is_rank_local, [], {}, layouts
         )
         stored, sealed = write_data_file(folder, self._own_file, plan, planner, heading)
+        self._latest = LatestSave(save.save_id)
 
         results = []
         for item in stored:

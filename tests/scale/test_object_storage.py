@@ -216,9 +216,10 @@ def test_a_sealing_writer_saves_and_replaces(direct, monkeypatch, tmp_path):
 
     for step in (1, 2):
         dcp.save(state(step), storage_writer=writer)
+        assert writer.verdict().ok
     with pytest.raises(dcp.CheckpointException, match="MemoryError"):
         dcp.save(state(3), storage_writer=writer, planner=Failing())
-    assert writer.verdict().ok
+    assert not writer.verdict().ok
     assert not direct.filesystem.call_s3("list_multipart_uploads", Bucket="runs").get("Uploads")
     direct.filesystem.invalidate_cache()
     files = direct.filesystem.ls(url)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +47,9 @@ def test_a_kill_at_any_moment(scenario, kills):
 
 @pytest.mark.parametrize("failing_call", range(3), ids=["data", "seal", "metadata"])
 def test_a_full_disk_is_named_and_loses_nothing(failing_call, tmp_path, monkeypatch):
-    dcp.save({"w": torch.ones(4)}, storage_writer=di.SealingWriter(tmp_path))
+    writer = di.SealingWriter(tmp_path)
+    dcp.save({"w": torch.ones(4)}, storage_writer=writer)
+    assert writer.verdict().ok
     files = []
 
     def fsync(descriptor):
@@ -57,7 +60,8 @@ def test_a_full_disk_is_named_and_loses_nothing(failing_call, tmp_path, monkeypa
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(dcp.CheckpointException, match="No space left") as raised:
-        dcp.save({"w": torch.zeros(4)}, storage_writer=di.SealingWriter(tmp_path))
+        dcp.save({"w": torch.zeros(4)}, storage_writer=writer)
+    assert not writer.verdict().ok
     assert isinstance(raised.value.failures[0][0], di.StorageError)
     ckpt = di.open(tmp_path)
     assert ckpt.read("w").tolist() == [1] * 4
@@ -91,3 +95,13 @@ def test_a_save_whose_files_a_later_one_cleared_does_not_commit(tmp_path):
         dcp.save({"w": torch.zeros(4)}, storage_writer=Overtaken(tmp_path))
     assert isinstance(raised.value.failures[0][0], di.ChangedError)
     assert di.open(tmp_path).read("w").tolist() == [1] * 4
+
+
+def test_no_verdict_is_about_the_checkpoint_that_is_to_be_replaced(tmp_path):
+    dcp.save({"w": torch.ones(4)}, storage_writer=di.SealingWriter(tmp_path))
+    writer = di.SealingWriter(tmp_path)
+    assert not writer.verdict().ok
+    copy = pickle.loads(pickle.dumps(writer))  # as `async_save` sends it to its process
+    assert not writer.verdict().ok
+    dcp.save({"w": torch.zeros(4)}, storage_writer=copy)
+    assert writer.verdict().ok
