@@ -46,7 +46,8 @@ class Abbreviator:
             # A difference is mostly a number or a word, so more is kept after it than before.
             from_fork = np.maximum(positions - fork, 1.5 * (fork - positions))
             distance = np.minimum(distance, from_fork)
-        return np.argsort(distance, kind="stable").tolist()
+        nearest_first: list[int] = np.argsort(distance, kind="stable").tolist()
+        return nearest_first
 
     def _forks(self, text: str) -> Iterable[int]:
         """From the last to the first."""

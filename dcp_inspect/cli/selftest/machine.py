@@ -68,7 +68,7 @@ def _torch_build() -> str:
         return "built without CUDA"
     if not dist.is_nccl_available():
         return f"{toolkit}, no NCCL"
-    numbers = torch.cuda.nccl.version()  # type: ignore[no-untyped-call]
+    numbers = torch.cuda.nccl.version()
     return f"{toolkit}, NCCL {'.'.join(map(str, numbers))}"
 
 

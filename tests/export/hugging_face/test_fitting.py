@@ -131,7 +131,7 @@ def test_what_would_be_another_model_is_refused(changes, options, words, bases, 
 def test_two_models_need_a_choice(bases, tmp_path):
     other = build("llama", 2)
     ckpt = saved(build("llama", 1).state_dict(), tmp_path, ref_model=other.state_dict())
-    with pytest.raises(di.CheckpointError, match=r"keys='app.model.\*'"):
+    with pytest.raises(di.CheckpointError, match=r'keys="app.model.\*"'):
         ckpt.export(tmp_path / "hf", like=bases / "llama")
     path = ckpt.export(tmp_path / "hf", keys="app.ref_model.*", like=bases / "llama").path
     assert_loads_as(path, other)
