@@ -180,8 +180,8 @@ def report_recovery(exam: Examination) -> None:
     for key, why in recovery.unproven.items():
         if recovery.keeps_unproven:
             fix = (
-                "It is right if the code did not change between the two saves. Else "
-                f"{mention.parameter('exclude')} it."
+                "It is right if the code did not change between the two saves. Otherwise, leave "
+                f"it out with {mention.parameter('exclude', of='export')}."
             )
             exam.add(Fault("key-unproven", why, fix, key=key))
         else:
