@@ -17,24 +17,30 @@ PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
-def test_the_readme_code_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL)
+def run_readme():
     names = {}
-    exec(code, names)
-    assert isinstance(names["ckpt"], di.Checkpoint)
+    for code in re.findall(r"```python\n(.*?)```", README.read_text("utf-8"), re.DOTALL):
+        exec(code, names)
+    return names
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    guides.make_checkpoints(folder := tmp_path_factory.mktemp("guides"))
-    return folder
+@pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
+def test_the_readme_code_runs_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = run_readme()
+    assert isinstance(first["ckpt"], di.Checkpoint)
+    assert first["found"].step is None
+
+    second = run_readme()
+    assert second["found"].step == first["step"]
+    assert second["model"].weight.equal(first["model"].weight)
 
 
 @pytest.mark.parametrize("guide", guides.GUIDES, ids=lambda guide: guide.stem)
-def test_a_guide_shows_what_its_code_gives(guide, checkpoints):
+def test_a_guide_runs_in_an_empty_folder_and_shows_what_its_code_gives(guide, tmp_path):
     text = guide.read_text("utf-8")
     assert "```text" in text
-    assert guides.with_outputs(guide, checkpoints) == text, "renew it: python -m tests.guides"
+    assert guides.with_outputs(guide, tmp_path) == text, "renew it: python -m tests.guides"
 
 
 @pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
