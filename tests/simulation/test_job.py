@@ -174,7 +174,7 @@ def test_it_finds_what_check_state_finds_without_values():
     assert job.findings[columns].equals(real[columns]) and len(real) == 8
     assert job.checkpoint.summary().to_dict()["cautions"]
     errors = job.checkpoint.preflight(job).findings.query("code == 'target-invalid'")
-    assert {"gathers", "sum"} <= set(errors.key)
+    assert list(errors.key) == ["gathers"]  # which no rank could see alone
 
 
 @pytest.mark.parametrize(

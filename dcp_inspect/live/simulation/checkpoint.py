@@ -83,7 +83,7 @@ class SimulatedReader(Reader):
 
     def located(self, item: Item) -> StoredItem:
         if item.key not in self.known_objects.index.listing:
-            return super().located(item)
+            self._refuse(item.key)
         return self.known_objects.located(Item.of_file(item.key, item.file_length))
 
     def read(self, keys: Sequence[str], rank: int | None = None) -> dict[str, Any]:
