@@ -74,6 +74,10 @@ def _scan(args: argparse.Namespace) -> int:
 
 
 def _newest(args: argparse.Namespace) -> int:
+    if args.stats:
+        raise UsageError("--stats adds columns to the table, and --newest prints no table.")
+    if args.strict or args.deep:  # no error, which would stop a job from starting
+        print_remark("--newest always reads its answer in full. It needs no --strict or --deep.")
     found = di.newest_sound(
         args.path,
         keys=args.keys,

@@ -129,6 +129,14 @@ def test_state_that_training_does_not_need_rejects_nothing(run_with, capsys):
     assert "Warning for 'step-30': 'trainer.best_val_loss'" in capsys.readouterr().err
 
 
+def test_flags_that_change_nothing_for_the_newest_step(run_with, capsys):
+    command = ["scan", str(run_with(last=10)), "--newest"]
+    assert main([*command, "--strict"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.endswith("step-10\n") and "--strict" in printed.err
+    assert main([*command, "--stats", "norm"]) == 2
+
+
 def test_exclude(run_with, capsys):
     def edit(state):
         state["model.memory"] = torch.full((4, 4), math.nan if state["step"] == 30 else 1.0)
