@@ -103,6 +103,8 @@ def _tensor_holding(leaf: Leaf, layout: RecordedLayout | None) -> Holding:
         defects.append(Defect("sparse-tensor", "is a sparse tensor"))
     elif not lists_own_chunks and _is_expanded(local):
         defects.append(Defect("expanded-tensor", "is expanded, so its elements share memory"))
+    # A LocalShardsWrapper without shards says that it is on the meta device, but lacks no values.
+    has_no_shards = lists_own_chunks and not part.pieces
     return Holding(
         part.kind,
         part.form,
@@ -111,7 +113,7 @@ def _tensor_holding(leaf: Leaf, layout: RecordedLayout | None) -> Holding:
         part.chunks,
         tuple(piece.box for piece in part.pieces),
         layout,
-        is_meta=not isinstance(local, ShardedTensor) and local.is_meta,
+        is_meta=not has_no_shards and not isinstance(local, ShardedTensor) and local.is_meta,
         defects=tuple(defects),
         path=leaf.stored_path,
     )
