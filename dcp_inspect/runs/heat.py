@@ -22,8 +22,6 @@ from dcp_inspect.soundness.kinds import is_learning_rate
 from dcp_inspect.wording import quoted, some
 
 HeatMeasure = Literal["change", "norm", "max_abs"]
-FAULTY = ("nan", "inf", "damaged")
-"""The statuses of a tensor that are drawn as a fault."""
 _MOST_LAYERS, _MOST_COLUMNS, _MOST_RATES = 64, 120, 4
 
 
@@ -90,6 +88,14 @@ class HeatMap:
     def faulty_steps(self) -> list[int]:
         return [at for at, place in self.worst_places.items() if self._is_faulty(place)]
 
+    @cached_property
+    def faulty_rows(self) -> pd.Series[bool]:
+        """Of the tensors' frame. Inf in a sound step, or outside training state, is harmless."""
+        rows = self.tensors
+        unsound = [place for place in range(len(self.places)) if self._is_faulty(place)]
+        is_harmful = rows["place"].isin(unsound) & rows["is_training_state"]
+        return rows["status"].isin(["nan", "damaged"]) | ((rows["status"] == "inf") & is_harmful)
+
     def _is_faulty(self, place: int) -> bool:
         return self.health[place].status != "ok"
 
@@ -124,7 +130,7 @@ class HeatMap:
         ratios = pd.Series({one.row: one.ratio for one in self.anomalies}, dtype=float)
         cells = rows[["series", "role"]].assign(
             column=rows["at"] // self.steps_in_column,
-            faulty=rows["status"].isin(FAULTY),
+            faulty=self.faulty_rows[rows.index],
             ratio=[ratios.get(row, 0.0) for row in rows.index] if len(ratios) else 0.0,
             value=values,
         )

@@ -19,7 +19,7 @@ from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.errors import ChangedError
 from dcp_inspect.findings import Finding
 from dcp_inspect.runs.anomalies import Anomaly
-from dcp_inspect.runs.heat import FAULTY, HeatMap, step_text
+from dcp_inspect.runs.heat import HeatMap, step_text
 from dcp_inspect.runs.opening import open_place
 from dcp_inspect.runs.places import Place
 from dcp_inspect.values.reader import Reader
@@ -51,6 +51,7 @@ class Targets:
         self._anomaly_of_row = {one.row: one for one in heat.anomalies}
         names = ("at", "place", "key", "stored_key", "status", heat.measure)
         self._columns = [heat.tensors[name].to_numpy() for name in names]
+        self._is_faulty = heat.faulty_rows.to_numpy()
 
     def of_step(self, at: int) -> int:
         return self._first_step + at
@@ -75,7 +76,7 @@ class Targets:
         at, place, key, stored_key, status, value = (column[row] for column in self._columns)
         if row in self._anomaly_of_row:
             text = _anomaly_text(self._anomaly_of_row[row])
-        elif status in FAULTY:
+        elif self._is_faulty[row]:
             text = status
         else:
             text = f"{self.heat.measure} " + ("unknown" if math.isnan(value) else f"{value:.3g}")
@@ -131,7 +132,7 @@ class Targets:
             with suppress(ChangedError):
                 against = _reopened(heat.places[earlier])
 
-        usual = [*rows["stored_key"][rows["status"].isin(FAULTY)], *rows["stored_key"]]
+        usual = [*rows["stored_key"][heat.faulty_rows[rows.index]], *rows["stored_key"]]
         usual += reader.index.keys
         if not usual:
             raise ChangedError(f"{reader.store.quoted()} has no keys.")

@@ -225,6 +225,8 @@ class ViewerContent:
         """What a tensor does not share with others that have the boxes of `like`."""
         faults = self.faults
         data = self._heading(key) | {"itemSize": item_size(self.index.tensors[key].dtype)}
+        if faults.expects_differences:
+            data["expectsDifferences"] = True
         if key in faults.marks:
             data["damage"] = payload.damage(faults.damage(key), like.boxes)
             data["shardFindings"] = payload.box_findings(faults.box_findings(key), like.boxes)

@@ -310,6 +310,13 @@ class Faults:
 
     # All of it as a report
 
+    def _unjudged_keys(self) -> set[str]:
+        """Those that a read or a comparison has tried, and could not finish."""
+        keys = {key for key in self.lost_keys if self.is_read(key)}
+        keys.update(self._values.unreadable)
+        keys.update(key for key, one in self._differences.items() if one.not_judged)
+        return keys
+
     def headline(self) -> Headline:
         return headline(self)
 
@@ -333,6 +340,10 @@ class Faults:
                 not_checked["against"] = f"{counted(left, 'key')}, {other}"
             else:
                 checked.append(Aspect("against", f"every key, {other}"))
+        unjudged = self._unjudged_keys()
+        if unjudged:
+            keys = counted(len(unjudged), "key")
+            not_checked["unjudged"] = f"parts of {keys}, which could not be judged in full"
         return replace(
             outcome,
             findings=(*outcome.findings, *self.value_findings()),

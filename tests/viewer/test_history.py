@@ -1,11 +1,12 @@
 """A history's heat map in a page. test_jupyterlab.py clicks on it as a widget."""
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import dcp_inspect as di
 from tests.runs.test_history import MOMENT, run_of, spike
-from tests.viewer.cases import cell_of, tall_run
+from tests.viewer.cases import cell_of, sent, tall_run
 from tests.viewer.drawn import ERROR_FILL, badge, cut_off
 
 
@@ -29,6 +30,15 @@ def test_the_widget_opens_on_the_first_anomaly(run):
     assert "<img" in widget._repr_mimebundle_()["text/html"]
     with pytest.raises(di.CheckpointError, match="Did you mean"):
         widget.select(20, "model.layers.0.v")
+
+
+def test_a_mask_is_not_drawn_as_a_fault(tmp_path):
+    def add_mask(step, state):
+        state["model"]["layers.0.causal"] = torch.full((8, 8), -torch.inf).triu(1)
+
+    widget = run_of(tmp_path, add_mask, steps=(10, 20)).explore()
+    for panel in sent(widget.children[0], "_map")["panels"]:
+        assert ERROR_FILL.lower() not in [cell["color"] for line in panel["cells"] for cell in line]
 
 
 @pytest.mark.browser
@@ -78,6 +88,9 @@ def test_ordinary_unsound_and_unfinished_steps_look_as_they_are(tall, page):
     expect(page.get_by_label("Shards")).to_be_in_viewport()
     expect(badge(page)).to_have_class("dv-badge dv-good")
     expect(page.locator(".dv-findings, .dv-mark")).to_have_text([""])
+    fill = page.get_by_label("Shards").locator(".dv-solid").get_attribute("fill")
+    red, _, blue = bytes.fromhex(fill[1:])
+    assert blue > red
 
     page.click(cell_of(history, 70, "model.layers.1.a"))  # the step before has the same NaN
     expect(page.get_by_label("Shards")).to_contain_text("1 NaN")

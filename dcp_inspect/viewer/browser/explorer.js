@@ -231,8 +231,9 @@ export function explorer(container, host) {
   }
 
   const close = onWidthChange(root, () => {
+    if (!pane) return; // nothing has been shown yet
     tree.reveal();
-    pane?.fit();
+    pane.fit();
   });
   return { show, close, keys, keyNamed: (text) => keyNamed(keys.values(), text) };
 }

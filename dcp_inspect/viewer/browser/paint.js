@@ -102,18 +102,18 @@ function byFindings(shardMap, palette) {
 }
 
 /** A value is null where nothing could be read, and a word of `odd` where it is no amount. */
-function byMeasure(shardMap, palette, values, { zero, title, spell, odd = {} }) {
+function byMeasure(shardMap, palette, values, ramp, { zero, title, spell, odd = {} }) {
   const most = largest(values.filter(Number.isFinite));
   const badness = ({ id }) => (values[id] in odd ? Infinity : (values[id] ?? 1e-300));
   const ofShard = ({ id }) => {
     const value = values[id];
     if (value === null) return { color: palette.unknown, label: "not read" };
     if (value === 0) return { color: CALM, label: zero };
-    return odd[value] ?? { color: onRamp(FAULT_RAMP, value / most), label: spell(value) };
+    return odd[value] ?? { color: onRamp(ramp, value / most), label: spell(value) };
   };
   const legend = [
     swatch("solid", zero, CALM),
-    most > 0 && rampKey(FAULT_RAMP, `${title}: >0`, spell(most)),
+    most > 0 && rampKey(ramp, `${title}: >0`, spell(most)),
     Object.entries(odd).map(([name, { color, label }]) => values.includes(name) && swatch("solid", label[0], color)),
     values.includes(null) && swatch("solid", "not read", palette.unknown),
   ];
@@ -144,7 +144,8 @@ export function painter(shardMap, palette, color) {
   if (color === "bytes") return byBytes(shardMap);
   if (color === "findings") return byFindings(shardMap, palette);
   const values = shardMap.measures?.[color]?.values;
-  if (values) return byMeasure(shardMap, palette, values, MEASURES[color]);
+  const ramp = color === "diff" && shardMap.expectsDifferences ? AMOUNT_RAMP : FAULT_RAMP;
+  if (values) return byMeasure(shardMap, palette, values, ramp, MEASURES[color]);
   if (color in MEASURES) return byRank({ ranks: [palette.unknown], unknown: palette.unknown });
   return shardMap.layout.mesh.axes[color] ? byAxis(shardMap, palette, color) : byRank(palette);
 }
