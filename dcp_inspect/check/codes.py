@@ -6,163 +6,180 @@ CODES = Codes(
     {
         "metadata-missing": Code(
             "error",
-            "data files, but no `.metadata`: `cp dir/*`, another node's disk, or a failed save. "
-            "Try `recover`",
+            "There are data files, but no `.metadata`. The save failed, the file is on another "
+            "node's disk, or `cp dir/*` skipped it. Try `recover`.",
         ),
         "metadata-unfinished": Code(
-            "error", "only `.metadata.tmp`: the save was killed in its last step. Use `recover`"
+            "error",
+            "There is only a `.metadata.tmp`, because the save was killed at its very end. Use "
+            "`recover`.",
         ),
-        "metadata-truncated": Code("error", "a metadata file ends early"),
+        "metadata-truncated": Code("error", "A metadata file ends early."),
         "metadata-corrupt": Code(
-            "error", "it does not parse, or gives an item a negative byte range"
+            "error", "The metadata cannot be parsed, or gives an item a negative byte range."
         ),
         "metadata-garbled": Code(
             "error",
-            "it reads here, but is not as torch writes it: a name or a key is one character off, "
-            "or a record is malformed (deep)",
+            "The metadata can be read here, but is not as torch writes it. A name or a key is one "
+            "character off, or a record is malformed (deep).",
         ),
         "metadata-name-unknown": Code(
-            "warning", "it has a `torch.*` name that no known release writes there"
+            "warning",
+            "The metadata has a `torch.*` name that no known release of torch writes there.",
         ),
         "metadata-stale": Code(
-            "error", "an old `.metadata` hides a rank-local save, and torch prefers it"
+            "error",
+            "An old `.metadata` lies beside a newer rank-local save, and torch would use the old "
+            "one.",
         ),
         "index-stale": Code(
             "error",
-            "the metadata changed after `open`; the other findings are about the new one. A "
-            "warning if the layout is the same",
+            "The metadata changed after `open`, and the other findings are about the new "
+            "metadata. It is a warning if the layout is the same.",
             "warning",
         ),
         "chunk-gap": Code(
-            "error", "no chunk covers a region, as when a DTensor is saved with `no_dist=True`"
+            "error",
+            "No shard covers some region of a tensor, as when a DTensor is saved with "
+            "`no_dist=True`.",
         ),
-        "chunk-overlap": Code("error", "several chunks claim a region"),
-        "chunk-out-of-bounds": Code("error", "a chunk reaches outside its tensor"),
+        "chunk-overlap": Code("error", "Several shards claim the same region of a tensor."),
+        "chunk-out-of-bounds": Code("error", "A shard reaches outside its tensor."),
         "no-storage-entry": Code(
-            "error", "the metadata does not say where a chunk's or an object's bytes are"
+            "error", "The metadata does not say where a shard or an object is stored."
         ),
         "byte-range-overlap": Code(
             "error",
-            "it gives several items the same bytes. Tied weights that share one item are no fault",
+            "The metadata gives several items the same bytes. Tied weights that share one item "
+            "are not reported.",
         ),
         "corrupt-recorded-layouts": Code(
             "error",
-            "what `RecordingPlanner` stored is malformed. Only a call that needs the layouts "
-            "raises it; the tensors are not affected",
+            "The recorded layouts are malformed. Only a call that needs the layouts raises this, "
+            "and the tensors are not affected.",
         ),
-        "unsafe-path": Code("error", "it names a file outside the checkpoint, which is not read"),
-        "file-missing": Code("error", "a data file is absent"),
+        "unsafe-path": Code(
+            "error", "The metadata names a file outside the checkpoint. That file is not read."
+        ),
+        "file-missing": Code("error", "A data file is absent."),
         "ranks-absent": Code(
-            "error", "all data files of several ranks are absent, as with node-local disks"
+            "error",
+            "All data files of several ranks are absent, as when each node saved to its own disk.",
         ),
         "file-truncated": Code(
-            "error", "a file is empty or cut short; items before the cut still read"
+            "error", "A file is empty or cut short. The items before the cut can still be read."
         ),
-        "lfs-pointer": Code(
-            "error", "a Git LFS pointer stands in for the file: run `git lfs pull`"
-        ),
+        "lfs-pointer": Code("error", "The file is only a Git LFS pointer. Run `git lfs pull`."),
         "file-too-long": Code(
             "warning",
-            "bytes follow the last item. An error in a `.safetensors` file, which its library "
-            "refuses",
+            "There are bytes after the last item of a file. In a `.safetensors` file it is an "
+            "error, because that library refuses the file.",
             "error",
         ),
-        "unreferenced-files": Code("info", "files of an earlier save that a load does not need"),
+        "unreferenced-files": Code("info", "An earlier save left files that a load does not need."),
         "checksum-mismatch": Code(
-            "error", "an item's bytes do not have their recorded CRC-32 (deep)"
+            "error", "An item's bytes do not match their recorded checksum (deep)."
         ),
         "corrupt-item": Code(
             "error",
-            "its zip headers, padding, directory or compression are damaged (deep), or a "
-            "safetensors header is",
+            "An item's zip headers, padding, directory or compression are damaged (deep), or a "
+            "safetensors header is.",
         ),
         "item-mismatch": Code(
             "error",
-            "what is stored is not what the metadata describes: another shape or dtype, or no "
-            "archive (deep). The whole file is distrusted if its size is wrong too, which any "
-            "check finds, or if it holds sound archives of another layout",
+            "An item has another shape or dtype than the metadata says, or is not an archive at "
+            "all (deep). All items of its file count as lost if the file holds intact archives of "
+            "another layout, or if its size is wrong too, which a quick check also finds.",
         ),
         "dtype-stale": Code(
             "warning",
-            "all of a tensor's chunks are of another float or integer dtype than declared, as "
-            "after plan caching (deep). Reading converts them, with a `RuntimeWarning`",
+            "All shards of a tensor have another float or integer dtype than the metadata says, "
+            "as can happen with plan caching (deep). Reading converts them, with a "
+            "`RuntimeWarning`.",
         ),
         "side-file-damaged": Code(
             "error",
-            "a `torch.save`, safetensors or JSON file beside the shards is cut or damaged (deep)",
+            "A `torch.save`, safetensors or JSON file beside the shards is cut short or damaged "
+            "(deep).",
         ),
         "weights-without-values": Code(
             "error",
-            "a weight is named but has no values: it has the shape [0], as when it is saved under"
-            " ZeRO-3 or FSDP without a gather, or it is frozen and a ZeRO-3 save lacks it. The "
-            "fix names a checkpoint nearby that has them",
+            "A weight is named but has no values. Either it has the shape [0], because it was "
+            "saved under ZeRO-3 or FSDP without a gather, or it is frozen and a ZeRO-3 save lacks "
+            "it. If a checkpoint nearby has the values, the fix names it.",
         ),
         "flat-parameters": Code(
             "warning",
-            "it holds FSDP1's flat parameters (`LOCAL_STATE_DICT`), which only the same job can "
-            "load",
+            "The checkpoint holds FSDP1's flat parameters (`LOCAL_STATE_DICT`), which only the "
+            "same job can load.",
         ),
         "load-runs-code": Code(
             "error",
-            "loading it with torch would call a function that runs commands or touches files "
-            "(deep, except in the metadata). A warning if the function is only stored",
+            "Loading it with torch would call a function that runs commands or touches files "
+            "(deep, except in the metadata). It is a warning if the function is only stored.",
             "warning",
         ),
         "load-imports": Code(
-            "info", "the classes and functions from outside torch that a load would import (deep)"
+            "info",
+            "A load with torch would import these classes and functions from outside torch (deep).",
         ),
         "rank-local-save": Code(
             "warning",
-            "saved with `use_collectives=False`, so any other layout loads with holes. "
-            '`export(dest, format="dcp")` cures it',
+            "It was saved with `use_collectives=False`, so torch leaves holes when it loads it on "
+            'any other layout. `export(dest, format="dcp")` writes a copy that loads anywhere.',
         ),
         "rank-metadata-missing": Code(
             "error",
-            "a rank's `__N.metadata` is absent. If the last ranks left no file at all, only "
-            "`chunk-gap` can show it",
+            "A rank's `__N.metadata` is absent. If the last ranks left no file at all, that shows "
+            "only through a seal by `SealingWriter`, or as a `chunk-gap`.",
         ),
         "copies-differ": Code(
-            "warning", "ranks stored different values for one key and region (deep)"
+            "warning", "Ranks stored different values for the same region of the same key (deep)."
         ),
         "key-conflict": Code(
             "warning",
-            "ranks give one key different shapes or dtypes. An error among safetensors files",
+            "Ranks give one key different shapes or dtypes. Among safetensors files it is an "
+            "error.",
             "error",
         ),
         "overwrite-suspected": Code(
             "warning",
-            "some data files are much newer than `.metadata` and the rest, or `.metadata.tmp` "
-            "lies beside it. In rank-local and per-rank safetensors saves, some ranks' files are "
-            "much newer than the others",
+            "A second save may have been killed in this folder. Some data files are much newer "
+            "than `.metadata` and the rest, or a `.metadata.tmp` lies beside it. In rank-local "
+            "and per-rank safetensors saves, some ranks' files are much newer than the others.",
         ),
         "steps-disagree": Code(
             "warning",
-            "each file's optimizer `step` values agree, but the files' differ (deep). A save may "
-            "put them all in one file, and then leaves no such clue",
+            "The optimizer's `step` values agree within each file, but differ between files "
+            "(deep). A save that puts them all in one file leaves no such clue.",
         ),
         "rank-state-stored-once": Code(
-            "warning", "a key named like RNG or data-loader state is stored once for several ranks"
+            "warning",
+            "A key that is named like RNG or data-loader state is stored only once, although each "
+            "rank probably had its own.",
         ),
         "recovered": Code(
-            "info", "`recover` opened this checkpoint, on the evidence that the message gives"
+            "info", "`recover` opened this checkpoint. The message gives the evidence."
         ),
         "key-unproven": Code(
             "warning",
-            "a recovered key reads because of `keep_unproven=True`, but nothing shows that its item"
-            " is not another key's",
+            "A recovered key can be read because of `keep_unproven=True`, but nothing proves that "
+            "its values are not another key's.",
         ),
         "key-withheld": Code(
             "error",
-            "a recovered key does not read: it is unproven, or has changed places",
+            "A recovered key cannot be read, because it is unproven or its item has moved.",
         ),
         "seal-mismatch": Code(
             "error",
-            "a file is not the one that was sealed, is gone, or was added. A warning for a side "
-            "file that no framework is known to need",
+            "A file is not the one that was sealed, is gone, or was added. It is a warning for a "
+            "side file that no framework is known to need.",
             "warning",
         ),
-        "seal-stale": Code("warning", "the seal is from an earlier save into this folder"),
-        "seal-corrupt": Code("warning", "the seal itself is damaged, and was not used"),
-        "seal-too-new": Code("warning", "a newer release wrote the seal, and it was not used"),
+        "seal-stale": Code("warning", "The seal is from an earlier save into this folder."),
+        "seal-corrupt": Code("warning", "The seal itself is damaged, and was not used."),
+        "seal-too-new": Code(
+            "warning", "A newer release of this package wrote the seal, and it was not used."
+        ),
     }
 )
