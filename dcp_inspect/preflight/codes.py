@@ -6,166 +6,217 @@ CODES = Codes(
     {
         "key-missing": Code(
             "error",
-            "the checkpoint lacks a key of the target. A warning with `allow_partial_load`, "
-            "unless the tensor is on meta",
+            "The checkpoint lacks a key of the target. With `allow_partial_load` it is a warning, "
+            "unless the tensor is on the meta device.",
             "warning",
         ),
-        "rename-needed": Code("error", "`.rename` repairs missing keys"),
+        "rename-needed": Code(
+            "error", "Missing keys are there under other names, and `.rename` maps them."
+        ),
         "rename-uncertain": Code(
             "warning",
-            "`.rename` gives one module alone another name. It may be a new module of the same "
-            "shape, such as a fresh head",
+            "`.rename` gives just one module another name. That may really be a new module of the "
+            "same shape, such as a fresh head.",
         ),
-        "rename-ambiguous": Code("error", "missing keys have several equally good matches"),
-        "nothing-matches": Code("error", "no key would be loaded"),
-        "keys-unread": Code("warning", "saved keys are dropped inside a branch that is loaded"),
-        "keys-skipped": Code("info", "the target leaves out whole branches or optimizers"),
+        "rename-ambiguous": Code("error", "Missing keys have several equally good matches."),
+        "nothing-matches": Code("error", "No key would be loaded."),
+        "keys-unread": Code(
+            "warning",
+            "Saved keys would be silently dropped, inside a part of the state that is loaded.",
+        ),
+        "keys-skipped": Code(
+            "info", "The target leaves out whole parts of the saved state, such as an optimizer."
+        ),
         "flattening-fallback": Code(
-            "error", "torch mistakes the checkpoint for one of torch 2.3, and asks for dicts whole"
+            "error",
+            "torch mistakes the checkpoint for one of torch 2.3, and looks for whole dicts in "
+            "place of their entries.",
         ),
         "weights-fused": Code(
-            "error", "one side has a fused weight, such as `qkv_proj`, and the other its parts"
+            "error", "One side has a fused weight, such as `qkv_proj`, and the other has its parts."
         ),
         "weights-stacked": Code(
-            "error", "one side has experts or layers in one tensor, and the other one by one"
+            "error",
+            "One side has experts or layers in one tensor, and the other has them one by one.",
         ),
         "weights-tied": Code(
-            "error", "the target's own head is missing, and the saved embedding has its shape"
+            "error",
+            "The target has its own output head, which was not saved, and the saved embedding has "
+            "that shape.",
         ),
         "lora-unmerged": Code(
-            "error", "nothing reads the saved LoRA adapters, so the fine-tune would be lost"
+            "error", "Nothing would read the saved LoRA adapters, so the fine-tune would be lost."
         ),
-        "scale-needed": Code("error", "a float8 or int8 weight would be loaded without its scale"),
-        "shape-mismatch": Code("error", "with a reason, if names or shapes give evidence of one"),
-        "kind-mismatch": Code("error", "a tensor on one side and an object on the other"),
-        "dtype-narrower": Code("warning", "the silent cast can overflow or round"),
-        "dtype-wider": Code("info", "the cast loses nothing"),
-        "dtype-uncastable": Code("error", "a quantized or packed dtype against another"),
+        "scale-needed": Code("error", "A float8 or int8 weight would be loaded without its scale."),
+        "shape-mismatch": Code(
+            "error",
+            "The shapes differ. The message gives the likely reason, if names or shapes show one.",
+        ),
+        "kind-mismatch": Code(
+            "error", "The key is a tensor on one side and an object on the other."
+        ),
+        "dtype-narrower": Code(
+            "warning", "torch would silently cast to a dtype that can overflow or round."
+        ),
+        "dtype-wider": Code("info", "torch would cast to a dtype that loses nothing."),
+        "dtype-uncastable": Code(
+            "error",
+            "One side has a quantized or packed dtype, which cannot be cast to the other's.",
+        ),
         "tied-conflict": Code(
             "error",
-            "keys share memory in the target, but are saved with different values. A warning if "
-            "they could not be compared",
+            "Keys share memory in the target, but were saved with different values. It is a "
+            "warning if the values could not be compared.",
             "warning",
         ),
         "meta-unfilled": Code(
-            "error", "a module's meta tensor is not in the state dict, as a rotary table is not"
+            "error",
+            "A module has a tensor on the meta device that is not in its state dict, such as a "
+            "rotary table, so the load will not fill it.",
         ),
         "optimizer-state-unread": Code(
             "error",
-            "the target's optimizer has no state to fill: it is fresh, or gradients kept torch "
-            "from creating it",
+            "The target's optimizer has no state to fill. Either it is fresh, or existing "
+            "gradients kept torch from creating the state.",
         ),
         "parameter-state-missing": Code(
-            "error", "a parameter had no gradient before the save", "warning"
+            "error",
+            "No optimizer state was saved for a parameter, because it had no gradient before the "
+            "save.",
+            "warning",
         ),
         "parameter-state-unread": Code(
             "warning",
-            "a parameter is now frozen, and its state is dropped. An error if it is seen to be "
-            "trainable",
+            "A parameter is now frozen, so its saved state would be dropped. It is an error if "
+            "the parameter is seen to be trainable.",
             "error",
         ),
         "parameter-state-partial": Code(
             "error",
-            "a parameter's state has other entries, as with another optimizer or `amsgrad`",
+            "A parameter's saved state has other entries than the target's, as with another "
+            "optimizer or with `amsgrad`.",
             "warning",
         ),
         "parameter-group-mismatch": Code(
             "error",
-            "groups, or a scheduler's rates, are regrouped, empty, saved for other parameters, in "
-            "another order or flattened on one side. A warning if parameters only get other "
-            "options, or if the order is in doubt",
+            "The parameter groups, or a scheduler's rates, do not fit. They are divided "
+            "differently, empty, saved for other parameters, in another order, or flattened on "
+            "one side only. It is a warning if parameters merely get other options, or if the "
+            "order is in doubt.",
             "warning",
         ),
         "optimizer-numbering": Code(
             "error",
-            "one side numbers the parameters, the other names them, and nothing links the two",
+            "One side numbers the parameters and the other names them, and nothing links the two.",
         ),
         "optimizer-state-changed": Code(
             "error",
-            "torch's `load_state_dict` casts the state to its parameter's dtype, or garbles a "
-            "text. A warning for a wider dtype, for single numbers, and if your own code makes "
-            "that call",
+            "torch's `load_state_dict` would cast the state to its parameter's dtype, or garble a "
+            "string. It is a warning for a wider dtype, for single numbers, and if your own code "
+            "makes that call.",
             "warning",
         ),
         "optimizer-load-raises": Code(
-            "error", "torch's `load_state_dict` raises for the state, as for a numpy array in it"
+            "error",
+            "torch's `load_state_dict` would raise for this state, for instance because it holds "
+            "a numpy array.",
         ),
         "world-size-changed": Code(
             "error",
-            "keys carry a rank number. More ranks fail; fewer silently drop state",
+            "Keys contain a rank's number, and the number of ranks has changed. With more ranks "
+            "the load fails, and with fewer it silently drops state.",
             "warning",
         ),
         "region-unfilled": Code(
             "error",
-            "no stored chunk covers a part of this rank's tensor. A warning if the hole is in "
-            "another rank's part",
+            "No stored shard covers some part of this rank's tensor. It is a warning if the hole "
+            "is in another rank's part.",
             "warning",
         ),
         "file-missing": Code(
             "error",
-            "a file that this rank needs is absent. A warning if only other ranks need it, as for"
-            " the next four",
+            "A file that this rank needs is absent. This code and the next four are warnings if "
+            "only other ranks need the file.",
             "warning",
         ),
-        "file-truncated": Code("error", "it ends too early", "warning"),
-        "lfs-pointer": Code("error", "it is a Git LFS pointer", "warning"),
-        "item-mismatch": Code("error", "it is from another rank or another save", "warning"),
+        "file-truncated": Code("error", "A file that this rank needs ends too early.", "warning"),
+        "lfs-pointer": Code(
+            "error", "A file that this rank needs is only a Git LFS pointer.", "warning"
+        ),
+        "item-mismatch": Code(
+            "error", "A file that this rank needs is from another rank or another save.", "warning"
+        ),
         "no-storage-entry": Code(
-            "error", "the metadata does not say where a chunk is stored", "warning"
+            "error", "The metadata does not say where a shard is stored.", "warning"
         ),
         "corrupt-item": Code(
-            "error", "a safetensors header or the start of a stored tensor is damaged"
+            "error", "A safetensors header, or the start of a stored tensor, is damaged."
         ),
-        "seal-mismatch": Code("error", "a file is not the one that was sealed"),
-        "object-unreadable": Code("error", "a stored object is damaged"),
+        "seal-mismatch": Code("error", "A file is not the one that was sealed."),
+        "object-unreadable": Code("error", "A stored object is damaged."),
         "module-missing": Code(
             "error",
-            "the metadata or an object names a class that this Python cannot import. Nothing is "
-            "imported to find out",
+            "The metadata or an object names a class that this Python cannot import. Nothing is "
+            "imported to find that out.",
         ),
         "class-refused": Code(
-            "error", "a tensor is saved as a subclass that is not one of torch's safe globals"
+            "error", "A tensor was saved as a subclass that is not among torch's safe globals."
         ),
         "device-missing": Code(
-            "error", "an object holds tensors on a device that this machine lacks"
+            "error", "An object holds tensors on a device that this machine lacks."
         ),
         "format-unloadable": Code(
             "error",
-            "torch's reader cannot take it: torch 1.13, `SerializationFormat.SAFETENSORS`, an "
-            "extension, another framework's records, safetensors at a URL",
+            "torch's reader cannot load this checkpoint. It is from torch 1.13, uses "
+            "`SerializationFormat.SAFETENSORS` or an extension, has another framework's records, "
+            "or is safetensors at a URL.",
             "warning",
         ),
-        "reader-needed": Code("warning", "`dcp.load` needs another storage reader for this format"),
-        "key-conflict": Code(
-            "error", "safetensors files disagree about a key, in the index or outside it"
+        "reader-needed": Code(
+            "warning", "`dcp.load` needs another storage reader for this format."
         ),
-        "rank-local-save": Code("warning", "each rank sees only what it wrote"),
+        "key-conflict": Code(
+            "error", "Safetensors files disagree about a key, whether or not the index names them."
+        ),
+        "rank-local-save": Code(
+            "warning", "The save is rank-local, so each rank will see only what it wrote itself."
+        ),
         "rank-metadata-missing": Code(
-            "error", "a rank-local save has no readable metadata for this rank"
+            "error", "A rank-local save has no readable metadata for this rank."
         ),
         "metadata-stale": Code(
             "error",
-            "an older `.metadata` hides a rank-local save. A warning if it is not older",
+            "An older `.metadata` lies beside a rank-local save, and torch would use it. It is a "
+            "warning if that file is not older.",
             "warning",
         ),
         "nested-stateful": Code(
             "error",
-            "a module, optimizer or Stateful below the top level, which torch does not call",
+            "A module, optimizer or other Stateful lies below the top level, where torch does not "
+            "call it.",
         ),
         "non-string-key": Code(
             "error",
-            'an object under a key such as `0` is loaded under `"0"` instead. Info if it has the '
-            "saved value already",
+            'An object under a key such as `0` would be loaded under `"0"` instead. It is only '
+            "info if the object already has the saved value.",
             "info",
         ),
-        "object-replaced": Code("warning", "tensors in a tuple are replaced, not filled"),
+        "object-replaced": Code(
+            "warning",
+            "Tensors inside a tuple would be replaced by new ones, and not filled in place.",
+        ),
         "target-invalid": Code(
             "error",
-            "torch cannot load into this: `Partial` or lone strided placements, sparse, nested, "
-            "expanded or lazy tensors, colliding keys, mappings that are no dicts, a "
-            "`state_dict()` that raises, or whatever else makes the rehearsal raise",
+            "torch cannot load into this target. Causes include a `Partial` or a lone strided "
+            "placement; sparse, nested, expanded or lazy tensors; keys that collide; mappings "
+            "that are not dicts; a `state_dict()` that raises; and anything else that makes the "
+            "rehearsal raise.",
         ),
-        "meta-target": Code("info", "meta tensors are judged as if they were allocated"),
-        "bare-target": Code("info", "`dcp.load` takes a dict, and not this object itself"),
+        "meta-target": Code(
+            "info", "Tensors on the meta device were judged as if they were allocated."
+        ),
+        "bare-target": Code(
+            "info", "`dcp.load` takes a dict, so this object must be put into one."
+        ),
     }
 )
