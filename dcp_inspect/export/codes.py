@@ -6,71 +6,82 @@ CODES = Codes(
     {
         "key-left-out": Code(
             "warning",
-            "a salvage could not read this key. `.left_out` has the cause: a code of `check`, "
-            "`copies-differ` or `unsupported`",
+            "A salvage could not read this key. `.left_out` gives the cause, which is a code of "
+            "`check`, `copies-differ` or `unsupported`.",
         ),
         "keys-unknown": Code(
-            "warning", "a salvage met lost metadata, so keys may be missing that cannot be listed"
+            "warning",
+            "Some of the source's metadata is lost, so a salvage may lack keys that cannot even "
+            "be listed.",
         ),
-        "source-damaged": Code("warning", "the source has faults that did not touch this export"),
-        "cast-overflow": Code("warning", "values of this key did not fit `dtype`"),
+        "source-damaged": Code("warning", "The source has damage that did not affect this export."),
+        "cast-overflow": Code("warning", "Some values of this key were too large for `dtype`."),
         "step-counter-cast": Code(
-            "warning", "an optimizer's `step` tensors were cast to a dtype that rounds large counts"
+            "warning",
+            "An optimizer's `step` tensors were cast to a dtype that rounds large counts.",
         ),
         "scale-not-applied": Code(
-            "warning", "a quantized weight was cast, or exported without the scale that it needs"
+            "warning",
+            "A quantized weight was cast, or was exported without the scale that it needs.",
         ),
         "optimizer-misfit": Code(
             "warning",
-            "optimizer state names a parameter that the export lacks, or has another shape than it",
+            "Optimizer state belongs to a parameter that the export lacks, or has another shape "
+            "than its parameter.",
         ),
         "param-group-emptied": Code(
-            "warning", "the selection leaves a parameter group without parameters"
+            "warning", "The selected keys leave a parameter group without parameters."
         ),
         "weights-left-out": Code(
             "warning",
-            "with `like`, the base model has no place for these tensors, such as another task's "
-            "head",
+            "With `like`, the base model has no place for these tensors, such as the head for "
+            "another task.",
         ),
         "weights-untied": Code(
             "warning",
-            "with `like`, weights that the base ties differ, so both were kept",
+            "With `like`, weights that the base ties have different values, so both were kept.",
         ),
         "vocabulary-resized": Code(
             "warning",
-            "with `like`, the model has another number of tokens than the base, whose tokenizer "
-            "the export has",
+            "With `like`, the model has another number of tokens than the base, but the export "
+            "has the base's tokenizer.",
         ),
         "settings-differ": Code(
             "warning",
-            "with `like`, the checkpoint's own config.json or its stored rotary frequencies "
-            "disagree with the base's configuration",
+            "With `like`, the checkpoint's own `config.json` or its stored rotary frequencies "
+            "disagree with the base's configuration.",
         ),
         "float32-weights-unknown": Code(
             "warning",
-            "with `like` and `dtype`, neither transformers nor the base's files could say which "
-            "weights must stay in float32",
+            "With `like` and `dtype`, neither transformers nor the base's files could say which "
+            "weights must stay in float32.",
         ),
         "object-as-bytes": Code(
-            "warning", "the torch format holds this object as its stored bytes"
+            "warning", "The torch format holds this object as its stored bytes."
         ),
         "object-needs-trust": Code(
-            "warning", "this object makes the file need `weights_only=False`"
+            "warning", "Because of this object, the file must be loaded with `weights_only=False`."
         ),
         "load-runs-code": Code(
             "warning",
-            "this object holds a function that runs commands or touches files, or could not be "
-            "followed. One that a load would call is exported only with `allow_code=True`",
+            "This object holds a function that runs commands or touches files, or could not be "
+            "examined in full. If a load would call the function, the object is exported only "
+            "with `allow_code=True`.",
         ),
         "framework-metadata-left-out": Code(
-            "warning", "Megatron's additions to `.metadata` were not carried over"
+            "warning", "What Megatron added to `.metadata` was not carried over."
         ),
-        "misleading-name": Code("warning", "the destination's suffix belongs to another format"),
-        "load-imports": Code("info", "the foreign classes that a load of a `dcp` export imports"),
-        "objects-left-out": Code("info", "objects that safetensors cannot hold"),
-        "side-files-left-out": Code("info", "files beside the checkpoint that were not copied"),
+        "misleading-name": Code("warning", "The destination's suffix belongs to another format."),
+        "load-imports": Code(
+            "info",
+            "Loading this `dcp` export with torch will import these classes of other libraries.",
+        ),
+        "objects-left-out": Code(
+            "info", "These objects were left out, because safetensors cannot hold objects."
+        ),
+        "side-files-left-out": Code("info", "These files beside the checkpoint were not copied."),
         "unfinished-export": Code(
-            "info", "the work folder of a killed or running export lies beside the destination"
+            "info", "The work folder of a killed or running export lies beside the destination."
         ),
     }
 )
