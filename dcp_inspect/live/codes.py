@@ -5,63 +5,88 @@ from dcp_inspect.findings import Code, Codes
 CODES = Codes(
     {
         "values-differ": Code(
-            "error", "ranks hold different values under one key or replica, and only one is kept"
+            "error",
+            "Ranks hold different values for the same key or replica, and a save keeps only one "
+            "of them.",
         ),
-        "shapes-differ": Code("error", "ranks disagree on a key's shape or dtype"),
+        "shapes-differ": Code("error", "Ranks disagree about a key's shape or dtype."),
         "stateful-missing": Code(
-            "error", "a Stateful runs a collective, and a rank of that group lacks it"
+            "error",
+            "A Stateful runs a collective, and one rank of that group does not have the Stateful.",
         ),
-        "stateful-order": Code("error", "such Statefuls come in different orders"),
-        "collective-mismatch": Code("error", "ranks run different collectives in one `state_dict`"),
-        "state-dict-failed": Code("error", "a `state_dict` raised"),
-        "partial-placement": Code("error", "a DTensor is `Partial`"),
+        "stateful-order": Code(
+            "error", "Statefuls that run collectives come in different orders on different ranks."
+        ),
+        "collective-mismatch": Code(
+            "error", "Ranks run different collectives in the same `state_dict`."
+        ),
+        "state-dict-failed": Code("error", "A `state_dict` method raised an error."),
+        "partial-placement": Code("error", "A DTensor has a `Partial` placement."),
         "strided-shard": Code(
-            "error", "a strided shard leaves a rank with elements that are not one block"
+            "error", "A strided shard leaves a rank with elements that do not form one block."
         ),
-        "local-shape": Code("error", "a local tensor is not the size that its layout declares"),
-        "shards-missing": Code("error", "no rank holds some elements of a tensor"),
-        "shards-overlap": Code("error", "different shards of a tensor overlap"),
-        "shards-outside": Code("error", "a shard lies outside its tensor"),
-        "meta-tensor": Code("error", "a tensor is on the meta device, so it has no values"),
-        "unpicklable-value": Code("error", "a value cannot be pickled"),
-        "duplicate-key": Code("error", "two nested keys join to the same name"),
-        "rank-absent": Code("error", "a rank did not take part within the timeout"),
-        "bad-chunks": Code("error", "a tensor's own account of its chunks cannot be saved"),
+        "local-shape": Code(
+            "error", "A local tensor does not have the size that its layout declares."
+        ),
+        "shards-missing": Code("error", "Some elements of a tensor are held by no rank."),
+        "shards-overlap": Code("error", "Different shards of a tensor overlap."),
+        "shards-outside": Code("error", "A shard lies outside its tensor."),
+        "meta-tensor": Code("error", "A tensor is on the meta device, so it has no values."),
+        "unpicklable-value": Code("error", "A value cannot be pickled."),
+        "duplicate-key": Code(
+            "error", "Two nested keys get the same name when they are joined with dots."
+        ),
+        "rank-absent": Code("error", "A rank did not take part within the timeout."),
+        "bad-chunks": Code(
+            "error", "A tensor describes its own chunks in a way that cannot be saved."
+        ),
         "local-shard": Code(
-            "warning", "a plain tensor looks like one rank's shard, though ranks agree so far"
+            "warning",
+            "A plain tensor looks like one rank's shard, although the ranks' values agree so far.",
         ),
-        "nested-stateful": Code("warning", "a Stateful below the top level is pickled whole"),
+        "nested-stateful": Code(
+            "warning", "A Stateful lies below the top level, so it is pickled whole."
+        ),
         "non-string-key": Code(
-            "warning", 'a plain value under a key such as `0` loads under `"0"`'
+            "warning", 'A plain value under a key such as `0` is loaded under `"0"`.'
         ),
-        "unreadable-value": Code("warning", "a value could not be read for comparison"),
-        "keys-differ": Code("info", "some keys are on some ranks only, which DCP handles"),
+        "unreadable-value": Code("warning", "A value could not be read, so it was not compared."),
+        "keys-differ": Code("info", "Some keys are on some ranks only, which DCP can handle."),
         # From the round trips only
-        "wrong-values": Code("error", "loaded values are not the saved ones"),
-        "not-restored": Code("error", "the load never wrote some elements"),
+        "wrong-values": Code("error", "The loaded values are not the saved ones."),
+        "not-restored": Code("error", "The load never wrote some elements."),
         "not-loaded": Code(
-            "error", "saved keys that no rank loaded, such as the state of a new optimizer"
+            "error",
+            "No rank loaded these saved keys, as happens to the state of a fresh optimizer.",
         ),
         "not-saved": Code(
             "error",
-            "keys of the destination were not saved; a warning if the load allows it",
+            "These keys of the destination were not saved. It is a warning if the load allows "
+            "that.",
             "warning",
         ),
-        "shape-changed": Code("error", "the destination has another shape"),
+        "shape-changed": Code("error", "The destination has another shape than what was saved."),
         "load-ignored": Code(
-            "error", "`load_state_dict` ignores a value; info for a likely constant", "info"
+            "error",
+            "`load_state_dict` ignores a value. It is only info if the value is probably a "
+            "constant.",
+            "info",
         ),
-        "save-failed": Code("error", "`dcp.save` raised"),
-        "load-failed": Code("error", "`dcp.load` raised"),
-        "verify-failed": Code("error", "an assertion in `verify` failed"),
-        "nothing-saved": Code("error", "the state is empty"),
-        "loss-diverges": Code("error", "the resumed losses differ"),
+        "save-failed": Code("error", "`dcp.save` raised an error."),
+        "load-failed": Code("error", "`dcp.load` raised an error."),
+        "verify-failed": Code("error", "An assertion in your `verify` function failed."),
+        "nothing-saved": Code("error", "The state is empty."),
+        "loss-diverges": Code(
+            "error", "The resumed run has other losses than the run that never stopped."
+        ),
         "state-diverges": Code(
-            "error", "the losses agree, but the two runs end in different states"
+            "error", "The losses agree, but the two runs end in different states."
         ),
-        "no-loss": Code("error", "there are no finite losses to compare"),
-        "values-cast": Code("warning", "the destination's dtype changed values"),
-        "unexpected-outcome": Code("error", "a scenario's case did not go as it should"),
-        "skipped": Code("info", "a scenario did not run"),
+        "no-loss": Code("error", "There are no finite losses to compare."),
+        "values-cast": Code(
+            "warning", "The destination has another dtype, and the cast changed values."
+        ),
+        "unexpected-outcome": Code("error", "A case of a scenario did not go as it should."),
+        "skipped": Code("info", "A scenario did not run."),
     }
 )
