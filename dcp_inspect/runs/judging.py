@@ -14,6 +14,7 @@ from itertools import islice
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.selecting import Keys
 from dcp_inspect.runs.followed import exclusion
+from dcp_inspect.runs.places import are_alike, file_sizes
 from dcp_inspect.runs.steps import Run, Step
 from dcp_inspect.soundness import judge
 from dcp_inspect.soundness.codes import CODES as SOUNDNESS_CODES
@@ -50,7 +51,7 @@ class Judge:
         """By the names of the step's parts. Any error makes the step unsound."""
         measures = self.included(measures)
         older = self._run.before(step)
-        earlier = list(islice(older, judge.STEPS_FOR_CONTENTS))
+        earlier = list(islice(older, self._steps_to_open(step)))
         if earlier and not earlier[0].recall():
             earlier[0].verify()
         verdict = self._verdict(measures, earlier)
@@ -69,6 +70,18 @@ class Judge:
             first_part = next(iter(verdict.findings))
             verdict.findings[first_part].append(lack)
         return verdict.findings
+
+    def _steps_to_open(self, step: Step) -> int:
+        """Steps with files like this one's hold no other keys, and opening them is slow."""
+        is_one_folder = all(not place.part and not place.file for place in step.places)
+        # Remote steps have been opened together.
+        if self._run.root.reads_concurrently or not is_one_folder:
+            return judge.STEPS_FOR_CONTENTS
+        sizes = file_sizes(step.places)
+        for other in islice(self._run.listed_before(step), judge.STEPS_FOR_CONTENTS):
+            if not are_alike(sizes, file_sizes(other.places)):
+                return judge.STEPS_FOR_CONTENTS
+        return 1
 
     def included(self, measures: StepMeasures) -> StepMeasures:
         return without(measures, self._is_excluded)

@@ -11,6 +11,8 @@ from dcp_inspect.storage.store import FileInfo, Listing, Store
 Folders = tuple[str, ...]
 """A relative path, name by name."""
 
+_FEW_DIGITS = 16  # the bytes by which paths and counters make the files of two steps differ
+
 
 @dataclass(frozen=True)
 class Place:
@@ -77,6 +79,22 @@ def last_written(store: Store, file: str | None = None) -> float:
     """The time of one file, or of the newest in a folder."""
     infos = [info for name, info in files_in(store).items() if file in (None, name)]
     return max((info.modified or 0 for info in infos), default=0)
+
+
+def file_sizes(places: Iterable[Place]) -> dict[Folders, int]:
+    """Of one step, by each file's path in it."""
+    sizes = {}
+    for place in places:
+        for name, info in files_in(place.store).items():
+            sizes[(*place.part, name)] = info.size
+    return sizes
+
+
+def are_alike(sizes: dict[Folders, int], others: dict[Folders, int]) -> bool:
+    """Whether two steps have the same files, and none has room for a key that the other lacks."""
+    if sizes.keys() != others.keys():
+        return False
+    return all(abs(sizes[path] - others[path]) <= _FEW_DIGITS for path in sizes)
 
 
 def listing_of(store: Store) -> Listing:

@@ -271,11 +271,15 @@ class Run:
 
     def before(self, step: Step) -> Iterator[Step]:
         """The earlier steps of the same job that can be opened, newest first."""
+        return (other for other in self.listed_before(step) if other.opens)
+
+    def listed_before(self, step: Step) -> Iterator[Step]:
+        """The earlier steps of the same job, newest first. None is opened."""
         position = self.steps.index(step) if step in self.steps else 0
         for other in reversed(self.steps[:position]):
             is_same_job = other.places[0].series == step.places[0].series
             is_repeat = step.number is not None and other.number == step.number
-            if is_same_job and not is_repeat and other.opens:
+            if is_same_job and not is_repeat:
                 yield other
 
     def beside(self, step: Step) -> Iterator[Step]:

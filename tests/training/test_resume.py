@@ -123,6 +123,13 @@ def test_it_falls_back_to_the_step_that_scan_names(run, sealed, fault):
     assert is_at(state, 20)
 
 
+def test_a_part_that_the_last_two_steps_lack_is_missed(tmp_path):
+    for step in STEPS:
+        state = train(build(), step)
+        save(state | ({"scheduler": {"epoch": 1}} if step == 10 else {}), tmp_path / f"step-{step}")
+    assert resumed(build(), tmp_path)[0].step == 10
+
+
 def test_a_garbled_key_is_damage_and_no_misfit(run):
     metadata = run / "step-30/.metadata"
     metadata.write_bytes(metadata.read_bytes().replace(b"model.0.weight", b"model.0.weighu", 1))
