@@ -257,3 +257,29 @@ def test_an_export_is_uploaded(direct, tmp_path, monkeypatch, name, format):
 def test_an_export_to_a_missing_bucket_is_refused(direct):
     with pytest.raises(FileNotFoundError):
         di.sample().export("s3://no-such-bucket/out", storage_options=direct.options)
+
+
+def resumed_on_a_rank(run, options):
+    state = {"w": torch.zeros(50_000)}
+    return di.resume(state, run, storage_options=options).step, state["w"][0].item()
+
+
+def test_resume_asks_once_for_all_ranks_and_takes_no_failure_for_a_first_launch(server, bucket):
+    run, options = f"s3://{bucket.prefix}/run", bucket.options
+    assert resumed_on_a_rank(run, options) == (None, 0)
+    with pytest.raises(di.CheckpointError, match="bucket"):
+        resumed_on_a_rank("s3://rusn/run", options)
+    for step in (1, 2):
+        writer = di.SealingWriter(f"{run}/step-{step}", storage_options=options_for(server[1]))
+        dcp.save({"w": torch.full((50_000,), float(step))}, storage_writer=writer)
+
+    def bytes_of_descriptions(ranks):
+        bucket.relay.requests.clear()
+        found = di.launch(resumed_on_a_rank, ranks, (run, options), device="cpu", timeout=300)
+        assert list(found) == [(2, 2)] * ranks
+        return sum(size for path, size in bucket.relay.requests if ".distcp" not in path)
+
+    assert bytes_of_descriptions(3) == bytes_of_descriptions(1)
+    bucket.relay.fault = "error"
+    with pytest.raises(di.StorageError):
+        resumed_on_a_rank(run, options)

@@ -106,5 +106,5 @@ class Share:
         for stateful in filter(is_stateful, self._target.state.values()):
             made_from += wrapped_by(stateful)
         reader, storage = self.readers[used[0]], self._storage[used[0]]
-        report = preflight(reader, self.values, None, None, storage, made_from)
+        report = preflight(reader, self._target.values, None, None, storage, made_from)
         return "" if report.ok else f"\n\n{report}"
