@@ -164,7 +164,7 @@ def test_the_answer_reads_one_step_and_its_neighbour_once(run_with, monkeypatch)
 
     monkeypatch.setattr(LocalStore, "read_ranges", counting)
     assert main(["scan", str(run), "--newest"]) == 0
-    assert {step for step, _ in read} == {"step-30", "step-40", "step-50", "step-60"}
+    assert {step for step, _ in read} == {"step-50", "step-60"}
     read.clear()
     scan = di.scan(run)
     assert scan["examined"].tolist() == [*["listing"] * 4, "values", "full"]
