@@ -10,60 +10,63 @@ CODES = Codes(
     {
         "nan-values": Code(
             "error",
-            "weights, buffers, optimizer state or an optimizer's setting hold NaN. A warning in "
-            "other tensors, such as metrics",
+            "Weights, buffers, optimizer state or an optimizer's settings hold NaN. It is a "
+            "warning in other tensors, such as metrics.",
             "warning",
         ),
         "inf-values": Code(
             "error",
-            "weights, optimizer state, running statistics or a learning rate hold Inf, or a "
-            "buffer that was finite does. A warning in other tensors. Masks are not reported",
+            "Weights, optimizer state, running statistics or a learning rate hold Inf, or a "
+            "buffer that used to be finite does. It is a warning in other tensors. Masks are not "
+            "reported.",
             "warning",
         ),
-        "no-values": Code("error", "a weight that had elements has none"),
-        "huge-values": Code("error", "a weight or a moment is far larger than training makes any"),
+        "no-values": Code("error", "A weight that used to have elements now has none."),
+        "huge-values": Code(
+            "error", "A weight or a moment is far larger than training ever makes one."
+        ),
         "negative-moment": Code(
             "error",
-            "a second moment or a running variance, which is a mean of squares, is negative",
+            "A second moment or a running variance is negative, although it is a mean of squares.",
         ),
         "values-wiped": Code(
             "error",
-            "weights or moments became zeros, in whole or in one shard. A warning where pruning, "
-            "decay or a reset can explain it",
+            "Weights or moments became zeros, entirely or in one shard. It is a warning if "
+            "pruning, decay or a reset can explain that.",
             "warning",
         ),
         "values-jumped": Code(
             "error",
-            "weights or moments grew or shrank by orders of magnitude. A warning for a smaller "
-            "jump, or one that weight decay can explain",
+            "Weights or moments grew or shrank by orders of magnitude. It is a warning for a "
+            "smaller jump, or one that weight decay can explain.",
             "warning",
         ),
         "optimizer-stale": Code(
-            "error", "weights were trained, but their moments are those of an earlier step"
+            "error", "Weights were trained, but their moments are still those of an earlier step."
         ),
         "weights-stale": Code(
             "error",
-            "one rank's part of the weights is that of an earlier step. A warning where rounding "
-            "can explain it",
+            "One rank's part of the weights is still that of an earlier step. It is a warning if "
+            "rounding can explain that.",
             "warning",
         ),
         "counters-disagree": Code(
             "error",
-            "an optimizer's step counters agreed before and no longer do. A warning where "
-            "freezing some layers can explain it",
+            "An optimizer's step counters used to agree, and no longer do. It is a warning if "
+            "freezing some layers can explain that.",
             "warning",
         ),
         "step-mismatch": Code(
             "error",
-            "the step stored inside did not go forward with the folder's name. A warning where "
-            "it went forward, but no longer equals the name",
+            "The step that is stored in the checkpoint did not go forward with the folder's name. "
+            "It is a warning if it went forward, but no longer equals the name.",
             "warning",
         ),
         "part-missing": Code(
             "error",
-            "the step lacks weights, an optimizer, some of a parameter's moments, or other state "
-            "that a resume needs and the steps before it have",
+            "The step lacks something that a resume needs and that the steps before it have: "
+            "weights, an optimizer, some of a parameter's moments, or other state.",
         ),
-        "no-optimizer": Code("warning", "no step seems to hold optimizer state"),
+        "no-optimizer": Code("warning", "No step seems to hold optimizer state."),
     }
 )
