@@ -6,22 +6,25 @@ CODES = Codes(
     {
         "no-checkpoint": Code(
             "error",
-            "a folder is named like a step but holds no checkpoint, or the newest steps lack the "
-            "model or optimizer of an earlier one, or a part that was always there",
+            "A folder is named like a step but holds no checkpoint. It is also given if the "
+            "newest steps lack the model or the optimizer of an earlier one, or a part that every "
+            "earlier step had.",
         ),
         "unsupported": Code(
-            "error", "the metadata is past a limit, or in a form that cannot be read"
+            "error", "The metadata exceeds a limit, or has a form that cannot be read."
         ),
-        "unreadable-values": Code("error", "a followed tensor is damaged"),
+        "unreadable-values": Code("error", "A tensor that you follow with `keys=` is damaged."),
         "tracker-wrong": Code(
-            "error", "a tracker file or a `latest` link names an absent, unsound or set-aside step"
+            "error",
+            "A tracker file or a `latest` link names a step that is absent, unsound or set aside.",
         ),
         "set-aside": Code(
-            "warning", "the name says that it is unfinished or discarded, so it is never chosen"
+            "warning",
+            "The folder's name says that it is unfinished or discarded, so it is never chosen.",
         ),
         "keys-dropped": Code(
-            "warning", "weights or optimizer state of the step before are absent or renamed"
+            "warning", "Weights or optimizer state that the step before had are absent or renamed."
         ),
-        "weights-unchanged": Code("warning", "no weight has changed since the step before"),
+        "weights-unchanged": Code("warning", "No weight has changed since the step before."),
     }
 )
