@@ -5,16 +5,23 @@ from dcp_inspect.findings import Code, Codes
 CODES = Codes(
     {
         "differs": Code(
-            "error", "A key's values, shape or dtype differ from the other's, or only one has it"
+            "error",
+            "A key's values, shape or dtype differ from those in the other checkpoint, or only "
+            "one of the two has the key.",
         ),
         "not-judged": Code(
             "error",
-            "A key cannot be compared with the other's. A warning where its values are in a form "
-            "that cannot be read",
+            "A key cannot be compared with the other checkpoint's. It is a warning if its values "
+            "are in a form that cannot be read.",
             "warning",
         ),
-        "files-changed": Code("error", "A file was replaced or removed while the viewer was open"),
-        "step-unsound": Code("error", "Below a history: it found this step damaged or unsound"),
-        "anomaly": Code("warning", "Below a history: this key moved out of line at this step"),
+        "files-changed": Code("error", "A file was replaced or removed while the viewer was open."),
+        "step-unsound": Code(
+            "error", "The history above the viewer found this step damaged or unsound."
+        ),
+        "anomaly": Code(
+            "warning",
+            "The history above the viewer found that this key moved unusually at this step.",
+        ),
     }
 )
