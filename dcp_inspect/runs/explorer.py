@@ -165,7 +165,8 @@ def _viewers(targets: Targets) -> Data:
     for number in on_the_map(targets):
         by_place.setdefault(targets[number].place, []).append(number)
     viewers: list[Data] = []
-    opens, problems = {}, {}
+    opens: dict[int, tuple[int, int, str]] = {}
+    problems: dict[int, str] = {}
     spent = 0
     for numbers in by_place.values():
         if spent > PAGE_BUDGET:

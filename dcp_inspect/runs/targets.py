@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-import pandas as pd
+import numpy as np
 
 from dcp_inspect.catalog.inventory import Inventory
 from dcp_inspect.errors import ChangedError
@@ -110,9 +110,10 @@ class Targets:
         if self.listed:
             return self.listed[0]
         for panel in self.heat.panels:
-            values = pd.Series(panel.values[:, -1], index=panel.rows[:, -1]).fillna(0)
-            if (values.index >= 0).any():
-                return int(values[values.index >= 0].idxmax())
+            largest_first = np.argsort(-np.nan_to_num(panel.values[:, -1]), kind="stable")
+            for row in panel.rows[largest_first, -1]:
+                if row >= 0:
+                    return int(row)
         return None
 
     def content(self, targets: Sequence[Target], whole: bool) -> tuple[ViewerContent, list[str]]:

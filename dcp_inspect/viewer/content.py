@@ -224,7 +224,8 @@ class ViewerContent:
     def particulars(self, key: str, like: ShardMap) -> Data:
         """What a tensor does not share with others that have the boxes of `like`."""
         faults = self.faults
-        data = self._heading(key) | {"itemSize": item_size(self.index.tensors[key].dtype)}
+        data = self._heading(key)
+        data["itemSize"] = item_size(self.index.tensors[key].dtype)
         if faults.expects_differences:
             data["expectsDifferences"] = True
         if key in faults.marks:

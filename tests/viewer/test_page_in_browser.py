@@ -360,8 +360,7 @@ def test_every_shard_with_impossible_values_is_marked(show, tmp_path):
 
 
 def test_no_rank_wrote_an_edit_or_a_simulated_job(show):
-    edit = di.sample().state_dict(lazy=True)
-    edit[KEY] = edit[KEY] * 2
+    edit = {KEY: di.sample().state_dict(lazy=True)["model"][KEY.removeprefix("model.")] * 2}
     job = di.simulate(sharded_model, {"dp": 4, "tp": 2})
     for checkpoint, key in ((di.open(edit), KEY), (job.checkpoint, "w")):
         page = show(checkpoint, key=key)
