@@ -633,8 +633,9 @@ def recover(
         ckpt.export("run/step_200_recovered", format="dcp", salvage=True)
 
     Args:
-        path: The save's folder or URL. One that has its metadata is simply opened, unless
-            `SealingWriter` was killed while it saved over that.
+        path: The save's folder or URL. One that has its metadata is simply opened, unless a later
+            save was killed over it. That later save is then recovered if `SealingWriter` made it.
+            Otherwise the files are a mix of two steps, which is an error.
         like: Another save of the same job, which says in what order the items lie. The default is
             the nearest sound step beside `path`. A complete `.metadata.tmp` needs none, and nor
             does a save by `SealingWriter`.

@@ -189,6 +189,16 @@ def test_cut_and_absent_files_lose_only_their_own(seed, run, trained):
     assert assert_never_wrong(ckpt, truth)
 
 
+def test_a_save_that_was_killed_over_an_older_one_is_refused(trained, tmp_path):
+    older, newer = trained / "step_10", trained / "step_11"
+    mixed = di.testing.overwrite(older, tmp_path / "mixed", newer, killed_after=[0])
+    with pytest.raises(di.DamageError) as raised:
+        di.recover(mixed, keep_unproven=True)
+    assert raised.value.code == "overwrite-suspected"
+    finished = di.testing.overwrite(older, tmp_path / "finished", newer)
+    assert di.diff(di.recover(finished), newer).equal
+
+
 def test_a_complete_temporary_file_needs_no_other_step(trained, tmp_path):
     folder = di.testing.unfinished_metadata(trained / "step_11", tmp_path / "alone")
     shutil.copy(trained / "step_11" / ".metadata", folder / ".metadata.tmp")

@@ -16,6 +16,7 @@ from dcp_inspect.check.examination import Examination, Fault, Mask
 from dcp_inspect.check.recovery.evidence import Evidence, mismatch, weigh
 from dcp_inspect.check.recovery.manifests import index_from_manifests
 from dcp_inspect.check.recovery.walking import DataFile
+from dcp_inspect.check.suspicions import suspect_killed_overwrite
 from dcp_inspect.errors import DamageError, UnsupportedError, UsageError
 from dcp_inspect.formats import names
 from dcp_inspect.formats.dialects import dcp_metadata, read_index
@@ -31,10 +32,30 @@ Files = Mapping[str, FileInfo]
 
 def own_index(store: Store, files: Files) -> Index | None:
     """From what the save itself wrote: all of its metadata under any name, or its manifests."""
-    if not any(map(dcp_metadata.owns, files)):
-        return read_index(store, files)
-    described = dcp_metadata.read_unfinished(store, files)
-    return index_from_manifests(store, files, described) or described
+    index: Index | None
+    if any(map(dcp_metadata.owns, files)):
+        described = dcp_metadata.read_unfinished(store, files)
+        index = index_from_manifests(store, files, described) or described
+    else:
+        index = read_index(store, files)
+    if index is not None and index.recovery is None:
+        _refuse_a_mix(store, index)
+    return index
+
+
+def _refuse_a_mix(store: Store, index: Index) -> None:
+    """A save that is killed over an older one leaves that one's metadata, and files of both."""
+    exam = Examination(Reader(store, index))
+    suspect_killed_overwrite(exam)
+    if exam.faults:
+        fault = exam.faults[0]
+        raise DamageError(
+            f"{store.quoted()} seems to mix two saves, and neither can be recovered whole. "
+            f"{fault.what} Use another step. If you know that the files are from one save, they "
+            f"need no recovery: {mention.call('check')} and {mention.call('export')} take them as "
+            "they are.",
+            fault.code,
+        )
 
 
 def index_like(
