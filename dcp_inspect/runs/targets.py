@@ -85,7 +85,9 @@ class Targets:
     def _step(self, at: int) -> Target:
         place = self.heat.worst_places[at]
         health = self.heat.health[place]
-        text = "no fault found" if health.status == "ok" else f"{health.status}. {health.detail}"
+        text = "no fault found" if health.status == "ok" else health.status
+        if health.status == "unsupported":  # of any other fault, opening the step tells the detail
+            text += f". {health.detail}"
         return Target(at, place, None, health.key, text)
 
     def caption(self, target: Target) -> str:
