@@ -765,7 +765,9 @@ def newest_sound(
 ) -> Newest:
     """The step that `scan` would name, without a look at older ones. Nothing is loaded.
 
-        trainer.fit(model, ckpt_path=di.newest_sound("checkpoints").path)
+        found = di.newest_sound("checkpoints", allow_empty=True)
+        assert found.path or found.is_empty, found.skipped  # or else the job would start over
+        trainer.fit(model, ckpt_path=found.path)
 
     `.path` is None if no step is sound. `.skipped` has the name of each newer step, with the
     reason, and `.warnings` the same for what is odd about the chosen one.

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dcp_inspect.errors import NotFoundError
 from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs import first_launch
 from dcp_inspect.runs.examining import Examiner, Row, set_aside_row
 from dcp_inspect.runs.followed import Followed
 from dcp_inspect.runs.places import Place
-from dcp_inspect.runs.set_aside import UNFINISHED
 from dcp_inspect.runs.steps import Run, Step
-from dcp_inspect.runs.trackers import is_unused, trackers, wrong_trackers
+from dcp_inspect.runs.trackers import wrong_trackers
 from dcp_inspect.soundness.judge import STEPS_FOR_CONTENTS
 from dcp_inspect.storage.store import Store
 
@@ -29,12 +28,9 @@ class Newest(NamedTuple):
 
 
 def newest_sound(root: Store, keys: Keys, exclude: Keys, empty_ok: bool) -> Newest:
-    try:
-        run = Run(root)
-    except NotFoundError:
-        if empty_ok and is_unused(root):
-            return Newest(None, [], [], is_empty=True)
-        raise
+    run = first_launch.run_in(root) if empty_ok else Run(root)
+    if run is None:
+        return Newest(None, [], [], is_empty=True)
     followed = None if keys is None else Followed(keys)
     examiner = Examiner(run, exclude, False, followed)
     chosen, rows = None, list[Row]()
@@ -56,14 +52,8 @@ def newest_sound(root: Store, keys: Keys, exclude: Keys, empty_ok: bool) -> Newe
     unsound = [row.place for row in rows if not row.ok]
     for tracker, finding in wrong_trackers(root, run.places, unsound):
         warnings.append((tracker.name, finding.message))
-    is_empty = empty_ok and no_save_finished(run)
+    is_empty = empty_ok and first_launch.no_save_finished(run, most_in_doubt=0)
     return Newest(chosen.location if chosen else None, skipped, warnings, is_empty)
-
-
-def no_save_finished(run: Run) -> bool:
-    """Whether all that is there is still under the temporary names that saves begin with."""
-    is_temporary = all(place.set_aside in UNFINISHED for place in run.places)
-    return is_temporary and not any(trackers(run.root, []))
 
 
 def is_newer(place: Place, chosen: Step | None) -> bool:

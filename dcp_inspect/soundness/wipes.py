@@ -45,7 +45,7 @@ def wipes(state: State, past: Past) -> Iterator[Sighting]:
         )
         yield _sighting("warning" if is_explained else "error", state, wipe)
 
-    moments = [one for one in _wipes_among(state, past, *MOMENTS) if not _was_reset(state, one)]
+    moments = [one for one in _wipes_among(state, past, *MOMENTS) if not _is_new(state, one)]
     emptied_ranks = _emptied_ranks(state, moments)
     alive = {state.slots[key].optimizer for key, _, whole in state.measured(*MOMENTS) if whole.norm}
     for wipe in moments:
@@ -56,6 +56,8 @@ def wipes(state: State, past: Past) -> Iterator[Sighting]:
             is_explained = _has_only_momentum(state, optimizer)
         elif wipe.shard.rank in emptied_ranks:
             is_explained = False
+        elif _was_reset(state, wipe) and not _had_a_gradient(state, wipe):
+            continue
         else:
             is_explained = _may_have_faded(state, wipe) or _is_pruned_itself(state, wipe)
         yield _sighting("warning" if is_explained else "error", state, wipe)
@@ -130,12 +132,31 @@ def _is_pruned(state: State) -> bool:
     return _share_of_zeros(weights) > _PRUNED_SHARE
 
 
-def _was_reset(state: State, wipe: Wipe) -> bool:
-    """The counter started again with the moments. torch makes new state by one step of nothing."""
+def _is_new(state: State, wipe: Wipe) -> bool:
+    """The optimizer has only just started again. torch makes new state by one step of nothing."""
     now, then = state.count_of(wipe.key), wipe.before.state.count_of(wipe.key)
     if now is None or then is None:
         return not state.counters and state.has_new_optimizer(wipe.before.state)
-    return now < then or now <= 1
+    return now <= 1
+
+
+def _was_reset(state: State, wipe: Wipe) -> bool:
+    """The counter started again at some time since the earlier step."""
+    now, then = state.count_of(wipe.key), wipe.before.state.count_of(wipe.key)
+    return now is not None and then is not None and now < then
+
+
+def _had_a_gradient(state: State, wipe: Wipe) -> bool:
+    """Whether another moment of the same parameter has values where this one has none."""
+    slot, shape = state.slots[wipe.key], state.tensors[wipe.key].shape
+    for key in state.slot_keys.get((slot.optimizer, slot.parameter), {}).values():
+        other = state.tensors[key]
+        if key == wipe.key or state.kinds[key] not in MOMENTS or other.shape != shape:
+            continue
+        same_box = other.whole if wipe.shard.sizes == shape else other.by_box.get(wipe.shard.box)
+        if same_box is not None and not same_box.is_zero:
+            return True
+    return False
 
 
 def _has_only_momentum(state: State, optimizer: str) -> bool:
@@ -175,7 +196,7 @@ def _may_have_faded(state: State, wipe: Wipe) -> bool:
     key, shard, before = wipe
     if state.tensors[key].dtype not in ("float32", "float64", "bfloat16"):
         return True
-    steps = state.steps_taken(before.state, key)
+    steps = state.count_of(key) if _was_reset(state, wipe) else state.steps_taken(before.state, key)
     if steps is None:
         return True
     if state.kinds[key] is Kind.FIRST_MOMENT:

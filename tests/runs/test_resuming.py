@@ -90,6 +90,10 @@ def test_only_a_run_that_never_saved_is_empty(tmp_path, capsys):
     assert newest(capsys, tmp_path, "--allow-empty")[:2] == (1, "")
     testing.delete_file(testing.healthy(tmp_path / "x"), tmp_path / "run/step-1", ".metadata")
     assert newest(capsys, tmp_path / "run", "--allow-empty")[:2] == (1, "")
+    # A file that ends inside an item shows that the first save was killed.
+    data = tmp_path / "run/step-1/__1_0.distcp"
+    data.write_bytes(data.read_bytes()[:-100])
+    assert newest(capsys, tmp_path / "run", "--allow-empty")[:2] == (0, "")
 
 
 def test_trackers_and_links(tmp_path, capsys):

@@ -298,6 +298,16 @@ def reset_optimizer(state):
             state[key].zero_()
 
 
+def wipe_after_a_reset(*names):
+    def edit(state):
+        shift_counters("optim", -27)(state)
+        for key in state:
+            if key.startswith("optim.state") and any(name in key for name in names):
+                state[key].zero_()
+
+    return edit
+
+
 def decay_a_frozen_layer(state, before):
     state.update({key: before[key] for key in (FIRST, SECOND, COUNTER)})
     state[WEIGHT] = before[WEIGHT] * 0.99
@@ -341,6 +351,8 @@ CASES = {
     "one moment is gone": (lambda state: state.pop(SECOND), "part-missing"),
     "a weight is empty": (lambda state: state.update({WEIGHT: torch.zeros(0, 16)}), "no-values"),
     "a reset at the save": (reset_optimizer, None),
+    "all moments wiped, soon after a reset": (wipe_after_a_reset("exp_avg"), "values-wiped"),
+    "no gradient since a reset": (wipe_after_a_reset("layers.0.weight.exp_avg"), None),
     "8-bit moments": (quantize_moments, None),
     "rows were pruned away": (lambda state: state.update({WEIGHT: state[WEIGHT][:4]}), None),
     "a frozen layer's state was dropped": (

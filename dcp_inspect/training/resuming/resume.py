@@ -16,10 +16,11 @@ import torch.distributed as dist
 from dcp_inspect.errors import DamageError, UsageError
 from dcp_inspect.findings import Finding
 from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs import first_launch
 from dcp_inspect.runs.followed import exclusion
 from dcp_inspect.storage.paths import PathLike, store_at
 from dcp_inspect.storage.store import Store
-from dcp_inspect.training.resuming import first_launch, measuring, views
+from dcp_inspect.training.resuming import measuring, views
 from dcp_inspect.training.resuming.fit import JointFit, joint_fit
 from dcp_inspect.training.resuming.ranks import Ranks
 from dcp_inspect.training.resuming.result import Resumed

@@ -17,6 +17,7 @@ from dcp_inspect.errors import DamageError, UnsupportedError
 from dcp_inspect.findings import Finding
 from dcp_inspect.formats.pickle.unpickle import collector_paused
 from dcp_inspect.keys.selecting import Keys
+from dcp_inspect.runs import first_launch
 from dcp_inspect.runs.examining import set_aside_row
 from dcp_inspect.runs.judging import Judge, status_of
 from dcp_inspect.runs.newest import is_newer
@@ -24,7 +25,6 @@ from dcp_inspect.runs.places import Folders, Place
 from dcp_inspect.runs.steps import HARMLESS_IN_SIDE_FILES, Part, Step
 from dcp_inspect.soundness.judge import STEPS_FOR_CONTENTS
 from dcp_inspect.storage.store import Store
-from dcp_inspect.training.resuming import first_launch
 from dcp_inspect.training.resuming.result import Resumed, Skipped
 from dcp_inspect.training.resuming.views import OpenPart
 from dcp_inspect.wording import counted, quoted
@@ -62,7 +62,8 @@ class Search:
         if self.run is not None:
             self._judge = Judge(self.run, exclude)
             self._candidates = self.run.opened_ahead(1 + STEPS_FOR_CONTENTS)
-            self._is_first_launch = first_launch.no_save_finished(self.run)
+            # If several steps lack only their metadata, the job went on after each of them.
+            self._is_first_launch = first_launch.no_save_finished(self.run, most_in_doubt=1)
 
     @collector_paused()
     def next_offer(self) -> Offer | None:

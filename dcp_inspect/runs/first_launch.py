@@ -1,6 +1,6 @@
 """Tell a run in which no save ever finished from one whose checkpoints were lost.
 
-Only the first may start from scratch. The leader of a resume asks here before it looks at steps.
+Only the first may start from scratch. `di.resume` and `scan --newest --allow-empty` ask here.
 """
 
 from __future__ import annotations
@@ -45,8 +45,12 @@ def _holds_files(store: Store) -> bool:
     return any(_holds_files(store.child(name)) for name in listing.folders)
 
 
-def no_save_finished(run: Run) -> bool:
-    """Whether all that is there can be what killed saves left."""
+def no_save_finished(run: Run, most_in_doubt: int) -> bool:
+    """Whether all that is there can be what killed saves left.
+
+    A step is in doubt if it lacks only its metadata: the save may have been killed just before its
+    end, or the file was lost later, as by `cp run/step-9/* ...`.
+    """
     if any(place.set_aside not in (None, *UNFINISHED) for place in run.places):
         return False
     numbers = {place.step for place in run.places if place.set_aside is None}
@@ -56,9 +60,7 @@ def no_save_finished(run: Run) -> bool:
         return False
     if any(trackers(run.root, run.places)):
         return False
-    # One save may have been killed just before its metadata. If several look so, the job went on
-    # after each, and their metadata was lost later, as by `cp run/step-9/* ...`.
-    return sum(not _shows_a_kill(step) for step in run.steps) <= 1
+    return sum(not _shows_a_kill(step) for step in run.steps) <= most_in_doubt
 
 
 def _is_unfinished(step: Step) -> bool:
