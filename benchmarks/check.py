@@ -28,7 +28,7 @@ def _deep(work: Path, scale: float, name: str) -> list[Result]:
         f"deep check of {name}",
         _check_deeply,
         folder,
-        faster=2.5,
+        at_most=2,
         limit=partial(plain_read, folder),
     )
     shutil.rmtree(folder)

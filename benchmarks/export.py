@@ -25,15 +25,14 @@ def _against_release(work: Path, scale: float) -> list[Result]:
         work / "small", {f"layers.{n}": (RANKS, 0, "bfloat16") for n in range(round(2000 * scale))}
     )
     os.sync()  # so that the first case does not pay for these saves
-    cases = [("large", format, 1.3 if format == "safetensors" else None) for format in FORMATS]
+    cases = [("large", format) for format in FORMATS]
     results = []
-    for source, format, faster in [*cases, ("small", "safetensors", 1), ("small", "dcp", 1)]:
+    for source, format in [*cases, ("small", "safetensors"), ("small", "dcp")]:
         dest = work / FORMATS[format]
         results += against_release(
             f"{format} export of {source} tensors",
             _export,
             *(work / source, dest, format, None),
-            faster=faster,
             limit=partial(file_copy, work / source, work / "copy"),
             tidy=partial(remove, dest),
             runs=7 if source == "large" else 3,

@@ -18,8 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-RELEASE = "6679664"
-NEAR_THE_LIMIT = 1.3
+RELEASE = "8d1e2da"
 MAX_SCAN_MB = 128
 
 # The quickest of these counts, since a buffer beyond the processor's cache slows a read.
@@ -29,10 +28,7 @@ _SPAN_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Result:
-    """One figure, its target, and the raw numbers behind it in `detail`.
-
-    `times_limit` is the time as a multiple of the limit. Being near the limit meets any target.
-    """
+    """One figure, its target, and the raw numbers behind it in `detail`."""
 
     name: str
     value: float
@@ -40,20 +36,15 @@ class Result:
     detail: str
     at_least: float | None = None
     at_most: float | None = None
-    times_limit: float | None = None
 
     @property
     def met(self) -> bool:
-        if self.times_limit is not None and self.times_limit <= NEAR_THE_LIMIT:
-            return True
         low_enough = self.at_most is None or self.value <= self.at_most
         return low_enough and (self.at_least is None or self.value >= self.at_least)
 
     def line(self) -> str:
         bounds = (("≥", self.at_least), ("≤", self.at_most))
         target = ", ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
-        if target and self.times_limit is not None:
-            target += f", or ≤ {NEAR_THE_LIMIT} x the limit"
         verdict = f"{target}: {'met' if self.met else 'MISSED'}" if target else "none"
         value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
         return f"| {self.name} | {value} {self.unit} | {verdict} | {self.detail} |"
@@ -86,13 +77,15 @@ def against_release(
     name: str,
     job: Callable[..., Any],
     *args: Any,
-    faster: float | None,
+    at_most: float | None = None,
     limit: Callable[[], float],
     imports: Sequence[str] = ("pandas", "dcp_inspect.checkpoint"),
     tidy: Callable[[], None] = lambda: None,
     runs: int = 3,
 ) -> list[Result]:
-    """The speed and the memory of `job(*args)`, which must be `faster` times the release's speed.
+    """The time of `job(*args)` against the machine's limit and the last release, and its memory.
+
+    It may take `at_most` times the limit, and a tenth longer than the release.
 
     The job may use public names only, and both versions must return the same number, or None.
     Each version has a process, where it runs in turns with the other and with `limit`, which gives
@@ -112,18 +105,26 @@ def against_release(
         raise AssertionError(f"{name}: {found} is not the release's {expected}")
     before, now = (min(cost.seconds for cost in costs) for costs in (old_costs, new_costs))
     least = min(limits)
-    detail = (
-        f"{now:.2f} s against {before:.2f} s, which are {now / least:.1f} x and "
-        f"{before / least:.1f} x the limit of {least:.3f} s"
-    )
     memory, old_memory = (
         costs[-1].peak_mb - costs[0].peak_mb + costs[0].mb_above_imports
         for costs in (new_costs, old_costs)
     )
-    speed = f"{name}, against release {RELEASE}"
     size = f"{name}, memory above the imports"
     return [
-        Result(speed, before / now, "x", detail, at_least=faster, times_limit=now / least),
+        Result(
+            f"{name}, against the limit",
+            now / least,
+            "x the time",
+            f"{now:.2f} s against {least:.3f} s",
+            at_most=at_most,
+        ),
+        Result(
+            f"{name}, against release {RELEASE}",
+            now / before,
+            "x the time",
+            f"{now:.2f} s against {before:.2f} s",
+            at_most=1.1,
+        ),
         Result(size, memory, "MB", f"the release took {old_memory:,.0f} MB", at_most=MAX_SCAN_MB),
     ]
 

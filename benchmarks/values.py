@@ -27,16 +27,16 @@ def _speed(work: Path, scale: float) -> list[Result]:
     _save(later, layers, 0, drift=0.01)
     _save(columns, layers, 1)
     cases = {
-        "stats": (2, _stats, first),
-        "diff of two steps": (2, _diff, first, later),
-        "diff of equal checkpoints": (4, _diff, first, same),
+        "stats": (6, _stats, first),
+        "diff of two steps": (5, _diff, first, later),
+        "diff of equal checkpoints": (None, _diff, first, same),
         "diff of two steps, rows against columns": (None, _diff, later, columns),
         "diff of equal values, rows against columns": (None, _diff, first, columns),
     }
     results = []
-    for name, (faster, job, *folders) in cases.items():
+    for name, (at_most, job, *folders) in cases.items():
         limit = partial(plain_read, *folders)
-        results += against_release(f"{name} ({size})", job, *folders, faster=faster, limit=limit)
+        results += against_release(f"{name} ({size})", job, *folders, at_most=at_most, limit=limit)
     for folder in (first, same, later, columns):
         shutil.rmtree(folder)
     return results
