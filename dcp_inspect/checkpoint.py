@@ -346,7 +346,7 @@ class Checkpoint:
         """Write one page with the verdict, the viewer and the summary, and return its path.
 
         The page needs no kernel or network. `path` is a local file, and `key` what the viewer opens
-        on. `deep` verifies every item. `values` looks for NaN and Inf, and adds objects' values.
+        on. `deep` verifies every item. `values` judges all values, and adds those of objects.
         `against` is another checkpoint to compare every key with.
 
         >>> ckpt.to_html("report.html", values=True)
@@ -688,7 +688,7 @@ def diff(
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Diff:
-    """Compare two checkpoints of any layouts and dialects, without assembling a whole tensor.
+    """Compare two checkpoints of any layouts and formats, without assembling a whole tensor.
 
     `a` and `b` are open checkpoints, paths or URLs, which are opened with `storage_options`.
     `rtol` and `atol` are the relative and the absolute tolerance, so by default there is none.
