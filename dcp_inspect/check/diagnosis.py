@@ -146,7 +146,9 @@ def _facts(exam: Examination) -> tuple[tuple[str, str], ...]:
     if exam.has_errors:
         whole = set(exam.whole_keys())
         if not whole.issuperset(index.tensors):
-            facts.append(("Still whole", share_by_role(index, index.tensors, whole)))
+            in_doubt = any(fault.rows_in_doubt for fault in exam.faults)
+            label = "Not in doubt" if in_doubt else "Still whole"
+            facts.append((label, share_by_role(index, index.tensors, whole)))
     return tuple(facts)
 
 
@@ -174,6 +176,8 @@ def _findings(exam: Examination) -> tuple[Finding, ...]:
     keys = len(exam.index.keys) + len(exam.index.lost_keys)
     intact = len(exam.whole_keys())
     remains = f"{intact:,} of {counted(keys, 'key')} {'is' if intact == 1 else 'are'} still whole."
+    if any(fault.rows_in_doubt for fault in exam.faults):
+        remains = "Only a deep check can tell how many keys are still whole."
     return tuple(_finding(exam, fault, lost, remains) for fault in _grouped(exam.faults))
 
 
@@ -198,6 +202,7 @@ def _merged(faults: list[Fault]) -> Fault:
         rank=None,
         rows=np.concatenate([fault.rows for fault in faults]),
         regions=tuple(chain.from_iterable(fault.regions for fault in faults)),
+        rows_in_doubt=any(fault.rows_in_doubt for fault in faults),
     )
 
 
@@ -208,7 +213,7 @@ def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Findi
     named = list(islice(casualties, NAMED_CASUALTIES))
     sentences = [fault.what]
     if count and not (count == 1 and named[0].place in fault.what):
-        sentences.append(_losses(named, count))
+        sentences.append(_losses(named, count, fault.rows_in_doubt))
     copied = int((~lost[fault.rows] & ~exam.is_empty[fault.rows]).sum())
     if copied:
         sentences.append(f"Another file has a copy of {counted(copied, 'affected item')}.")
@@ -222,8 +227,8 @@ def _finding(exam: Examination, fault: Fault, lost: Mask, remains: str) -> Findi
     )
 
 
-def _losses(named: list[Casualty], count: int) -> str:
+def _losses(named: list[Casualty], count: int, in_doubt: bool) -> str:
     listed = ", ".join(casualty.place for casualty in named)
     if count > len(named):
         listed += f" and {count - len(named):,} more, listed among the casualties"
-    return f"Lost: {listed}."
+    return f"In doubt: {listed}." if in_doubt else f"Lost: {listed}."

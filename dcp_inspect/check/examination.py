@@ -74,6 +74,7 @@ class Fault:
     rank: int | None = None
     rows: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     regions: tuple[Casualty, ...] = ()
+    rows_in_doubt: bool = False  # the file has changed, but it is not known which of `rows` did
 
     @property
     def severity(self) -> Severity:

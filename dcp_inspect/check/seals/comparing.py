@@ -132,7 +132,7 @@ def _compare(
         fault = _mismatch(exam, name, files[name], changed[name], by_likeness, samples.get(name))
         if len(fault.rows) and not every_byte:
             hint = "A deep check tells which of its items differ."
-            fault = replace(fault, fix=f"{fault.fix} {hint}")
+            fault = replace(fault, fix=f"{fault.fix} {hint}", rows_in_doubt=name in exam.listing)
         faults.append(fault)
     return faults
 

@@ -274,8 +274,8 @@ def _no_metadata(store: Store, files: Mapping[str, FileInfo]) -> DamageError:
         else (
             "Either the save failed or is still running, since it is written last, or a copy left "
             "out hidden files (`cp dir/*` does; copy the folder itself), or it is on rank 0's own "
-            f"disk. If it is gone, {mention.call('recover', 'path')} finds the items by the step "
-            "before."
+            f"disk. If it is gone, {mention.call('recover', 'path')} can rebuild the list of "
+            "keys."
         )
     )
     found = None if renamed else leftovers(METADATA, None, files)
