@@ -100,7 +100,7 @@ def test_the_style_and_the_first_candidates_are_the_truth(model, axes, style):
             assert likeliest.pair[1] == spread, name
     assert list(layer_counts(index, tensor_roles(index)).values()) == [4]
     if not {"rep", "pp"} & set(axes):
-        assert "ambiguous" not in layouts.describe()
+        assert not layouts.ambiguity_matters
 
 
 def test_stages_may_take_turns():

@@ -38,7 +38,7 @@ def test_shards_and_mesh_match_in_colour_and_give_offsets():
         expected = [rank_color(shard.rank)] * 2
         assert colors_behind(figure, f"rank {shard.rank}") == expected
         assert colors_behind(figure, region(shard.offsets, shard.sizes)) == expected
-    assert "Layout: inferred" in words(figure)
+    assert "Layout: ambiguous" in words(figure)
 
 
 def test_a_presumed_replica_is_a_tint_of_its_writer():

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import dcp_inspect as di
+from tests import versions
 from tests.plots.scenery import label_faults
 
 
@@ -108,6 +109,8 @@ def test_a_load_plan_needs_no_placements_and_its_advice_works(job, saved, tmp_pa
 
 
 def test_a_trillion_parameters_on_named_gpus_take_no_memory():
+    versions.skip_on_torch_2_6("does not run FSDP2 on the CPU")
+
     def huge(mesh):
         torch.cuda.set_device(dist.get_rank() % 8)
         with torch.device("cuda"):

@@ -123,7 +123,8 @@ class LaunchMonitor:
         failure = self._failures[rank]
         if isinstance(failure, Exited):
             return LaunchError(self._describe_exit(rank, failure.code), rank)
-        if failure.caused_by_peer and self._exited:
+        # The news that a returned rank has ended may come after the failure that this caused.
+        if failure.caused_by_peer and self._returned:
             return LaunchError(
                 f"The launch would hang until it timed out: rank {rank} waits for a rank that has "
                 "returned. Every rank must make the same collective calls: "

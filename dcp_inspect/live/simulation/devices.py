@@ -47,7 +47,7 @@ def accept_gpu_calls() -> None:
     mesh_class: Any = DeviceMesh
     real_init = mesh_class.__init__
 
-    def init(mesh: DeviceMesh, device_type: str, *args: Any, **kwargs: Any) -> None:
-        real_init(mesh, _on_cpu(device_type), *args, **kwargs)
+    def init(self: DeviceMesh, device_type: str, *args: Any, **kwargs: Any) -> None:
+        real_init(self, _on_cpu(device_type), *args, **kwargs)
 
     mesh_class.__init__ = init
