@@ -5,7 +5,7 @@ export CKPT
 # Installs skip compiling, so Python must be free to cache: or each rank compiles its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint bench
+.PHONY: demo lab quick test lint bench
 
 # Only this environment pins torch. The package takes a range, to leave a user's torch alone.
 # Each goal installs just the extra that it needs.
@@ -24,6 +24,17 @@ demo: .venv/.has-package
 
 lab: .venv/.has-lab
 	$(BIN)/dcp-inspect lab notebooks
+
+# For use between edits. It leaves out browsers, servers, most launches of ranks, and the slowest files.
+QUICK := check edits export geometry preflight reading values runs/test_scan.py \
+	test_codes.py test_docstrings.py test_private_names.py
+SLOW := check/test_recovery.py edits/test_lazy.py edits/test_recipes.py edits/test_state.py \
+	export/hugging_face export/test_lightning.py export/test_ranks.py \
+	geometry/test_real_models.py preflight/test_promise.py preflight/test_ranks.py \
+	reading/test_dialects.py reading/test_fuzz_inputs.py reading/test_safety.py \
+	reading/test_torch_files.py values/test_diff.py
+quick: .venv/.has-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(QUICK:%=tests/%) $(SLOW:%=--ignore=tests/%)
 
 test: .venv/.has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests

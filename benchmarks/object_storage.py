@@ -77,7 +77,7 @@ def _round_trips(name: str, job: Any, folder: Path, at_most: int) -> Result:
 def _slowed_s3(folder: Path, server_folder: Path) -> Iterator[tuple[str, Options]]:
     server_folder.mkdir()
     (relay_folder := server_folder / "relay").mkdir()
-    with servers.seaweedfs(server_folder) as port:
+    with servers.seaweedfs(server_folder, volume_mb=1024) as port:
         bucket = fsspec.filesystem("s3", **servers.options_for(port))
         bucket.mkdir("runs")
         for file in folder.iterdir():

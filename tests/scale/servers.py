@@ -53,7 +53,7 @@ def moto(folder):
     return running(command, port, folder)
 
 
-def seaweedfs(folder):
+def seaweedfs(folder, volume_mb=64):
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -72,7 +72,7 @@ def seaweedfs(folder):
         "-ip.bind=127.0.0.1",
         "-master.telemetry=false",
         "-master.peers=none",
-        "-master.volumeSizeLimitMB=64",
+        f"-master.volumeSizeLimitMB={volume_mb}",
         "-volume.minFreeSpace=0",
         "-s3",
         "-s3.config=s3.json",
