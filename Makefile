@@ -28,7 +28,9 @@ lab: .venv/.has-lab
 # For use between edits. It leaves out browsers, servers, most launches of ranks, and the slowest files.
 QUICK := check edits export geometry preflight reading values runs/test_scan.py \
 	test_codes.py test_docstrings.py test_private_names.py
-SLOW := check/test_recovery.py edits/test_lazy.py edits/test_recipes.py edits/test_state.py \
+SLOW := check/test_against_torch.py check/test_recovery.py \
+	export/test_corpus.py geometry/test_load_plan.py reading/test_metadata.py \
+	edits/test_lazy.py edits/test_recipes.py edits/test_state.py \
 	export/hugging_face export/test_lightning.py export/test_ranks.py \
 	geometry/test_real_models.py preflight/test_promise.py preflight/test_ranks.py \
 	reading/test_dialects.py reading/test_fuzz_inputs.py reading/test_safety.py \

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,9 @@ def _slowed_s3(folder: Path, server_folder: Path) -> Iterator[tuple[str, Options
     with servers.seaweedfs(server_folder, volume_mb=1024) as port:
         bucket = fsspec.filesystem("s3", **servers.options_for(port))
         bucket.mkdir("runs")
+        # The server takes connections some seconds before it can store, and fails an upload then.
+        with suppress(OSError):
+            bucket.pipe_file("runs/first", bytes(2**24))
         for file in folder.iterdir():
             bucket.pipe_file(f"runs/step/{file.name}", file.read_bytes())
         (slow_port,) = servers.free_ports(1)
