@@ -19,8 +19,8 @@ from benchmarks.healthy_runs import RECIPES, Snapshot, train, train_on_ranks
 from benchmarks.injected_faults import FAULTS, NotApplicable, Target, injected
 from dcp_inspect import testing
 
-# The rules were set on seeds up to 1001.
-SEEDS = (2000, 2001)
+# The rules were set on seeds up to 2002.
+SEEDS = (3000, 3001)
 _AMBIGUOUS_CODES = {"counters-disagree", "values-wiped", "weights-stale"}
 
 
