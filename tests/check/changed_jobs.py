@@ -134,7 +134,7 @@ def killed_save(folder, states, seed, is_changed):
             pairs.sort(key=lambda pair: pair[1].nbytes if torch.is_tensor(pair[1]) else 0)
         path = folder / f"step_{step}"
         writer = dcp.FileSystemWriter(path, sync_files=False, thread_count=threads)
-        dcp.save(dict(pairs), storage_writer=writer, no_dist=True)
+        dcp.save(dict(pairs), storage_writer=writer)
     (path / ".metadata").unlink()
     if is_changed and rng.random() < 0.6:
         for file in sorted(path.glob("*.distcp")):

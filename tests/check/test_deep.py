@@ -295,7 +295,7 @@ def test_a_deep_check_judges_values_as_stats_does(new, dtype, others):
     odd_values |= {"-inf": -math.inf, "huge": 1e9, "-huge": -1e9, "negative": -0.5}
     for name, odd in odd_values.items():
         values = torch.full((300,), others, dtype=dtype)
-        values[123] = odd
+        values[123] = torch.tensor(odd).to(dtype)
         moments = {"exp_avg_sq": values if name == "negative" else torch.ones(300, dtype=dtype)}
         state = {"model": {"a.weight": values}, "optim": {"state": {"a.weight": moments}}}
         checkpoint = di.open(testing.healthy(new(), state, ranks=1))

@@ -136,7 +136,7 @@ def test_torch_runs_what_the_check_says_it_would(tmp_path):
     assert (finding["severity"], finding["key"]) == ("error", "config")
     assert MKDIR_NAME in finding["message"] and set(report.intact_keys) == {"w", "config"}
     assert not (tmp_path / "marker").exists()
-    dcp.load({"config": 0}, checkpoint_id=path, no_dist=True)
+    dcp.load({"config": 0}, checkpoint_id=path)
     assert (tmp_path / "marker").exists()
 
 

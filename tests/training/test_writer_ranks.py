@@ -91,7 +91,13 @@ def launched(tmp_path_factory):
     # The processes of `async_save` meet here. A store of their own would listen beyond loopback.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    store = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=not versions.TORCH_2_6,
+    )
     return root, di.launch(job, 3, (root, store.port), device="cpu", timeout=300)
 
 

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import dcp_inspect as di
-from tests import corpus
+from tests import corpus, versions
 from tests.export.hugging_face.models import (
     ARCHITECTURES,
     IS_RELEASE_5,
@@ -161,6 +161,7 @@ def fine_tune(folder):
 
 
 def test_a_mixture_of_experts_from_a_sharded_save_to_its_folder(tmp_path):
+    versions.skip_on_torch_2_6("does not run FSDP2 on the CPU")
     model = build("deepseek_v3", 0)
     model.save_pretrained(tmp_path / "float32")
     model = type(model).from_pretrained(tmp_path / "float32", dtype=torch.bfloat16)
